@@ -1,0 +1,56 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch.fx import Graph
+
+from tpcompile import deferred
+from tpcompile.passes.bucket_copies import bucket_copies
+from tpcompile.passes.cross_entropy import cross_entropy
+from tpcompile.passes.flat_shard import flat_shard
+from tpcompile.passes.fuse_head import fuse_head
+from tpcompile.passes.graph import Setting
+from tpcompile.passes.merge_reduces import merge_reduces
+from tpcompile.passes.module import as_module
+from tpcompile.passes.normalize import normalize
+from tpcompile.passes.place_copies import place_copies
+from tpcompile.passes.regions import regions
+from tpcompile.passes.segments import segments
+from tpcompile.passes.tensor_parallel import tensor_parallel
+
+#: A pass may change the graph that it is given. It runs in the fake mode of the graph's values.
+Pass = Callable[[Graph, Setting], Graph]
+
+
+def deferred_programs(graph: Graph, setting: Setting) -> Graph:
+    """Deferred logits have a graph of their own, which goes through the same passes."""
+    for node in graph.find_nodes(op="call_function", target=deferred.defer):
+        program = node.args[0]
+        own = replace(setting, compile_region=None, results_stay_split=True)
+        program.run = as_module(run(REWRITE, program.graph, own)).forward
+    return graph
+
+
+#: From a captured graph to the dense one that the plan is made on.
+PREPARE: Sequence[Pass] = (normalize, cross_entropy)
+#: From there to one rank's program.
+REWRITE: Sequence[Pass] = (
+    fuse_head,
+    deferred_programs,
+    tensor_parallel,
+    merge_reduces,
+    place_copies,
+    segments,
+    bucket_copies,
+    flat_shard,
+    regions,
+)
+
+
+def run(passes: Sequence[Pass], graph: Graph, setting: Setting) -> Graph:
+    for each in passes:
+        graph = each(graph, setting)
+    return graph

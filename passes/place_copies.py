@@ -1,0 +1,99 @@
+"""Move each `copy` to where its backward all-reduce is cheapest.
+
+Every path from a replicated value into rank-local work must cross one `copy`, but any place on the path will do. So the
+cheapest set of copies is a minimum cut. For a column adapter it is the input, which the base layer copies anyway, and
+A's weight.
+"""
+
+from __future__ import annotations
+
+import networkx as nx
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from tpcompile import ops
+from tpcompile.layout import name_of
+from tpcompile.passes.graph import Emitter, Setting, concrete, is_pinned, is_tensor, needs_grad, shape, val, weight_only
+from tpcompile.passes.merge_reduces import after_reduce
+from tpcompile.passes.values import Mover
+
+#: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
+_TOKENS = 4096
+_LATENCY = 4_000_000
+
+
+def _is_copy(node: Node) -> bool:
+    return node.target is ops.copy and node.args[1] == name_of(None)
+
+
+def _consumers(node: Node) -> list[Node]:
+    return [user for user in node.users if needs_grad(user)]
+
+
+def place_copies(graph: Graph, setting: Setting) -> Graph:
+    weights, residual = weight_only(graph), after_reduce(graph)
+    movable: dict[Node, None] = {}
+    for node in reversed(graph.nodes):
+        plain = isinstance(node.target, OpOverload) and node.target.namespace == "aten" and is_tensor(node)
+        if plain and needs_grad(node) and node.meta.get("kind") == "replicated" and node not in residual:
+            users = _consumers(node)
+            untouched = not is_pinned(node) and not any(map(is_pinned, node.all_input_nodes))
+            if users and untouched and all(_is_copy(user) or user in movable for user in users):
+                movable[node] = None
+    copies = [node for node in graph.nodes if _is_copy(node)]
+    local = _cheapest(movable, copies, weights) if movable else set()
+
+    emit = Emitter(graph)
+    move = Mover(emit, setting.axes.tp)
+    for node in list(graph.nodes):
+        if node.op == "output":
+            continue
+        own = [user for user in node.users if _is_copy(user)]
+        if node in local:
+            node.meta["kind"] = "split"
+            target = node
+            if (output := graph.output_node()) in node.users:
+                with graph.inserting_before(output):
+                    emit.like = None
+                    output.replace_input_with(node, emit.eager(val(node), ops.leave, node, *move.names(None)))
+        elif needs_grad(node) and (users := [user for user in node.users if user in local] + own):
+            # Beside its producer, a copy that many blocks share belongs to none of them.
+            is_input = node.op == "placeholder" or node.meta.get("eager")
+            emit.like = min(users) if is_input else node
+            with graph.inserting_before(min(users) if is_input else node.next):
+                target = move.copied(node).node
+            for user in users:
+                if user not in own:
+                    user.replace_input_with(node, target)
+        for copy in own:
+            copy.replace_all_uses_with(target)
+            graph.erase_node(copy)
+    return graph
+
+
+def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node]) -> set[Node]:
+    """The nodes that should become rank-local."""
+    network = nx.DiGraph()
+    for consumer in (*movable, *copies):
+        end = consumer if consumer in movable else "local"
+        for source in filter(needs_grad, consumer.all_input_nodes):
+            network.add_edge(source, (source, "copy"), capacity=_cost(source, weights))
+            network.add_edge((source, "copy"), end)
+            if source not in movable:
+                network.add_edge("replicated", source)
+            else:
+                network.add_edge("replicated", source, capacity=1)  # of equal cuts, the one that moves least
+                if consumer in movable:
+                    network.add_edge(consumer, source)
+    local = nx.minimum_cut(network, "replicated", "local")[1][1]
+    return {node for node in movable if node in local}
+
+
+def _cost(node: Node, weights: set[Node]) -> int:
+    if node in weights:  # a weight itself joins its block's bucket
+        return (
+            (concrete(val(node).numel()) or _TOKENS)
+            + (1000 if node.all_input_nodes and not node.meta.get("eager") else 0) * 1000
+            + 100
+        )
+    return _LATENCY + _TOKENS * ((concrete(shape(node)[-1]) or _TOKENS) if shape(node) else 0)

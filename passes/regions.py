@@ -1,0 +1,128 @@
+"""The last pass: hand each distinct run of nodes to the compiler once, and wrap checkpointed segments."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.node import map_aggregate
+from torch.utils.checkpoint import checkpoint
+
+from tpcompile.passes.graph import Emitter, Opaque, Setting, is_eager, is_pinned, is_tensor, origin, val
+from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
+from tpcompile.passes.rules import Dims, rule_for
+
+#: A run with no product in it and fewer nodes than this is not worth a compile.
+_FEW_NODES = 12
+
+
+def regions(graph: Graph, setting: Setting) -> Graph:
+    """Each outlined node keeps its graph in `meta["graph"]`."""
+    symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
+    distinct: dict[str, _Region] = {}
+    if setting.compile_region is not None:
+        for nodes in _runs(graph, lambda node: None if is_eager(node) else node.meta.get("segment")):
+            if len(nodes) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes):
+                call = _outline(graph, nodes, symbols)
+                key = _structure(call.meta["graph"])
+                call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"]))
+    for nodes in _runs(graph, lambda node: origin(node).checkpoint if "segment" in node.meta else None):
+        call = _outline(graph, nodes, symbols)
+        call.target, call.args = _recomputed, (as_module(call.meta["graph"]).forward, *call.args)  # type: ignore[assignment]
+    # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
+    bind_sizes(graph)
+    for region in distinct.values():
+        assert setting.compile_region is not None
+        inputs = [_fresh(val(node), is_pinned(node)) for node in region.module.graph.find_nodes(op="placeholder")]
+        region.run = setting.compile_region(region.module, inputs)
+    return graph
+
+
+class _Region:
+    """The target of every call to one distinct region."""
+
+    __name__ = "region"
+
+    def __init__(self, graph: Graph) -> None:
+        self.module = as_module(graph)
+        self.run: Callable[..., Any] = self.module.forward
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args)
+
+
+def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
+    def without_autocast(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
+        with torch._C._DisableAutocast():
+            return run(*args)
+
+    return checkpoint(without_autocast, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
+
+def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return iter([list(nodes) for value, nodes in itertools.groupby(calls, key) if value is not None])
+
+
+def _fresh(value: Any, written: bool) -> Any:
+    """A fake input that aliases nothing. Autograd forbids writes to a leaf."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    blank = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return blank.requires_grad_(value.requires_grad).clone() if written else blank.requires_grad_(value.requires_grad)
+
+
+def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -> Node:
+    """Move `nodes` into a graph of their own, and put one call in their place. Its target is left to the caller."""
+    inside = set(nodes)
+    sources = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
+    results = [node for node in nodes if set(node.users) - inside]
+    sizes: list[Any] = [val(source) for source in sources if is_tensor(source)]
+    for node in nodes:
+        map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a) if isinstance(a, SYMBOLIC) else None)
+    used = {symbol for size in sizes for symbol in free_symbols(size)}
+    inputs = list(dict.fromkeys([*(node for symbol, node in symbols.items() if symbol in used), *sources]))
+    inner = Graph()
+    copies = {
+        node: Emitter(inner).placeholder(
+            f"input_{index}", {key: node.meta[key] for key in ("val", "pinned") if key in node.meta}
+        )
+        for index, node in enumerate(inputs)
+    }
+    for node in nodes:
+        copies[node] = inner.node_copy(node, copies.__getitem__)
+    inner.output(tuple(copies[node] for node in results))
+    emit = Emitter(graph, nodes[0])
+    with graph.inserting_before(nodes[0]):
+        call = emit.eager([val(node) for node in results], _recomputed, *inputs)
+        call.meta["graph"] = inner
+        for node, item in zip(results, emit.items(call), strict=True):
+            if is_pinned(node):
+                item.meta["pinned"] = node.meta["pinned"]
+            node.replace_all_uses_with(item, lambda user: user not in inside)
+    for node in reversed(nodes):
+        graph.erase_node(node)
+    return call
+
+
+def _structure(graph: Graph) -> str:
+    """Equal for two regions that one compiled function can serve."""
+    numbers = {node: index for index, node in enumerate(graph.nodes)}
+
+    def spelled(node: Node) -> Any:
+        if node.op == "placeholder":
+            value = val(node)
+            return (
+                (value.dtype, value.device, value.shape, value.stride(), value.requires_grad)
+                if is_tensor(node)
+                else value
+            )
+        target = node.target.code if isinstance(node.target, Opaque) else node.target
+        return target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
+
+    return repr([spelled(node) for node in graph.nodes])

@@ -1,0 +1,129 @@
+"""Cut the graph into *segments*: the model's blocks, and what lies between them.
+
+A segment's weights are gathered together, its small gradients are summed together, and it is compiled by itself.
+Nothing here depends on sizes, so dp ranks with different batches find the same segments.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+
+from torch.fx import Graph, Node
+
+from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, origin
+from tpcompile.passes.normalize import written
+
+Path = tuple[ModuleCall, ...]
+
+
+def segments(graph: Graph, setting: Setting) -> Graph:
+    """Sets `meta["segment"]` to a number that rises along the graph."""
+    nodes = [node for node in graph.nodes if node.op == "call_function" and node.target is not local_of]
+    blocks, audiences = _blocks(nodes), _audiences(graph)
+    keys: list[Hashable] = []
+    for node in nodes:
+        modules = origin(node).modules
+        block = next((modules[:end] for end in range(1, len(modules) + 1) if modules[:end] in blocks), None)
+        if origin(node).checkpoint is not None:
+            keys.append(origin(node).checkpoint)
+        elif block is not None and (blocks[block] or _reads_weight(node)):
+            keys.append(block)
+        elif keys and isinstance(keys[-1], tuple) and not blocks[keys[-1]] and not _reads_weight(node):
+            keys.append(keys[-1])  # an activation goes with the layer before it
+        else:
+            keys.append(audiences[node] or (keys[-1] if keys and isinstance(keys[-1], frozenset) else frozenset()))
+    joined = _inside_writes(nodes)
+    number, has_weight = 0, False
+    for index, node in enumerate(nodes):
+        starts_glue = index and keys[index - 1] == frozenset() and isinstance(keys[index], frozenset) and not has_weight
+        if index and keys[index] != keys[index - 1] and index not in joined and not starts_glue:
+            number, has_weight = number + 1, False
+        has_weight |= _reads_weight(node)
+        node.meta["segment"] = number
+    return graph
+
+
+def by_segment(graph: Graph) -> Iterator[list[Node]]:
+    numbered = [node for node in graph.nodes if "segment" in node.meta]
+    return (list(nodes) for _, nodes in itertools.groupby(numbered, lambda node: node.meta["segment"]))
+
+
+def is_weight(node: Node) -> bool:
+    return node.target is local_of or (node.op == "placeholder" and node.meta["input"].kind == "weight")
+
+
+def _reads_weight(node: Node) -> bool:
+    return any(map(is_weight, node.all_input_nodes))
+
+
+def _blocks(nodes: list[Node]) -> dict[Path, bool]:
+    """The calls that are members of a list or have a twin, unless they hold such a run themselves.
+
+    Each maps to whether it has submodules.
+    """
+    children: dict[Path, dict[Path, None]] = defaultdict(dict)
+    for modules in {origin(node).modules: None for node in nodes}:
+        for end in range(len(modules)):
+            children[modules[:end]][modules[: end + 1]] = None
+
+    def is_listed(call: Path) -> bool:
+        return re.search(r"(^|\W)\d+\W*$", call[-1].path) is not None
+
+    def twins(calls: list[Path]) -> list[Path]:
+        counts = Counter(call[-1].cls for call in calls)
+        return [call for call in calls if counts[call[-1].cls] > 1 and call in children]
+
+    def holds_run(call: Path) -> bool:
+        inner = list(children.get(call, ()))
+        return bool(twins([each for each in inner if is_listed(each)])) or any(map(holds_run, inner))
+
+    def holds_list(call: Path) -> bool:
+        return any((is_listed(each) and each in children) or holds_list(each) for each in children.get(call, ()))
+
+    blocks = {}
+    for calls in map(list, children.values()):
+        repeated = twins(calls)
+        for call in calls:
+            if not holds_run(call) if is_listed(call) else call in repeated and not holds_list(call):
+                blocks[call] = call in children
+    return blocks
+
+
+def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
+    """For each value, the sets of results that the weights upstream of it serve.
+
+    A compiled region gives zeros to a weight that only an unused result depends on, where dense gives `None`. So
+    weights that serve different results, like two heads on one trunk, must not share a region.
+    """
+    results = {node: 1 << index for index, node in enumerate(graph.output_node().all_input_nodes)}
+    reaches: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        reaches[node] = results.get(node, 0)
+        for user in filter(needs_grad, node.users):
+            reaches[node] |= reaches[user]
+    audiences: dict[Node, frozenset[int]] = {}
+    for node in graph.nodes:
+        upstream = [audiences[source] for source in node.all_input_nodes] if needs_grad(node) else []
+        own = [reaches[node]] if is_weight(node) and needs_grad(node) and node.target is local_of else []
+        own += (
+            [reaches[node]]
+            if node.op == "placeholder" and is_weight(node) and needs_grad(node) and not node.meta["input"].sharded
+            else []
+        )
+        audiences[node] = frozenset(own).union(*upstream)
+    return audiences
+
+
+def _inside_writes(nodes: list[Node]) -> set[int]:
+    """Where a cut would part an alias from a write to its memory."""
+    first: dict[int, int] = {}
+    inside: set[int] = set()
+    for index, node in enumerate(nodes):
+        if is_pinned(node):
+            start = first.setdefault(node.meta["pinned"], index)
+            if written(node):
+                inside.update(range(start + 1, index + 1))
+    return inside

@@ -1,0 +1,149 @@
+"""Compare a parallelized model with the dense one, and measure what it did. These run on the ranks."""
+
+import copy
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import tpcompile
+from tpcompile.sharded import stored_bytes
+
+ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
+ROWS, TOKENS = 4, 11
+
+
+def mesh_id(shape):
+    return f"dp{shape[0]}-tp{shape[1]}" if isinstance(shape, tuple) else None
+
+
+def randomized(model, seed=0):
+    """No zero bias or adapter, and no norm weight of one, that could hide a mistake."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            scale = 0.1 if parameter.ndim < 2 else 0.5 / math.sqrt(parameter.shape[-1])
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * scale)
+    return model
+
+
+def pair(build, mesh, **options):
+    """The dense model, and a parallelized one that each rank built from another seed."""
+    rank = torch.distributed.get_rank()
+    torch.manual_seed(0)
+    dense = randomized(build())
+    torch.manual_seed(rank)
+    model = copy.deepcopy(dense) if rank == 0 else randomized(build(), rank)
+    return dense, tpcompile.parallelize(model, mesh, **{"backend": "eager", "strict": True, **options})
+
+
+def own_rows(batch, mesh):
+    dp, rank = mesh["dp"].size(), mesh["dp"].get_local_rank()
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.chunk(dp)[rank].clone(), batch)
+
+
+def loss_of(model, batch):
+    output = model(**batch)
+    return output if isinstance(output, torch.Tensor) else output["loss"]
+
+
+def assert_close(actual, expected, what="", tolerance=2e-5, scale=None):
+    """Within fp32 rounding, relative to the largest element."""
+    actual = actual.full_tensor() if hasattr(actual, "full_tensor") else actual
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype, f"{what}: {actual!r} is not like dense"
+    if expected.numel():
+        error, size = (actual - expected).abs().max().item(), scale or expected.abs().max().item()
+        assert error <= tolerance * size, f"{what}: off by {error:.3g}, where the largest element is {size:.3g}"
+
+
+def assert_same_gradients(model, dense, tolerance=2e-5):
+    largest = max(p.grad.abs().max().item() for p in dense.parameters() if p.grad is not None)
+    for (name, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None), f"{name}: only one of the gradients is None"
+        if theirs.grad is not None:  # some, like a key's bias, are zero but for rounding
+            scale = max(theirs.grad.abs().max().item(), largest / 100)
+            assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance, scale)
+
+
+@dataclass
+class Measured:
+    #: (kind, elements sent) for each collective that gloo ran.
+    collectives: list
+    #: Multiplications in matrix products and attention.
+    work: int
+    result: object
+
+    @property
+    def counts(self):
+        return dict(Counter(kind for kind, _ in self.collectives))
+
+    def sized(self, elements, kind="all_reduce"):
+        return self.collectives.count((kind, elements))
+
+
+def _work(name, shapes):
+    if name in ("aten::mm", "aten::bmm"):
+        return math.prod(shapes[0]) * shapes[1][-1]
+    if name in ("aten::addmm", "aten::addmm_", "aten::baddbmm"):
+        return math.prod(shapes[1]) * shapes[2][-1]
+    if name == "aten::_scaled_dot_product_flash_attention_for_cpu":
+        return 2 * math.prod(shapes[0]) * shapes[1][-2]
+    return 0
+
+
+def measure(function):
+    """From the profiler, so it does not rest on any bookkeeping of the product's."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        result = function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    calls = [
+        (e.name()[5:], math.prod(e.shapes()[0]) if e.shapes() else 0) for e in events if e.name().startswith("gloo:")
+    ]
+    return Measured(calls, sum(_work(event.name(), event.shapes()) for event in events), result)
+
+
+@dataclass
+class Step:
+    forward: Measured
+    backward: Measured
+    work_share: float
+    bytes_share: float
+
+
+def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
+    """One forward and backward must give the loss and every gradient of the dense model on the joined batch."""
+    dense.zero_grad()
+    expected = measure(lambda: (loss := loss_of(dense, batch), loss.backward())[0])
+    own = own_rows(batch, mesh)
+    loss_of(model, own).backward()  # compiling is not measured
+    model.zero_grad()
+    forward = measure(lambda: loss_of(model, own))
+    backward = measure(forward.result.backward)
+    assert_close(forward.result.detach(), expected.result.detach(), "loss", tolerance)
+    assert_same_gradients(model, dense, tolerance)
+    forward.result = None
+    stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
+    return Step(forward, backward, (forward.work + backward.work) * mesh["dp"].size() / max(expected.work, 1), stored)
+
+
+def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=loss_of):
+    """Losses, gradients, gradient norms and weights, step after step."""
+    make_optimizer = make_optimizer or (lambda parameters: torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3))
+    optimizers = [make_optimizer([p for p in each.parameters() if p.requires_grad]) for each in (dense, model)]
+    for batch in batches:
+        expected, actual = loss_of(dense, batch), loss_of(model, own_rows(batch, mesh))
+        expected.backward()
+        actual.backward()
+        assert_close(actual.detach(), expected.detach(), "loss")
+        assert_same_gradients(model, dense, 1e-4)
+        norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.5) for each in (dense, model)]
+        assert_close(norms[1], norms[0], "gradient norm")
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    state = tpcompile.full_state_dict(model)
+    assert list(state) == list(dense.state_dict())
+    for name, expected in dense.state_dict().items():
+        assert_close(state[name], expected, name, 1e-4)

@@ -1,0 +1,97 @@
+"""Real gloo ranks, started once and reused. `ranks.run(function, mesh_shape, ...)` calls `function(mesh, ...)` on each."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+WORLD = 4
+TIMEOUT_S = 420
+
+
+def _serve(rank, store, pipe):
+    import warnings
+
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import DeviceMesh
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), WORLD, rank)
+    meshes = {}
+    pipe.send((True, None))
+    while job := pipe.recv():
+        function, (dp, tp), args, kwargs = job
+        try:
+            if (dp, tp) not in meshes:
+                meshes[dp, tp] = DeviceMesh("cpu", torch.arange(dp * tp).view(dp, tp), mesh_dim_names=("dp", "tp"))
+            result = None
+            if rank < dp * tp:
+                import tpcompile
+
+                torch.compiler.reset()
+                torch.manual_seed(1000 + rank)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("error", tpcompile.FallbackWarning)  # a test that expects one must catch it
+                    result = function(meshes[dp, tp], *args, **kwargs)
+            pipe.send((True, result))
+        except BaseException:
+            pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
+
+
+class Ranks:
+    def __init__(self):
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        self.folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn")
+        os.environ["KINETO_LOG_LEVEL"] = "6"
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+        for rank in range(WORLD):
+            os.environ["PYTHONHASHSEED"] = str(rank + 1)  # no order may depend on hashes
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+        del os.environ["PYTHONHASHSEED"]
+        self._collect()
+
+    def _collect(self):
+        results, errors, deadline = {}, [], time.monotonic() + TIMEOUT_S
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            for pipe in ready:
+                try:
+                    ok, results[pipe] = pipe.recv()
+                except EOFError:
+                    ok, results[pipe] = False, f"rank {self.pipes.index(pipe)} died"
+                if not ok:  # the others may now wait for it in vain
+                    errors.append(results[pipe])
+                    deadline = min(deadline, time.monotonic() + 3)
+            if not ready:
+                break
+        if errors or waiting:
+            if waiting or any(error.endswith("died") for error in errors) or len(errors) != self.active:
+                self.stop()
+            raise AssertionError(errors[0] if errors else "the ranks timed out")
+        return [results[pipe] for pipe in self.pipes]
+
+    def run(self, function, shape, *args, **kwargs):
+        self.active = shape[0] * shape[1]
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send((function, shape, args, kwargs))
+        return self._collect()[: self.active]
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []

@@ -1,0 +1,163 @@
+"""The `torch.compile` backends: from one Dynamo graph to one rank's program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tpcompile import collectives, planning, randomness, scope
+from tpcompile.capture import dynamo, lower
+from tpcompile.capture.recorder import CannotCapture
+from tpcompile.layout import Axes
+from tpcompile.mesh import axes_of, device_of
+from tpcompile.passes import pipeline
+from tpcompile.passes.graph import Input, Setting, is_random
+from tpcompile.passes.module import as_module
+from tpcompile.passes.plan import plan
+from tpcompile.sharded import ShardedTensor
+from tpcompile.split import SplitTensor
+
+#: Plain weights that already hold rank 0's values.
+_agreed = WeakIdKeyDictionary()
+
+
+def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
+    """`torch.compile(..., backend="tpcompile", options={"mesh": mesh})`. Other options are Inductor's."""
+    return _from_options(inputs, compiles=True, **keywords)(module, inputs)
+
+
+def eager_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
+    """`backend="tpcompile_eager"`: the same rewrite, run as it is."""
+    return _from_options(inputs, compiles=False, **keywords)(module, inputs)
+
+
+def _from_options(
+    inputs: Sequence[Any], compiles: bool, options: dict[str, Any] | None = None, mode: str | None = None
+) -> Backend:
+    options = dict(options or {})
+    mesh, own = (
+        options.pop("mesh", None),
+        {key: options.pop(key) for key in ("strict", "keep_logits") if key in options},
+    )
+    sharded = next((value for value in inputs if isinstance(value, ShardedTensor)), None)
+    if sharded is not None:
+        setting = planning.owner_of(sharded).setting
+        if mesh is not None and axes_of(mesh) != setting.axes:
+            raise ValueError(f"options['mesh'] is {mesh}, but {sharded.shard.name} was parallelized over another mesh.")
+    elif mesh is not None:
+        setting = Setting(axes_of(mesh), device_of(mesh))
+    elif scope.call is not None:
+        setting = Setting(scope.call.axes, scope.call.device)
+    else:
+        raise ValueError('The tpcompile backends need a mesh: torch.compile(..., options={"mesh": mesh}).')
+    if not compiles:
+        return Backend(replace(setting, compile_region=None, **own))
+    dynamo.check_inductor(setting.device)
+    options |= torch._inductor.list_mode_options(mode) if mode else {}
+    return Backend(replace(setting, compile_region=functools.partial(dynamo.compile_region, options=options), **own))
+
+
+@dataclass(eq=False)
+class Backend:
+    setting: Setting
+    #: The programs that it has made.
+    programs: list[GraphModule] = field(default_factory=list)
+    __name__ = "tpcompile"
+
+    def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
+        broken = dynamo.graph_break(module)
+        setting = replace(
+            self.setting,
+            notes=[],
+            results_stay_split=scope.call is not None or broken is not None,
+            average_plain_weights=scope.call is None,
+        )
+        if broken is not None and setting.axes.active:
+            setting.notes.append(
+                f"A graph break{broken}. Weights and split values are gathered where code that is not compiled reads "
+                "them, and a mean loss there is averaged per dp rank."
+            )
+        inputs = [
+            _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
+        ]
+        try:
+            with dynamo.fake_mode():
+                graph, differentiable = lower.lower(module, inputs)
+                with torch._C._DisableAutocast():
+                    graph = pipeline.run(pipeline.PREPARE, graph, setting)
+            lower.check(graph, differentiable)
+        except CannotCapture as reason:
+            return _uncaptured(module, values, str(reason), setting)
+        if planning.settle(graph, values):
+            dynamo.restart()
+        _plan_plain_weights(graph, values, setting)
+        draws = any(map(is_random, graph.nodes))
+        with dynamo.fake_mode(), torch._C._DisableAutocast():
+            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting))
+        self.programs.append(program)
+        scope.note(setting.notes)
+        return functools.partial(_run, program.forward, setting, draws)
+
+
+def _run(program: Callable[..., Any], setting: Setting, draws: bool, *inputs: Any) -> Any:
+    stream = randomness.shared_stream(setting.axes, setting.device) if draws else contextlib.nullcontext()
+    with stream, torch._C._DisableAutocast():  # autocast's casts are in the graph
+        return program(*inputs)
+
+
+def _input(node: Node, value: Any, axes: Axes) -> Input:
+    if isinstance(value, ShardedTensor):
+        if value.shard.layout.axes != axes:
+            raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
+        return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
+    if isinstance(value, SplitTensor):
+        return Input(node.name, split=value.split)
+    name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
+    if isinstance(value, torch.nn.Parameter):
+        return Input(name, "weight")
+    return Input(name, "buffer" if "_buffers_" in str(node.target) else "data")
+
+
+def _plan_plain_weights(graph: Graph, values: Sequence[Any], setting: Setting) -> None:
+    """A model that was not parallelized keeps whole weights, of which the graph takes this rank's slice."""
+    nodes = graph.find_nodes(op="placeholder")
+    plain = {node: value for node, value in zip(nodes, values, strict=True) if type(value) is torch.nn.Parameter}
+    if not plain or not setting.axes.active:
+        return
+    if scope.call is not None:
+        scope.call.check_parameters()
+        return
+    with torch.no_grad():
+        for weight in plain.values():
+            if _agreed.get(weight) != setting.axes:
+                weight.data.copy_(collectives.broadcast(weight.detach(), *setting.axes.active))
+                _agreed[weight] = setting.axes
+    decisions = plan(graph, setting.axes.tp.size, fixed=planning.decided(graph))
+    for node, weight in plain.items():
+        given = node.meta["input"]
+        if "pinned" not in node.meta:
+            node.meta["input"] = replace(given, layout=decisions[given.name].layout(weight.shape, setting.axes))
+
+
+def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
+    """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
+    trains_plain = any(type(value) is torch.nn.Parameter and value.requires_grad for value in values)
+    if trains_plain and setting.average_plain_weights and setting.axes.dp.size > 1:
+        raise RuntimeError(
+            f"A graph cannot be rewritten, because {reason}, so its gradients would not be averaged over dp. "
+            "Call tpcompile.parallelize on the model."
+        )
+    what = "Gathered every weight of a graph" if any(isinstance(value, Tensor) for value in values) else "A graph"
+    scope.note(
+        [*setting.notes, f"{what} that runs as it is, because {reason}. A mean loss in it is averaged per dp rank."]
+    )
+    return module.forward

@@ -1,0 +1,200 @@
+"""What happens when a parallelized model, one of its submodules or its `generate` is called."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpcompile import randomness, scope
+from tpcompile.backend import Backend
+from tpcompile.capture import dynamo
+from tpcompile.capture.trace import trace
+from tpcompile.planning import Plan
+from tpcompile.sharded import ShardedTensor
+from tpcompile.split import SplitTensor
+
+
+@dataclass(eq=False)
+class Runtime:
+    """What the modules of one parallelized model share."""
+
+    model: nn.Module
+    plan: Plan
+    #: `None` leaves compiling to the user.
+    backend: Backend | None
+    param_dtype: torch.dtype | None
+    reported: set[str] = field(default_factory=set)
+    #: By module class, so that the layers of a loop that is not captured share their compiled code.
+    entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
+    tracing: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"entry_points": {}, "backend": self.backend and replace(self.backend, programs=[])}
+
+    def install(self) -> None:
+        for module in self.model.modules():
+            if next(module.parameters(), None) is not None and type(module).forward is not nn.Module.forward:
+                module.forward = Forward(self, module)
+            if callable(getattr(type(module), "generate", None)):
+                module.generate = Generate(self, module.generate)  # type: ignore[assignment, arg-type]
+
+    def check_parameters(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if not isinstance(parameter, ShardedTensor):
+                raise AddedParameterError(
+                    f"{name} was added to the model after parallelize, so ranks would not keep it in step. Add adapters "
+                    "and resize embeddings first: model = get_peft_model(model, config), then parallelize(model, mesh)."
+                )
+
+    def ensure_planned(self, call: tuple[Any, Any]) -> None:
+        if self.plan.traced:
+            return
+        self.tracing = True
+        try:
+            graphs = trace(self.model, call, self.plan.setting)
+        except Exception:  # a model that cannot run on fake tensors is planned graph by graph instead
+            self.plan.traced = True
+            return
+        finally:
+            self.tracing = False
+        self.plan.adopt(graphs)
+        self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
+
+    def entry_point(self, module: nn.Module) -> Callable[..., Any]:
+        assert self.backend is not None
+        if type(module) not in self.entry_points:
+            self.entry_points[type(module)] = dynamo.new_entry_point(functools.partial(self.backend))
+        return self.entry_points[type(module)]
+
+
+class AddedParameterError(RuntimeError):
+    pass
+
+
+class Forward:
+    """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
+
+    def __init__(self, runtime: Runtime, module: nn.Module) -> None:
+        functools.update_wrapper(self, module.forward, updated=())
+        self.runtime, self.module, self.inner = runtime, module, module.forward
+        #: Whether the stream was already shared when forward last came here. Recomputation must find the same.
+        self.found_stream_shared = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Not `is_compiling`, which is also true while a backend runs.
+        if torch.compiler.is_dynamo_compiling():
+            if self.runtime.param_dtype is None:
+                return self.inner(*args, **kwargs)
+            with torch.autocast(self.runtime.plan.setting.device.type, self.runtime.param_dtype):
+                return self.inner(*args, **kwargs)
+        if self.runtime.tracing:
+            return self.inner(*args, **kwargs)
+        if self.runtime.backend is not None:
+            return self._run_compiled(args, kwargs)
+        # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
+        stack = self._enter(args, kwargs)
+        try:
+            return self._finished(self.inner(*args, **kwargs), stack)
+        finally:
+            _close(stack)
+
+    @torch.compiler.disable
+    def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._enter(args, kwargs) as stack:
+            try:
+                result = self.runtime.entry_point(self.module)(self.inner, args, kwargs)
+            except Exception as error:
+                if isinstance(cause := dynamo.cause_of(error), scope.FallbackError | AddedParameterError | ValueError):
+                    raise cause from None
+                raise
+            return self._finished(result, stack)
+
+    @torch.compiler.disable
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Stack:
+        runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.plan.setting
+        with _Stack() as stack:
+            if scope.in_backward():
+                stack.enter_context(randomness.marked_shared(self.found_stream_shared))
+            else:
+                self.found_stream_shared = randomness.is_shared
+            if scope.call is None:
+                stack.outermost = True
+                stack.enter_context(dynamo.settings(limit_is_error=setting.axes.dp.size > 1))
+                if self.module is runtime.model:
+                    runtime.ensure_planned((args, kwargs))
+                stack.enter_context(_call_scope(runtime))
+                if plan.draws_always or (plan.draws_in_training and self.module.training):
+                    stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
+                if plan.draws_scalars and setting.axes.dp.size > 1:
+                    stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
+                if runtime.param_dtype is not None:
+                    stack.enter_context(torch.autocast(setting.device.type, runtime.param_dtype))
+            entered = stack.pop_all()
+            entered.outermost = stack.outermost
+            return entered
+
+    @torch.compiler.disable
+    def _finished(self, result: Any, stack: _Stack) -> Any:
+        """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
+
+        def dense(tensor: SplitTensor) -> torch.Tensor:
+            stays = tensor.split.vocabulary and tensor.requires_grad and not self.runtime.plan.setting.keep_logits
+            return tensor if stays else tensor.full_tensor()
+
+        if not stack.outermost or scope.in_backward():
+            return result
+        leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
+        gathered = {id(leaf): dense(leaf) for leaf in leaves}
+        if all(gathered[id(leaf)] is leaf for leaf in leaves):
+            return result
+        return tree_map_only(SplitTensor, lambda leaf: gathered[id(leaf)], result)
+
+
+class _Stack(contextlib.ExitStack):  # type: ignore[type-arg]
+    outermost = False
+
+
+@torch.compiler.disable
+def _close(stack: _Stack) -> None:
+    stack.close()
+
+
+@contextlib.contextmanager
+def _call_scope(runtime: Runtime) -> Iterator[None]:
+    setting = runtime.plan.setting
+    scope.call = call = scope.Call(
+        setting.axes, setting.device, setting.strict, runtime.check_parameters, runtime.reported
+    )
+    try:
+        yield
+    finally:
+        scope.call = None
+    call.finish()
+
+
+class Generate:
+    """Stands in for `generate`: tp peers sample the same tokens, and dp ranks go on until the last has finished."""
+
+    def __init__(self, runtime: Runtime, inner: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, inner, updated=())
+        self.runtime, self.inner = runtime, inner
+        self.can_sync = "synced_gpus" in inspect.signature(inner).parameters
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        setting = self.runtime.plan.setting
+        if self.can_sync and setting.axes.dp.size > 1:
+            kwargs["synced_gpus"] = True
+        with randomness.shared_stream(setting.axes, setting.device):
+            return self.inner(*args, **kwargs)
+
+
+dynamo.never_compile_frame(Forward.__call__)

@@ -1,0 +1,111 @@
+"""Running Dynamo and Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NoReturn
+
+import torch
+import torch._dynamo
+from torch._dynamo import config
+from torch._guards import TracingContext, tracing
+from torch.fx import GraphModule
+
+#: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
+_RECOMPILE_LIMIT = 1024
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled `(function, args, kwargs) -> result`. Dynamo keeps caches and size history by code, so each has its own."""
+    name = f"call_{id(backend):x}"
+    return torch.compile(FunctionType(_call.__code__.replace(co_name=name), globals(), name), backend=backend)
+
+
+def never_compile_frame(function: Callable[..., Any]) -> None:
+    """Dynamo may still inline the function, and still compiles what it calls."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+@contextlib.contextmanager
+def settings(limit_is_error: bool) -> Iterator[None]:
+    """What Dynamo needs to capture a model in one graph. It holds for our calls only."""
+    logging_functions = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    changes = {
+        "ignore_logging_functions": config.ignore_logging_functions | logging_functions,
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+        "specialize_float": True,
+        "recompile_limit": max(config.recompile_limit, _RECOMPILE_LIMIT),
+        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, _RECOMPILE_LIMIT),
+        "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
+    }
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
+    try:
+        with config.patch(changes):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def fake_mode() -> Any:
+    return TracingContext.get().fake_mode
+
+
+def restart() -> NoReturn:
+    """Have Dynamo trace the frame again, because its inputs have changed. No other restart passes through a backend."""
+    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
+
+
+def graph_break(module: GraphModule) -> str | None:
+    """Where and why the graph ends before its function does."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    where = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
+    return f"{where} ({reason.reason.strip().splitlines()[0]})"
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    """What a backend raised, if Dynamo has wrapped it in `error`."""
+    return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
+
+
+def check_inductor(device: torch.device) -> None:
+    if device.type == "cpu":
+        from torch._inductor import cpp_builder, exc
+
+        try:
+            cpp_builder.get_cpp_compiler()
+        except exc.InvalidCxxCompiler as error:
+            raise RuntimeError(
+                "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or name one in CXX, "
+                "or use backend='eager', which splits the model without compiling it."
+            ) from error
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
+    sources = sorted(Path(__file__).parent.parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    tag = torch.compiler.config.cache_key_tag + _source_digest()
+    with tracing(TracingContext(mode := fake_mode())), torch.compiler.config.patch(cache_key_tag=tag):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            assert mode is not None
+            return compile_fx(module, inputs, config_patches=options)  # type: ignore[return-value]

@@ -1,0 +1,214 @@
+"""Lower a Dynamo graph to dense ATen ops, by running it on stand-ins under the recorder."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.passes.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name
+from tpcompile.passes.rules import is_pointwise
+
+_TORCH = os.path.dirname(torch.__file__)
+#: Calls that record no op, and whose effect the recording either holds or can do without.
+_SWITCHES = re.compile(
+    r"_set_grad_enabled|_(enter|exit)_autocast|_(enter|exit)_inference_mode|set_autocast_\w+|autocast_(in|de)crement_nesting"
+    r"|clear_autocast_cache|_vmap_(in|de)crement_nesting|lazy_load_decompositions|_log_api_usage_once|_sdpa_kernel"
+    r"|_backend_from_string|_cur_sdpa_kernel_backends|_check\w*|_assert\w*|sym_constrain_range\w*|_record_function\w+"
+    r"|_saved_tensors_hooks_(en|dis)able|__setitem__|setitem"
+)
+
+
+def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tuple[Node, str]]]:
+    """The graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
+    recorder, values, storages = Recorder(), [], []
+    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        example = node.meta.get("example_value")
+        if isinstance(example, Tensor):
+            value = stand_in(example).requires_grad_(example.requires_grad)
+            values.append(stand_in(example))
+            placeholder = recorder.add_input(value if example.is_leaf else value.clone(), given, values[-1])
+            if not (given.sharded or given.split):
+                storages.append(StorageWeakRef(example.untyped_storage()))
+                placeholder.meta["storage"] = storages[-1]
+        elif isinstance(example, torch.SymInt):
+            values.append(example)
+            recorder.add_input(example, given)
+        else:
+            raise CannotCapture(f"it takes a {type(example).__name__}")
+    lowering, modes = _Lowering(module, recorder, [], itertools.count()), _modes()
+    try:
+        with recorder.recording():
+            results = lowering.run(*values)
+        if _modes() != modes:
+            raise CannotCapture("it leaves gradients or autocast switched")
+    finally:
+        torch.set_grad_enabled(modes[0])
+    return recorder.finish(results), lowering.differentiable
+
+
+def check(graph: Graph, differentiable: list[tuple[Node, str]]) -> None:
+    """Refuse a normalized graph that would not do what Dynamo's does."""
+    for node, name in differentiable:
+        if not node._erased and not needs_grad(node):
+            raise CannotCapture(f"{name} would lose its gradient")
+    inputs = graph.find_nodes(op="placeholder")
+    for node in filter(is_pinned, inputs):
+        given = node.meta["input"]
+        if given.sharded or given.split:
+            raise CannotCapture(f"it writes to {given.name} in place")
+        if sum(other.meta.get("storage") == node.meta["storage"] for other in inputs) > 1:
+            raise CannotCapture(f"it writes to {given.name}, which shares memory with another input")
+
+
+def _modes() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+
+
+def _source(node: Node) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return next((f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(_TORCH)), "")
+
+
+def _is_torch(target: Any) -> bool:
+    """Whether the call is made of ATen ops alone. Other code may hide a backward of its own."""
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return True
+    if isinstance(target, HigherOrderOperator):
+        return False
+    module = getattr(target, "__module__", None) or getattr(getattr(target, "__objclass__", None), "__module__", "")
+    return module.partition(".")[0] in ("torch", "_operator", "operator", "builtins", "math", "einops")
+
+
+class _Lowering(Interpreter):
+    def __init__(
+        self, module: GraphModule, recorder: Recorder, differentiable: list[tuple[Node, str]], checkpoints: Any
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.recorder, self.differentiable, self.checkpoints = recorder, differentiable, checkpoints
+
+    def run_node(self, node: Node) -> Any:
+        if node.op in ("placeholder", "output", "get_attr"):
+            return super().run_node(node)
+        calls = tuple(ModuleCall(key, *call) for key, call in (node.meta.get("nn_module_stack") or {}).items())
+        self.recorder.origin = Origin(calls, _source(node), self.recorder.origin.checkpoint)
+        name, example = getattr(node.target, "__name__", str(node.target)), node.meta.get("example_value")
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        last = self.recorder.graph._root.prev
+        if node.op == "call_module" or name in ("retain_grad", "register_hook", "grad", "backward"):
+            raise CannotCapture(f"it calls {name}")
+        if name == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
+            return guard_scalar(example)  # Dynamo passes a float that has changed as a tensor
+        if name == "requires_grad_":
+            return self._requires_grad(*args, **kwargs)
+        if name == "tag_activation_checkpoint":
+            result = self._checkpoint(args[0], args[1:])
+        elif node.op == "call_function" and not _is_torch(node.target):
+            result = self._opaque(node.target, name, args, kwargs)
+        else:
+            result = super().run_node(node)
+        if result is None and self.recorder.graph._root.prev is last and not _SWITCHES.fullmatch(name):
+            raise CannotCapture(f"it calls {name}")
+        if isinstance(result, Tensor) and isinstance(example, Tensor) and example.requires_grad:
+            if torch.is_grad_enabled() and not torch._C._functorch.is_functorch_wrapped_tensor(result):
+                self.differentiable.append((self.recorder.node_of(result), name))
+        return result
+
+    def _requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        if requires_grad:
+            self.recorder.add_call(_requiring_grad, (tensor,), {}, tensor).meta["eager"] = True
+        return tensor
+
+    def _checkpoint(self, body: GraphModule, args: Sequence[Any]) -> Any:
+        outer = self.recorder.origin
+        if outer.checkpoint is None:
+            self.recorder.origin = replace(outer, checkpoint=next(self.checkpoints))
+        results = _Lowering(body, self.recorder, self.differentiable, self.checkpoints).run(*args)
+        self.recorder.origin = outer
+        return results
+
+    def _opaque(self, target: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Keep a call whole, with the autocast that it ran under. Tracing a custom function would drop its backward."""
+        leaves, spec = tree_flatten((args, kwargs))
+        varying = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor | torch.SymInt)]
+        values, fixed = (
+            [leaves[at] for at in varying],
+            [None if at in varying else leaf for at, leaf in enumerate(leaves)],
+        )
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        device = tensors[0].device.type if tensors else "cpu"
+        autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+
+        def call(*values: Any) -> Any:
+            given = dict(zip(varying, values, strict=True))
+            args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)], spec)
+            with torch.autocast(*autocast):
+                return target(*args, **kwargs)
+
+        versions = [tensor._version for tensor in tensors if not tensor.is_inference()]
+        with self.recorder.paused(), _without_mode():
+            result = call(*values)
+        if result is None or versions != [tensor._version for tensor in tensors if not tensor.is_inference()]:
+            raise CannotCapture(f"{name} writes to its arguments")
+        bodies = [leaf for leaf in fixed if isinstance(leaf, GraphModule)]
+        code = repr((target, autocast, spec, [_code(leaf) if leaf in bodies else leaf for leaf in fixed]))
+        sizes = {str(t.shape) for t in (*tensors, *tree_leaves(result)) if isinstance(t, Tensor)}
+        pointwise = name == "autograd_function_apply" and len(sizes) == 1 and all(map(_is_pointwise, bodies))
+        self.recorder.add_call(Opaque(name, call, code, pointwise), values, {}, result)
+        return result
+
+
+def _requiring_grad(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+def _without_mode() -> Any:
+    """Higher-order ops refuse to run under a mode that they do not know."""
+    return torch.utils._python_dispatch._pop_mode_temporarily()
+
+
+def _code(body: GraphModule) -> str:
+    numbers = {node: index for index, node in enumerate(body.graph.nodes)}
+    steps = [
+        (node.target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}"))
+        for node in body.graph.nodes
+        if node.op != "placeholder"
+    ]
+    return repr((steps, [_code(child) for child in body.children() if isinstance(child, GraphModule)]))
+
+
+def _is_pointwise(body: GraphModule) -> bool:
+    """Whether a custom function's forward or backward works element by element, and so on any part of its operands."""
+    with _without_mode():
+        recorder, values = Recorder(), []
+        for node in body.graph.find_nodes(op="placeholder"):
+            example = node.meta.get("example_value")
+            values.append(stand_in(example) if isinstance(example, Tensor) else example)
+            recorder.add_input(example, Input(node.name), values[-1])
+        grad = torch.is_grad_enabled()
+        try:
+            with recorder.recording():
+                _Lowering(body, recorder, [], itertools.count()).run(*values)
+        except CannotCapture:
+            return False
+        finally:
+            torch.set_grad_enabled(grad)
+    sized = any(isinstance(leaf, torch.SymInt) for node in recorder.graph.nodes for leaf in tree_leaves(node.args))
+    reads_size = any(node.target in ("size", "numel") and node.users for node in body.graph.nodes)
+    calls = [node for node in recorder.graph.nodes if node.op == "call_function"]
+    return (
+        not sized and not reads_size and all(is_pointwise(node.target) and op_name(node) != "expand" for node in calls)
+    )

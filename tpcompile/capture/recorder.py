@@ -1,0 +1,138 @@
+"""Record ATen ops as they run on fake tensors.
+
+The recorder sits below autocast, with autograd switched off. So it sees `linear`, attention and cross-entropy whole, and
+autocast's casts as ops. An op under `no_grad` gets detached operands. The graph thus has no modes, and passes may move
+its nodes and cut it anywhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpcompile.passes.decompositions import decompose
+from tpcompile.passes.graph import Input, Origin, aten
+
+
+class CannotCapture(Exception):
+    """The graph does something that a recording would lose. The message says what."""
+
+
+def stand_in(like: Tensor, device: torch.device | None = None) -> Tensor:
+    """A dense tensor in the fake mode in force."""
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device or like.device)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph, self.origin = Graph(), Origin()
+        self.grad_at_start = torch.is_grad_enabled()
+        # By `id`. Holding the tensors keeps their ids from being used again.
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        self._paused = False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd(), self:
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def add_input(self, value: Any, given: Input, traced: Any = None) -> Node:
+        """`value` becomes the placeholder's `val`. Ops will be run on `traced`, which they may change."""
+        first_call = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
+        with self.graph.inserting_before(first_call) if first_call else contextlib.nullcontext():
+            node = self.graph.placeholder(f"input_{len(self._nodes)}")
+        node.meta.update(val=value, input=given)
+        self._nodes[id(traced) if isinstance(traced, Tensor) else id(node)] = traced, node
+        return node
+
+    def node_of(self, tensor: Tensor) -> Node:
+        if id(tensor) not in self._nodes:
+            raise CannotCapture("it uses a tensor that is not one of its inputs")
+        return self._nodes[id(tensor)][1]
+
+    def add_call(self, target: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Node:
+        def operand(tensor: Tensor) -> Node:
+            node = self.node_of(tensor)
+            detached = self.grad_at_start and not torch.is_grad_enabled() and target is not aten.detach.default
+            return self._node(aten.detach.default, (node,), {}) if detached and tensor.is_floating_point() else node
+
+        if torch.is_grad_enabled() and not self.grad_at_start:
+            raise CannotCapture("it turns gradients on")
+        node = self._node(target, *tree_map_only(Tensor, operand, (tuple(args), dict(kwargs))))
+        in_place = isinstance(target, OpOverload) and target._schema.is_mutable
+        if isinstance(result, Tensor) and not (in_place and self.grad_at_start and not torch.is_grad_enabled()):
+            self._nodes[id(result)] = result, node
+        elif isinstance(result, tuple | list):
+            for index, item in enumerate(result):
+                if isinstance(item, Tensor):
+                    self._nodes[id(item)] = item, self._node(operator.getitem, (node, index), {})
+        return node
+
+    def _node(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        node = self.graph.create_node("call_function", target, args, kwargs)
+        node.meta["origin"] = self.origin
+        return node
+
+    def finish(self, results: Any) -> Graph:
+        self.graph.output(tree_map_only(Tensor, self.node_of, results))
+        return self.graph
+
+    def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        if has_free_unbacked_symbols(
+            [
+                leaf
+                for leaf in tree_leaves(result)
+                if isinstance(leaf, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+            ]
+        ):
+            raise CannotCapture(f"the result of {op} has a size that depends on data")
+        return result
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
+            with _disable_current_modes():
+                data = args[0].tolist()
+            result = op(*args, **kwargs)
+            self.add_call(torch.tensor, (data,), {"dtype": result.dtype, "device": result.device}, result)
+            return result
+        with self:
+            if (result := decompose(op, args, kwargs)) is not NotImplemented:
+                return result
+        if torch.Tag.inplace_view in op.tags:  # it changes this tensor's shape, and no memory
+            twin = getattr(getattr(aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)
+            if twin is None or not twin.is_view or self.node_of(args[0]).op == "placeholder":
+                raise CannotCapture(f"it calls {op}")
+            with self:
+                view = twin(*args, **kwargs)
+            self._nodes[id(args[0])] = args[0], self.node_of(view)
+            return op(*args, **kwargs)
+        result = self.run_op(op, args, kwargs)
+        unchanged = bool(args) and result is args[0] and not op._schema.is_mutable
+        if not unchanged and (result is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
+            self.add_call(op, args, kwargs, result)
+        return result

@@ -1,0 +1,224 @@
+"""Who holds which elements of a tensor. Plain data: no process group, no device."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+class Pattern(enum.StrEnum):
+    MLP = "MLP"
+    ATTENTION = "attention"
+    VOCABULARY = "vocabulary"
+    LORA = "LoRA"
+    #: A linear that no later product ends. Its result is gathered at once.
+    LONE = "lone linear"
+
+
+class _Value:
+    """Immutable, so Dynamo's guards can keep the object itself and compare it by identity first."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Axis(_Value):
+    """One dimension of the mesh, seen from one rank. `group` is the name of its process group."""
+
+    name: str
+    size: int = 1
+    rank: int = 0
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Axes(_Value):
+    tp: Axis = Axis("tp")
+    dp: Axis = Axis("dp")
+
+    @property
+    def active(self) -> tuple[Axis, ...]:
+        """The axes with more than one rank, in the order in which whole-mesh collectives use them."""
+        return tuple(axis for axis in (self.tp, self.dp) if axis.size > 1)
+
+
+def even_widths(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def ranges_of(mask: np.ndarray) -> Ranges:
+    """The runs of true values in a vector."""
+    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def length(ranges: Iterable[tuple[int, int]]) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+@dataclass(frozen=True)
+class Cut(_Value):
+    """The ranges of one dimension that each tp rank holds, in increasing order.
+
+    Ranges may be uneven, several to a rank, or shared. Of the ranks that share an element, the lowest is its
+    *primary* owner: the one that counts it in sums.
+    """
+
+    dim: int
+    size: int
+    ranges: tuple[Ranges, ...]
+
+    @classmethod
+    def from_mask(cls, dim: int, mask: np.ndarray) -> Cut:
+        return cls(dim, mask.shape[1], tuple(ranges_of(row) for row in mask))
+
+    @classmethod
+    def from_widths(cls, dim: int, size: int, widths: Sequence[int]) -> Cut:
+        """One range to a rank. What lies beyond `size` belongs to nobody."""
+        edges = [min(edge, size) for edge in itertools.accumulate(widths, initial=0)]
+        return cls(dim, size, tuple(((a, b),) if a < b else () for a, b in itertools.pairwise(edges)))
+
+    @classmethod
+    def even(cls, dim: int, size: int, ranks: int) -> Cut:
+        return cls.from_widths(dim, size, even_widths(size, ranks))
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        """`[ranks, size]`, true where the rank holds the element."""
+        mask = np.zeros((len(self.ranges), self.size), dtype=bool)
+        for row, ranges in zip(mask, self.ranges, strict=True):
+            for start, stop in ranges:
+                row[start:stop] = True
+        return mask
+
+    @cached_property
+    def primary(self) -> np.ndarray:
+        return self.mask & (self.mask.cumsum(0) == 1)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(length(ranges) for ranges in self.ranges)
+
+    @property
+    def is_shared(self) -> bool:
+        return sum(self.widths) > self.size
+
+    @cached_property
+    def is_consecutive(self) -> bool:
+        """Whether the ranks' parts, laid end to end in rank order, are the dense dimension."""
+        return not self.is_shared and self.ranges == Cut.from_widths(self.dim, self.size, self.widths).ranges
+
+    def local(self, rank: int, wanted: np.ndarray) -> Ranges:
+        """Where the dense elements marked in `wanted` lie in this rank's part."""
+        return ranges_of(wanted[self.mask[rank]])
+
+    @cached_property
+    def sources(self) -> tuple[tuple[int, int, int], ...]:
+        """`(rank, start, stop)` in the ranks' parts, which laid end to end are the dense dimension."""
+        runs = sorted(
+            (start, stop, rank) for rank, primary in enumerate(self.primary) for start, stop in ranges_of(primary)
+        )
+        offsets = self.mask.cumsum(1) - 1
+        return tuple((rank, int(offsets[rank, a]), int(offsets[rank, a]) + b - a) for a, b, rank in runs)
+
+
+@dataclass(frozen=True, init=False)
+class VocabLayout(_Value):
+    """How many columns of the vocabulary each rank holds, in rank order.
+
+    Columns from `size` on are padding. `size` defaults to the sum of the widths.
+    """
+
+    widths: tuple[int, ...]
+    size: int
+
+    def __init__(self, widths: Sequence[int], size: int | None = None) -> None:
+        if not widths or any(not isinstance(width, int) or width < 1 for width in widths):
+            raise ValueError(f"VocabLayout needs one positive integer width per rank, but got widths={list(widths)}.")
+        size = sum(widths) if size is None else size
+        if not isinstance(size, int) or not 0 < size <= sum(widths):
+            raise ValueError(
+                f"VocabLayout size={size} must be an integer from 1 to {sum(widths)}, the sum of widths={list(widths)}."
+            )
+        object.__setattr__(self, "widths", tuple(widths))
+        object.__setattr__(self, "size", size)
+
+    @classmethod
+    def even(cls, size: int, ranks: int, multiple_of: int = 1) -> VocabLayout:
+        """Nearly equal widths. With `multiple_of`, equal widths that are padded up to a multiple of it."""
+        if multiple_of == 1 and size >= ranks:
+            return cls(even_widths(size, ranks), size)
+        return cls([math.ceil(size / ranks / multiple_of) * multiple_of] * ranks, size)
+
+    def cut(self, dim: int) -> Cut:
+        return Cut.from_widths(dim, self.size, self.widths)
+
+
+@dataclass(frozen=True)
+class Split(_Value):
+    """How an activation is split, between graphs."""
+
+    cut: Cut
+    axis: Axis
+    #: Whether the cut dimension is a vocabulary.
+    vocabulary: bool = False
+
+
+@dataclass(frozen=True)
+class Layout(_Value):
+    """How a parameter is stored: `cut` gives each tp rank a slice, which is flattened and cut evenly over dp."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    cut: Cut | None = None
+    #: With a padded vocabulary, the rows of each rank's slice, padding included. The cut is then on dimension 0.
+    padded: tuple[int, ...] | None = None
+    #: What the plan took this parameter to be part of.
+    pattern: Pattern | None = None
+    #: Whether the plan has yet to see this parameter.
+    provisional: bool = False
+
+    def slice_shape(self, padding: bool = True) -> tuple[int, ...]:
+        if self.cut is None:
+            return self.shape
+        widths = self.padded if padding and self.padded else self.cut.widths
+        return (*self.shape[: self.cut.dim], widths[self.axes.tp.rank], *self.shape[self.cut.dim + 1 :])
+
+    @cached_property
+    def slice_numel(self) -> int:
+        return math.prod(self.slice_shape())
+
+    @cached_property
+    def piece_numel(self) -> int:
+        return -(-self.slice_numel // self.axes.dp.size)
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The part of the flattened slice that this rank's piece holds. The rest of the piece is padding."""
+        real = math.prod(self.slice_shape(padding=False))
+        start = self.axes.dp.rank * self.piece_numel
+        return min(start, real), min(start + self.piece_numel, real)
+
+
+_named: dict[str, Any] = {}
+
+
+def name_of(value: Any) -> str:
+    """A string that stands for `value` in an op's arguments. It spells the value out, so compile caches stay right."""
+    name = repr(value)
+    _named.setdefault(name, value)
+    return name
+
+
+def named(name: str) -> Any:
+    return _named[name]

@@ -1,0 +1,173 @@
+"""The differentiable ops that move a value between its three kinds.
+
+A *replicated* value, and its gradient, are whole and equal on all tp ranks. A *split* value is rank-local: where ranks
+share an element, its gradient is the sum of theirs. A *partial* value is one term of a sum, with a replicated gradient.
+
+Each op is a `torch.library` op whose only kernel applies an `autograd.Function`. AOTAutograd traces through it, so
+Inductor sees functional collectives, and yet graphs that hold it can be cached. Axes and cuts arrive through `name_of`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+from tpcompile import collectives
+from tpcompile.collectives import place, take
+from tpcompile.layout import Axis, Cut, length, named, ranges_of
+
+_library = torch.library.Library("tpcompile", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., Any]) -> torch._ops.OpOverload:
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeImplicitAutograd")
+    return getattr(torch.ops.tpcompile, name).default
+
+
+def _same(tensor: Tensor) -> Tensor:
+    # AOTAutograd rebuilds an output that views an input by replaying the view, which would lose our backward.
+    # So traced tensors are cloned, and Inductor removes the clone.
+    return tensor.view_as(tensor) if type(tensor) is Tensor else tensor.clone()
+
+
+def _on_primary(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
+    """This rank's part of a replicated gradient, with each shared element kept by its primary owner alone."""
+    if not cut.is_shared:
+        return grad
+    mine = cut.local(axis.rank, cut.primary[axis.rank])
+    return place(take(grad, cut.dim, mine), cut.dim, mine, grad.shape[cut.dim])
+
+
+def _sum_together(tensors: list[Tensor], axis: Axis) -> list[Tensor]:
+    """All-reduce every tensor, with one collective per dtype."""
+    by_dtype = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        by_dtype[tensor.dtype].append(index)
+    sums = list(tensors)
+    for indices in by_dtype.values():
+        if len(indices) == 1:
+            sums[indices[0]] = collectives.all_reduce(tensors[indices[0]], axis)
+            continue
+        flat = collectives.all_reduce(torch.cat([tensors[index].reshape(-1) for index in indices]), axis)
+        for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices]), strict=True):
+            sums[index] = part.view(tensors[index].shape)
+    return sums
+
+
+def _shared_part(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
+    """All the elements that any ranks share: this rank's gradient for those it holds, else zero."""
+    shared = cut.mask.sum(0) > 1
+    slots = ranges_of(cut.mask[axis.rank][shared])
+    return place(take(grad, cut.dim, cut.local(axis.rank, shared)), cut.dim, slots, int(shared.sum()))
+
+
+def _with_shared_part(grad: Tensor, summed: Tensor, cut: Cut, axis: Axis) -> Tensor:
+    shared, width = cut.mask.sum(0) > 1, grad.shape[cut.dim]
+    own, common = cut.local(axis.rank, ~shared), cut.local(axis.rank, shared)
+    summed = take(summed, cut.dim, ranges_of(cut.mask[axis.rank][shared]))
+    if length(common) == width:
+        return summed
+    return place(take(grad, cut.dim, own), cut.dim, own, width) + place(summed, cut.dim, common, width)
+
+
+class _Copy(Function):
+    """Replicated to split. Forward: identity. Backward: all-reduce, one for all the tensors.
+
+    A tensor with a cut is already split, and only the elements that ranks share are summed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, axis: Axis, cuts: Sequence[Cut | None], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.axis, ctx.cuts = axis, cuts
+        ctx.set_materialize_grads(False)
+        return tuple(_same(tensor) for tensor in tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        used = {index: (grad, ctx.cuts[index]) for index, grad in enumerate(grads) if grad is not None}
+        sent = [grad if cut is None else _shared_part(grad, cut, ctx.axis) for grad, cut in used.values()]
+        results = list(grads)
+        for (index, (grad, cut)), summed in zip(used.items(), _sum_together(sent, ctx.axis), strict=True):
+            results[index] = summed if cut is None else _with_shared_part(grad, summed, cut, ctx.axis)
+        return None, None, *results
+
+
+class _Reduce(Function):
+    """Partial to replicated. Forward: all-reduce. Backward: identity."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+        return collectives.all_reduce(tensor, axis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Gather(Function):
+    """Split to replicated. Forward: all-gather. Backward: take own slice."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, cut: Cut, axis: Axis) -> Tensor:
+        ctx.cut, ctx.axis = cut, axis
+        return collectives.join(tensor, cut, axis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cut, axis = ctx.cut, ctx.axis
+        return _on_primary(take(grad, cut.dim, cut.ranges[axis.rank]), cut, axis), None, None
+
+
+class _Leave(Function):
+    """The inverse of `copy`, with no communication. Forward: identity. Backward: the primary owner keeps the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, cut: Cut | None, axis: Axis) -> Tensor:
+        ctx.cut, ctx.axis = cut, axis
+        return _same(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.cut is None:
+            return grad if ctx.axis.rank == 0 else torch.zeros_like(grad), None, None
+        return _on_primary(grad, ctx.cut, ctx.axis), None, None
+
+
+class _Once(Function):
+    """Replicated to partial, with no communication. Forward: zero except on the first rank. Backward: identity."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+        return _same(tensor) if axis.rank == 0 else torch.zeros_like(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+copy = define(
+    "copy(Tensor tensor, str cut, str axis) -> Tensor",
+    lambda tensor, cut, axis: _Copy.apply(named(axis), [named(cut)], tensor)[0],
+)
+copy_bucket = define(
+    "copy_bucket(Tensor[] tensors, str cuts, str axis) -> Tensor[]",
+    lambda tensors, cuts, axis: list(_Copy.apply(named(axis), named(cuts), *tensors)),
+)
+reduce = define("reduce(Tensor tensor, str axis) -> Tensor", lambda tensor, axis: _Reduce.apply(tensor, named(axis)))
+gather = define(
+    "gather(Tensor tensor, str cut, str axis) -> Tensor",
+    lambda tensor, cut, axis: _Gather.apply(tensor, named(cut), named(axis)),
+)
+leave = define(
+    "leave(Tensor tensor, str cut, str axis) -> Tensor",
+    lambda tensor, cut, axis: _Leave.apply(tensor, named(cut), named(axis)),
+)
+once = define("once(Tensor tensor, str axis) -> Tensor", lambda tensor, axis: _Once.apply(tensor, named(axis)))

@@ -1,0 +1,102 @@
+"""A parallelized model's plan: when it is made, how ranks agree on it, and re-cutting the parameters to follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph
+
+from tpcompile import collectives
+from tpcompile.layout import Axes, Cut, Layout
+from tpcompile.passes.graph import Setting, concrete, is_random, op_name, operands, val
+from tpcompile.passes.plan import Decision, Override, plan
+from tpcompile.sharded import Shard, ShardedTensor
+
+
+@dataclass(eq=False)
+class Plan:
+    """Weights are decided as graphs first read them, and a decision is never changed."""
+
+    setting: Setting
+    overrides: Mapping[str, Override]
+    decisions: dict[str, Decision] = field(default_factory=dict)
+    traced: bool = False
+    #: Whether the model draws random numbers: in training mode, in any mode, and single ones that may steer it.
+    draws_in_training: bool = True
+    draws_always: bool = True
+    draws_scalars: bool = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
+        return self
+
+    def adopt(self, graphs: list[Graph]) -> None:
+        """Plan on traces of the whole model."""
+        self.traced = True
+        for graph in graphs:
+            self.extend(graph)
+        draws = [node for graph in graphs for node in graph.nodes if is_random(node)]
+        self.draws_in_training = bool(draws)
+        self.draws_scalars = any(not operands(node) and concrete(val(node).numel()) == 1 for node in draws)
+        self.draws_always = any(op_name(node) not in ("dropout", "scaled_dot_product_attention") for node in draws)
+
+    def extend(self, graph: Graph) -> None:
+        read = {node.meta["input"].name for node in graph.find_nodes(op="placeholder") if node.users}
+        found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
+        self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
+
+    def layout(self, name: str, shape: Sequence[int]) -> Layout:
+        axes = self.setting.axes
+        if name in self.decisions:
+            return self.decisions[name].layout(shape, axes)
+        if axes.tp.size == 1:
+            return Layout(tuple(shape), axes)
+        cut = Cut.even(0, shape[0], axes.tp.size) if len(shape) > 1 and shape[0] >= axes.tp.size else None
+        return Layout(tuple(shape), axes, cut, provisional=True)
+
+    def apply(self, shards: Sequence[Shard]) -> None:
+        """Re-cut the provisional shards that are now decided. A collective."""
+        moving = [shard for shard in shards if shard.layout.provisional and shard.name in self.decisions]
+        moving.sort(key=lambda shard: shard.name)
+        require_agreement({f"the cut of {s.name}": self.decisions[s.name].cut for s in moving}, self.setting.axes)
+        for shard in moving:
+            shard.recut(self.layout(shard.name, shard.layout.shape))
+
+
+def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
+    """Raise on every rank unless all have the same facts."""
+    first, *others = collectives.gather_objects({key: repr(value) for key, value in facts.items()}, axes)
+    for rank, theirs in enumerate(others, start=1):
+        for key in (*first, *theirs):
+            if first.get(key) != theirs.get(key):
+                raise ValueError(
+                    f"Ranks disagree on {key}: {first.get(key, 'missing')} on the mesh's rank 0, but "
+                    f"{theirs.get(key, 'missing')} on its rank {rank}. Give every rank the same model and options."
+                )
+        if list(first) != list(theirs):
+            raise ValueError(f"Rank {rank} of the mesh has its parameters in another order than rank 0.")
+
+
+def owner_of(parameter: ShardedTensor) -> Plan:
+    return parameter.shard.plan or Plan(Setting(parameter.shard.layout.axes, parameter.device), {})
+
+
+def decided(graph: Graph) -> dict[str, Decision]:
+    """The layouts that the graph's sharded weights have."""
+    inputs = [node.meta["input"] for node in graph.find_nodes(op="placeholder")]
+    return {i.name: Decision("", i.layout.cut, i.layout.pattern, padded=i.layout.padded) for i in inputs if i.sharded}
+
+
+def settle(graph: Graph, values: Sequence[Any]) -> bool:
+    """Plan the weights that no trace has seen, on this graph. Returns whether there were any."""
+    waiting: dict[Plan, list[Shard]] = {}
+    for value in values:
+        if isinstance(value, ShardedTensor) and value.shard.layout.provisional and value.shard.plan is not None:
+            waiting.setdefault(value.shard.plan, []).append(value.shard)
+    for owner, shards in waiting.items():
+        owner.extend(graph)
+        for shard in shards:
+            owner.decisions.setdefault(shard.name, Decision("no op reads it"))
+        owner.apply(shards)
+    return bool(waiting)

@@ -1,0 +1,83 @@
+"""The state of the model call in progress, and the one warning in which it reports its fallbacks."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from tpcompile.layout import Axes
+
+
+class FallbackWarning(UserWarning):
+    """Part of the model ran without being split or compiled. The numbers are right; time and memory are lost."""
+
+
+class FallbackError(RuntimeError):
+    """With `strict=True`, a weight that is split over tp had to be gathered."""
+
+
+@dataclass
+class Call:
+    """One outermost call of a parallelized module."""
+
+    axes: Axes
+    device: torch.device
+    strict: bool
+    #: Raises if the model has gained parameters that are not sharded.
+    check_parameters: Callable[[], None]
+    #: What this model has reported in earlier calls.
+    reported: set[str]
+    notes: list[str] = field(default_factory=list)
+    #: Parameters that uncompiled code has gathered.
+    gathered: dict[str, None] = field(default_factory=dict)
+
+    def finish(self) -> None:
+        fresh = [name for name in self.gathered if name not in self.reported]
+        self.reported.update(fresh)
+        if fresh:
+            names = ", ".join(fresh[:3]) + (f" and {len(fresh) - 3} more" if len(fresh) > 3 else "")
+            self.notes.append(f"Gathered {names}, because code that is not compiled reads them.")
+        warn([note for note in dict.fromkeys(self.notes) if note not in self.reported])
+        self.reported.update(self.notes)
+
+
+# Global and not thread-local, because recomputation on a GPU runs in one of autograd's threads.
+call: Call | None = None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def computing() -> bool:
+    """Whether a forward or backward is running. Its operands may differ between dp ranks; an optimizer's do not."""
+    return call is not None or in_backward()
+
+
+def warn(notes: list[str], most: int = 8) -> None:
+    if notes:
+        lines = notes[:most] + ([f"{len(notes) - most} more like these."] if len(notes) > most else [])
+        heading = "tpcompile fell back to slower code. The numbers are still the dense model's."
+        warnings.warn("\n- ".join([heading, *lines]), FallbackWarning, stacklevel=2)
+
+
+def note(notes: list[str]) -> None:
+    """Report fallbacks: at the end of the call in progress, or else now."""
+    if call is None:
+        warn(list(dict.fromkeys(notes)))
+    else:
+        call.notes += notes
+
+
+def note_gathered(name: str, split_over_tp: bool) -> None:
+    if call is None:
+        return
+    if call.strict and split_over_tp:
+        raise FallbackError(
+            f"strict=True, but code that is not compiled reads {name}, which is split over tp. Remove the graph break "
+            f"around that code, or keep the weight whole with overrides={{{name!r}: 'replicate'}}."
+        )
+    call.gathered[name] = None

@@ -1,0 +1,406 @@
+"""`ShardedTensor`: a parameter, gradient or optimizer state with the dense shape, of which a rank stores one piece.
+
+It is right under any op. What can run on the pieces does; any other read gathers; any other write gathers, writes and
+stores this rank's piece again. The compiler passes only remove those gathers.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_map_only
+
+from tpcompile import collectives, pieces, scope
+from tpcompile.layout import Layout, name_of
+
+aten = torch.ops.aten
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+@dataclass
+class Shard:
+    """What a sharded tensor shares with its aliases."""
+
+    piece: Tensor
+    layout: Layout
+    #: The parameter's name; empty for gradients and optimizer state.
+    name: str = ""
+    #: The `planning.Plan` of the parameter's model.
+    plan: Any = None
+    #: Fused optimizers do not bump `_version`, so writes are counted here.
+    writes: int = 0
+
+    def dense(self) -> Tensor:
+        return pieces.dense_of(self.piece, name_of(self.layout))
+
+    def recut(self, layout: Layout) -> None:
+        moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
+        with torch.inference_mode(False), torch.no_grad():
+            if moves and self.piece.is_meta:
+                self.piece = self.piece.new_empty(layout.piece_numel)
+            elif moves:
+                self.piece = pieces.piece_of(self.dense(), layout)
+        self.layout = layout
+
+
+class ShardedTensor(Tensor):
+    shard: Shard
+    _averages_dense_gradients = False
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, shard: Shard) -> ShardedTensor:
+        piece = shard.piece
+        self = Tensor._make_wrapper_subclass(cls, shard.layout.shape, dtype=piece.dtype, device=piece.device)
+        self.shard = shard
+        return self
+
+    @property
+    def piece(self) -> Tensor:
+        return self.shard.piece
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor, detached. A collective: every rank must call it."""
+        with torch.no_grad():
+            return self.shard.dense()
+
+    def average_dense_gradients(self) -> None:
+        """Have a dense gradient, which comes from uncompiled code, averaged over dp and cut like this parameter."""
+        if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
+            return
+        shard = self.shard
+
+        @torch.compiler.disable
+        def cut(grad: Tensor | None) -> Tensor | None:
+            if grad is None or isinstance(grad, ShardedTensor):
+                return None
+            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), shard.layout), shard.layout))
+
+        # `Module.to` swaps the tensor under this object. The assignment binds the hooks to the new one.
+        self._backward_hooks = self._backward_hooks
+        self.register_hook(cut)
+        self._averages_dense_gradients = True
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.shape or value.dtype != self.dtype or value.device != self.device:
+            raise RuntimeError(
+                f"Cannot set .data of the sharded {self.shard.name or 'tensor'} ({self.dtype}, {tuple(self.shape)}) to "
+                f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}. Use model.to(...), or make "
+                "the change before parallelize."
+            )
+        self.detach().copy_(value.detach())
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        layout = self.shard.layout
+        over_tp = f"cut on dim {layout.cut.dim}" if layout.cut else "replicated"
+        return (
+            f"ShardedTensor(shape={layout.shape}, dtype={self.dtype}, {over_tp} over tp={layout.axes.tp.size}, "
+            f"{layout.piece_numel} elements per rank over dp={layout.axes.dp.size})"
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone()))
+        if isinstance(self, torch.nn.Parameter):
+            twin = torch.nn.Parameter(twin, self.requires_grad)
+            twin.grad = copy.deepcopy(self.grad, memo)
+            twin.average_dense_gradients()
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError(
+            f"Cannot pickle the sharded {self.shard.name or 'tensor'}: this rank holds only a part of it. "
+            "Call tpcompile.full_state_dict(model) on every rank, and save the result from one."
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], Layout]:
+        return ["piece"], self.shard.layout
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], layout: Layout, size: Any, stride: Any) -> ShardedTensor:
+        return ShardedTensor(Shard(inner["piece"], layout))
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        handler = _handlers.get(op) or _handlers.setdefault(op, _choose_handler(op))
+        return handler(op, args, kwargs or {})
+
+
+class ShardedView(Tensor):
+    """A view of a sharded tensor, such as `p[0]` or `p.t()`. It gathers when read, and writes reach the pieces."""
+
+    shard: Shard
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, shard: Shard, like: Tensor) -> ShardedView:
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=shard.piece.device
+        )
+        self.shard = shard
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedView(shape={tuple(self.shape)}, of {ShardedTensor(self.shard)!r})"
+
+    def full_tensor(self) -> Tensor:
+        return _within(self, self.shard.dense())
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        return _on_dense(op, args, kwargs or {})
+
+
+def _within(tensor: Tensor, dense: Tensor) -> Tensor:
+    if isinstance(tensor, ShardedView):
+        return dense.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return dense
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return list(
+        _tensors(
+            args[index] if index < len(args) else kwargs.get(argument.name)
+            for index, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        )
+    )
+
+
+def _on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Gather the operands, run the op, and store this rank's piece of whatever it wrote."""
+    operands = [t for t in _tensors([*args, *kwargs.values()]) if isinstance(t, ShardedTensor | ShardedView)]
+    if op.namespace == "c10d" or torch.Tag.inplace_view in op.tags:
+        raise RuntimeError(
+            f"{op} cannot change a sharded tensor, of which each rank holds another part. tpcompile already averages "
+            "gradients over dp; for anything else, work on .full_tensor()."
+        )
+    if op._can_decompose():  # inference mode hands us composite ops whole
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+            return op.decompose(*args, **kwargs)
+    tracing = is_fake(operands[0].shard.piece)
+    for tensor in operands:
+        if isinstance(tensor, ShardedTensor) and not tracing:
+            tensor.average_dense_gradients()
+    if op.is_view and not tracing and args[0] is operands[0]:
+        shard = operands[0].shard
+        blank = _within(args[0], torch.empty(shard.layout.shape, dtype=shard.piece.dtype, device="meta"))
+        return tree_map_only(Tensor, lambda like: ShardedView(shard, like), op(blank, *args[1:], **kwargs))
+
+    shards = {id(tensor.shard): tensor.shard for tensor in operands}
+    for shard in shards.values():
+        if shard.name and not tracing and (shard.layout.cut or shard.layout.axes.dp.size > 1):
+            scope.note_gathered(shard.name, shard.layout.cut is not None)
+    dense = {key: shard.dense() for key, shard in shards.items()}
+    plain_args, plain_kwargs = tree_map_only(
+        (ShardedTensor, ShardedView), lambda tensor: _within(tensor, dense[id(tensor.shard)]), (args, kwargs)
+    )
+    result = op(*plain_args, **plain_kwargs)
+    written = _written(op, args, kwargs)
+    for key, shard in {id(t.shard): t.shard for t in written if isinstance(t, ShardedTensor | ShardedView)}.items():
+        # Random numbers, and plain operands, may differ between ranks. Replicas must not.
+        agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes.active)
+        shard.piece.copy_(pieces.piece_of(agreed, shard.layout))
+        shard.writes += 1
+    return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
+
+
+def _common_layout(tensors: list[Tensor], writing: bool) -> Layout | None:
+    """The layout on whose pieces an elementwise op over these tensors can run, if there is one."""
+    shards = [tensor.shard for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if not shards:
+        return None
+    layout = next((shard.layout for shard in shards if not shard.layout.provisional), shards[0].layout)
+    for shard in shards:  # state that an optimizer made before the plan follows its parameter now
+        if shard.layout.provisional and not layout.provisional and shard.layout.shape == layout.shape:
+            shard.recut(layout)
+    if any(shard.layout is not layout and shard.layout != layout for shard in shards):
+        return None
+    if any(type(t) is not ShardedTensor and (isinstance(t, ShardedView) or (t.ndim and not writing)) for t in tensors):
+        return None
+    return layout
+
+
+def _is_part_of_model(tensors: list[Tensor]) -> bool:
+    """Whether the op reads a weight as the model does. It may then mix in numbers that differ between dp ranks."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if any(t.requires_grad for t in sharded) and torch.is_grad_enabled():
+        return True
+    return scope.computing() and any(t.shard.name for t in sharded)
+
+
+def _to_piece(value: Any, layout: Layout) -> Any:
+    if isinstance(value, ShardedTensor):
+        return value.shard.piece
+    if isinstance(value, Tensor) and value.ndim:
+        return pieces.piece_of(value.expand(layout.shape), layout)
+    return value
+
+
+def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensors, written = list(_tensors([*args, *kwargs.values()])), _written(op, args, kwargs)
+    layout = _common_layout(tensors, bool(written))
+    if layout is None or not all(isinstance(t, ShardedTensor) for t in written):
+        return _on_dense(op, args, kwargs)
+    if not written and _is_part_of_model(tensors):
+        return _on_dense(op, args, kwargs)
+    kwargs = {key: _to_piece(value, layout) for key, value in kwargs.items() if key != "memory_format"}
+    result = op(*(_to_piece(value, layout) for value in args), **kwargs)
+    if written:
+        written[0].shard.writes += 1  # type: ignore[attr-defined]
+        return written[0]
+    if op in (aten._to_copy.default, aten.clone.default):  # a copy of a weight is a weight
+        return ShardedTensor(replace(args[0].shard, piece=result))
+    return tree_map_only(Tensor, lambda piece: ShardedTensor(Shard(piece, layout)), result)
+
+
+def _to_copy(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    leaves_device = kwargs.get("device") not in (None, args[0].device)
+    return (_on_dense if leaves_device else _elementwise)(op, args, kwargs)
+
+
+def _new_like(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd copies a gradient that it cannot keep into `new_empty_strided`."""
+    like, shape = args[:2]
+    if op is aten.new_empty_strided.default and tuple(shape) == like.shape and not like.shard.name:
+        return ShardedTensor(Shard(torch.zeros_like(like.piece, dtype=kwargs.get("dtype")), like.shard.layout))
+    return op(like.piece, *args[1:], **kwargs)
+
+
+def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A `_foreach_*` or fused optimizer op: elementwise across lists. Plain tensors may stand among sharded ones."""
+    lists = [value for value in args if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)]
+    rows, written = [list(row) for row in zip(*lists, strict=True)], _written(op, args, kwargs)
+    layouts = [_common_layout(row, bool(written)) for row in rows]
+    for row, layout in zip(rows, layouts, strict=True):
+        plain = not any(isinstance(tensor, ShardedTensor | ShardedView) for tensor in row)
+        if not plain and (layout is None or (written and not isinstance(row[0], ShardedTensor))):
+            return _on_dense(op, args, kwargs)
+
+    def local(values: Any) -> Any:
+        if not any(values is one for one in lists):
+            return values.full_tensor() if isinstance(values, ShardedTensor) else values
+        return [t if layout is None else _to_piece(t, layout) for t, layout in zip(values, layouts, strict=True)]
+
+    results = op(*map(local, args), **kwargs)
+    for tensor in written:
+        if isinstance(tensor, ShardedTensor):
+            tensor.shard.writes += 1
+    if results is None:
+        return None
+    return [
+        r if layout is None else ShardedTensor(Shard(r, layout)) for r, layout in zip(results, layouts, strict=True)
+    ]
+
+
+def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+    """Each tensor's norm, with one collective per mesh axis for all of them."""
+    wide = torch.float64 if torch.float64 in (dtype, *(t.dtype for t in tensors)) else torch.float32
+    parts = [pieces.counted(tensor.piece, tensor.shard.layout) for tensor in tensors]
+    local = torch.stack(torch._foreach_norm([p if p.numel() else p.new_zeros(1) for p in parts], order, wide)).double()
+    for axis in tensors[0].shard.layout.axes.active:
+        local = torch.linalg.vector_norm(collectives.all_gather(local, axis), order, 0)
+    return [norm.to(dtype or tensor.dtype, copy=True) for norm, tensor in zip(local, tensors, strict=True)]
+
+
+def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor, order, dims, keepdim = (*args, *(2, None, False)[len(args) - 1 :])
+    if dims or keepdim or order <= 0 or not tensor.is_floating_point() or _is_part_of_model([tensor]):
+        return _on_dense(op, args, kwargs)
+    return _norms([tensor], order, kwargs.get("dtype"))[0]
+
+
+def _each_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensors, order, dtype = (*args, *(2, kwargs.get("dtype"))[len(args) - 1 :])
+    sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    if order <= 0 or len({tensor.shard.layout.axes for tensor in sharded}) > 1:
+        return _on_dense(op, args, kwargs)
+    norms = iter(_norms(sharded, order, dtype))
+    return [
+        next(norms) if isinstance(t, ShardedTensor) else torch.linalg.vector_norm(t, order, dtype=dtype)
+        for t in tensors
+    ]
+
+
+def _unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """`GradScaler`: an overflow in any rank's piece makes all ranks skip the step."""
+    grads, found_inf, inverse_scale = args
+    op([grad.piece if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale)
+    for axis in next(grad for grad in grads if isinstance(grad, ShardedTensor)).shard.layout.axes.active:
+        found_inf.copy_(collectives.all_reduce(found_inf, axis, "max"))
+
+
+def _new_filled(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    like = args[0]
+    if _is_part_of_model([like]) and (scope.computing() or is_fake(like.piece)):
+        return op(like.piece.new_empty(like.shape), *args[1:], **kwargs)
+    kwargs.pop("memory_format", None)
+    return ShardedTensor(Shard(op(like.piece, *args[1:], **kwargs), like.shard.layout))
+
+
+Handler = Callable[[OpOverload, Args, Kwargs], Any]
+_handlers: dict[OpOverload, Handler] = {
+    aten.detach.default: lambda op, args, kwargs: ShardedTensor(args[0].shard),
+    aten.is_same_size.default: lambda op, args, kwargs: args[0].shape == args[1].shape,
+    aten._to_copy.default: _to_copy,
+    aten.linalg_vector_norm.default: _norm,
+    aten._foreach_norm.Scalar: _each_norm,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    **dict.fromkeys([aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor], _elementwise),
+    **dict.fromkeys(
+        [aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default], _new_filled
+    ),
+    **dict.fromkeys(
+        [aten.new_empty_strided.default, aten.new_empty.default, aten.new_zeros.default, aten.new_full.default],
+        _new_like,
+    ),
+}
+_REDUCING_FOREACH_OPS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
+_FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+
+
+def _choose_handler(op: OpOverload) -> Handler:
+    name = op.overloadpacket.__name__
+    if name in _FUSED_OPTIMIZERS or (name.startswith("_foreach_") and name not in _REDUCING_FOREACH_OPS):
+        return _each
+    if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
+        return _elementwise
+    return _on_dense
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """The bytes that this rank stores for a sharded or plain tensor."""
+    return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize
+
+
+# Optimizers and gradient clipping take their foreach path only for the types in these lists.
+optimizer._foreach_supported_types.append(ShardedTensor)
+_foreach_utils._foreach_supported_types.append(ShardedTensor)

@@ -1,0 +1,184 @@
+"""`SplitTensor`: a value that left a graph while split over tp, such as logits or a KV cache.
+
+It has the dense shape, enters the next graph still split, and gathers when other code reads it. Outside graphs, ranks
+that share an element all hold its whole gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpcompile import collectives, scope
+from tpcompile.layout import Split
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Part:
+    """What a split tensor shares with its aliases."""
+
+    local: Tensor
+    split: Split
+
+    def dense(self) -> Tensor:
+        return collectives.join(self.local, self.split.cut, self.split.axis)
+
+    def part_of(self, dense: Tensor) -> Tensor:
+        return collectives.take(dense, self.split.cut.dim, self.split.cut.ranges[self.split.axis.rank])
+
+
+class SplitTensor(Tensor):
+    part: _Part
+    #: The dense tensor, once a view of it exists. From then on it is the truth, because the view may be written to.
+    viewed: Tensor | None = None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, local: Tensor, split: Split, size: Any = None, stride: Any = None) -> SplitTensor:
+        dim = split.cut.dim
+        size = size or (*local.shape[:dim], split.cut.size, *local.shape[dim + 1 :])
+        self = Tensor._make_wrapper_subclass(cls, size, stride, dtype=local.dtype, device=local.device)
+        self.part = _Part(local.contiguous(), split)
+        return self
+
+    @property
+    def local(self) -> Tensor:
+        return self.part.local if self.viewed is None else self.part.part_of(self.viewed).contiguous()
+
+    @property
+    def split(self) -> Split:
+        return self.part.split
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor. A differentiable collective: every tp rank must call it."""
+        return _Dense.apply(self)
+
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.full_tensor().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return SplitTensor(self.local.clone(), self.split)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise RuntimeError("Cannot pickle a tensor that is split over tp. Call .full_tensor() on every rank first.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"cut on dim {self.split.cut.dim} over tp={self.split.axis.size})"
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], Split]:
+        return ["local"], self.split
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
+        return SplitTensor(inner["local"], split, size, stride)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
+        if op is aten.detach.default:
+            alias = SplitTensor(args[0].part.local, args[0].split, args[0].shape)
+            alias.__dict__ = args[0].__dict__
+            return alias
+        if is_fake(operands[0].part.local):
+            args, kwargs = tree_map_only(SplitTensor, lambda t: t.part.local.new_empty(t.shape), (args, kwargs))
+            return op(*args, **kwargs)
+        if op._can_decompose():  # inference mode hands us composite ops whole
+            return op.decompose(*args, **kwargs)
+        first = operands[0]
+        if op in _KEEPS_CUT and all(t.viewed is None and t.split == first.split for t in operands):
+            if _KEEPS_CUT[op](first.split.cut.dim, first.ndim, *args):
+                args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
+                return SplitTensor(op(*args, **kwargs), first.split)
+        return _on_dense(op, args, kwargs)
+
+
+def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if scope.call is not None:
+        scope.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
+
+    def dense(tensor: SplitTensor) -> Tensor:
+        whole = tensor.part.dense() if tensor.viewed is None else tensor.viewed
+        if op.is_view or op._schema.is_mutable:
+            tensor.viewed = whole
+        return whole
+
+    plain_args, plain_kwargs = tree_map_only(SplitTensor, dense, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    return args[0] if op._schema.is_mutable and result is plain_args[0] else result
+
+
+def _all_split(*values: Any) -> bool:
+    return all(isinstance(value, SplitTensor) for value in values)
+
+
+#: What caches and autograd do to split values, and when it can run on the parts: (cut dim, ndim, *args) -> bool.
+_KEEPS_CUT: dict[OpOverload, Callable[..., bool]] = {
+    aten.index_select.default: lambda cut, ndim, x, dim, index: _all_split(x) and dim % ndim != cut,
+    aten.index.Tensor: lambda cut, ndim, x, index: len(index) == 1 and cut > 0 and index[0].ndim == 1 and _all_split(x),
+    aten.cat.default: lambda cut, ndim, xs, dim=0: _all_split(*xs) and dim % ndim != cut,
+    aten.add.Tensor: lambda cut, ndim, x, y: scope.in_backward() and _all_split(x, y) and x.shape == y.shape,
+}
+
+
+class _Wrap(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
+        ctx.split = split
+        return SplitTensor(local.detach(), split)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if isinstance(grad, SplitTensor) and grad.split == ctx.split:
+            return grad.local, None
+        cut, axis = ctx.split.cut, ctx.split.axis
+        return collectives.take(grad, cut.dim, cut.ranges[axis.rank]), None
+
+
+class _Unwrap(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
+        ctx.split = tensor.split
+        return tensor.local.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return SplitTensor(grad, ctx.split)
+
+
+class _Dense(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
+        return tensor.part.dense() if tensor.viewed is None else tensor.viewed.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def wrap(local: Tensor, split: Split) -> Tensor:
+    return _Wrap.apply(local, split)
+
+
+def unwrap(tensor: SplitTensor) -> Tensor:
+    return _Unwrap.apply(tensor)
