@@ -16,10 +16,54 @@ aten = torch.ops.aten
 
 #: Composite ops that only rearrange, cast or rename. Torch's own definitions of these are taken apart.
 _TAKEN_APART = frozenset(
-    """to type_as contiguous view_as reshape_as expand_as broadcast_to flatten unflatten ravel narrow chunk tensor_split
-    movedim moveaxis swapaxes swapdims numpy_T mT mH matrix_H adjoint tile concat concatenate hstack vstack
-    repeat_interleave tensordot inner outer multiply divide true_divide subtract negative absolute clip
-    conv1d conv2d conv3d dropout_ detach_copy lift_fresh_copy resolve_conj resolve_neg""".split()
+    [
+        "to",
+        "type_as",
+        "contiguous",
+        "view_as",
+        "reshape_as",
+        "expand_as",
+        "broadcast_to",
+        "flatten",
+        "unflatten",
+        "ravel",
+        "narrow",
+        "chunk",
+        "tensor_split",
+        "movedim",
+        "moveaxis",
+        "swapaxes",
+        "swapdims",
+        "numpy_T",
+        "mT",
+        "mH",
+        "matrix_H",
+        "adjoint",
+        "tile",
+        "concat",
+        "concatenate",
+        "hstack",
+        "vstack",
+        "repeat_interleave",
+        "tensordot",
+        "inner",
+        "outer",
+        "multiply",
+        "divide",
+        "true_divide",
+        "subtract",
+        "negative",
+        "absolute",
+        "clip",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "dropout_",
+        "detach_copy",
+        "lift_fresh_copy",
+        "resolve_conj",
+        "resolve_neg",
+    ]
 )
 
 
@@ -113,6 +157,7 @@ _TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten.stack.default: lambda tensors, dim=0: torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim),
     aten.glu.default: _glu,
     aten.new_zeros.default: _new_filled(0),
+    aten.new_empty.default: _new_filled(0),
     aten.new_ones.default: _new_filled(1),
     aten.new_full.default: _new_filled(None),
     aten.dropout.default: _dropout,

@@ -100,7 +100,7 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
         returned = [node for node in head.nodes if output in node.users]
         can_defer = not setting.keep_logits and all(map(needs_grad, returned))
         read = [source for node in head.nodes for source in (node, *node.all_input_nodes)]
-        if any(set(node.users) - inside - {rows, output} for node in head.nodes) or not can_defer and returned:
+        if any(set(node.users) - inside - {rows, output} for node in head.nodes) or (not can_defer and returned):
             continue
         if any(map(is_pinned, read)):
             continue

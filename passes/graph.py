@@ -211,6 +211,8 @@ def weight_only(graph: Graph) -> set[Node]:
     """The values that do not depend on the batch: weights, buffers, constants and what is made of them alone."""
     found: set[Node] = set()
     for node in graph.nodes:
+        if is_pinned(node):  # the batch may be written into it later
+            continue
         if node.op == "placeholder":
             if node.meta["input"].kind != "data":
                 found.add(node)

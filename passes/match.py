@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.passes.forest import Forest
 from tpcompile.passes.graph import aten, concrete, describe, is_pinned, op_name, operands, shape, val, weight_only
-from tpcompile.passes.marks import Labels, Marks, aligned, concatenated
+from tpcompile.passes.marks import Marks, aligned, concatenated
 from tpcompile.passes.rules import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried, rule_for
 
 #: A weight's name and one of its dimensions.
@@ -127,7 +127,18 @@ class _Walk:
 
     def _follow_ids(self, node: Node, rule: Rule | None) -> None:
         sources = [self.ids_of[source] for source in node.all_input_nodes if source in self.ids_of]
-        keeps_ids = "clone _to_copy expand transpose permute cat clamp masked_fill where remainder".split()
+        keeps_ids = [
+            "clone",
+            "_to_copy",
+            "expand",
+            "transpose",
+            "permute",
+            "cat",
+            "clamp",
+            "masked_fill",
+            "where",
+            "remainder",
+        ]
         if sources and (isinstance(rule, Reshape | Slice) or op_name(node) in keeps_ids):
             self.ids_of[node] = min(sources)
         if isinstance(rule, Lookup):
@@ -161,7 +172,8 @@ class _Walk:
                 return self._through(node, dims, flows)
             case Loss():
                 for flow in flows.values():
-                    flow.start.passes.add("loss")
+                    if len(np.unique(self.units.find(flow.ids.array))) == len(flow.start.ids):
+                        flow.start.passes.add("loss")
                 return None
         for flow in flows.values():
             flow.start.blocks.append((describe(node), rule is not None or is_pinned(node)))

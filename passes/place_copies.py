@@ -15,6 +15,7 @@ from tpcompile import ops
 from tpcompile.layout import name_of
 from tpcompile.passes.graph import Emitter, Setting, concrete, is_pinned, is_tensor, needs_grad, shape, val, weight_only
 from tpcompile.passes.merge_reduces import after_reduce
+from tpcompile.passes.segments import is_weight
 from tpcompile.passes.values import Mover
 
 #: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
@@ -38,10 +39,10 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
         if plain and needs_grad(node) and node.meta.get("kind") == "replicated" and node not in residual:
             users = _consumers(node)
             untouched = not is_pinned(node) and not any(map(is_pinned, node.all_input_nodes))
-            if users and untouched and all(_is_copy(user) or user in movable for user in users):
+            if untouched and all(_is_copy(user) or user in movable for user in users):
                 movable[node] = None
     copies = [node for node in graph.nodes if _is_copy(node)]
-    local = _cheapest(movable, copies, weights) if movable else set()
+    local = _cheapest(movable, copies, weights) if movable and copies else set()
 
     emit = Emitter(graph)
     move = Mover(emit, setting.axes.tp)
@@ -74,6 +75,8 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
 def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node]) -> set[Node]:
     """The nodes that should become rank-local."""
     network = nx.DiGraph()
+    network.add_nodes_from(["replicated", "local"])
+    network.add_edges_from((("replicated", node) for node in movable), capacity=1)  # of equal cuts, move the least
     for consumer in (*movable, *copies):
         end = consumer if consumer in movable else "local"
         for source in filter(needs_grad, consumer.all_input_nodes):
@@ -81,19 +84,13 @@ def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node])
             network.add_edge((source, "copy"), end)
             if source not in movable:
                 network.add_edge("replicated", source)
-            else:
-                network.add_edge("replicated", source, capacity=1)  # of equal cuts, the one that moves least
-                if consumer in movable:
-                    network.add_edge(consumer, source)
+            elif consumer in movable:
+                network.add_edge(consumer, source)
     local = nx.minimum_cut(network, "replicated", "local")[1][1]
     return {node for node in movable if node in local}
 
 
 def _cost(node: Node, weights: set[Node]) -> int:
     if node in weights:  # a weight itself joins its block's bucket
-        return (
-            (concrete(val(node).numel()) or _TOKENS)
-            + (1000 if node.all_input_nodes and not node.meta.get("eager") else 0) * 1000
-            + 100
-        )
+        return (concrete(val(node).numel()) or _TOKENS) + (_TOKENS if is_weight(node) else _LATENCY // 4)
     return _LATENCY + _TOKENS * ((concrete(shape(node)[-1]) or _TOKENS) if shape(node) else 0)

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator
 from torch.fx import Graph, Node
 
 from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, origin
-from tpcompile.passes.normalize import written
+from tpcompile.passes.writes import written
 
 Path = tuple[ModuleCall, ...]
 
@@ -104,15 +104,13 @@ def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
         reaches[node] = results.get(node, 0)
         for user in filter(needs_grad, node.users):
             reaches[node] |= reaches[user]
+    for weight in graph.find_nodes(op="call_function", target=local_of):  # deferred logits read the weight itself
+        reaches[weight] |= reaches[weight.args[0]]
     audiences: dict[Node, frozenset[int]] = {}
     for node in graph.nodes:
         upstream = [audiences[source] for source in node.all_input_nodes] if needs_grad(node) else []
-        own = [reaches[node]] if is_weight(node) and needs_grad(node) and node.target is local_of else []
-        own += (
-            [reaches[node]]
-            if node.op == "placeholder" and is_weight(node) and needs_grad(node) and not node.meta["input"].sharded
-            else []
-        )
+        is_raw = node.op == "placeholder" and node.meta["input"].sharded
+        own = [reaches[node]] if is_weight(node) and needs_grad(node) and not is_raw else []
         audiences[node] = frozenset(own).union(*upstream)
     return audiences
 

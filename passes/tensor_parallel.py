@@ -385,7 +385,7 @@ class _Rewrite:
         layouts = [source.meta["input"].layout for source in self.inputs if source.meta["input"].layout]
         vocabulary = any(at.pattern is Pattern.VOCABULARY and at.cut and at.cut.ranges == cut.ranges for at in layouts)
         vocabulary |= any(s.meta["input"].split == Split(cut, self.axis, True) for s in self.inputs)
-        stays = needs_grad(node) and not self.setting.keep_logits if vocabulary else _is_also_used(node)
+        stays = torch.is_grad_enabled() and not self.setting.keep_logits if vocabulary else _is_also_used(node)
         if not stays and not self.setting.results_stay_split:
             return self._whole(node)
         local = value.node

@@ -117,7 +117,8 @@ def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
     dense.zero_grad()
     expected = measure(lambda: (loss := loss_of(dense, batch), loss.backward())[0])
     own = own_rows(batch, mesh)
-    loss_of(model, own).backward()  # compiling is not measured
+    for _ in range(2):  # compiling is not measured, and some models set an attribute in their first call
+        loss_of(model, own).backward()
     model.zero_grad()
     forward = measure(lambda: loss_of(model, own))
     backward = measure(forward.result.backward)

@@ -1,6 +1,10 @@
 """Train a dense PyTorch model split over tp × dp and compiled, with no sharding plan: `parallelize(model, mesh)`."""
 
-from tpcompile.api import full_state_dict, local_logits, parallelize
+from tpcompile.api import full_state_dict, local_logits, parallelize, summary
+from tpcompile.checkpoint.export import export
+from tpcompile.checkpoint.initialize import init_weights
+from tpcompile.checkpoint.state import load, save
+from tpcompile.checkpoint.weights import from_pretrained, load_weights
 from tpcompile.collectives import CollectiveError
 from tpcompile.head_loss import vocab_parallel_linear_cross_entropy
 from tpcompile.layout import VocabLayout
@@ -15,11 +19,18 @@ __all__ = [
     "FallbackWarning",
     "LossTerms",
     "VocabLayout",
+    "export",
+    "from_pretrained",
     "full_state_dict",
     "init_mesh",
+    "init_weights",
+    "load",
+    "load_weights",
     "local_logits",
     "parallelize",
     "register_rule",
+    "save",
+    "summary",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_linear_cross_entropy",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -22,8 +23,8 @@ from tpcompile.mesh import axes_of, device_of
 from tpcompile.overrides import resolve
 from tpcompile.passes.graph import Setting
 from tpcompile.passes.plan import Override
-from tpcompile.planning import Plan, require_agreement
-from tpcompile.sharded import Shard, ShardedTensor
+from tpcompile.planning import Plan, plan_of, require_agreement
+from tpcompile.sharded import Shard, ShardedTensor, stored_bytes
 from tpcompile.split import SplitTensor, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,6 +81,25 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+def summary(model: nn.Module) -> str:
+    """A few lines on how a parallelized model is split. It starts no collective."""
+    plan = plan_of(model, "summary")
+    sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
+    for name, parameter in model.named_parameters():
+        decision = plan.decisions.get(name)
+        label = "replicated over tp" if decision or plan.setting.axes.tp.size == 1 else "not planned yet"
+        if decision and decision.cut:
+            label = f"{decision.pattern}, {decision.role}" if decision.role != "vocabulary" else decision.role
+        for index, amount in enumerate((1, parameter.numel() * parameter.itemsize, stored_bytes(parameter))):
+            sizes[label][index] += amount
+    sizes["all"] = [sum(column) for column in zip(*sizes.values(), strict=True)]
+    heading = f"plan for dp={plan.setting.axes.dp.size} × tp={plan.setting.axes.tp.size}"
+    rows = [
+        f"  {label:22}{count:8}{dense / 2**20:12.2f}{own / 2**20:15.2f}" for label, (count, dense, own) in sizes.items()
+    ]
+    return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
+
+
 def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:
     """This rank's columns of a model's logits, and their layout. Differentiable, and nothing is gathered.
 
@@ -122,8 +142,6 @@ def _check_options(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout} and dtype {parameter.dtype}. "
                 "Only plain, dense parameters can be sharded: not quantized, sparse, lazy or already distributed ones."
             )
-        if parameter.is_meta:
-            raise ValueError(f"{name} is on the meta device. Load the weights before parallelize.")
         if param_dtype not in (None, torch.bfloat16, torch.float16, parameter.dtype) and parameter.is_floating_point():
             raise ValueError(
                 f"param_dtype must be bfloat16, float16 or {name}'s own {parameter.dtype}, not {param_dtype}."
@@ -134,7 +152,10 @@ def _check_options(
 
 def _description(model: nn.Module) -> dict[str, Any]:
     tensors = (*model.named_parameters(), *model.named_buffers())
-    return {name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen") for name, t in tensors}
+    return {
+        name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen", "meta" if t.is_meta else "real")
+        for name, t in tensors
+    }
 
 
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
@@ -165,8 +186,12 @@ def _shard(model: nn.Module, plan: Plan) -> None:
     replaced: dict[Tensor, Tensor] = {}
     for name, parameter in model.named_parameters():
         layout = plan.layout(name, parameter.shape)
-        piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        sharded: Any = nn.Parameter(ShardedTensor(Shard(piece, layout, name, plan)), parameter.requires_grad)
+        if parameter.is_meta:
+            piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
+        else:
+            piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
+        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta)
+        sharded: Any = nn.Parameter(ShardedTensor(shard), parameter.requires_grad)
         vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
         hooks = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
         parameter.grad = None
@@ -188,7 +213,7 @@ def _shard(model: nn.Module, plan: Plan) -> None:
             "by new objects. Make the optimizer after parallelize.",
             stacklevel=4,
         )
-    replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers()}
+    replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})  # type: ignore[misc]

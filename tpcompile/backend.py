@@ -73,19 +73,19 @@ class Backend:
     programs: list[GraphModule] = field(default_factory=list)
     __name__ = "tpcompile"
 
+    def __repr__(self) -> str:
+        return self.__name__
+
     def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
-        broken = dynamo.graph_break(module)
+        broken = dynamo.ends_in_break(module)
         setting = replace(
             self.setting,
             notes=[],
-            results_stay_split=scope.call is not None or broken is not None,
+            results_stay_split=scope.call is not None or broken,
             average_plain_weights=scope.call is None,
         )
-        if broken is not None and setting.axes.active:
-            setting.notes.append(
-                f"A graph break{broken}. Weights and split values are gathered where code that is not compiled reads "
-                "them, and a mean loss there is averaged per dp rank."
-            )
+        if broken and setting.axes.active and scope.call is None:  # a call reports its own
+            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1)))
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]

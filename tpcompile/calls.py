@@ -1,10 +1,9 @@
-"""What happens when a parallelized model, one of its submodules or its `generate` is called."""
+"""What happens when a parallelized model, or one of its submodules, is called."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,10 +12,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile import randomness, scope
+from tpcompile import methods, randomness, scope
 from tpcompile.backend import Backend
 from tpcompile.capture import dynamo
 from tpcompile.capture.trace import trace
+from tpcompile.checkpoint.initialize import require_filled
 from tpcompile.planning import Plan
 from tpcompile.sharded import ShardedTensor
 from tpcompile.split import SplitTensor
@@ -35,16 +35,17 @@ class Runtime:
     #: By module class, so that the layers of a loop that is not captured share their compiled code.
     entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
     tracing: bool = False
+    is_filled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "backend": self.backend and replace(self.backend, programs=[])}
 
     def install(self) -> None:
         for module in self.model.modules():
-            if next(module.parameters(), None) is not None and type(module).forward is not nn.Module.forward:
-                module.forward = Forward(self, module)
-            if callable(getattr(type(module), "generate", None)):
-                module.generate = Generate(self, module.generate)  # type: ignore[assignment, arg-type]
+            if next(module.parameters(), None) is not None:
+                methods.install(module, self.plan.setting)
+                if type(module).forward is not nn.Module.forward:
+                    module.forward = Forward(self, module)
 
     def check_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
@@ -127,6 +128,9 @@ class Forward:
                 self.found_stream_shared = randomness.is_shared
             if scope.call is None:
                 stack.outermost = True
+                if not runtime.is_filled:
+                    require_filled(runtime.model)
+                    runtime.is_filled = True
                 stack.enter_context(dynamo.settings(limit_is_error=setting.axes.dp.size > 1))
                 if self.module is runtime.model:
                     runtime.ensure_planned((args, kwargs))
@@ -146,7 +150,7 @@ class Forward:
         """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
 
         def dense(tensor: SplitTensor) -> torch.Tensor:
-            stays = tensor.split.vocabulary and tensor.requires_grad and not self.runtime.plan.setting.keep_logits
+            stays = tensor.split.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
             return tensor if stays else tensor.full_tensor()
 
         if not stack.outermost or scope.in_backward():
@@ -169,32 +173,16 @@ def _close(stack: _Stack) -> None:
 
 @contextlib.contextmanager
 def _call_scope(runtime: Runtime) -> Iterator[None]:
-    setting = runtime.plan.setting
-    scope.call = call = scope.Call(
-        setting.axes, setting.device, setting.strict, runtime.check_parameters, runtime.reported
-    )
+    setting, breaks = runtime.plan.setting, dynamo.count_breaks()
+    call = scope.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters, runtime.reported)
+    scope.call = call
     try:
         yield
     finally:
         scope.call = None
+    if setting.axes.active:
+        call.notes[:0] = map(scope.graph_break, dynamo.breaks_since(breaks))
     call.finish()
-
-
-class Generate:
-    """Stands in for `generate`: tp peers sample the same tokens, and dp ranks go on until the last has finished."""
-
-    def __init__(self, runtime: Runtime, inner: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, inner, updated=())
-        self.runtime, self.inner = runtime, inner
-        self.can_sync = "synced_gpus" in inspect.signature(inner).parameters
-
-    @torch.compiler.disable(recursive=False)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        setting = self.runtime.plan.setting
-        if self.can_sync and setting.axes.dp.size > 1:
-            kwargs["synced_gpus"] = True
-        with randomness.shared_stream(setting.axes, setting.device):
-            return self.inner(*args, **kwargs)
 
 
 dynamo.never_compile_frame(Forward.__call__)

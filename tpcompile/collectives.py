@@ -80,6 +80,21 @@ def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
     return tensor
 
 
+def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
+    """On the mesh's first rank, the vector of the rank at `sender`. Other ranks get anything."""
+    for axis, source, takes_part in (
+        (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
+        (axes.tp, sender.tp.rank, axes.dp.rank == 0),
+    ):
+        if source and takes_part and numel:
+            with on_axis(axis):
+                if axis.rank == source:
+                    dist.send(tensor, group=process_group(axis), group_dst=0)
+                elif axis.rank == 0:
+                    dist.recv(tensor := tensor.new_empty(numel), group=process_group(axis), group_src=source)
+    return tensor
+
+
 def gather_objects(value: Any, axes: Axes) -> list[Any]:
     """Every rank's value, in (dp, tp) order."""
     values = [pickle.dumps(value)]

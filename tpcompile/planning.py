@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.fx import Graph
 
 from tpcompile import collectives
@@ -76,6 +77,13 @@ def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
                 )
         if list(first) != list(theirs):
             raise ValueError(f"Rank {rank} of the mesh has its parameters in another order than rank 0.")
+
+
+def plan_of(model: nn.Module, caller: str) -> Plan:
+    parameter = next((p for p in model.parameters() if isinstance(p, ShardedTensor)), None)
+    if parameter is None:
+        raise ValueError(f"{caller} needs a parallelized model. Call tpcompile.parallelize(model, mesh) first.")
+    return owner_of(parameter)
 
 
 def owner_of(parameter: ShardedTensor) -> Plan:

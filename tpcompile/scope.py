@@ -64,6 +64,13 @@ def warn(notes: list[str], most: int = 8) -> None:
         warnings.warn("\n- ".join([heading, *lines]), FallbackWarning, stacklevel=2)
 
 
+def graph_break(where: str) -> str:
+    return (
+        f"A graph break {where}. Weights and split values are gathered where code that is not compiled reads them, "
+        "and a mean loss there is averaged per dp rank."
+    )
+
+
 def note(notes: list[str]) -> None:
     """Report fallbacks: at the end of the call in progress, or else now."""
     if call is None:

@@ -20,7 +20,7 @@ from torch.optim import optimizer
 from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_map_only
 
-from tpcompile import collectives, pieces, scope
+from tpcompile import boxes, collectives, pieces, scope
 from tpcompile.layout import Layout, name_of
 
 aten = torch.ops.aten
@@ -40,6 +40,12 @@ class Shard:
     plan: Any = None
     #: Fused optimizers do not bump `_version`, so writes are counted here.
     writes: int = 0
+    from_meta: bool = False
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the parameter was built on the meta device and nothing has given it values."""
+        return self.from_meta and not self.writes
 
     def dense(self) -> Tensor:
         return pieces.dense_of(self.piece, name_of(self.layout))
@@ -47,8 +53,8 @@ class Shard:
     def recut(self, layout: Layout) -> None:
         moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
         with torch.inference_mode(False), torch.no_grad():
-            if moves and self.piece.is_meta:
-                self.piece = self.piece.new_empty(layout.piece_numel)
+            if moves and self.is_blank:
+                self.piece = self.piece.new_zeros(layout.piece_numel)
             elif moves:
                 self.piece = pieces.piece_of(self.dense(), layout)
         self.layout = layout
@@ -79,16 +85,15 @@ class ShardedTensor(Tensor):
         """Have a dense gradient, which comes from uncompiled code, averaged over dp and cut like this parameter."""
         if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
             return
-        shard = self.shard
+        state = vars(self)  # not `self`, which the hook would keep alive
 
         @torch.compiler.disable
         def cut(grad: Tensor | None) -> Tensor | None:
             if grad is None or isinstance(grad, ShardedTensor):
                 return None
-            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), shard.layout), shard.layout))
+            layout = state["shard"].layout
+            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout), layout))
 
-        # `Module.to` swaps the tensor under this object. The assignment binds the hooks to the new one.
-        self._backward_hooks = self._backward_hooks
         self.register_hook(cut)
         self._averages_dense_gradients = True
 
@@ -98,13 +103,20 @@ class ShardedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value.shape != self.shape or value.dtype != self.dtype or value.device != self.device:
+        if value.shape != self.shape:
             raise RuntimeError(
-                f"Cannot set .data of the sharded {self.shard.name or 'tensor'} ({self.dtype}, {tuple(self.shape)}) to "
-                f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}. Use model.to(...), or make "
-                "the change before parallelize."
+                f"Cannot give the sharded {self.shard.name or 'tensor'} of shape {tuple(self.shape)} data of shape "
+                f"{tuple(value.shape)}. Resize it before parallelize."
             )
+        self.cast_(value.dtype)
         self.detach().copy_(value.detach())
+
+    def cast_(self, dtype: torch.dtype) -> None:
+        if dtype != self.dtype:
+            # A shard of its own, because aliases such as a state dict keep the old dtype.
+            shard = replace(self.shard, piece=self.piece.to(dtype))
+            Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
+            self.shard = shard
 
     def __repr__(self) -> str:  # type: ignore[override]
         layout = self.shard.layout
@@ -128,8 +140,20 @@ class ShardedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(
             f"Cannot pickle the sharded {self.shard.name or 'tensor'}: this rank holds only a part of it. "
-            "Call tpcompile.full_state_dict(model) on every rank, and save the result from one."
+            "Call tpcompile.save, tpcompile.export or tpcompile.full_state_dict on every rank."
         )
+
+    # The protocol of torch.distributed.checkpoint.
+
+    def __create_write_items__(self, key: str, tensor: Any) -> list[Any]:
+        return boxes.write_items(key, self.shard.layout, self.dtype)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        self.shard.writes += 1  # only loading asks for this
+        return [box.chunk for box in boxes.held(self.shard.layout)]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return boxes.find(self.shard.layout, index).within(self.piece)
 
     def __tensor_flatten__(self) -> tuple[list[str], Layout]:
         return ["piece"], self.shard.layout

@@ -67,13 +67,22 @@ def restart() -> NoReturn:
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
 
 
-def graph_break(module: GraphModule) -> str | None:
-    """Where and why the graph ends before its function does."""
+def ends_in_break(module: GraphModule) -> bool:
     reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
-        return None
-    where = f" at {reason.user_stack[-1].filename}:{reason.user_stack[-1].lineno}" if reason.user_stack else ""
-    return f"{where} ({reason.reason.strip().splitlines()[0]})"
+    return reason is not None and reason.graph_break
+
+
+def count_breaks() -> int:
+    return len(torch._dynamo.utils.graph_break_reasons)
+
+
+def breaks_since(count: int) -> list[str]:
+    """Where and why Dynamo has broken a graph since `count_breaks` gave `count`."""
+    return [
+        (f"at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno} " if each.user_stack else "")
+        + f"({each.reason.strip().splitlines()[0]})"
+        for each in torch._dynamo.utils.graph_break_reasons[count:]
+    ]
 
 
 def cause_of(error: BaseException) -> BaseException | None:

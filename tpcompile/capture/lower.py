@@ -33,7 +33,7 @@ _SWITCHES = re.compile(
 
 def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tuple[Node, str]]]:
     """The graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
-    recorder, values, storages = Recorder(), [], []
+    recorder, values = Recorder(), []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value")
         if isinstance(example, Tensor):
@@ -41,8 +41,7 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
             values.append(stand_in(example))
             placeholder = recorder.add_input(value if example.is_leaf else value.clone(), given, values[-1])
             if not (given.sharded or given.split):
-                storages.append(StorageWeakRef(example.untyped_storage()))
-                placeholder.meta["storage"] = storages[-1]
+                placeholder.meta["storage"] = StorageWeakRef(example.untyped_storage()).cdata
         elif isinstance(example, torch.SymInt):
             values.append(example)
             recorder.add_input(example, given)

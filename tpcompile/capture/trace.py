@@ -113,6 +113,16 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextlib.contextmanager
+def _as_if_compiling() -> Iterator[None]:
+    """Models then take the paths that they will take under Dynamo, which avoid reading data."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def trace(model: nn.Module, call: Call, setting: Setting) -> list[Graph]:
     """Dense graphs of the model in training mode: one, or two if it branches on data."""
     graphs, errors = [], []
@@ -155,7 +165,7 @@ def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
             module.training = True
             for table in (module._parameters, module._buffers):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with recorder.recording():
+        with _as_if_compiling(), recorder.recording():
             results = model.forward(*args, **kwargs)
     # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])

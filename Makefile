@@ -1,0 +1,27 @@
+# `make demo` and `make test` need nothing but Python 3.11+ and a C++ compiler.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+# `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
+FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
+
+.PHONY: demo test lint
+
+demo: $(VENV)/ready
+	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
+
+test: $(VENV)/ready
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch goes in first, so that no other package picks its version.
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==$(TORCH)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

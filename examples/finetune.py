@@ -1,0 +1,173 @@
+"""Fine-tune a causal language model on a text file, split over tp × dp.
+
+    python examples/finetune.py [--model NAME] [--text FILE] [--tp N] [--dp N] [--lora]
+
+Run directly, it starts one rank per GPU, or two gloo ranks where there is none. It also runs under torchrun.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+import tpcompile
+
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name, folder, or 'tiny', which needs no download")
+    add("--text", type=Path, help="a UTF-8 text file (default: Python's reference manual)")
+    add("--tp", type=positive, help="tensor-parallel ranks (default: all that --dp leaves)")
+    add("--dp", type=positive, help="data-parallel ranks (default: all that --tp leaves, or 1)")
+    add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train adapters only (default rank: 16)")
+    add("--steps", type=positive, default=30, help="the step to stop at")
+    add("--batch", type=positive, default=2, help="rows for each dp rank")
+    add("--tokens", type=positive, default=128, help="tokens to a row")
+    add("--lr", type=float, help="default: 1e-4, or 1e-3 with --lora or --model tiny")
+    add("--backend", choices=["inductor", "eager"], default="inductor")
+    add("--save", type=Path, metavar="FOLDER", help="write a checkpoint at the end")
+    add("--resume", type=Path, metavar="FOLDER", help="go on from a checkpoint, on any mesh")
+    add("--export", type=Path, metavar="FOLDER", help="write the model, or the adapter, for transformers or PEFT")
+    return parser.parse_args()
+
+
+def read_text(path: Path | None) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
+
+
+def load_tokenizer(name: str) -> Any:
+    if name == "tiny":
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load {name}: {str(error).splitlines()[0]}\nWith no network, use --model tiny.")
+
+
+def tokenize(arguments: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
+    text = read_text(arguments.text)
+    ids = tokenizer(text, verbose=False).input_ids if tokenizer else list(text.encode())
+    if len(ids) < arguments.tokens:
+        sys.exit(
+            f"The text has {len(ids)} tokens, but a row takes {arguments.tokens}. Use more text or fewer --tokens."
+        )
+    return torch.tensor(ids)
+
+
+def launch(arguments: argparse.Namespace) -> int:
+    tokenize(arguments, load_tokenizer(arguments.model))  # so that a mistake is reported once, not by every rank
+    gpus, asked = torch.cuda.device_count(), (arguments.tp or 1) * (arguments.dp or 1)
+    if asked > gpus > 0:
+        sys.exit(f"--tp × --dp is {asked}, but this machine has {gpus} GPUs.")
+    ranks = asked if arguments.tp and arguments.dp else max(asked, (gpus or 2) // asked * asked)
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.call([*torchrun, *local, *sys.argv], env=threads | dict(os.environ))
+
+
+def build(arguments: argparse.Namespace, mesh: Any) -> Any:
+    lora = None
+    if arguments.lora:
+        import peft
+
+        lora = peft.LoraConfig(r=arguments.lora, target_modules="all-linear", task_type="CAUSAL_LM")
+    options = {"backend": arguments.backend, "param_dtype": torch.bfloat16 if mesh.device_type == "cuda" else None}
+    if arguments.model == "tiny":
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY))
+        return tpcompile.parallelize(peft.get_peft_model(model, lora) if lora else model, mesh, **options)
+    try:
+        return tpcompile.from_pretrained(arguments.model, mesh, lora, dtype=torch.float32, **options)
+    except OSError as error:
+        sys.exit(f"Cannot load {arguments.model}: {str(error).splitlines()[0]}\nWith no network, use --model tiny.")
+
+
+def peak_megabytes(device: str) -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def train(arguments: argparse.Namespace) -> None:
+    transformers.logging.disable_progress_bar()
+    mesh = tpcompile.init_mesh(arguments.dp, arguments.tp)
+    say = print if dist.get_rank() == 0 else lambda *_, **__: None
+    tokenizer = load_tokenizer(arguments.model)
+    ids = tokenize(arguments, tokenizer)
+    torch.manual_seed(0)
+    model = build(arguments, mesh).train()
+    say(f"{arguments.model}, on {len(ids):,} tokens of text\n{tpcompile.summary(model)}\n", flush=True)
+
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(
+        trainable, arguments.lr or (1e-3 if arguments.lora or not tokenizer else 1e-4), fused=True
+    )
+    done = tpcompile.load(arguments.resume, model, optimizer)["step"] if arguments.resume else 0
+    dp, rows = mesh["dp"].size(), ids.unfold(0, arguments.tokens, 1)
+    losses, since = [], time.perf_counter()
+    for step in range(done + 1, arguments.steps + 1):
+        # tp peers take the same rows, and dp peers different ones.
+        drawn = torch.randint(len(rows), (dp, arguments.batch), generator=torch.Generator().manual_seed(step))
+        batch = rows[drawn[mesh["dp"].get_local_rank()]].to(mesh.device_type)
+        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+        if step in (done + 1, arguments.steps) or step % 5 == 0:
+            mean, seconds = torch.stack(losses).mean().item(), time.perf_counter() - since
+            rate = f"{len(losses) * dp * batch.numel() / seconds:,.0f} tokens/s"
+            say(
+                f"step {step:4}  loss {mean:.4f}  {f'{seconds:.0f} s, with compiling' if step == done + 1 else rate}",
+                flush=True,
+            )
+            losses, since = [], time.perf_counter()
+
+    peaks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(peaks, peak_megabytes(mesh.device_type))
+    say("peak memory per rank: " + ", ".join(f"{peak:,.0f} MB" for peak in peaks))
+    if arguments.save:
+        tpcompile.save(arguments.save, model, optimizer, {"step": max(done, arguments.steps)})
+        say(f"saved to {arguments.save}")
+    if arguments.export:
+        tpcompile.export(arguments.export, model)
+        if tokenizer and dist.get_rank() == 0:
+            tokenizer.save_pretrained(arguments.export)
+        say(f"exported to {arguments.export}")
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        train(parse_arguments())
+    else:
+        sys.exit(launch(parse_arguments()))

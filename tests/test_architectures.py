@@ -1,0 +1,177 @@
+"""transformers' architectures are right and really split, with no annotations."""
+
+import parity
+import pytest
+import torch
+import transformers as hf
+import zoo
+from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP3, TP4, assert_close, compare_step, mesh_id, own_rows, pair
+
+import tpcompile
+from tpcompile.sharded import stored_bytes
+
+#: Activation-sized all-reduces each way: the table's or the head's, and two for each attention + MLP block.
+USUAL = (5, 5)
+REDUCES = {
+    **dict.fromkeys(["gpt-neox", "falcon", "falcon-grouped", "cohere", "phi", "gptj", "codegen"], (3, 3)),  # parallel
+    **dict.fromkeys(["t5", "bart"], (12, 12)),  # three for a decoder block, and the encoder's table and result
+    "whisper": (12, 12),
+    **dict.fromkeys(["mixtral", "gpt-oss"], (3, 3)),  # the experts stay whole
+    **dict.fromkeys(["vit", "dinov2", "beit"], (4, 4)),
+    "albert": (4, 4),  # its table is narrower
+}
+WHOLE_EXPERTS = ("mixtral", "gpt-oss")
+ON_BOTH_AXES = list(zoo.MODELS)[: list(zoo.MODELS).index("mixtral") + 1]
+
+
+def _step(mesh, name, attention=None, padded=True):
+    return compare_step(mesh, *pair(lambda: zoo.build(name, attention), mesh), zoo.batch(name, padded=padded))
+
+
+def _activation(name, dp):
+    width = zoo.config_of(name).hidden_size
+    return ROWS // dp * (17 if zoo.MODELS[name][1] == "image" else TOKENS) * width
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_split_on_tp(ranks, name):
+    for step in ranks.run(_step, TP2, name):
+        assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
+        assert step.forward.counts.get("all_gather", 0) <= 1  # the loss's
+        if name != "swin":  # its stages differ in size
+            size = _activation(name, 1)
+            assert (step.forward.sized(size), step.backward.sized(size)) == REDUCES.get(name, USUAL)
+
+
+@pytest.mark.parametrize("name", ON_BOTH_AXES)
+def test_split_on_both_axes(ranks, name):
+    for step in ranks.run(_step, BOTH, name):
+        assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
+        assert step.forward.sized(_activation(name, 2)) == REDUCES.get(name, USUAL)[0]
+        assert step.bytes_share <= 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [(name, TP3) for name in ("llama-9-heads", "bloom", "t5")]
+    + [(name, TP4) for name in ("llama-9-heads", "olmo2", "phi3", "falcon-grouped")],
+    ids=mesh_id,
+)
+def test_uneven_and_shared_heads(ranks, name, shape):
+    for step in ranks.run(_step, shape, name, None, False):
+        assert step.work_share <= 0.45
+        assert step.forward.counts["all_gather"] == 1
+
+
+@pytest.mark.parametrize("name", ["llama-9-heads", "gemma2", "gpt2", "bert"])
+def test_written_out_attention(ranks, name):
+    for step in ranks.run(_step, TP2, name, "eager"):
+        assert step.work_share <= 0.7 and step.forward.counts == {"all_reduce": 5, "all_gather": 1}
+
+
+def test_llama_block_sends_two_all_reduces_each_way_and_nothing_else(ranks):
+    size = _activation("llama", 1)
+    for step in ranks.run(_step, TP2, "llama", None, False):
+        assert step.forward.collectives == [("all_reduce", size)] * (2 * zoo.LAYERS + 1) + [
+            ("all_gather", 5 * ROWS * TOKENS)
+        ]
+        assert step.backward.collectives == [("all_reduce", size)] * (2 * zoo.LAYERS + 1)
+
+
+def _ways_of_calling(mesh):
+    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    batch = zoo.batch(padded=False)
+    packed = batch | {"position_ids": torch.cat([torch.arange(4), torch.arange(7)]).repeat(ROWS, 1), "use_cache": False}
+    embedded = {
+        "inputs_embeds": torch.randn(ROWS, TOKENS, zoo.WIDTH, generator=torch.Generator().manual_seed(0)),
+        "labels": batch["labels"],
+    }
+    for each in (packed, embedded):
+        assert compare_step(mesh, dense, model, each).work_share <= 0.55
+
+    def with_hidden_states(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        assert [type(state) for state in output.hidden_states] == [torch.Tensor] * (zoo.LAYERS + 1)
+        return output.loss + sum(state.square().mean() for state in output.hidden_states)
+
+    assert compare_step(mesh, dense, model, batch, loss_of=with_hidden_states).work_share <= 0.55
+    assert_close(
+        model.model(batch["input_ids"]).last_hidden_state.detach(), dense.model(batch["input_ids"])[0].detach()
+    )
+
+
+def test_packed_sequences_embeddings_hidden_states_and_the_inner_model(ranks):
+    ranks.run(_ways_of_calling, TP2)
+
+
+def _attentions(mesh):
+    dense, model = pair(lambda: zoo.build("bert", "eager"), mesh)
+    ours, theirs = (each(**zoo.batch("bert"), output_attentions=True).attentions[0] for each in (model, dense))
+    assert type(ours) is torch.Tensor
+    assert_close(ours.detach(), theirs.detach())
+
+
+def test_attention_maps_are_returned_dense(ranks):
+    ranks.run(_attentions, TP2)
+
+
+def _checkpointed(mesh, name, backend, reentrant):
+    def build():
+        model = zoo.build(name)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    step = compare_step(mesh, *pair(build, mesh, backend=backend), zoo.batch(name))
+    assert step.work_share <= 0.6
+    return step.backward.work / step.forward.work
+
+
+@pytest.mark.parametrize(("name", "shape", "reentrant"), [("llama", BOTH, False), ("gpt2", TP2, True)], ids=mesh_id)
+def test_activation_checkpointing_recomputes(ranks, name, shape, reentrant):
+    plain = ranks.run(_step, shape, name)[0]
+    for ratio in ranks.run(_checkpointed, shape, name, "eager", reentrant):
+        assert ratio > 1.3 * plain.backward.work / plain.forward.work
+
+
+def _published(mesh, name, kind):
+    def load():
+        return getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
+
+    dense, model = load(), tpcompile.parallelize(load(), mesh, backend="eager", strict=True)
+    ids = hf.AutoTokenizer.from_pretrained(name)(
+        ["A compiler splits the dense model over two ranks."] * 2, return_tensors="pt"
+    ).input_ids
+    batch = {"input_ids": ids, "labels": ids}
+    expected = parity.measure(lambda: (loss := dense(**batch).loss, loss.backward())[0])
+    model(**own_rows(batch, mesh))
+    actual = parity.measure(lambda: (loss := model(**own_rows(batch, mesh)).loss, loss.backward())[0])
+    assert_close(actual.result.detach(), expected.result.detach(), "loss")
+    parity.assert_same_gradients(model, dense, 1e-4)
+    # In fp64, because a sum of a hundred million squares in fp32 is itself off by more than we are.
+    norm = torch.stack([p.grad.double().norm() for p in dense.parameters() if p.grad is not None]).norm().float()
+    assert_close(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), norm, "gradient norm", 1e-4)
+    stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
+    return actual.work / expected.work, stored
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
+    ],
+)
+def test_published_model(ranks, name, kind):
+    for work, stored in ranks.run(_published, TP2, name, kind):
+        assert work <= 0.6 and stored <= 0.6
+
+
+def _stored(mesh):
+    model = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    dense = sum(map(stored_bytes, model.parameters()))
+    return sum(map(stored_bytes, tpcompile.parallelize(model, mesh, backend=None).parameters())) / dense
+
+
+def test_smollm2_stores_half_on_dp(ranks):
+    assert ranks.run(_stored, DP2) == [0.5, 0.5]

@@ -1,0 +1,161 @@
+"""Inductor, the `torch.compile` backends, and how often anything is compiled."""
+
+import copy
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from parity import BOTH, DP2, TP2, assert_close, compare_step, compare_training, mesh_id, own_rows, pair, randomized
+from torch._dynamo.utils import counters
+from torch._inductor import compile_fx
+
+import tpcompile
+
+
+def _through_inductor(mesh):
+    dense, model = pair(lambda: zoo.build("llama-tied", num_hidden_layers=4), mesh, backend="inductor")
+    with mock.patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as inductor:
+        compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
+    graphs = [call.args[0].code for call in inductor.call_args_list]
+    assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # four layers, one compile
+    with torch.profiler.profile() as profile:
+        model(**own_rows(zoo.batch(), mesh))
+    assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 4
+    assert not any(event.name == "aten::silu" for event in profile.events())
+
+
+def test_llama_trains_through_inductor_with_each_block_compiled_once(ranks):
+    ranks.run(_through_inductor, BOTH)
+
+
+def _changing_shapes(mesh, name, backend, shapes):
+    dense, model = pair(lambda: zoo.build(name), mesh, backend=backend)
+    before = counters["stats"]["unique_graphs"]
+    for rows, tokens in shapes:
+        batch = zoo.batch(name, rows=rows, tokens=tokens)
+        losses = [model(**own_rows(batch, mesh)).loss, dense(**batch).loss]
+        for loss in losses:
+            loss.backward()
+        assert_close(losses[0].detach(), losses[1].detach())
+        parity.assert_same_gradients(model, dense)
+    return counters["stats"]["unique_graphs"] - before
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_changing_lengths_recompile_a_bounded_number_of_times(ranks, name):
+    shapes = [(4, 11), (4, 13), (6, 9), (2, 17), (8, 5), (3, 30), (5, 8), (7, 12)]
+    assert ranks.run(_changing_shapes, TP2, name, "eager", shapes) == [3, 3]
+
+
+def _ranks_with_different_lengths(mesh):
+    """One rank compiles again with dynamic shapes while the other does not."""
+    dense, model = pair(plain.LanguageModel, mesh, backend="inductor")
+    for lengths in [(11, 11), (11, 13), (11, 9)]:
+        batches = [plain.text_batch(seed, 2, length) for seed, length in enumerate(lengths)]
+        model(**batches[mesh["dp"].get_local_rank()]).backward()
+        counts = [(batch["y"] != -100).sum() for batch in batches]
+        sum(dense(**batch) * count / sum(counts) for batch, count in zip(batches, counts, strict=True)).backward()
+        parity.assert_same_gradients(model, dense)
+
+
+def test_dp_ranks_with_different_lengths_through_inductor(ranks):
+    ranks.run(_ranks_with_different_lengths, DP2)
+
+
+def _on_dense_model(mesh, backend):
+    torch.manual_seed(0)
+    dense = randomized(plain.LanguageModel())
+    model = copy.deepcopy(dense) if torch.distributed.get_rank() == 0 else plain.LanguageModel()
+    compiled = torch.compile(model, backend=backend, options={"mesh": mesh}, fullgraph=True)
+    step = compare_step(mesh, dense, compiled, plain.text_batch())
+    assert all(type(p) is torch.nn.Parameter and type(p.grad) is torch.Tensor for p in model.parameters())
+    assert step.work_share <= 0.52
+    with torch.no_grad():
+        logits = compiled(plain.text_batch()["x"])
+    assert type(logits) is torch.Tensor
+    assert_close(logits, dense(plain.text_batch()["x"]).detach())
+
+
+@pytest.mark.parametrize(("backend", "shape"), [("tpcompile_eager", BOTH), ("tpcompile", TP2)], ids=mesh_id)
+def test_backend_splits_the_work_of_a_model_that_stays_whole(ranks, backend, shape):
+    ranks.run(_on_dense_model, shape, backend)
+
+
+def _only_sharded(mesh, name):
+    build, batch = (lambda: zoo.build(name), zoo.batch()) if name else (plain.LanguageModel, plain.text_batch())
+    dense, model = pair(build, mesh, backend=None)
+    compiled = torch.compile(model, backend="tpcompile_eager", options={"mesh": mesh})
+    assert compare_step(mesh, dense, compiled, batch).work_share <= 0.52
+
+
+@pytest.mark.parametrize("name", ["llama", None])
+def test_backend_on_a_model_that_was_only_sharded(ranks, name):
+    ranks.run(_only_sharded, BOTH, name)
+
+
+def _function_with_loss(mesh, backend):
+    def loss_of(model, batch):
+        return F.cross_entropy(model(batch["x"]).flatten(0, 1), batch["y"].flatten())
+
+    dense, model = pair(plain.LanguageModel, mesh, backend=backend)
+    compiled = torch.compile(loss_of, backend="tpcompile_eager", options={"mesh": mesh}, fullgraph=True)
+    step = compare_step(
+        mesh, dense, model, plain.text_batch(), loss_of=lambda m, b: (loss_of if m is dense else compiled)(m, b)
+    )
+    assert step.work_share <= 0.52
+    assert step.forward.sized(5 * 2 * parity.TOKENS, "all_gather") == 1  # the loss's statistics, and no logits
+
+
+@pytest.mark.parametrize("backend", ["eager", None])
+def test_backend_on_a_function_sees_its_loss(ranks, backend):
+    ranks.run(_function_with_loss, BOTH, backend)
+
+
+def _without_mesh(mesh):
+    with pytest.raises(Exception, match="need a mesh"):
+        torch.compile(plain.gated(), backend="tpcompile_eager")(plain.batch()["x"])
+
+
+def test_backend_without_a_mesh_says_so(ranks):
+    ranks.run(_without_mesh, parity.ONE)
+
+
+def _checkpoint_and_dropout_in_inductor(mesh):
+    def build():
+        parts = {
+            "mlp": plain.mlp(torch.nn.Sequential(torch.nn.GELU(), torch.nn.Dropout(0.3))),
+            "drop": torch.nn.Dropout(0.3),
+        }
+        block = plain.Function(lambda m, x: x + m.drop(m.mlp(x)), **parts)
+        run = torch.utils.checkpoint.checkpoint
+        return plain.Function(
+            lambda m, x: run(m.block, x, use_reentrant=False) if m.saves else m.block(x), block=block, saves=False
+        )
+
+    _, model = pair(build, mesh, backend="inductor")
+    results = []
+    for model.saves in (False, True):
+        model.zero_grad()
+        model(plain.batch()["x"])
+        torch.manual_seed(torch.distributed.get_rank())
+        output = model(plain.batch()["x"])
+        work = parity.measure(output.square().sum().backward).work
+        results.append((output.detach(), model.block.mlp[0].weight.grad.full_tensor(), work))
+    assert_close(results[1][0], results[0][0])
+    assert_close(results[1][1], results[0][1])
+    assert results[1][2] > results[0][2]
+    return results[0][0].tolist()
+
+
+def test_recomputation_repeats_dropout_in_inductor(ranks):
+    first, second = ranks.run(_checkpoint_and_dropout_in_inductor, TP2)
+    assert first == second
+
+
+def test_entry_points_are_registered():
+    assert {"tpcompile", "tpcompile_eager"} <= set(torch.compiler.list_backends())
+    assert torch._dynamo.lookup_backend("tpcompile").__module__.startswith(tpcompile.__name__)

@@ -1,0 +1,188 @@
+"""Adapters follow their base layer, and add no activation-sized collective."""
+
+import copy
+
+import parity
+import peft
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP4, assert_close, compare_step, mesh_id, own_rows, pair
+from torch import nn
+
+import tpcompile
+from tpcompile.layout import Pattern
+
+ACTIVATION = ROWS * TOKENS * zoo.WIDTH
+
+
+def adapted(name, dtype=torch.float32, **options):
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "fan_in_fan_out": name == "gpt2"} | options
+    return peft.get_peft_model(zoo.build(name).to(dtype), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+def _step(mesh, name, options, tolerance=2e-5):
+    dense, model = pair(lambda: adapted(name, **options), mesh)
+    assert all(p.abs().max() > 0 for p in dense.parameters())
+    step = compare_step(mesh, dense, model, zoo.batch(name), tolerance)
+    step.trainable = sum(p.piece.numel() for p in model.parameters() if p.requires_grad)
+    return step
+
+
+@pytest.mark.parametrize("shape", [TP2, DP2, BOTH], ids=mesh_id)
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
+def test_adapters_on_every_linear(ranks, name, shape):
+    dp, tp = shape
+    for step in ranks.run(_step, shape, name, {}):
+        if tp > 1:
+            # The frozen table needs no gradient, so the first block's input needs none either.
+            assert (step.forward.sized(ACTIVATION // dp), step.backward.sized(ACTIVATION // dp)) == (5, 4)
+            assert step.backward.counts["all_reduce"] == 4 + zoo.LAYERS  # one bucket of factors for each block
+            assert step.forward.counts["all_reduce"] == 5 + (dp > 1)
+            assert step.work_share <= 0.62
+        if dp > 1:  # frozen weights are not reduce-scattered
+            assert sum(size for kind, size in step.backward.collectives if kind == "all_to_all") == dp * step.trainable
+
+
+VARIANTS = {
+    "embedding-and-tied-head": ("llama-tied", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
+    "biases": ("llama-biases", {"lora_bias": True, "bias": "all"}),
+    "rslora-on-some-layers": (
+        "llama",
+        {"use_rslora": True, "layers_to_transform": [1], "target_modules": ["v_proj", "down_proj"]},
+    ),
+    "dora": ("llama-biases", {"use_dora": True}),
+    "dora-transposed": ("gpt2", {"use_dora": True}),
+    "modules-to-save": ("llama", {"modules_to_save": ["lm_head", "norm"], "target_modules": ["q_proj", "up_proj"]}),
+    "multi-query": ("falcon", {}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants(ranks, variant):
+    for step in ranks.run(_step, BOTH, *VARIANTS[variant]):
+        assert step.forward.sized(ACTIVATION // 2) == (3 if variant == "multi-query" else 5)
+        assert step.backward.sized(ACTIVATION // 2) <= 5
+        assert step.work_share <= 0.7
+
+
+def test_rank_smaller_than_the_mesh_and_shared_kv_heads(ranks):
+    for step in ranks.run(_step, TP4, "llama", {"r": 1}):
+        assert step.forward.counts == {"all_reduce": 5, "all_gather": 1}
+        assert step.backward.counts == {"all_reduce": 4 + zoo.LAYERS}
+
+
+def _mixed_dtypes(mesh):
+    dense, model = pair(lambda: adapted("llama", torch.bfloat16), mesh)
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
+    step = compare_step(mesh, dense, model, zoo.batch(), 0.08)  # bf16 has 8 bits
+    assert model(**own_rows(zoo.batch(), mesh)).logits.dtype == torch.bfloat16
+    return step
+
+
+def test_fp32_adapters_on_a_bf16_base(ranks):
+    for step in ranks.run(_mixed_dtypes, BOTH):
+        assert (step.forward.sized(ACTIVATION // 2), step.backward.sized(ACTIVATION // 2)) == (5, 4)
+
+
+class OwnLora(nn.Module):
+    def __init__(self, base, rank=3):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = plain.weight(base.in_features, rank), plain.weight(rank, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + 0.5 * (x @ self.down @ self.up)
+
+
+def _own_class(mesh):
+    def build():
+        model = plain.LanguageModel()
+        model.qkv, model.out, model.mlp.down = OwnLora(model.qkv), OwnLora(model.out), OwnLora(model.mlp.down)
+        return model
+
+    dense, model = pair(build, mesh)
+    step = compare_step(mesh, dense, model, plain.text_batch())
+    layouts = [p.shard.layout for p in (model.qkv.down, model.qkv.up, model.out.down, model.out.up)]
+    assert [layout.cut and layout.cut.dim for layout in layouts] == [None, 1, 0, None]
+    assert {layout.pattern for layout in layouts} == {Pattern.LORA}
+    assert step.forward.counts == {"all_reduce": 3, "all_gather": 1}
+    assert step.backward.sized(ROWS * TOKENS * plain.WIDTH) == 3
+
+
+def test_users_own_adapter_class(ranks):
+    ranks.run(_own_class, TP2)
+
+
+def _twenty_steps(mesh):
+    torch.manual_seed(0)
+    base = zoo.build("llama-9-heads")
+    torch.manual_seed(dist.get_rank())
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.2))
+    tpcompile.parallelize(model, mesh, backend="eager", strict=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for seed in range(20):
+        optimizer.zero_grad()
+        loss = model(**own_rows(zoo.batch(seed=seed), mesh)).loss
+        backward = parity.measure(loss.backward)
+        optimizer.step()
+    assert set(optimizer.state) == {p for p in model.parameters() if p.requires_grad}
+    assert backward.counts["all_reduce"] == 4 + zoo.LAYERS
+    return [p.piece.tolist() for p in model.parameters() if p.requires_grad and p.shard.layout.cut is None]
+
+
+def test_replicated_factors_stay_bit_equal_with_dropout(ranks):
+    first, second, third, fourth = ranks.run(_twenty_steps, BOTH)
+    assert first == second and third == fourth and len(first) == 7 * zoo.LAYERS and all(map(any, first))
+
+
+def _switching(mesh):
+    def build():
+        model = adapted("llama")
+        model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+        return model
+
+    dense, model = pair(build, mesh)
+    batch = zoo.batch()
+    compare_step(mesh, dense, model, batch)
+    with torch.no_grad(), dense.disable_adapter(), model.disable_adapter():
+        assert_close(model(**own_rows(batch, mesh)).loss, dense(**batch).loss)
+    compare_step(mesh, dense, model, batch)
+    for each in (dense, model):
+        each.set_adapter("other")
+    step = compare_step(mesh, dense, model, batch)
+    assert step.forward.sized(ACTIVATION // 2) == 5 and step.work_share <= 0.6
+
+    options = {"input_ids": own_rows(batch["input_ids"][:, :4], mesh), "max_new_tokens": 6, "do_sample": False}
+    assert torch.equal(model.eval().generate(**options), dense.eval().generate(**options))
+
+
+def test_set_adapter_disable_adapter_and_generate(ranks):
+    ranks.run(_switching, BOTH)
+
+
+def _added_late(mesh):
+    _, model = pair(lambda: zoo.build("llama"), mesh)
+    model(**zoo.batch())
+    late = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(RuntimeError, match=r"lora_A.* was added to the model after parallelize.*get_peft_model"):
+        late(**zoo.batch())
+
+
+def test_adapters_added_after_parallelize_name_the_right_order(ranks):
+    ranks.run(_added_late, TP2)
+
+
+def _merged(mesh):
+    dense, model = pair(lambda: adapted("llama"), mesh)
+    expected = copy.deepcopy(dense).merge_and_unload()
+    merged = model.merge_and_unload()
+    for name, value in tpcompile.full_state_dict(merged).items():
+        assert_close(value, expected.state_dict()[name], name)
+    assert_close(merged(**own_rows(zoo.batch(), mesh)).loss.detach(), dense(**zoo.batch()).loss.detach())
+
+
+def test_merge_and_unload(ranks):
+    ranks.run(_merged, BOTH)

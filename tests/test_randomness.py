@@ -1,0 +1,158 @@
+"""Dropout and sampling, with a different seed on every rank."""
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from parity import BOTH, TP2, TP4, assert_close, mesh_id, own_rows, pair
+from torch import nn
+from torch._dynamo.utils import counters
+
+import tpcompile
+
+
+def _masks(mesh):
+    def forward(m, x):
+        hidden = m.drop(m.up(x) * 0 + 1)
+        return hidden, m.drop(m.down(hidden) * 0 + 1)
+
+    parts = {"up": nn.Linear(plain.WIDTH, 51), "down": nn.Linear(51, plain.WIDTH), "drop": nn.Dropout(0.5)}
+    model = tpcompile.parallelize(plain.Function(forward, **parts), mesh, backend="eager")
+    runs = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed + 10 * mesh["tp"].get_local_rank())  # dp peers have equal seeds, tp peers do not
+        torch.rand(mesh["tp"].get_local_rank())
+        runs.append([each.detach().bool().numpy() for each in model(plain.batch()["x"])])
+    return runs
+
+
+def test_masks_are_shared_independent_and_repeatable(ranks):
+    results = ranks.run(_masks, BOTH)
+    (split, replicated), again, other_seed = results[0]
+    assert (replicated == results[1][0][1]).all()
+    assert (split == again[0]).all() and (replicated == again[1]).all()
+    independent = [
+        (split[..., :25], split[..., 26:]),
+        (split, results[2][0][0]),
+        (replicated, results[2][0][1]),
+        (split, other_seed[0]),
+    ]
+    for first, second in independent:
+        assert 0.42 < (first == second).mean() < 0.58
+    assert not (split[0, 0, :25] == split[0, 0, 26:]).all() and 0.45 < split.mean() < 0.55
+
+
+def _replicas(mesh, name, changes):
+    _, model = pair(lambda: zoo.build(name, **changes), mesh)
+    torch.manual_seed(dist.get_rank())
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(5):
+        losses.append(model(**own_rows(zoo.batch(name), mesh)).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses], [
+        p.piece.tolist() for p in model.parameters() if p.shard.layout.cut is None
+    ]
+
+
+def test_replicas_stay_bit_equal_with_uneven_heads(ranks):
+    changes = {"n_head": 3, "attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
+    first, second, third, fourth = ranks.run(_replicas, BOTH, "gpt2", changes)
+    assert first == second and third == fourth and first[1]
+
+
+def _directional_derivative(mesh):
+    """With the masks fixed by the seed, the gradient must predict the loss's change."""
+    _, model = pair(lambda: zoo.build("t5", dropout_rate=0.2).double(), mesh)
+
+    def loss():
+        torch.manual_seed(dist.get_rank())
+        return model(**zoo.batch("t5")).loss
+
+    loss().backward()
+    slope, values = sum(p.grad.full_tensor().square().sum() for p in model.parameters()), []
+    for step in (1e-5, -2e-5):
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad, alpha=step)
+        values.append(loss().detach())
+    assert_close((values[0] - values[1]) / 2e-5, slope, tolerance=1e-2)
+
+
+def test_gradient_under_dropout_is_that_of_the_loss(ranks):
+    ranks.run(_directional_derivative, TP2)
+
+
+def _recomputed(mesh):
+    _, model = pair(lambda: zoo.build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh)
+    batch, gradients = own_rows(zoo.batch("gpt2"), mesh) | {"use_cache": False}, []
+
+    def around_the_model():
+        return torch.utils.checkpoint.checkpoint(lambda: model(**batch).loss, use_reentrant=False)
+
+    def inside_the_model():
+        model.gradient_checkpointing_enable()
+        return model(**batch).loss
+
+    for run in (lambda: model(**batch).loss, around_the_model, inside_the_model):
+        torch.manual_seed(dist.get_rank())
+        model.zero_grad()
+        run().backward()
+        gradients.append(model.transformer.wte.weight.grad.full_tensor())
+    assert_close(gradients[1], gradients[0])
+    assert_close(gradients[2], gradients[0])
+
+
+def test_recomputation_repeats_the_masks(ranks):
+    ranks.run(_recomputed, BOTH)
+
+
+def _greedy(mesh, name, options):
+    dense, model = (each.eval() for each in pair(lambda: zoo.build(name), mesh))
+    ids = zoo.batch(name, tokens=5)["input_ids"][:2]
+    options |= {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "attention_mask": torch.ones_like(ids)}
+    before = counters["stats"]["unique_graphs"]
+    output = model.generate(ids, return_dict_in_generate=True, **options)
+    expected = dense.generate(ids, return_dict_in_generate=True, **options)
+    assert torch.equal(output.sequences, expected.sequences)
+    assert counters["stats"]["unique_graphs"] - before <= 4
+    ours, theirs = (
+        getattr(c, "self_attention_cache", c).layers[0].keys for c in (output.past_key_values, expected.past_key_values)
+    )
+    assert_close(ours, theirs)
+    return ours.local.shape[1], parity.measure(lambda: model.generate(ids, **options)).counts["all_gather"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "heads"),
+    [
+        ("llama-9-heads", TP2, {}, [2, 1]),
+        ("llama", TP4, {"num_beams": 3}, [1, 1, 1, 1]),
+        ("gemma2", TP2, {}, [1, 1]),
+        ("t5", TP2, {"num_beams": 2}, [2, 2]),
+    ],
+    ids=mesh_id,
+)
+def test_generate_equals_dense_and_caches_only_own_heads(ranks, name, shape, options, heads):
+    assert ranks.run(_greedy, shape, name, options) == [
+        (count, 24) for count in heads
+    ]  # one gather a token: the logits
+
+
+def _stopping_apart(mesh):
+    dense, model = (each.eval() for each in pair(lambda: zoo.build("llama"), mesh))
+    ids = zoo.batch(tokens=5)["input_ids"][:2]
+    stop = dense.generate(ids[:1], max_new_tokens=2, do_sample=False)[0, -1].item()
+    options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": stop}
+    ours, theirs = (each.generate(own_rows(ids, mesh), **options) for each in (model, dense))
+    assert torch.equal(ours, theirs)
+    torch.manual_seed(dist.get_rank())
+    return ours.shape[1], model.generate(ids[:1], max_new_tokens=8, min_new_tokens=8, do_sample=True).tolist()
+
+
+def test_dp_ranks_stop_apart_and_tp_peers_sample_alike(ranks):
+    first, second, third, fourth = ranks.run(_stopping_apart, BOTH)
+    assert first == second and third == fourth
+    assert first[0] < third[0] and first[1] != third[1]

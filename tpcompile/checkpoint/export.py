@@ -1,0 +1,181 @@
+"""`export`: a folder that stock transformers or PEFT opens, written tensor by tensor."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from tpcompile import boxes, collectives, planning
+from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
+from tpcompile.checkpoint.initialize import require_filled
+from tpcompile.checkpoint.together import is_first, together
+from tpcompile.layout import Axes
+from tpcompile.sharded import ShardedTensor
+
+#: A file is written from memory, so it is no larger than the largest tensor, or than this.
+_FILE_BYTES = 16 * 2**20
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
+
+
+def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = False) -> None:
+    """Write the model as safetensors, with its config if it is a transformers model. A collective; rank 0 writes.
+
+    A PEFT model gives an adapter folder or, with `merge_lora`, the base model with the active adapters merged in.
+    The model itself is not changed.
+    """
+    folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes
+    require_filled(model)
+    if merge_lora and not is_peft(model):
+        raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
+    staging = folder / f".export-{uuid.uuid4().hex}"
+
+    def on_first(work: Any, *args: Any) -> None:
+        together(axes, "Exporting", lambda: work(*args) if is_first(axes) else None)
+
+    try:
+        on_first(os.makedirs, staging)
+        if is_peft(model) and not merge_lora:
+            on_first(_save_adapters, model, staging, _adapter_state(model, axes))
+        else:
+            tensors, tied = _merged(model) if merge_lora else _unmerged(model)
+            keys: list[list[str]] = []
+            for batch in _batches(
+                tensors, max(_FILE_BYTES, *(p.numel() * p.itemsize for p in model.parameters())), axes
+            ):
+                on_first(save_file, batch, staging / str(len(keys)), {"format": "pt"})
+                keys.append(list(batch))
+                batch.clear()
+            on_first(_finish_model, base_of(model), staging, keys, tied)
+        on_first(_publish, staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
+    """Piece by piece, so that nobody holds more than the tensor and one piece. Other ranks get a meta tensor."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor.detach().cpu().contiguous() if is_first(axes) else tensor.to("meta")
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if is_first(axes) else "meta")
+    layout = tensor.shard.layout
+    for tp in range(axes.tp.size if layout.cut else 1):
+        for dp in range(axes.dp.size):
+            theirs = replace(layout, axes=Axes(replace(axes.tp, rank=tp), replace(axes.dp, rank=dp)))
+            piece = collectives.send_to_first(tensor.piece, theirs.piece_numel, axes, theirs.axes)
+            for box in boxes.held(theirs) if is_first(axes) else ():
+                dense[box.index] = box.within(piece)
+    return dense
+
+
+def _batches(tensors: Iterator[tuple[str, Tensor]], limit: int, axes: Axes) -> Iterator[dict[str, Tensor]]:
+    batch: dict[str, Tensor] = {}
+    for key, tensor in tensors:
+        if batch and sum(t.numel() * t.itemsize for t in (tensor, *batch.values())) > limit:
+            yield batch
+            batch = {}
+        batch[key] = _dense_on_first(tensor, axes)
+    yield batch
+
+
+def _without_ties(model: nn.Module, state: dict[str, Tensor], changed: set[str]) -> tuple[dict[str, Tensor], bool]:
+    """Drop the keys that transformers ties again on loading. Also returns whether all its ties still hold."""
+    ties = getattr(model, "all_tied_weights_keys", {}) if is_transformers(model) else {}
+    ties = {target: source for target, source in ties.items() if target in state and source in state}
+    if all(state[target] is state[source] and not {target, source} & changed for target, source in ties.items()):
+        return {key: tensor for key, tensor in state.items() if key not in ties}, True
+    return state, False
+
+
+def _unmerged(model: nn.Module) -> tuple[Iterator[tuple[str, Tensor]], bool]:
+    state, tied = _without_ties(model, model.state_dict(keep_vars=True), set())
+    return iter(state.items()), tied
+
+
+def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = {plain_key(f"{path}."): each for path, each in model.named_modules() if isinstance(each, BaseTunerLayer)}
+    state = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        inactive = ".modules_to_save." in key and not any(
+            f".modules_to_save.{a}." in key for a in model.active_adapters
+        )
+        if ".lora_" not in key and not inactive and (".original_module." not in key or plain_key(key) not in state):
+            state[plain_key(key)] = tensor
+    owners = {key: layers[prefix] for key in state if (prefix := key.rpartition(".")[0] + ".") in layers}
+    state, tied = _without_ties(base_of(model), state, set(owners))
+
+    def merged(key: str) -> Tensor:
+        """PEFT merges a dense copy of the one layer, so every variant comes out as it would there."""
+        layer = owners[key]
+        memo: dict[int, Any] = {id(p): nn.Parameter(p.full_tensor(), False) for p in layer.parameters()}
+        memo |= {id(vars(each)["forward"]): None for each in layer.modules() if "forward" in vars(each)}
+        dense = copy.deepcopy(layer, memo)
+        for each in dense.modules():
+            vars(each).pop("forward", None)
+        dense.merge()
+        return getattr(dense.get_base_layer(), key.rpartition(".")[2])
+
+    return ((key, merged(key) if key in owners else tensor) for key, tensor in state.items()), tied
+
+
+def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) -> None:
+    names = [f"model-{number:05}-of-{len(keys):05}.safetensors" for number in range(1, len(keys) + 1)]
+    for number, name in enumerate(names if len(names) > 1 else ["model.safetensors"]):
+        (staging / str(number)).rename(staging / name)
+    if len(names) > 1:
+        weight_map = {key: name for name, batch in zip(names, keys, strict=True) for key in batch}
+        size = sum((staging / name).stat().st_size for name in names)
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    if is_transformers(model):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        if not tied:
+            config.tie_word_embeddings = False
+        config.save_pretrained(staging)
+        if model.can_generate():
+            model.generation_config.save_pretrained(staging)
+
+
+def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:
+    """The state dict, dense where PEFT will save it."""
+    from peft import get_peft_model_state_dict
+
+    state = model.state_dict()
+    saved = {
+        id(tensor.shard)
+        for name in model.peft_config
+        for tensor in get_peft_model_state_dict(model, dict(state), name).values()
+        if isinstance(tensor, ShardedTensor)
+    }
+    return {
+        k: _dense_on_first(t, axes) if isinstance(t, ShardedTensor) and id(t.shard) in saved else t
+        for k, t in state.items()
+    }
+
+
+def _save_adapters(model: Any, staging: Path, state: dict[str, Tensor]) -> None:
+    type(model).save_pretrained(model, str(staging), state_dict=state)
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    """Move the finished files in. Weights of an earlier export go, since they could shadow these."""
+    if not (staging / "adapter_config.json").exists():
+        for stale in [file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)]:
+            if not (staging / stale.name).exists():
+                stale.unlink()
+    for file in sorted(path for path in staging.rglob("*") if path.is_file()):
+        target = folder / file.relative_to(staging)
+        target.parent.mkdir(exist_ok=True)
+        file.replace(target)

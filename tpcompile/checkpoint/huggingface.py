@@ -1,0 +1,165 @@
+"""What loading needs from transformers, PEFT and the hub. They are imported only for their own models."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_peft(model: nn.Module) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return hasattr(type(model), "base_model_prefix")
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if is_peft(model) else model
+
+
+def download(name: str) -> Path:
+    """The local path of a hub model's safetensors file or index."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        with contextlib.suppress(EntryNotFoundError):
+            return Path(hf_hub_download(name, "model.safetensors"))
+        index = Path(hf_hub_download(name, "model.safetensors.index.json"))
+        for file in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+            hf_hub_download(name, file)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{name} is neither a path nor a hub model with safetensors weights: {reason}"
+        ) from error
+    return index
+
+
+def on_meta(
+    name: str | os.PathLike[str],
+    lora: Any,
+    dtype: torch.dtype | None,
+    model_class: Any,
+    attention: str | None,
+    **changes: Any,
+) -> Any:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, **changes)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{name} is quantized, and only plain weights can be sharded.")
+    if model_class is None:
+        named = [getattr(transformers, each, None) for each in config.architectures or ()]
+        model_class = next(filter(None, named), transformers.AutoModel)
+    build = getattr(model_class, "_from_config", None) or model_class.from_config
+    with torch.device("meta"):
+        model = build(config, dtype=dtype or config.dtype or torch.float32, attn_implementation=attention)
+    if model.can_generate():
+        with contextlib.suppress(OSError):  # it has none of its own
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    if lora is None:
+        return model.eval()
+    import peft
+
+    lora = peft.LoraConfig(r=lora, target_modules="all-linear") if isinstance(lora, int) else lora
+    return peft.get_peft_model(model, lora, low_cpu_mem_usage=True).eval()
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A tensor that transformers puts together from several in the files, such as a layer's stacked experts."""
+
+    model: Any
+    converter: Any
+    first_key: str
+    parts: list[tuple[str, str, Any]]
+    key: str = ""
+    shape: tuple[int, ...] = ()
+
+    def results(self, read: Any) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern, stored in self.parts:
+            converter.add_tensor(self.first_key, key, pattern, lambda stored=stored: read(stored))
+        results = converter.convert(self.first_key, model=self.model, config=self.model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+    def read(self) -> Tensor:
+        return self.results(lambda stored: stored[...])[self.key]
+
+
+def match_keys(model: nn.Module, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:
+    """The stored tensor for each key of the model that has one, the stored keys left over, and the keys that need none."""
+    keys, base = list(model.state_dict()), base_of(model)
+    if stored.keys() == set(keys):
+        return dict(stored), [], set()
+    plain = {key: plain_key(key) if is_peft(model) else key for key in keys}
+    optional = {key for key in keys if is_peft(model) and ".lora_" in key}
+    if optional:
+        for config in model.peft_config.values():  # type: ignore[operator, union-attr]
+            if config.init_lora_weights is not True:
+                raise ValueError(
+                    f"init_lora_weights={config.init_lora_weights!r} needs dense weights. Load the model first."
+                )
+    wanted = dict.fromkeys(plain.values(), True)
+    renamed = _renamed(base, stored, wanted) if is_transformers(base) else dict(stored)
+    extra = [key for key in renamed if key not in wanted]
+    if extra and is_transformers(base):
+        extra = _not_ignorable(base, extra)
+    return {key: renamed[name] for key, name in plain.items() if name in renamed}, extra, optional
+
+
+def plain_key(key: str) -> str:
+    """A PEFT model's key, as the model without adapters has it."""
+    return re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.", "", key)
+
+
+def _renamed(model: Any, stored: Mapping[str, Any], wanted: dict[str, bool]) -> dict[str, Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    renamings, converters = (
+        [t for t in transforms if isinstance(t, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    renamed, assembled = {}, {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if pattern is None:
+            renamed[name] = stored[key]
+        else:
+            converter = next(each for each in converters if pattern in each.source_patterns)
+            assembled.setdefault(name, Converted(model, converter, name, [])).parts.append((key, pattern, stored[key]))
+    for each in assembled.values():
+        for key, blank in each.results(lambda stored: torch.empty(stored.shape, device="meta")).items():
+            renamed[key] = Converted(model, each.converter, each.first_key, each.parts, key, tuple(blank.shape))
+    return renamed
+
+
+def _not_ignorable(model: Any, extra: list[str]) -> list[str]:
+    """Published files also hold old buffers, and the heads of the tasks that the model was pretrained on."""
+    import transformers
+
+    report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(extra))
+    model._adjust_missing_and_unexpected_keys(report)
+    left = [key for key in extra if key in report.unexpected_keys]
+    if left and type(model.config) in transformers.MODEL_FOR_PRETRAINING_MAPPING:
+        with torch.device("meta"):
+            pretraining = transformers.AutoModelForPreTraining.from_config(copy.deepcopy(model.config))
+        known = set(pretraining.state_dict())
+        left = [key for key in left if not {key, f"{model.base_model_prefix}.{key}"} & known]
+    return left

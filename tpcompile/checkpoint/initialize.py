@@ -1,0 +1,126 @@
+"""Giving values to a model that was built on the meta device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpcompile import collectives, planning
+from tpcompile.checkpoint.together import listed
+from tpcompile.sharded import ShardedTensor
+
+
+def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = None) -> None:
+    """Initialise a parallelized model for training from scratch. A collective.
+
+    By default it runs transformers' `initialize_weights`, or else each module's `reset_parameters`. `init` is applied to
+    every module after that, for parameters that they leave out. Each tensor is drawn whole on rank 0, one at a time,
+    so it has the dense model's distribution on any mesh.
+    """
+    setting = planning.plan_of(model, "init_weights").setting
+    with _real_buffers(model, setting.device) as unset, torch.no_grad():
+        _run_initializers(model)
+        if init is not None:
+            model.apply(init)
+    left = _blank_parameters(model) + unset
+    if left:
+        raise ValueError(f"Nothing initialises {listed(left)}. Pass init=, a function of a module that fills them.")
+    for buffer in model.buffers():
+        buffer.copy_(collectives.broadcast(buffer, *setting.axes.active))
+
+
+def fill_buffers(model: nn.Module) -> None:
+    """Make meta buffers real, and compute those that no file holds, such as rotary frequencies."""
+    if not any(buffer.is_meta for buffer in model.buffers()):
+        return
+    device, persistent = planning.plan_of(model, "load_weights").setting.device, set(model.state_dict())
+    with torch.random.fork_rng([]), _real_buffers(model, device, keep=persistent) as unset, _meta_parameters(model):
+        _run_initializers(model)
+    if unset:
+        raise ValueError(
+            f"{listed(unset)} is a non-persistent buffer on the meta device, so no file holds its values. Assign it "
+            "before loading, or give its module a reset_parameters method that fills it."
+        )
+
+
+def require_filled(model: nn.Module) -> None:
+    left = _blank_parameters(model) + [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    if left:
+        raise RuntimeError(
+            f"The model was built on the meta device and has no values yet for {listed(left, 3)}. "
+            "Call tpcompile.load_weights, tpcompile.load or tpcompile.init_weights first."
+        )
+
+
+def _blank_parameters(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.shard.is_blank]
+
+
+def _run_initializers(module: nn.Module) -> None:
+    if hasattr(type(module), "initialize_weights"):  # transformers: it covers all below it, and skips what is flagged
+        for each in (*module.modules(), *module.parameters(), *module.buffers()):
+            vars(each).pop("_is_hf_initialized", None)
+        module.initialize_weights()  # type: ignore[operator]
+        for each in module.modules():
+            reset_adapters(each)
+        return
+    for child in module.children():
+        _run_initializers(child)
+    for name in ("reset_parameters", "_reset_parameters"):
+        if hasattr(type(module), name):
+            getattr(module, name)()
+    reset_adapters(module)
+
+
+@torch.no_grad()
+def reset_adapters(module: Any) -> None:
+    """Give a PEFT layer's adapters the values with which it computes what its base layer does."""
+    if not hasattr(type(module), "reset_lora_parameters"):
+        return
+    for name in (*module.lora_A, *module.lora_embedding_A):
+        module.reset_lora_parameters(name, True)
+    for magnitude in module.lora_magnitude_vector.values():
+        weight = module.get_base_layer().weight.detach()
+        by_columns = getattr(module, "fan_in_fan_out", False) or bool(module.lora_embedding_A)
+        magnitude.weight.copy_(torch.linalg.vector_norm(weight, dim=0 if by_columns else 1))
+
+
+@contextlib.contextmanager
+def _real_buffers(model: nn.Module, device: torch.device, keep: set[str] | None = None) -> Iterator[list[str]]:
+    """On exit, buffers that nothing wrote go back to meta and are listed, but for those in `keep`."""
+    unset: list[str] = []
+    made: dict[Tensor, Tensor] = {}
+    places = []
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer.is_meta:
+                module._buffers[name] = made.setdefault(buffer, torch.zeros_like(buffer, device=device))
+                places.append((f"{path}.{name}".lstrip("."), module, name, buffer))
+    yield unset
+    for key, module, name, meta in places:
+        now = module._buffers[name]
+        assert now is not None
+        if now is made[meta] and now._version == 0 and key not in (keep or ()):
+            module._buffers[name] = meta
+            unset.append(key)
+        else:
+            module._buffers[name] = now.to(device)
+
+
+@contextlib.contextmanager
+def _meta_parameters(model: nn.Module) -> Iterator[None]:
+    """Initialisers then cost nothing, and reach only buffers."""
+    kept = [(module, dict(module._parameters)) for module in model.modules()]
+    for module, parameters in kept:
+        for name, old in parameters.items():
+            if old is not None:
+                module._parameters[name] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
+    try:
+        yield
+    finally:
+        for module, parameters in kept:
+            module._parameters.update(parameters)

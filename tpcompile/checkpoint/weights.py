@@ -1,0 +1,133 @@
+"""Filling the shards from safetensors files. Each rank reads only its own boxes."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tpcompile import boxes, planning
+from tpcompile.api import parallelize
+from tpcompile.checkpoint import huggingface
+from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
+from tpcompile.checkpoint.together import require_same_tensors, together
+from tpcompile.sharded import ShardedTensor
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file. Indexing it reads that part."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with safe_open(self.file, "pt") as file:  # opened each time, so that its pages do not stay mapped
+            return file.get_slice(self.key)[index] if self.shape else file.get_tensor(self.key)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    mesh: DeviceMesh,
+    lora: Any = None,
+    *,
+    dtype: torch.dtype | None = None,
+    model_class: Any = None,
+    attn_implementation: str | None = None,
+    **options: Any,
+) -> Any:
+    """Build a transformers model on the meta device, parallelize it and load its weights. It is in eval mode.
+
+    Args:
+        lora: a `peft.LoraConfig`, or a rank for adapters on every linear layer.
+        dtype: by default the one that its config names.
+        model_class: a model or auto class. By default the architecture that its config names.
+        options: those of `parallelize`.
+    """
+    model = huggingface.on_meta(name_or_folder, lora, dtype, model_class, attn_implementation)
+    load_weights(parallelize(model, mesh, **options), name_or_folder)
+    return model
+
+
+def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> None:
+    """Fill a parallelized model from a safetensors file, an index, a folder or a hub name. A collective.
+
+    Values are cast to the model's dtypes. PEFT adapters that the files lack start out as PEFT starts them. If the
+    tensors do not fit, the error names them and the model is unchanged.
+    """
+    axes = planning.plan_of(model, "load_weights").setting.axes
+    sources = together(axes, "Loading weights", lambda: _sources(model, name_or_folder))
+    fill_buffers(model)
+
+    def read() -> None:
+        state = model.state_dict()
+        for key, source in sources.items():
+            _copy(state[key], source.read() if isinstance(source, huggingface.Converted) else source)
+
+    together(axes, "Loading weights", read)
+    for path, module in model.named_modules():
+        own = [name for name, p in module.named_parameters(path) if isinstance(p, ShardedTensor) and p.shard.is_blank]
+        if own:
+            reset_adapters(module)
+
+
+def _files(name_or_folder: str | os.PathLike[str]) -> list[Path]:
+    path = Path(name_or_folder).expanduser()
+    if not path.exists():
+        path = huggingface.download(str(name_or_folder))
+    if path.is_dir():
+        usual = [path / "model.safetensors", path / "model.safetensors.index.json"]
+        found = [file for file in usual if file.is_file()][:1] or sorted(path.glob("*.safetensors.index.json"))
+        found = found or sorted(path.glob("*.safetensors"))
+        if len(found) != 1:
+            what = (
+                "no safetensors file" if not found else f"several sets of weights ({', '.join(f.name for f in found)})"
+            )
+            raise FileNotFoundError(
+                f"{path} holds {what}. Name one file or index. For tpcompile.save's folders, use load."
+            )
+        path = found[0]
+    if path.suffix != ".json":
+        return [path]
+    return [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+
+
+def _stored(file: Path) -> dict[str, Stored]:
+    try:
+        with safe_open(file, "pt") as opened:
+            return {key: Stored(file, key, tuple(opened.get_slice(key).get_shape())) for key in opened.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{file} is truncated or is not a safetensors file: {error}") from error
+
+
+def _sources(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """What to read for each key of the model. Of tied keys, only one."""
+    stored = {key: tensor for file in _files(name_or_folder) for key, tensor in _stored(file).items()}
+    state = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    found, extra, optional = huggingface.match_keys(model, stored)
+    sources = {id(state[key]): (key, found[key]) for key in reversed(state) if key in found}
+    missing = [key for key, tensor in state.items() if id(tensor) not in sources and key not in optional]
+    misshapen = [
+        f"{key} is {source.shape} and not {tuple(state[key].shape)}"
+        for key, source in found.items()
+        if source.shape != tuple(state[key].shape)
+    ]
+    require_same_tensors(str(name_or_folder), missing, extra, misshapen)
+    return dict(reversed(sources.values()))
+
+
+def _copy(target: Tensor, source: Stored | Tensor) -> None:
+    if not isinstance(target, ShardedTensor):
+        target.copy_(source[...])
+        return
+    for box in boxes.held(target.shard.layout):
+        box.within(target.piece).copy_(source[box.index])
+    target.shard.writes += 1

@@ -1,0 +1,66 @@
+"""Methods of a model, other than `forward`, that must know that it is sharded. They are set on the instance."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpcompile import randomness
+from tpcompile.passes.graph import Setting
+from tpcompile.sharded import ShardedTensor
+
+
+def install(module: nn.Module, setting: Setting) -> None:
+    vars(module)["_apply"] = functools.partial(_apply, module)
+    for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
+        if callable(getattr(type(module), name, None)):
+            inner = getattr(module, name)
+            vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, setting), inner, updated=())
+
+
+def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
+    """tp peers sample the same tokens, and dp ranks go on until the last has finished."""
+    if setting.axes.dp.size > 1 and "synced_gpus" in inspect.signature(inner).parameters:
+        kwargs["synced_gpus"] = True
+    with randomness.shared_stream(setting.axes, setting.device):
+        return inner(*args, **kwargs)
+
+
+def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
+    """People call it on one rank, so it must not gather."""
+    state = kwargs.get("state_dict")
+    if state is None or any(isinstance(value, ShardedTensor) for value in state.values()):
+        raise RuntimeError(
+            "save_pretrained cannot write a sharded model, of which this rank holds only a part. "
+            "Call tpcompile.export(folder, model) on every rank."
+        )
+    return inner(*args, **kwargs)
+
+
+def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """`to`, `half` and the like. Torch's own swaps tensor objects, which it refuses once Dynamo has seen them."""
+    modules = list(model.modules()) if recurse else [model]
+    for parameter in model.parameters(recurse):
+        like = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))
+        if isinstance(parameter, ShardedTensor) and like.device != parameter.device:
+            raise RuntimeError(
+                f"A parallelized model stays on its mesh's {parameter.device} and cannot move to {like.device}. "
+                "For a dense copy, call tpcompile.full_state_dict(model) on every rank."
+            )
+        grad, parameter.grad = parameter.grad, None
+        if isinstance(parameter, ShardedTensor):
+            parameter.cast_(like.dtype)
+        else:
+            parameter.data = convert(parameter.data)
+        parameter.grad = None if grad is None else grad.to(like.device, like.dtype)
+    for module in modules:
+        for name, buffer in module._buffers.items():
+            if buffer is not None:  # a meta buffer waits for loading, which alone can give it values
+                dtype = convert(torch.empty(0, dtype=buffer.dtype)).dtype
+                module._buffers[name] = buffer.to(dtype) if buffer.is_meta else convert(buffer)
+    return model
