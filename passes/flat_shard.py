@@ -16,6 +16,7 @@ from tpcompile import deferred, flat, head_loss, ops
 from tpcompile.passes.graph import (
     Emitter,
     Opaque,
+    Origin,
     Setting,
     aten,
     is_cast,
@@ -24,6 +25,7 @@ from tpcompile.passes.graph import (
     needs_grad,
     op_name,
     operands,
+    origin,
     remove_dead,
     val,
 )
@@ -51,6 +53,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         with graph.inserting_before(segment[0]):
             slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters))
         last_gather = slices[-1]
+        _place_with(operands(last_gather)[0], segment[0])
         for (weight, users), local in zip(uses.items(), slices, strict=True):
             for user in users:
                 if casts[weight]:
@@ -105,7 +108,12 @@ def _release(graph: Graph, block: Node, segment: list[Node], slices: list[Node])
                     node.replace_all_uses_with(kept, lambda user: user not in inside)
                     node = kept
                 results += [node] if needs_grad(node) else []
-        Emitter(graph).eager(None, flat.release, block, *results)
+        _place_with(Emitter(graph).eager(None, flat.release, block, *results), segment[-1])
+
+
+def _place_with(node: Node, member: Node) -> None:
+    """Show the node in the member's block, though it is outside the block's checkpoint."""
+    node.meta["origin"] = Origin(origin(member).modules)
 
 
 def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting) -> None:

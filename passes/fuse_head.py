@@ -16,6 +16,7 @@ from tpcompile.passes.graph import (
     Setting,
     arg,
     aten,
+    copy_nodes,
     is_cast,
     is_pinned,
     is_tensor,
@@ -156,9 +157,7 @@ def _deferred(graph: Graph, result: Node, inside: set[Node]) -> Node:
     for node in inputs:
         given = node.meta["input"] if node.op == "placeholder" and not node.meta["input"].split else Input(node.name)
         copies[node] = Emitter(later).placeholder(node.name, {"val": val(node), "input": given})
-    for node in graph.nodes:
-        if node in needed and node not in copies:
-            copies[node] = later.node_copy(node, copies.__getitem__)
+    copy_nodes(later, [node for node in graph.nodes if node in needed and node not in copies], copies)
     later.output([copies[result]])
     program = deferred.Program(later, val(result).dtype)
     return Emitter(graph).eager(val(result), deferred.defer, program, list(shape(result)), *inputs)

@@ -7,7 +7,7 @@ arguments as `SymInt`s until `regions` binds them, so no pass can mistake a loca
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +36,8 @@ class Origin:
     source: str = ""
     #: Which activation checkpoint the node is in.
     checkpoint: int | None = None
+    #: Which captured op the node is, or was made from.
+    serial: int = -1
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Emitter:
         return self.given(op(*values, **keyword_values), op, *args, **kwargs)
 
     def given(self, value: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        node = self.graph.create_node("call_function", op, args, kwargs)
+        node = new_call(self.graph, op, args, kwargs)
         if self.like is not None:
             node.meta.update({key: self.like.meta[key] for key in _INHERITED if key in self.like.meta})
         node.meta["val"] = value
@@ -121,6 +123,23 @@ class Emitter:
         node = self.graph.placeholder(name)
         node.meta.update(meta)
         return node
+
+
+def new_call(graph: Graph, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+    node = graph.create_node("call_function", target)
+    node.args, node.kwargs = args, kwargs  # given to `create_node`, a symbolic size would draw a warning
+    return node
+
+
+def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
+    """Append copies of `nodes`. `copies` maps what they read from outside, and gains each of them."""
+    for node in nodes:
+        if node.op == "call_function":
+            copy = new_call(graph, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
+        else:
+            copy = graph.create_node(node.op, node.target)
+            copy.args = map_arg(node.args, copies.__getitem__)
+        copy.meta, copies[node] = dict(node.meta), copy
 
 
 def val(node: Node) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
 
@@ -12,7 +12,7 @@ from tpcompile.passes.bucket_copies import bucket_copies
 from tpcompile.passes.cross_entropy import cross_entropy
 from tpcompile.passes.flat_shard import flat_shard
 from tpcompile.passes.fuse_head import fuse_head
-from tpcompile.passes.graph import Setting
+from tpcompile.passes.graph import Setting, copy_nodes
 from tpcompile.passes.merge_reduces import merge_reduces
 from tpcompile.passes.module import as_module
 from tpcompile.passes.normalize import normalize
@@ -50,7 +50,37 @@ REWRITE: Sequence[Pass] = (
 )
 
 
-def run(passes: Sequence[Pass], graph: Graph, setting: Setting) -> Graph:
+#: The passes whose change can be looked at.
+SHOWN = [each.__name__ for each in (cross_entropy, *REWRITE) if each not in (deferred_programs, segments, regions)]
+
+
+@dataclass(eq=False)
+class History:
+    """Copies of a graph on its way through the passes: the first and the last, or else all."""
+
+    every_pass: bool = False
+    graphs: dict[str, Graph] = field(default_factory=dict)
+
+    @property
+    def dense(self) -> Graph:
+        return self.graphs[normalize.__name__]
+
+    @property
+    def rewritten(self) -> Graph:
+        return self.graphs[flat_shard.__name__]
+
+    def around(self, name: str) -> tuple[Graph, Graph]:
+        names = list(self.graphs)
+        return self.graphs[names[names.index(name) - 1]], self.graphs[name]
+
+    def record(self, done: Pass, graph: Graph) -> None:
+        if self.every_pass or done in (normalize, flat_shard):
+            copy_nodes(self.graphs.setdefault(done.__name__, Graph()), graph.nodes, {})
+
+
+def run(passes: Sequence[Pass], graph: Graph, setting: Setting, history: History | None = None) -> Graph:
     for each in passes:
         graph = each(graph, setting)
+        if history is not None:
+            history.record(each, graph)
     return graph

@@ -168,7 +168,7 @@ class _Planner:
         ends = set(_weights(component, "row"))
         for name, cut in cuts.items():
             role = "column" if name in starts else "row" if name in ends else "follows"
-            self.decisions.setdefault(name, Decision(f"{units} {unit} over {self.ranks} ranks", cut, pattern, role))
+            self.decisions.setdefault(name, Decision(f"{units} {unit}", cut, pattern, role))
         for name in starts - set(cuts):
             self.decisions.setdefault(name, Decision("every rank needs all of it", pattern=pattern))
 

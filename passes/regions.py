@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
-from tpcompile.passes.graph import Emitter, Opaque, Setting, is_eager, is_pinned, is_tensor, origin, val
+from tpcompile.passes.graph import Emitter, Opaque, Setting, copy_nodes, is_eager, is_pinned, is_tensor, origin, val
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rules import Dims, rule_for
 
@@ -94,8 +94,7 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
         )
         for index, node in enumerate(inputs)
     }
-    for node in nodes:
-        copies[node] = inner.node_copy(node, copies.__getitem__)
+    copy_nodes(inner, nodes, copies)
     inner.output(tuple(copies[node] for node in results))
     emit = Emitter(graph, nodes[0])
     with graph.inserting_before(nodes[0]):

@@ -22,11 +22,10 @@ Path = tuple[ModuleCall, ...]
 def segments(graph: Graph, setting: Setting) -> Graph:
     """Sets `meta["segment"]` to a number that rises along the graph."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node.target is not local_of]
-    blocks, audiences = _blocks(nodes), _audiences(graph)
+    blocks, audiences = find_blocks(nodes), _audiences(graph)
     keys: list[Hashable] = []
     for node in nodes:
-        modules = origin(node).modules
-        block = next((modules[:end] for end in range(1, len(modules) + 1) if modules[:end] in blocks), None)
+        block = block_of(node, blocks)
         if origin(node).checkpoint is not None:
             keys.append(origin(node).checkpoint)
         elif block is not None and (blocks[block] or _reads_weight(node)):
@@ -59,7 +58,12 @@ def _reads_weight(node: Node) -> bool:
     return any(map(is_weight, node.all_input_nodes))
 
 
-def _blocks(nodes: list[Node]) -> dict[Path, bool]:
+def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
+    modules = origin(node).modules
+    return next((modules[:end] for end in range(1, len(modules) + 1) if modules[:end] in blocks), None)
+
+
+def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
     """The calls that are members of a list or have a twin, unless they hold such a run themselves.
 
     Each maps to whether it has submodules.

@@ -78,7 +78,8 @@ class _Rewrite:
             if node.op == "call_function":
                 self._visit(node)
         self.emit.like = None
-        self.emit.graph.output(map_arg(self.dense.output_node().args[0], self._result))
+        results = map_arg(self.dense.output_node().args, self._result)
+        self.emit.graph.output(None).args = results
         return self.emit.graph
 
     def _input(self, node: Node) -> None:

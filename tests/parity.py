@@ -13,6 +13,7 @@ from tpcompile.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
 ROWS, TOKENS = 4, 11
+_ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1, "c10::BFloat16": 2, "c10::Half": 2}
 
 
 def mesh_id(shape):
@@ -71,6 +72,8 @@ def assert_same_gradients(model, dense, tolerance=2e-5):
 class Measured:
     #: (kind, elements sent) for each collective that gloo ran.
     collectives: list
+    #: The bytes of each.
+    bytes: list
     #: Multiplications in matrix products and attention.
     work: int
     result: object
@@ -98,10 +101,10 @@ def measure(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         result = function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    calls = [
-        (e.name()[5:], math.prod(e.shapes()[0]) if e.shapes() else 0) for e in events if e.name().startswith("gloo:")
-    ]
-    return Measured(calls, sum(_work(event.name(), event.shapes()) for event in events), result)
+    sent = [event for event in events if event.name().startswith("gloo:") and event.shapes()]
+    calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]
+    sizes = [count * _ITEM_BYTES[event.dtypes()[0]] for event, (_, count) in zip(sent, calls, strict=True)]
+    return Measured(calls, sizes, sum(_work(event.name(), event.shapes()) for event in events), result)
 
 
 @dataclass

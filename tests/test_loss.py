@@ -244,7 +244,7 @@ def test_both_losses_compile_in_one_graph(ranks):
 
 def _fused(mesh, dtype, frozen, scale):
     torch.manual_seed(0)
-    ranks, rank, rows = mesh["tp"].size(), dist.get_rank(), 8 * head_loss.CHUNK_ROWS["cpu"] + 5
+    ranks, rank, rows = mesh["tp"].size(), dist.get_rank(), 8 * head_loss.chunk_rows(torch.device("cpu")) + 5
     vocab = VocabLayout.even(2003, ranks, multiple_of=8)
     hidden, head = (torch.randn(count, 16).to(dtype).double().requires_grad_() for count in (rows, vocab.size))
     labels, weight = torch.randint(vocab.size // 2, (rows,)), torch.rand(vocab.size)

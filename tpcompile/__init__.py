@@ -7,6 +7,8 @@ from tpcompile.checkpoint.state import load, save
 from tpcompile.checkpoint.weights import from_pretrained, load_weights
 from tpcompile.collectives import CollectiveError
 from tpcompile.head_loss import vocab_parallel_linear_cross_entropy
+from tpcompile.inspection.explain import explain
+from tpcompile.inspection.verify import MismatchError, verify
 from tpcompile.layout import VocabLayout
 from tpcompile.loss import LossTerms, vocab_parallel_cross_entropy
 from tpcompile.mesh import init_mesh
@@ -18,7 +20,9 @@ __all__ = [
     "FallbackError",
     "FallbackWarning",
     "LossTerms",
+    "MismatchError",
     "VocabLayout",
+    "explain",
     "export",
     "from_pretrained",
     "full_state_dict",
@@ -31,6 +35,7 @@ __all__ = [
     "register_rule",
     "save",
     "summary",
+    "verify",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_linear_cross_entropy",
 ]

@@ -16,7 +16,7 @@ from tpcompile import collectives, pieces
 from tpcompile.backend import Backend
 from tpcompile.calls import Runtime
 from tpcompile.capture import dynamo
-from tpcompile.capture.trace import Call, default_inputs, trace
+from tpcompile.capture.trace import as_call, default_inputs, trace
 from tpcompile.deferred import DeferredTensor
 from tpcompile.layout import Axes, VocabLayout
 from tpcompile.mesh import axes_of, device_of
@@ -109,7 +109,7 @@ def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:
         logits = logits.computed()
     if not isinstance(logits, SplitTensor):
         return logits, VocabLayout([logits.shape[-1]])
-    cut, rank = logits.split.cut, logits.split.axis.rank
+    cut, rank = logits.placement.cut, logits.placement.axis.rank
     if cut.dim != logits.ndim - 1 or not cut.is_consecutive:
         raise ValueError(f"local_logits needs logits that are split on their last dimension, but got {logits!r}.")
     local = unwrap(logits)
@@ -159,13 +159,7 @@ def _description(model: nn.Module) -> dict[str, Any]:
 
 
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
-    call: Call | None
-    if example_inputs is None:
-        call = default_inputs(model)
-    elif isinstance(example_inputs, Mapping):
-        call = (), dict(example_inputs)
-    else:
-        call = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
+    call = default_inputs(model) if example_inputs is None else as_call(example_inputs)
     if call is None:
         return
     with dynamo.settings(limit_is_error=False):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -69,8 +69,6 @@ def _from_options(
 @dataclass(eq=False)
 class Backend:
     setting: Setting
-    #: The programs that it has made.
-    programs: list[GraphModule] = field(default_factory=list)
     __name__ = "tpcompile"
 
     def __repr__(self) -> str:
@@ -89,11 +87,12 @@ class Backend:
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
+        history = pipeline.History()
         try:
             with dynamo.fake_mode():
                 graph, differentiable = lower.lower(module, inputs)
                 with torch._C._DisableAutocast():
-                    graph = pipeline.run(pipeline.PREPARE, graph, setting)
+                    graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
             lower.check(graph, differentiable)
         except CannotCapture as reason:
             return _uncaptured(module, values, str(reason), setting)
@@ -102,13 +101,14 @@ class Backend:
         _plan_plain_weights(graph, values, setting)
         draws = any(map(is_random, graph.nodes))
         with dynamo.fake_mode(), torch._C._DisableAutocast():
-            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting))
-        self.programs.append(program)
+            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         scope.note(setting.notes)
-        return functools.partial(_run, program.forward, setting, draws)
+        return functools.partial(_run, program.forward, setting, draws, history)
 
 
-def _run(program: Callable[..., Any], setting: Setting, draws: bool, *inputs: Any) -> Any:
+def _run(program: Callable[..., Any], setting: Setting, draws: bool, history: pipeline.History, *inputs: Any) -> Any:
+    if scope.call is not None:
+        scope.call.graphs.append(history)
     stream = randomness.shared_stream(setting.axes, setting.device) if draws else contextlib.nullcontext()
     with stream, torch._C._DisableAutocast():  # autocast's casts are in the graph
         return program(*inputs)
@@ -120,7 +120,7 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
             raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
         return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
     if isinstance(value, SplitTensor):
-        return Input(node.name, split=value.split)
+        return Input(node.name, split=value.placement)
     name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
     if isinstance(value, torch.nn.Parameter):
         return Input(name, "weight")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from tpcompile.backend import Backend
 from tpcompile.capture import dynamo
 from tpcompile.capture.trace import trace
 from tpcompile.checkpoint.initialize import require_filled
+from tpcompile.passes.pipeline import History
 from tpcompile.planning import Plan
 from tpcompile.sharded import ShardedTensor
 from tpcompile.split import SplitTensor
@@ -31,14 +32,16 @@ class Runtime:
     #: `None` leaves compiling to the user.
     backend: Backend | None
     param_dtype: torch.dtype | None
-    reported: set[str] = field(default_factory=set)
+    #: The fallbacks that it has warned of.
+    reported: dict[str, None] = field(default_factory=dict)
+    last_graphs: list[History] = field(default_factory=list)
     #: By module class, so that the layers of a loop that is not captured share their compiled code.
     entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
     tracing: bool = False
     is_filled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"entry_points": {}, "backend": self.backend and replace(self.backend, programs=[])}
+        return vars(self) | {"entry_points": {}, "last_graphs": []}
 
     def install(self) -> None:
         for module in self.model.modules():
@@ -74,6 +77,11 @@ class Runtime:
         if type(module) not in self.entry_points:
             self.entry_points[type(module)] = dynamo.new_entry_point(functools.partial(self.backend))
         return self.entry_points[type(module)]
+
+
+def runtime_of(model: nn.Module) -> Runtime | None:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return next((forward.runtime for forward in forwards if isinstance(forward, Forward)), None)
 
 
 class AddedParameterError(RuntimeError):
@@ -135,7 +143,7 @@ class Forward:
                 if self.module is runtime.model:
                     runtime.ensure_planned((args, kwargs))
                 stack.enter_context(_call_scope(runtime))
-                if plan.draws_always or (plan.draws_in_training and self.module.training):
+                if plan.needs_shared_stream(self.module.training):
                     stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
                 if plan.draws_scalars and setting.axes.dp.size > 1:
                     stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
@@ -150,7 +158,7 @@ class Forward:
         """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
 
         def dense(tensor: SplitTensor) -> torch.Tensor:
-            stays = tensor.split.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
+            stays = tensor.placement.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
             return tensor if stays else tensor.full_tensor()
 
         if not stack.outermost or scope.in_backward():
@@ -174,7 +182,7 @@ def _close(stack: _Stack) -> None:
 @contextlib.contextmanager
 def _call_scope(runtime: Runtime) -> Iterator[None]:
     setting, breaks = runtime.plan.setting, dynamo.count_breaks()
-    call = scope.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters, runtime.reported)
+    call = scope.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters)
     scope.call = call
     try:
         yield
@@ -182,7 +190,11 @@ def _call_scope(runtime: Runtime) -> Iterator[None]:
         scope.call = None
     if setting.axes.active:
         call.notes[:0] = map(scope.graph_break, dynamo.breaks_since(breaks))
-    call.finish()
+    if not scope.in_backward():
+        runtime.last_graphs = call.graphs
+    fresh = dict.fromkeys(note for note in call.all_notes() if note not in runtime.reported)
+    runtime.reported |= fresh
+    scope.warn(list(fresh))
 
 
 dynamo.never_compile_frame(Forward.__call__)

@@ -23,6 +23,7 @@ from tpcompile import collectives, pieces
 from tpcompile.layout import Axis
 from tpcompile.sharded import Shard, ShardedTensor
 
+IDENTIFIER_BYTES = 16
 _order = itertools.count()
 #: Blocks that the backward in progress has refilled or begun to refill.
 _refilled: list[Block] = []
@@ -43,7 +44,9 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def _identifier(names: tuple[str, ...], device: torch.device) -> Tensor:
-    return torch.tensor(list(hashlib.sha256(repr(names).encode()).digest()[:16]), dtype=torch.uint8, device=device)
+    return torch.tensor(
+        list(hashlib.sha256(repr(names).encode()).digest()[:IDENTIFIER_BYTES]), dtype=torch.uint8, device=device
+    )
 
 
 class Block:

@@ -21,10 +21,13 @@ from tpcompile.layout import Axis, VocabLayout, name_of
 from tpcompile.mesh import axis_of
 from tpcompile.ops import copy, define
 
-#: Rows to a chunk: enough for an efficient product on the device. The same on all ranks, whatever their widths.
-CHUNK_ROWS = {"cpu": 256, "other": 2048}
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12
+
+
+def chunk_rows(device: torch.device) -> int:
+    """Enough for an efficient product. The same on all ranks, whatever their widths."""
+    return 256 if device.type == "cpu" else 2048
 
 
 def _finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
@@ -101,7 +104,7 @@ def _loss_and_gradients(
             _compiled(overwrite_with_gradient, variant),
         )
     headroom = _FP16_HEADROOM if first.dtype == torch.float16 else 1.0
-    step = CHUNK_ROWS.get(first.device.type, CHUNK_ROWS["other"])
+    step = chunk_rows(first.device)
     scratch = first.new_empty(min(step, len(first)), widths[rank])
     for start in range(0, len(first), step):
         rows = slice(start, start + step)

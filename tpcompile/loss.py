@@ -19,6 +19,9 @@ from tpcompile.layout import Axis, VocabLayout
 from tpcompile.mesh import axis_of
 from tpcompile.ops import define
 
+#: The numbers that a rank sends for each row.
+STATISTICS = 5
+
 
 class LossTerms(NamedTuple):
     """Per-row terms. The mean loss is `values.sum() / normalizers.sum()`; rows that are not `valid` hold zeros."""
@@ -61,7 +64,7 @@ def _weighted(distribution: Tensor, weight: Tensor | None, columns: Columns) -> 
 
 
 def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float) -> Tensor:
-    """`[5, ...]` in fp64, the one wire format: shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), normalizer."""
+    """`[STATISTICS, ...]` in fp64, the one wire format: shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), normalizer."""
     logits = _real(logits, columns, -torch.inf)
     peak = logits.amax(-1)
     shift = torch.where(peak == -torch.inf, 0, peak)

@@ -42,6 +42,9 @@ class Plan:
         self.draws_scalars = any(not operands(node) and concrete(val(node).numel()) == 1 for node in draws)
         self.draws_always = any(op_name(node) not in ("dropout", "scaled_dot_product_attention") for node in draws)
 
+    def needs_shared_stream(self, training: bool) -> bool:
+        return self.draws_always or (self.draws_in_training and training)
+
     def extend(self, graph: Graph) -> None:
         read = {node.meta["input"].name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)

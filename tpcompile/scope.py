@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -28,20 +29,16 @@ class Call:
     strict: bool
     #: Raises if the model has gained parameters that are not sharded.
     check_parameters: Callable[[], None]
-    #: What this model has reported in earlier calls.
-    reported: set[str]
     notes: list[str] = field(default_factory=list)
     #: Parameters that uncompiled code has gathered.
     gathered: dict[str, None] = field(default_factory=dict)
+    #: The `History` of each graph that has run.
+    graphs: list[Any] = field(default_factory=list)
 
-    def finish(self) -> None:
-        fresh = [name for name in self.gathered if name not in self.reported]
-        self.reported.update(fresh)
-        if fresh:
-            names = ", ".join(fresh[:3]) + (f" and {len(fresh) - 3} more" if len(fresh) > 3 else "")
-            self.notes.append(f"Gathered {names}, because code that is not compiled reads them.")
-        warn([note for note in dict.fromkeys(self.notes) if note not in self.reported])
-        self.reported.update(self.notes)
+    def all_notes(self) -> list[str]:
+        names = list(self.gathered)
+        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        return self.notes + [f"Gathered {listed}, because code that is not compiled reads them."] * bool(names)
 
 
 # Global and not thread-local, because recomputation on a GPU runs in one of autograd's threads.

@@ -57,7 +57,7 @@ class SplitTensor(Tensor):
         return self.part.local if self.viewed is None else self.part.part_of(self.viewed).contiguous()
 
     @property
-    def split(self) -> Split:
+    def placement(self) -> Split:
         return self.part.split
 
     def full_tensor(self) -> Tensor:
@@ -71,7 +71,7 @@ class SplitTensor(Tensor):
         return self.full_tensor().numpy(force=force)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return SplitTensor(self.local.clone(), self.split)
+        return SplitTensor(self.local.clone(), self.placement)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError("Cannot pickle a tensor that is split over tp. Call .full_tensor() on every rank first.")
@@ -79,11 +79,11 @@ class SplitTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
-            f"cut on dim {self.split.cut.dim} over tp={self.split.axis.size})"
+            f"cut on dim {self.placement.cut.dim} over tp={self.placement.axis.size})"
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], Split]:
-        return ["local"], self.split
+        return ["local"], self.placement
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
@@ -95,7 +95,7 @@ class SplitTensor(Tensor):
         kwargs = kwargs or {}
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
         if op is aten.detach.default:
-            alias = SplitTensor(args[0].part.local, args[0].split, args[0].shape)
+            alias = SplitTensor(args[0].part.local, args[0].placement, args[0].shape)
             alias.__dict__ = args[0].__dict__
             return alias
         if is_fake(operands[0].part.local):
@@ -104,10 +104,10 @@ class SplitTensor(Tensor):
         if op._can_decompose():  # inference mode hands us composite ops whole
             return op.decompose(*args, **kwargs)
         first = operands[0]
-        if op in _KEEPS_CUT and all(t.viewed is None and t.split == first.split for t in operands):
-            if _KEEPS_CUT[op](first.split.cut.dim, first.ndim, *args):
+        if op in _KEEPS_CUT and all(t.viewed is None and t.placement == first.placement for t in operands):
+            if _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
                 args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
-                return SplitTensor(op(*args, **kwargs), first.split)
+                return SplitTensor(op(*args, **kwargs), first.placement)
         return _on_dense(op, args, kwargs)
 
 
@@ -148,7 +148,7 @@ class _Wrap(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if isinstance(grad, SplitTensor) and grad.split == ctx.split:
+        if isinstance(grad, SplitTensor) and grad.placement == ctx.split:
             return grad.local, None
         cut, axis = ctx.split.cut, ctx.split.axis
         return collectives.take(grad, cut.dim, cut.ranges[axis.rank]), None
@@ -157,7 +157,7 @@ class _Wrap(Function):
 class _Unwrap(Function):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        ctx.split = tensor.split
+        ctx.split = tensor.placement
         return tensor.local.detach()
 
     @staticmethod

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.passes.decompositions import decompose
-from tpcompile.passes.graph import Input, Origin, aten
+from tpcompile.passes.graph import Input, Origin, aten, new_call
 
 
 class CannotCapture(Exception):
@@ -90,12 +91,12 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _node(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-        node = self.graph.create_node("call_function", target, args, kwargs)
-        node.meta["origin"] = self.origin
+        node = new_call(self.graph, target, args, kwargs)
+        node.meta["origin"] = replace(self.origin, serial=len(self.graph.nodes))
         return node
 
     def finish(self, results: Any) -> Graph:
-        self.graph.output(tree_map_only(Tensor, self.node_of, results))
+        self.graph.output(None).args = (tree_map_only(Tensor, self.node_of, results),)
         return self.graph
 
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -9,11 +9,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
+import os
+import sys
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -28,25 +33,38 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.recorder import Recorder, stand_in
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, Setting, aten
+from tpcompile.passes.graph import Input, ModuleCall, Origin, Setting, aten
 
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def default_inputs(model: nn.Module) -> Call | None:
-    """Inputs for a model that describes them as transformers' models do."""
-    config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    ids = torch.zeros(2, 7, dtype=torch.int64)
+def as_call(inputs: Any) -> Call:
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = False) -> Call | None:
+    """Inputs for a model that describes them as transformers' models do. They depend on no generator."""
+    config: Any = getattr(model, "config", None)
+    name, generator = getattr(model, "main_input_name", None), torch.Generator().manual_seed(0)
+    ids = torch.randint(getattr(config, "vocab_size", 2), (rows, tokens), generator=generator, device="cpu")
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     if name == "input_ids":
-        inputs = {name: ids}
-    elif name == "pixel_values" and isinstance(size := getattr(config, "image_size", None), int):
-        inputs = {name: torch.zeros(2, getattr(config, "num_channels", 3), size, size, dtype=dtype)}
+        sizes = None
+    elif name == "pixel_values" and isinstance(side := getattr(config, "image_size", None), int):
+        sizes = (getattr(config, "num_channels", 3), side, side)
     elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        inputs = {name: torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions, dtype=dtype)}  # type: ignore[union-attr]
+        sizes = (config.num_mel_bins, 2 * config.max_source_positions)
     else:
         return None
-    return (), inputs | ({"decoder_input_ids": ids.clone()} if getattr(config, "is_encoder_decoder", False) else {})
+    inputs = {name: ids if sizes is None else torch.randn(rows, *sizes, generator=generator, dtype=dtype, device="cpu")}
+    if getattr(config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = ids.clone()
+    if labels and hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None:
+        inputs["labels"] = ids.clone()
+    return (), inputs
 
 
 class _Guessing(Recorder):
@@ -83,6 +101,37 @@ class _Guessing(Recorder):
         if isinstance(target, OpOverload) and torch.Tag.dynamic_output_shape in target.tags:
             node.meta["val"] = result
         return node
+
+
+class _Locating(_Guessing):
+    """It reads from Python's stack what Dynamo would tell: modules, source line, checkpoint and custom functions."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__(False, device)
+        self.paths = {module: path for path, module in model.named_modules()}
+        # Holding a frame keeps its id from being used again.
+        self.frames: dict[int, tuple[FrameType, int]] = {}
+
+    def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
+        calls, source, checkpoint, in_function = [], "", None, False
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            code = frame.f_code
+            if code is _record.__code__:
+                break
+            if code is nn.Module._call_impl.__code__ and (module := frame.f_locals["self"]) in self.paths:
+                calls.append(ModuleCall(str(self._number(frame)), self.paths[module], type(module)))
+            elif code.co_filename == torch.utils.checkpoint.__file__:
+                checkpoint = self._number(frame)
+            elif code.co_filename == torch.autograd.function.__file__:
+                in_function = True
+            elif not source and not code.co_filename.startswith(_LIBRARIES):
+                source = f"{code.co_filename}:{line}"
+        self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
+        with torch.set_grad_enabled(torch.is_grad_enabled() or in_function):
+            return super().add_call(target, args, kwargs, result)
+
+    def _number(self, frame: FrameType) -> int:
+        return self.frames.setdefault(id(frame), (frame, len(self.frames)))[1]
 
 
 @contextlib.contextmanager
@@ -131,6 +180,9 @@ def trace(model: nn.Module, call: Call, setting: Setting) -> list[Graph]:
             recorder = _Guessing(guess, setting.device)
             try:
                 graph = _record(model, call, recorder)
+                # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
+                unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
+                graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
                 with torch._C._DisableAutocast():
                     graphs.append(pipeline.run(pipeline.PREPARE, graph, setting))
             except Exception as error:
@@ -142,13 +194,22 @@ def trace(model: nn.Module, call: Call, setting: Setting) -> list[Graph]:
     return graphs
 
 
+def trace_step(model: nn.Module, call: Call, device: torch.device) -> tuple[Graph, bool]:
+    """The captured graph of a training step, in the fake mode in force, and whether a branch was guessed."""
+    recorder = _Locating(model, device)
+    with _quiet():
+        return _record(model, call, recorder), recorder.guessed
+
+
 def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
         if id(tensor) not in fakes:
             fakes[id(tensor)] = stand_in(tensor, recorder.device)
-            recorder.add_input(stand_in(tensor, recorder.device), given, fakes[id(tensor)])
+            recorder.add_input(
+                stand_in(tensor, recorder.device).requires_grad_(tensor.requires_grad), given, fakes[id(tensor)]
+            )
         return fakes[id(tensor)]
 
     for name, parameter in model.named_parameters():
@@ -167,8 +228,4 @@ def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
         with _as_if_compiling(), recorder.recording():
             results = model.forward(*args, **kwargs)
-    # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
-    graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
-    graph.output_node().args = ([*graph.output_node().args[0], *unused],)
-    return graph
+    return recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])

@@ -48,34 +48,46 @@ def download(name: str) -> Path:
     return index
 
 
-def on_meta(
-    name: str | os.PathLike[str],
-    lora: Any,
-    dtype: torch.dtype | None,
-    model_class: Any,
-    attention: str | None,
-    **changes: Any,
-) -> Any:
+def config_of(name: str | os.PathLike[str]) -> Any:
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(name, **changes)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"No model config can be read from {name}: {reason}") from error
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{name} is quantized, and only plain weights can be sharded.")
+    return config
+
+
+def from_config(config: Any, dtype: torch.dtype | None, model_class: Any = None, attention: str | None = None) -> Any:
+    import transformers
+
     if model_class is None:
         named = [getattr(transformers, each, None) for each in config.architectures or ()]
-        model_class = next(filter(None, named), transformers.AutoModel)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True)
+        generates = is_causal and not config.is_encoder_decoder
+        model_class = next(
+            filter(None, named), transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+        )
     build = getattr(model_class, "_from_config", None) or model_class.from_config
-    with torch.device("meta"):
-        model = build(config, dtype=dtype or config.dtype or torch.float32, attn_implementation=attention)
-    if model.can_generate():
-        with contextlib.suppress(OSError):  # it has none of its own
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    if lora is None:
-        return model.eval()
+    return build(config, dtype=dtype or config.dtype or torch.float32, attn_implementation=attention)
+
+
+def with_adapters(model: Any, lora: Any) -> Any:
     import peft
 
     lora = peft.LoraConfig(r=lora, target_modules="all-linear") if isinstance(lora, int) else lora
-    return peft.get_peft_model(model, lora, low_cpu_mem_usage=True).eval()
+    return peft.get_peft_model(model, lora, low_cpu_mem_usage=next(model.parameters()).is_meta)
+
+
+def read_generation_config(model: Any, name: str | os.PathLike[str]) -> None:
+    import transformers
+
+    if model.can_generate():
+        with contextlib.suppress(OSError):  # it has none of its own
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
 
 
 @dataclass(frozen=True)

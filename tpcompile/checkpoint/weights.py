@@ -52,7 +52,11 @@ def from_pretrained(
         model_class: a model or auto class. By default the architecture that its config names.
         options: those of `parallelize`.
     """
-    model = huggingface.on_meta(name_or_folder, lora, dtype, model_class, attn_implementation)
+    config = huggingface.config_of(name_or_folder)
+    with torch.device("meta"):
+        model = huggingface.from_config(config, dtype, model_class, attn_implementation)
+    huggingface.read_generation_config(model, name_or_folder)
+    model = (model if lora is None else huggingface.with_adapters(model, lora)).eval()
     load_weights(parallelize(model, mesh, **options), name_or_folder)
     return model
 

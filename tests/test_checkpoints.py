@@ -1,0 +1,226 @@
+"""`save` and `load`: any mesh resumes what any other saved, and a failed save loses nothing."""
+
+import errno
+import os
+import shutil
+import signal
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import zoo
+from hypothesis import given
+from hypothesis import strategies as st
+from parity import BOTH, DP2, ONE, TP2, TP3, TP4, assert_close, loss_of, mesh_id, own_rows, pair, randomized
+from strategies import layouts
+from torch.distributed.checkpoint import filesystem
+
+import tpcompile
+from tpcompile import boxes, pieces
+from tpcompile.checkpoint import state as checkpoint
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def _optimizer(model, **options):
+    return torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-3, **options)
+
+
+def _train(model, optimizer, steps, mesh=None, name="phi3"):
+    for step in steps:
+        batch = zoo.batch(name, seed=step)
+        loss_of(model, own_rows(batch, mesh) if mesh else batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _first_half(mesh, folder):
+    _, model = pair(lambda: zoo.build("phi3"), mesh)
+    optimizer = _optimizer(model)
+    _train(model, optimizer, range(2), mesh)
+    optimizer.param_groups[0]["lr"] = 2e-2
+    tpcompile.save(folder, model, optimizer, {"step": 2, "note": (1, "two")})
+
+
+def _uninterrupted(steps):
+    torch.manual_seed(0)
+    dense = randomized(zoo.build("phi3"))
+    optimizer = _optimizer(dense)
+    _train(dense, optimizer, range(2))
+    optimizer.param_groups[0]["lr"] = 2e-2
+    _train(dense, optimizer, range(2, steps))
+    return dense
+
+
+def _second_half(mesh, folder):
+    with torch.device("meta"):
+        model = zoo.build("phi3")
+    optimizer = _optimizer(tpcompile.parallelize(model, mesh, backend="eager"), fused=mesh["dp"].size() > 1)
+    assert tpcompile.load(folder, model, optimizer) == {"step": 2, "note": (1, "two")}
+    _train(model, optimizer, range(2, 4), mesh)
+    state = tpcompile.full_state_dict(model)
+    for name, expected in _uninterrupted(4).state_dict().items():
+        assert_close(state[name], expected, name, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def saved(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    ranks.run(_first_half, BOTH, folder)
+    return folder
+
+
+@pytest.mark.parametrize("shape", [TP3, DP2, TP4, (4, 1)], ids=mesh_id)
+def test_another_mesh_resumes_and_lands_on_the_dense_weights(ranks, saved, shape):
+    ranks.run(_second_half, shape, saved)
+
+
+def test_dense_model_loads_it_with_stock_dcp(saved):
+    dense = zoo.build("phi3")
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load({"model": dense.state_dict()}, checkpoint_id=saved)
+    for (name, actual), expected in zip(
+        dense.state_dict().items(), _uninterrupted(2).state_dict().values(), strict=True
+    ):
+        assert_close(actual, expected, name, 1e-4)
+
+
+def _bit_for_bit(mesh, folder):
+    _, model = pair(lambda: zoo.build("llama-tied", attention_dropout=0.3), mesh)
+    optimizer = _optimizer(model)
+    _train(model, optimizer, range(2), mesh)
+    tpcompile.save(folder, model, optimizer)
+    _train(model, optimizer, range(2, 4), mesh)
+    expected = tpcompile.full_state_dict(model)
+    optimizer = _optimizer(model)
+    tpcompile.load(folder, model, optimizer)
+    _train(model, optimizer, range(2, 4), mesh)
+    assert all(torch.equal(value, expected[name]) for name, value in tpcompile.full_state_dict(model).items())
+
+
+@pytest.mark.parametrize("shape", [BOTH, TP4], ids=mesh_id)  # on tp=4, ranks share KV heads
+def test_same_mesh_resumes_bit_for_bit_with_dropout(ranks, tmp_path, shape):
+    ranks.run(_bit_for_bit, shape, tmp_path / "new" / "folder")
+
+
+def _small(mesh, value):
+    model = tpcompile.parallelize(plain.gated(), mesh, backend="eager")
+    for parameter in model.parameters():
+        torch.nn.init.constant_(parameter, value)
+    return model
+
+
+def _values(model):
+    return {value for tensor in tpcompile.full_state_dict(model).values() for value in tensor.unique().tolist()}
+
+
+def _save_small(mesh, folder, value, fault=None):
+    model, write = _small(mesh, value), filesystem._write_item
+
+    def failing(*args, **kwargs):
+        write(*args, **kwargs)
+        if fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with mock.patch.object(filesystem, "_write_item", failing if fault and dist.get_rank() == 1 else write):
+        if fault == "full":
+            with pytest.raises((OSError, RuntimeError), match="No space left"):
+                tpcompile.save(folder, model, extra=value)
+        else:
+            tpcompile.save(folder, model, extra=value)
+
+
+def _load_small(mesh, folder):
+    model = _small(mesh, 9)
+    return tpcompile.load(folder, model), _values(model)
+
+
+def test_full_disk_or_killed_rank_leaves_the_previous_checkpoint(ranks, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    ranks.run(_save_small, BOTH, tmp_path, 1)
+    ranks.run(_save_small, BOTH, tmp_path, 2, "full")
+    assert len(list(tmp_path.glob("data-*"))) == 1
+    with pytest.raises(AssertionError, match=r"died|tensor axis"):
+        ranks.run(_save_small, TP2, tmp_path, 3, "kill")
+    assert ranks.run(_load_small, TP2, tmp_path)[0] == (1, {1})
+    ranks.run(_save_small, TP2, tmp_path, 4)
+    assert ranks.run(_load_small, DP2, tmp_path)[0] == (4, {4})
+    assert len(list(tmp_path.glob("data-*"))) == 1 and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def _refused(mesh, folder, message, model=None, with_optimizer=False):
+    model = _small(mesh, 9) if model is None else tpcompile.parallelize(model, mesh, backend="eager")
+    before = _values(model)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        tpcompile.load(folder, model, _optimizer(model) if with_optimizer else None)
+    assert _values(model) == before
+
+
+def test_damaged_or_unfitting_checkpoints_are_refused_before_any_change(ranks, tmp_path):
+    good = tmp_path / "good"
+    ranks.run(_save_small, BOTH, good, 1)
+    damages = {
+        "has 100 of its": lambda folder: os.truncate(next(folder.glob("data-*/3/*.distcp")), 100),
+        "has 0 of its": lambda folder: shutil.rmtree(next(folder.glob("data-*/2"))),
+        "no finished checkpoint": lambda folder: (folder / ".metadata").unlink(),
+        "metadata is truncated": lambda folder: os.truncate(folder / ".metadata", 200),
+    }
+    for message, damage in damages.items():
+        damage(shutil.copytree(good, tmp_path / message))
+        ranks.run(_refused, TP2, tmp_path / message, message)
+    ranks.run(_refused, TP2, good, "saved without an optimizer", with_optimizer=True)
+    other = torch.nn.ModuleDict({"gate": torch.nn.Linear(3, 50), "side": torch.nn.Linear(2, 2, bias=False)})
+    ranks.run(
+        _refused, TP2, good, r"Missing: side.weight. Not in the model: up.weight.*gate.weight is \(50, 24\)", other
+    )
+
+
+def _from_the_future(mesh, folder):
+    with mock.patch.object(checkpoint, "FORMAT", 2):
+        _save_small(mesh, folder, 1)
+    _refused(mesh, folder, "has format 2")
+
+
+def test_newer_format_is_refused(ranks, tmp_path):
+    ranks.run(_from_the_future, ONE, tmp_path)
+
+
+def fixture_model():
+    return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.ReLU(), torch.nn.Linear(5, 3))
+
+
+def _format_1(mesh):
+    """Saved on 2×2, with parameters that count up from 0, after one Adam step at lr=0 with gradients of twice that."""
+    model = tpcompile.parallelize(fixture_model(), mesh, backend="eager")
+    optimizer = torch.optim.Adam(model.parameters())
+    assert tpcompile.load(FIXTURE, model, optimizer) == {"step": 1}
+    for parameter in model.parameters():
+        expected = torch.arange(parameter.numel()).float().view(parameter.shape)
+        assert torch.equal(parameter.full_tensor(), expected) and optimizer.state[parameter]["step"] == 1
+        assert_close(optimizer.state[parameter]["exp_avg"], 0.2 * expected)
+    assert optimizer.param_groups[0]["lr"] == 0
+
+
+def test_format_1_still_opens(ranks):
+    ranks.run(_format_1, TP3)
+
+
+@given(data=st.data())
+def test_boxes_describe_the_piece_and_cover_the_tensor_once(data):
+    every = data.draw(layouts())
+    dense = torch.arange(1, 1 + torch.Size(every[0].shape).numel()).view(every[0].shape)
+    writers = torch.zeros_like(dense)
+    for layout in every:
+        piece = torch.zeros(layout.piece_numel, dtype=dense.dtype)
+        for box in boxes.held(layout):
+            box.within(piece).copy_(dense[box.index])
+        assert torch.equal(piece, pieces.piece_of(dense, layout))
+        for box in boxes.owned(layout):
+            writers[box.index] += 1
+    assert (writers == 1).all()

@@ -1,0 +1,122 @@
+"""The `tpcompile` command, and its page in a real browser."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import zoo
+from click.testing import CliRunner
+from playwright.sync_api import sync_playwright
+
+from tpcompile.cli import main
+
+FACTORIES = """
+import torch, tpcompile
+from torch import nn
+
+def hostile():
+    name = "<img src=x onerror=alert(1)>[bold]"
+    return nn.Sequential(__import__("collections").OrderedDict({name: nn.Linear(8, 32), "act": nn.ReLU(), "b": nn.Linear(32, 8)})), (torch.ones(2, 8),)
+
+def wrong_rule():
+    tpcompile.register_rule(torch.ops.aten.softmax, "...->...")
+    return nn.Sequential(nn.Linear(8, 32), nn.Softmax(-1), nn.Linear(32, 8)), (torch.randn(2, 8),)
+
+def no_inputs():
+    return nn.Linear(2, 2)
+
+def no_model():
+    return 3
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    zoo.config_of("llama", num_hidden_layers=3).save_pretrained(tmp_path / "llama")
+    (tmp_path / "models.py").write_text(FACTORIES)
+    return tmp_path
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_diff_as_text_and_json(folder):
+    text = run("diff", folder / "llama", "--tp", 2, "--dp", 4).output
+    assert "\x1b" not in text and max(map(len, text.splitlines())) <= 100 and len(text.splitlines()) < 90
+    assert "× 3" in text and "backward all-reduce" not in text
+    assert "backward all-reduce" in run("diff", folder / "llama", "--backward").output
+    report = json.loads(
+        run("diff", folder / "llama", "--json", "--lora", 2, "--batch", 3, "--seq", 5, "--layers", 1).output
+    )
+    assert [c["bytes"] for c in report["collectives"] if c["phase"] == "forward"][:3] == [3 * 5 * zoo.WIDTH * 4] * 3
+    assert sum(row["pattern"] == "LoRA" for row in report["parameters"]) == 14
+    assert "[bold]" in run("diff", f"{folder}/models.py:hostile").output
+
+
+def test_diff_is_coloured_in_a_terminal(folder, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "\x1b[1m" in CliRunner().invoke(main, ["diff", str(folder / "llama")], color=True).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["diff", "{}/missing"], "No model config can be read from"),
+        (["diff", "{}/broken"], "No model config can be read from"),
+        (["diff", "{}/nothing.py:build"], "There is no file"),
+        (["diff", "{}/models.py"], "Name the function"),
+        (["diff", "{}/models.py:absent"], "has no function 'absent'"),
+        (["diff", "{}/models.py:no_model"], "returned int"),
+        (["verify", "{}/models.py:no_inputs"], "returns (model, inputs)"),
+        (["diff", "{}/llama", "--tp", "0"], "--tp must be a positive integer"),
+        (["verify", "{}/llama", "--dp", "two"], "--dp must be a positive integer"),
+        (["diff", "{}/llama", "--after", "nothing"], "There is no pass"),
+        (["diff", "{}/llama", "--html", "{}/no/such/page.html"], "No such file"),
+    ],
+)
+def test_mistakes_get_one_line(folder, arguments, cause):
+    (folder / "broken").mkdir()
+    (folder / "broken" / "config.json").write_text("{")
+    result = run(*(argument.format(folder) for argument in arguments))
+    assert result.exit_code == 1 and cause in result.output and len(result.output.splitlines()) == 1
+
+
+def test_verify_starts_ranks_and_fails_on_a_planted_rule(folder):
+    passed = run("verify", folder / "llama", "--tp", 2, "--dp", 1, "--layers", 1)
+    assert passed.exit_code == 0 and "12 gradients equal the dense ones" in passed.output
+    command = [sys.executable, "-m", "tpcompile", "verify", f"{folder}/models.py:wrong_rule"]
+    failed = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert failed.returncode == 1 and "Error: 1 is the first module that differs" in failed.stderr
+    assert "Traceback" not in failed.stderr
+
+
+def test_page_in_a_browser(folder):
+    run("diff", folder / "llama", "--dp", 2, "--html", folder / "llama.html")
+    run("diff", f"{folder}/models.py:hostile", "--html", folder / "hostile.html")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, events = browser.new_page(), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("pageerror", events.append)
+        page.goto((folder / "llama.html").as_uri())
+        block = page.locator(".block", has_text="× 3")
+        assert block.locator(".node.forward:visible").count() == 3  # two all-reduces and the gather
+        assert page.locator(".block[open]").count() == 1
+
+        block.locator("svg").first.locator(".node", has_text="linear · up_proj").click()
+        lit = page.locator(".node.lit title").all_text_contents()
+        assert len(lit) == 2 and "512,100]" in lit[0] and "512,50] · split" in lit[1]
+        assert "modeling_llama.py:" in page.inner_text("#details")
+
+        block.locator("summary").click()
+        assert block.locator(".node:visible").count() == 0
+        page.fill("#search", "embedding")
+        assert page.inner_text("#found") == "2 found" and page.locator(".node:not(.faded):visible").count() == 2
+
+        page.goto((folder / "hostile.html").as_uri())
+        assert page.locator("img").count() == 0 and "<img src=x" in page.text_content("body")
+        assert events == [(folder / name).as_uri() for name in ("llama.html", "hostile.html")]

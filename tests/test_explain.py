@@ -1,0 +1,156 @@
+"""`explain` and `verify`. What is predicted in one process equals what real ranks do."""
+
+from collections import Counter
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import zoo
+from parity import BOTH, TP2, TP4, mesh_id, own_rows, pair
+from test_fallbacks import _around, unknown
+from test_lora import adapted
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import tpcompile
+from tpcompile import ops
+from tpcompile.passes import pipeline, rules
+from tpcompile.sharded import stored_bytes
+
+GLOO = {
+    "all-reduce": "all_reduce",
+    "all-gather": "all_gather",
+    "reduce-scatter": "all_to_all",
+    "broadcast": "broadcast",
+}
+
+
+def _checkpointed():
+    model = zoo.build("gpt2", attn_pdrop=0.1)
+    model.gradient_checkpointing_enable()
+    return model
+
+
+BUILDS = {
+    "llama": lambda: zoo.build("llama-tied"),
+    "lora": lambda: adapted("llama"),
+    "bloom": lambda: zoo.build("bloom"),
+    "checkpointed": _checkpointed,
+}
+
+
+def _predicted(mesh, name):
+    dense, model = pair(BUILDS[name], mesh)
+    batch = own_rows(zoo.batch(), mesh)
+    predicted = tpcompile.explain(dense, mesh["tp"].size(), mesh["dp"].size(), batch)
+    model(**batch)
+    forward = parity.measure(lambda: model(**batch).loss)
+    backward = parity.measure(forward.result.backward)
+    ran = tpcompile.explain(model)
+    for report in (ran, predicted) if torch.distributed.get_rank() == 0 else (ran,):
+        for phase, measured in (("forward", forward), ("backward", backward)):
+            expected = Counter(zip((kind for kind, _ in measured.collectives), measured.bytes, strict=True))
+            assert Counter((GLOO[c.kind], c.bytes) for c in report.collectives if c.phase == phase) == expected, phase
+        assert report.memory["parameters"].rank == sum(map(stored_bytes, model.parameters()))
+        assert report.memory["gradients"].rank == sum(
+            stored_bytes(p.grad) for p in model.parameters() if p.grad is not None
+        )
+    assert predicted.work.dense == pytest.approx(parity.measure(lambda: dense(**batch)).work, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("llama", TP4), ("lora", BOTH), ("bloom", TP2), ("checkpointed", BOTH)], ids=mesh_id
+)
+def test_predicted_collectives_and_bytes_equal_the_measured_ones(ranks, name, shape):
+    ranks.run(_predicted, shape, name)
+
+
+def test_activation_estimate_is_what_autograd_saves():
+    model, saved = zoo.build("llama"), {}
+    weights = {StorageWeakRef(tensor.untyped_storage()) for tensor in model.parameters()}
+
+    def save(tensor):
+        saved[StorageWeakRef(tensor.untyped_storage())] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        model(**zoo.batch())
+    measured = sum(tensor.untyped_storage().nbytes() for key, tensor in saved.items() if key not in weights)
+    assert tpcompile.explain(model, 2, 1, zoo.batch()).memory["activations"].dense == pytest.approx(measured, rel=0.05)
+
+
+def test_report_folds_blocks_and_gives_kinds_shapes_and_reasons():
+    with torch.device("meta"):
+        model = zoo.build("llama", num_hidden_layers=5)
+    report = tpcompile.explain(model, tp=2, dp=4, example_inputs=zoo.batch())
+    assert all(type(p) is torch.nn.Parameter and p.is_meta for p in model.parameters()) and not report.findings
+    assert [len(section.repeats) for section in report.sections] == [1, 5, 1]
+    rows = [
+        (r.status, r.after.module.rpartition(".")[2], r.after.op, r.after.kind, r.after.shape)
+        for r in report.sections[1].rows
+        if r.after
+    ]
+    assert ("changed", "up_proj", "linear", "split", "f32[4,11,50]") in rows
+    assert ("changed", "o_proj", "linear", "partial", "f32[4,11,48]") in rows
+    assert ("inserted", "o_proj", "reduce", "replicated", "f32[4,11,48]") in rows
+    assert ("kept", "input_layernorm", "rsqrt", "replicated", "f32[4,11,1]") in rows
+    (row,) = [row for row in report.parameters if "k_proj" in row.name]
+    assert (row.count, row.pattern, row.layout, row.slice, row.piece, row.reason) == (
+        5,
+        "attention",
+        "column",
+        (12, 48),
+        144,
+        "4 heads",
+    )
+    assert "model.layers.0 × 5" in repr(report) and max(map(len, report.text(full=True).splitlines())) <= 100
+    assert report._repr_html_().startswith("<iframe srcdoc=")
+
+
+def test_one_pass_at_a_time():
+    model = adapted("llama")
+
+    def changes(name):
+        rows = [
+            row for section in tpcompile.explain(model, 2, 2, zoo.batch(), after=name).sections for row in section.rows
+        ]
+        return {(row.status, (row.after or row.before).op) for row in rows if row.status in ("inserted", "removed")}
+
+    assert changes("flat_shard") == {("inserted", "flat_gather"), ("inserted", "release")}
+    assert changes("bucket_copies") == {("inserted", "copy_bucket"), ("removed", "copy")}
+    assert ("removed", "reduce") in changes("merge_reduces")
+    with pytest.raises(ValueError, match="The passes are .*" + pipeline.SHOWN[2]):
+        changes("nothing")
+
+
+def test_what_stays_whole_or_is_gathered_comes_first_with_its_line():
+    report = tpcompile.explain(_around(lambda m, x: unknown(x, m.scale))(), 2, 1, plain.batch())
+    (finding,) = report.findings
+    assert "tests.unknown" in finding.what and "test_explain.py:" in finding.what and "register_rule" in finding.advice
+    text = repr(tpcompile.explain(zoo.build("mixtral"), 2))
+    assert text.index("experts.gate_up_proj × 2") < text.index("Per rank")
+
+
+def _verify(mesh):
+    torch.manual_seed(torch.distributed.get_rank())
+    model = parity.randomized(zoo.build("qwen3"))
+    result = tpcompile.verify(model, mesh, zoo.batch())
+    assert (result.outputs, result.gradients) == (2, len(list(model.parameters()))) and 0 < result.error < 1e-4
+    assert all(type(p) is torch.nn.Parameter and p.grad is None for p in model.parameters()) and model.training
+
+    model, x = (
+        plain.Function(lambda m, x: m.b(m.a(x)), a=plain.gated(), b=plain.mlp(torch.nn.Softmax(-1))),
+        (plain.batch()["x"],),
+    )
+    wrong_rule = mock.patch.dict(rules._rules, {torch.ops.aten.softmax: rules._pointwise})
+    with wrong_rule, pytest.raises(tpcompile.MismatchError, match=r"b\.1 is the first module that differs: its output"):
+        tpcompile.verify(model, mesh, x)
+    no_sum = mock.patch.object(ops, "_sum_together", lambda tensors, axis: tensors)
+    with no_sum, pytest.raises(tpcompile.MismatchError, match=r"the gradient of a\.down\.(weight|bias)") as caught:
+        tpcompile.verify(model, mesh, x)
+    assert caught.value.module == "a.down"
+
+
+def test_verify_passes_and_names_the_first_module_that_differs(ranks):
+    ranks.run(_verify, TP2)

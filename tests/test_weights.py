@@ -1,0 +1,271 @@
+"""Meta models, `load_weights`, `from_pretrained`, `init_weights` and `export`."""
+
+import copy
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+import peft
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as hf
+import zoo
+from parity import BOTH, DP2, TP2, TP3, assert_close, own_rows, pair, randomized
+from safetensors.torch import load_file, save_file
+from test_lora import adapted
+from torch import nn
+
+import tpcompile
+
+
+def _on_meta(mesh, build):
+    with torch.device("meta"):
+        model = build()
+    return tpcompile.parallelize(model, mesh, backend="eager")
+
+
+def _assert_same_weights(model, dense):
+    state = tpcompile.full_state_dict(model)
+    assert all(torch.equal(state[key], value.to(state[key].dtype)) for key, value in dense.state_dict().items())
+
+
+def _load(mesh, name, source, folder):
+    dense = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = _on_meta(mesh, lambda: zoo.build(name))
+    with pytest.raises(RuntimeError, match=r"meta device.*embed_tokens.*load_weights"):
+        model(**zoo.batch())
+    tpcompile.load_weights(model, source)
+    _assert_same_weights(model, dense)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "llama-tied")
+    assert torch.equal(model.model.rotary_emb.inv_freq, dense.model.rotary_emb.inv_freq)
+    assert_close(model(**own_rows(zoo.batch(), mesh)).loss.detach(), dense(**zoo.batch()).loss.detach())
+
+
+@pytest.mark.parametrize(
+    ("name", "shard_size", "source"),
+    [
+        ("llama-tied", "1GB", "model.safetensors"),
+        ("phi3", "20KB", "model.safetensors.index.json"),
+        ("mixtral", "50KB", ""),
+    ],
+)
+def test_meta_model_loads_bf16_files(ranks, tmp_path, name, shard_size, source):
+    randomized(zoo.build(name)).bfloat16().save_pretrained(tmp_path, max_shard_size=shard_size)
+    ranks.run(_load, BOTH, name, tmp_path / source, tmp_path)
+
+
+def _bad_files(mesh, folder):
+    _, model = pair(lambda: zoo.build("llama"), mesh)
+    before = copy.deepcopy(model.lm_head.weight.piece)
+    cases = {
+        "unfitting.safetensors": r"Missing: model.norm.weight. Not in the model: bogus. Of another shape: lm_head.weight is \(7, 48\)",
+        "truncated.safetensors": "truncated.safetensors is truncated",
+        "": "several sets of weights",
+        "empty": "no safetensors file",
+        "nowhere/at/all": "neither a path nor a hub model",
+    }
+    for name, message in cases.items():
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            tpcompile.load_weights(model, folder / name)
+    assert torch.equal(before, model.lm_head.weight.piece)
+
+
+def test_bad_files_are_named_and_change_nothing(ranks, tmp_path):
+    state = zoo.build("llama").state_dict() | {"bogus": torch.ones(1), "lm_head.weight": torch.ones(7, 48)}
+    del state["model.norm.weight"]
+    save_file(state, tmp_path / "unfitting.safetensors")
+    (tmp_path / "truncated.safetensors").write_bytes((tmp_path / "unfitting.safetensors").read_bytes()[:-10])
+    (tmp_path / "empty").mkdir()
+    ranks.run(_bad_files, TP2, tmp_path)
+
+
+def _plain_round_trip(mesh, folder):
+    def build(persistent):
+        model = plain.LanguageModel()
+        model.register_buffer("table", torch.arange(3.0), persistent=persistent)
+        return model
+
+    dense, model = pair(lambda: build(True), mesh)
+    tpcompile.export(folder, model)
+    assert load_file(folder / "model.safetensors").keys() == dense.state_dict().keys()
+    loaded = _on_meta(mesh, lambda: build(True)).to_empty(device="cpu")
+    tpcompile.load_weights(loaded, folder)
+    assert_close(loaded(**plain.text_batch()).detach(), dense(**plain.text_batch()).detach())
+    _assert_same_weights(loaded, dense)
+    with pytest.raises(ValueError, match="table"):
+        tpcompile.init_weights(_on_meta(mesh, lambda: build(False)))
+
+
+def test_plain_model_exports_and_loads(ranks, tmp_path):
+    ranks.run(_plain_round_trip, TP3, tmp_path)
+
+
+def _published(mesh, name, kind):
+    dense = getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
+    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
+    assert type(model) is type(dense) and not model.training
+    ids = hf.AutoTokenizer.from_pretrained(name)(["One model, many ranks."], return_tensors="pt").input_ids
+    with torch.no_grad():
+        assert_close(model(input_ids=ids, labels=ids).loss, dense(input_ids=ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
+        ("openai-community/gpt2", "AutoModelForCausalLM"),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+    ],
+)
+def test_from_pretrained_gives_the_dense_loss(ranks, name, kind):
+    ranks.run(_published, TP2, name, kind)
+
+
+def _with_adapters(mesh, folder, options):
+    dense = hf.AutoModelForCausalLM.from_pretrained(folder)
+    lora = peft.LoraConfig(r=16, **options) if options else 16
+    model = tpcompile.from_pretrained(folder, mesh, lora, backend="eager")
+    assert_close(model(**own_rows(zoo.batch(), mesh)).loss.detach(), dense(**zoo.batch()).loss.detach())
+    row_factor = model.model.model.layers[0].mlp.down_proj.lora_A.default.weight
+    assert (
+        row_factor.requires_grad and 0.097 < row_factor.full_tensor().abs().max() <= 0.1
+    )  # from the dense fan-in, 100
+
+
+@pytest.mark.parametrize(
+    "options", [None, {"use_dora": True, "target_modules": ["down_proj", "v_proj"], "modules_to_save": ["lm_head"]}]
+)
+def test_from_pretrained_starts_adapters_as_peft_does(ranks, tmp_path, options):
+    randomized(zoo.build("llama")).save_pretrained(tmp_path)
+    ranks.run(_with_adapters, BOTH, tmp_path, options)
+
+
+def _from_scratch(mesh):
+    for build in (lambda: zoo.build("gpt2", n_embd=96), lambda: zoo.build("llama"), plain.encoder):
+        torch.manual_seed(0)  # equal on all ranks, which is when shards could repeat each other
+        dense, model = build(), _on_meta(mesh, build)
+        tpcompile.init_weights(model)
+        for (name, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
+            values = ours.full_tensor()
+            if theirs.std() == 0:
+                assert torch.equal(values, theirs), name
+            else:
+                assert values.std().item() == pytest.approx(theirs.std().item(), rel=4 / theirs.numel() ** 0.5), name
+                assert len(values.unique()) > 0.97 * len(theirs.unique()), name
+        assert all(torch.equal(*both) for both in zip(model.buffers(), dense.buffers(), strict=True))
+    model = _on_meta(mesh, plain.einsum_attention)
+    with pytest.raises(ValueError, match="Nothing initialises q, k, v, out"):
+        tpcompile.init_weights(model)
+    tpcompile.init_weights(model, lambda module: [nn.init.normal_(p) for p in module.parameters(recurse=False)])
+    assert model.out.full_tensor().std() > 0.8
+
+
+def test_init_from_scratch_has_the_dense_distributions(ranks):
+    ranks.run(_from_scratch, BOTH)
+
+
+def _loss(model):
+    return model.eval()(**zoo.batch()).loss.detach()
+
+
+def _export(mesh, folder, name):
+    dense, model = pair(lambda: zoo.build(name), mesh)
+    tpcompile.export(folder, model)
+    loaded, report = hf.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()) and torch.equal(_loss(loaded), _loss(dense))
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == dense.config.tie_word_embeddings
+    dist.barrier()
+    with pytest.raises(RuntimeError, match=r"tpcompile\.export"):
+        model.save_pretrained(folder / "never")
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "falcon", "mixtral"])
+def test_export_opens_in_transformers(ranks, tmp_path, name):
+    (tmp_path / "model-00001-of-00002.safetensors").write_text("from an earlier export")
+    ranks.run(_export, BOTH, tmp_path, name)
+
+
+def _export_adapters(mesh, folder, name, options):
+    dense, model = pair(lambda: adapted(name, **options), mesh)
+    tpcompile.export(folder / "adapter", model)
+    tpcompile.export(folder / "merged", model, merge_lora=True)
+    _assert_same_weights(model, dense)
+    base = zoo.build(name)
+    base.load_state_dict({key: value for key, value in copy.deepcopy(dense).unload().state_dict().items()})
+    assert torch.equal(_loss(peft.PeftModel.from_pretrained(base, folder / "adapter")), _loss(dense))
+    assert_close(_loss(hf.AutoModelForCausalLM.from_pretrained(folder / "merged")), _loss(dense))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"use_dora": True}),
+        ("llama-tied", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_export_adapter_and_merged_model(ranks, tmp_path, name, options):
+    ranks.run(_export_adapters, BOTH, tmp_path, name, options)
+
+
+def _casts(mesh):
+    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    model(**own_rows(zoo.batch(), mesh)).loss.backward()
+    model.load_state_dict(randomized(dense, seed=5).state_dict())
+    _assert_same_weights(model, dense)
+    assert model.to(torch.bfloat16) is model and model.lm_head.weight.piece.dtype == model.lm_head.weight.grad.dtype
+    assert_close(model(**own_rows(zoo.batch(), mesh)).loss.detach(), _loss(dense.to(torch.bfloat16)), tolerance=1e-2)
+    with pytest.raises(RuntimeError, match="full_state_dict"):
+        model.to("meta")
+
+
+def test_load_state_dict_and_to(ranks):
+    ranks.run(_casts, DP2)
+
+
+def _memory(field):
+    return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _big_round_trip(mesh, folder):
+    tpcompile.export(folder / "warm", tpcompile.from_pretrained(folder / "small", mesh, backend="eager"))  # imports
+    libc = ctypes.CDLL("libc.so.6")
+    gc.collect()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _memory("VmRSS")
+    model = tpcompile.from_pretrained(folder / "big", mesh, backend="eager")
+    tpcompile.export(folder / "exported", model)
+    sizes = [parameter.numel() * parameter.itemsize for parameter in model.parameters()]
+    return _memory("VmHWM") - before, sum(sizes), max(sizes)
+
+
+def test_loading_and_exporting_a_gigabyte_needs_a_share_and_two_tensors(ranks, tmp_path):
+    zoo.build("llama").save_pretrained(tmp_path / "small")
+    with torch.device("meta"):
+        big = hf.LlamaForCausalLM(
+            hf.LlamaConfig(
+                vocab_size=32000, hidden_size=1024, intermediate_size=2816, num_hidden_layers=16, num_attention_heads=8
+            )
+        )
+    big.config.architectures = ["LlamaForCausalLM"]
+    big.config.save_pretrained(tmp_path / "big")
+    state = {key: torch.full(value.shape, float(index)) for index, (key, value) in enumerate(big.state_dict().items())}
+    save_file(state, tmp_path / "big" / "model.safetensors")
+    for rise, total, largest in ranks.run(_big_round_trip, BOTH, tmp_path):
+        print(f"rise {rise / 2**20:.0f} MB, allowed {(total / 4 + 2 * largest) / 2**20:.0f} MB")
+        assert total > 2**30 and total / 4 <= rise <= total / 4 + 2 * largest
+    exported = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "exported").state_dict()
+    assert all(torch.equal(exported[key], value) for key, value in state.items())
+    for folder in ("big", "exported"):
+        for file in (tmp_path / folder).iterdir():
+            file.unlink()

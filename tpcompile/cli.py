@@ -1,0 +1,147 @@
+"""The `tpcompile` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from rich.console import Console
+
+import tpcompile
+from tpcompile.inspection import terminal
+from tpcompile.inspection.models import ModelSpec
+from tpcompile.passes.pipeline import SHOWN
+
+
+class _Positive(click.ParamType):  # type: ignore[type-arg]
+    name = "N"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        if not str(value).isdecimal() or int(value) < 1:
+            raise click.ClickException(f"{param.opts[0]} must be a positive integer, but is {value!r}.")
+        return int(value)
+
+
+def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for name, default, text in reversed(
+            [
+                ("--tp", tp, "Tensor-parallel ranks."),
+                ("--dp", 1, "Data-parallel ranks."),
+                ("--lora", None, "Add adapters of this rank to every linear layer."),
+                ("--batch", batch, "Rows for each dp rank."),
+                ("--seq", seq, "Tokens to a row."),
+                ("--layers", None, "Build only this many layers."),
+            ]
+        ):
+            command = click.option(name, type=_Positive(), default=default, show_default=True, help=text)(command)
+        return click.argument("model")(command)
+
+    return decorate
+
+
+def _one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return (
+        lines[0] if isinstance(error, ValueError | OSError | AssertionError) else f"{type(error).__name__}: {lines[0]}"
+    )
+
+
+@contextlib.contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if os.environ.get("TPCOMPILE_TRACEBACK"):
+            raise
+        raise click.ClickException(_one_line(error)) from error
+
+
+@click.group()
+def main() -> None:
+    """See and prove what tpcompile does with a model.
+
+    MODEL is a hub name, a folder with a config.json, or file.py:factory, where the factory returns a model or
+    (model, example inputs). No weights are read. Set TPCOMPILE_TRACEBACK=1 to see where an error came from.
+    """
+
+
+@main.command()
+@_model_options(tp=2, batch=1, seq=512)
+@click.option(
+    "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
+)
+@click.option("--checkpointing", is_flag=True, help="Turn on a transformers model's gradient checkpointing.")
+@click.option("--after", metavar="PASS", help=f"Show the change of one pass: {', '.join(SHOWN)}.")
+@click.option("--backward", is_flag=True, help="Show the backward's collectives in the graph.")
+@click.option("--full", is_flag=True, help="Show every node and parameter.")
+@click.option("--html", type=click.Path(path_type=Path), help="Also write a page with both graphs.")
+@click.option("--json", is_flag=True, help="Print JSON instead.")
+def diff(
+    model: str, tp: int, dp: int, dtype: str | None, checkpointing: bool, after: str | None,
+    backward: bool, full: bool, html: Path | None, json: bool, **sizes: Any,
+) -> None:  # fmt: skip
+    """Show the dense graph beside one rank's, with layouts, collectives and memory."""
+    with _errors_in_one_line():
+        built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
+        if checkpointing:
+            built.gradient_checkpointing_enable()  # type: ignore[operator]
+        report = tpcompile.explain(built, tp, dp, inputs, after=after)
+        if html:
+            html.write_text(report.html(), encoding="utf-8")
+    console = Console()
+    if json or not console.is_terminal:
+        click.echo(report.json() if json else report.text(full=full, backward=backward))
+    else:
+        console.width = min(console.width, terminal.WIDTH)
+        terminal.show(report, console, full, backward)
+
+
+@main.command()
+@_model_options(tp=2, batch=2, seq=16)
+@click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
+def verify(model: str, tp: int, dp: int, backend: str, **sizes: Any) -> None:
+    """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
+    spec = ModelSpec(model, **sizes)
+    with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
+        spec.build("meta")  # so that a mistake is reported before any rank starts
+        try:
+            torch.multiprocessing.spawn(_verify_on_rank, (spec, tp, dp, backend, Path(folder)), tp * dp)
+        except torch.multiprocessing.ProcessRaisedException as error:
+            if os.environ.get("TPCOMPILE_TRACEBACK"):
+                raise
+            raise ValueError((Path(folder) / str(error.error_index)).read_text(encoding="utf-8")) from error
+        passed, _, message = (Path(folder) / "0").read_text(encoding="utf-8").partition(" ")
+    if passed != "ok":
+        raise click.ClickException(message)
+    click.echo(f"On dp={dp} × tp={tp}, {message}")
+
+
+def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, backend: str, folder: Path) -> None:
+    ranks, result = tp * dp, folder / str(rank)
+    try:
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
+        if on_gpus := torch.cuda.device_count() >= ranks:
+            torch.cuda.set_device(rank)
+        dist.init_process_group("nccl" if on_gpus else "gloo", (folder / "store").as_uri(), rank=rank, world_size=ranks)
+        torch.manual_seed(0)
+        model, inputs = spec.build("cpu", torch.float32)
+        for parameter in model.parameters():  # a zero bias or adapter would hide a mistake
+            if parameter.is_floating_point() and parameter.min() == parameter.max():
+                parameter.data.add_(0.02 * torch.randn_like(parameter))
+        outcome = f"ok {tpcompile.verify(model, tpcompile.init_mesh(dp, tp), inputs, backend=backend)}"
+    except tpcompile.MismatchError as error:
+        outcome = f"differs {error}"
+    except Exception as error:
+        result.write_text(_one_line(error), encoding="utf-8")
+        raise
+    result.write_text(outcome, encoding="utf-8")
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Seeing and proving what the compiler did: `explain`, `verify`, and their views."""

@@ -1,0 +1,76 @@
+"""`explain`: run the passes in one process, with no weights, and report on the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+from tpcompile.calls import runtime_of
+from tpcompile.capture import dynamo
+from tpcompile.capture.trace import as_call, default_inputs, trace, trace_step
+from tpcompile.inspection.report import Report, build
+from tpcompile.layout import Axes, Axis
+from tpcompile.overrides import resolve
+from tpcompile.passes import pipeline
+from tpcompile.passes.graph import Setting
+from tpcompile.passes.plan import Override
+from tpcompile.planning import Plan
+
+
+def explain(
+    model: nn.Module,
+    tp: int | None = None,
+    dp: int | None = None,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    *,
+    overrides: Mapping[str, Override] | None = None,
+    param_dtype: torch.dtype | None = None,
+    after: str | None = None,
+) -> Report:
+    """Report what `parallelize` does with a model, for one training step of the mesh's first rank.
+
+    A dense model may be on the meta device, and is not changed. `example_inputs` is one dp rank's batch; a transformers
+    model gets one row of 512 tokens with labels by default. `after` names a pass whose change alone is to be shown.
+
+    For a parallelized model, give nothing else: the report is of the graphs that its last call ran, on this rank.
+    """
+    if (runtime := runtime_of(model)) is not None:
+        if any(option is not None for option in (tp, dp, example_inputs, overrides, param_dtype, after)):
+            raise ValueError(
+                "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
+            )
+        if not runtime.last_graphs:
+            raise ValueError("No graph of this model has run yet. Call it once, then explain it.")
+        return build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None)
+
+    tp, dp = (1 if size is None else size for size in (tp, dp))
+    if not (isinstance(tp, int) and isinstance(dp, int) and tp > 0 and dp > 0):
+        raise ValueError(f"tp and dp must be positive integers, but are {tp!r} and {dp!r}.")
+    if after is not None and after not in pipeline.SHOWN:
+        raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
+    call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_call(example_inputs)
+    if call is None:
+        raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
+    setting = Setting(Axes(Axis("tp", tp), Axis("dp", dp)), torch.device("cpu"))
+    plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
+    autocast = torch.autocast("cpu", param_dtype, enabled=param_dtype in (torch.bfloat16, torch.float16))
+    with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+        with autocast:
+            graph, guessed = trace_step(model, call, setting.device)
+        graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
+        # A step's trace follows one side of each branch, where the plan sees both.
+        with unset_fake_temporarily():
+            plan.adopt(trace(model, call, setting) if guessed else [graph])
+        for node in graph.find_nodes(op="placeholder"):
+            if (given := node.meta["input"]).kind == "weight":
+                node.meta["input"] = replace(
+                    given, layout=plan.layout(given.name, node.meta["val"].shape), sharded=True
+                )
+        pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
+    guess = ["The model branches on data, so one side was guessed. A real run has a graph break there."] * guessed
+    return build(model, plan, [history], setting.notes + guess, after)

@@ -1,0 +1,78 @@
+"""The model that a command line names: a hub name, a folder with a config, or `file.py:factory`."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpcompile.capture.trace import default_inputs
+from tpcompile.checkpoint import huggingface
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    batch: int
+    seq: int
+    lora: int | None = None
+    layers: int | None = None
+
+    def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[nn.Module, Any]:
+        """The model with fresh weights, and example inputs."""
+        file, colon, factory = self.name.rpartition(":")
+        if self.name.endswith(".py"):
+            raise ValueError(f"Name the function that builds the model, as in {self.name}:build.")
+        with torch.device(device):
+            model, inputs = (
+                self._call(Path(file), factory) if colon and file.endswith(".py") else self._from_config(dtype)
+            )
+        if self.lora:
+            model = huggingface.with_adapters(model, self.lora)
+        if inputs is None:
+            call = default_inputs(model, self.batch, self.seq, labels=True)
+            if call is None:
+                raise ValueError(
+                    f"Inputs cannot be made up for {self.name}. Use a factory that returns (model, inputs)."
+                )
+            inputs = call[1]
+        return model, inputs
+
+    def _from_config(self, dtype: torch.dtype | None) -> tuple[nn.Module, None]:
+        config = huggingface.config_of(self.name)
+        for key, value in list(vars(config).items()) if self.layers else ():
+            if key in (
+                "num_hidden_layers",
+                "n_layer",
+                "n_layers",
+                "num_layers",
+                "num_decoder_layers",
+                "encoder_layers",
+                "decoder_layers",
+            ):
+                setattr(config, key, self.layers)
+            elif key.endswith("layer_types") and isinstance(value, list):
+                setattr(config, key, (value * self.layers)[: self.layers])  # type: ignore[operator]
+        return huggingface.from_config(config, dtype), None
+
+    def _call(self, file: Path, factory: str) -> tuple[nn.Module, Any]:
+        if self.layers:
+            raise ValueError("--layers changes a config. For a factory, build fewer layers in it.")
+        if not file.is_file():
+            raise FileNotFoundError(f"There is no file {file}.")
+        sys.path.insert(0, str(file.resolve().parent))  # its own imports, as when it is run
+        function = runpy.run_path(str(file), run_name=file.stem).get(factory)
+        if not callable(function):
+            raise ValueError(f"{file} has no function {factory!r}.")
+        made = function()
+        model, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        if not isinstance(model, nn.Module):
+            raise ValueError(
+                f"{factory}() must return a module or (module, inputs), but returned {type(model).__name__}."
+            )
+        return model, inputs

@@ -1,0 +1,111 @@
+"""The report as one HTML file that needs no network."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass
+from importlib import resources
+
+import igraph
+import jinja2
+
+from tpcompile.inspection.diff import Op, Section
+from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
+
+_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 168, 36, 180, 52, 8
+
+
+@dataclass(frozen=True)
+class _Box:
+    #: The row of the section, which its counterpart shares.
+    row: int
+    status: str
+    op: Op
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    boxes: list[_Box]
+    edges: list[str]
+    width: float
+    height: float
+
+
+def _drawings(section: Section) -> list[_Drawing]:
+    """Both sides share one layout, of their union, so that counterparts stand in the same place."""
+    sides = [
+        {op.id: (at, op) for at, row in enumerate(section.rows) if (op := getattr(row, s))} for s in ("before", "after")
+    ]
+    edges = [[(ops[name][0], at) for at, op in ops.values() for name in op.inputs if name in ops] for ops in sides]
+    # The gathered weights feed half the block, and an edge to each reader would hide the rest.
+    edges[1] = [(a, b) for a, b in edges[1] if section.rows[a].after.op != "flat_gather"]  # type: ignore[union-attr]
+    count, union = len(section.rows), sorted({edge for side in edges for edge in side if edge[0] < edge[1]})
+    layers = _layers(count, union)
+    # One component, or igraph would set the parts side by side.
+    graph = igraph.Graph(count + 1, [*union, *((count, at) for at in range(count) if layers[at] == 0)], directed=True)
+    columns = [point[0] for point in graph.layout_sugiyama([layer + 1 for layer in layers] + [0]).coords[:count]]
+    places = _spaced(columns, layers)
+    width, height = (
+        max(place[axis] for place in places) + size + _MARGIN for axis, size in enumerate((_WIDTH, _HEIGHT))
+    )
+
+    def curve(source: int, target: int) -> str:
+        (x, y), (u, v) = places[source], places[target]
+        x, u, y = x + _WIDTH / 2, u + _WIDTH / 2, y + _HEIGHT
+        bow = _WIDTH * 0.8 if abs(x - u) < _WIDTH / 2 and v - y > _LINE else 0
+        return f"M{x:.0f},{y:.0f} C{x + bow:.0f},{(y + v) / 2:.0f} {u + bow:.0f},{(y + v) / 2:.0f} {u:.0f},{v:.0f}"
+
+    return [
+        _Drawing(
+            [_Box(at, section.rows[at].status, op, *places[at]) for at, op in ops.values()],
+            [curve(*edge) for edge in own],
+            width,
+            height,
+        )
+        for ops, own in zip(sides, edges, strict=True)
+    ]
+
+
+def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
+    """Each node as late as its readers allow, so that constants stand beside their use."""
+    layers = [0] * count
+    for source, target in sorted(edges, key=lambda edge: edge[1]):
+        layers[target] = max(layers[target], layers[source] + 1)
+    for node in reversed(range(count)):
+        layers[node] = min((layers[target] - 1 for source, target in edges if source == node), default=layers[node])
+    return layers
+
+
+def _spaced(columns: list[float], layers: list[int]) -> list[tuple[float, float]]:
+    """Keep the layout's order within each layer, and centre the layers."""
+    members = [
+        sorted((at for at, its in enumerate(layers) if its == layer), key=columns.__getitem__)
+        for layer in range(max(layers) + 1)
+    ]
+    widest = max(map(len, members))
+    return [
+        (_MARGIN + (members[layer].index(at) + (widest - len(members[layer])) / 2) * _COLUMN, _MARGIN + layer * _LINE)
+        for at, layer in enumerate(layers)
+    ]
+
+
+def render(report: Report) -> str:
+    source = resources.files("tpcompile.inspection").joinpath("page.html.jinja").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["human"] = human
+    return environment.from_string(source).render(
+        report=report,
+        costs=cost_rows(report),
+        collectives=collective_totals(report),
+        sections=[(section, _drawings(section)) for section in report.sections],
+        box_size=(_WIDTH, _HEIGHT),
+    )
+
+
+def framed(report: Report) -> str:
+    """For notebooks, whose own styles and scripts must not mix with the page's."""
+    return f'<iframe srcdoc="{html.escape(render(report))}" style="width:100%;height:720px;border:0"></iframe>'

@@ -1,0 +1,126 @@
+"""The report in a terminal. Every string from the model goes in as `Text`, so none is read as markup."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tpcompile.inspection.diff import Op, Row, Section
+from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
+
+WIDTH = 100
+_MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red")}
+#: What the short view keeps, beside collectives.
+_MAIN_OPS = [
+    "linear",
+    "addmm",
+    "mm",
+    "matmul",
+    "bmm",
+    "einsum",
+    "convolution",
+    "embedding",
+    "scaled_dot_product_attention",
+    "on_own_stream",
+    "head_loss",
+    "cross_entropy_loss",
+    "cross_entropy_rows",
+]
+
+
+def plain(report: Report, full: bool, backward: bool) -> str:
+    console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
+    show(report, console, full, backward)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def show(report: Report, console: Console, full: bool, backward: bool) -> None:
+    def heading(title: str) -> None:
+        console.print(Text(f"\n{title}", "bold"))
+
+    console.print(Text(f"{report.model} on dp={report.dp} × tp={report.tp}", "bold"))
+    heading("Whole or gathered")
+    findings = Table.grid(padding=(0, 1))
+    findings.add_column(), findings.add_column(overflow="fold")
+    for finding in report.findings:
+        findings.add_row(Text("!", "red"), Text(_short(finding.what)).append(f" {finding.advice}", "cyan"))
+    console.print(findings if report.findings else Text("Nothing.", "green"))
+
+    heading("Per rank")
+    console.print(_table(("", "dense", "this rank", "share"), cost_rows(report), right=(1, 2, 3)))
+    heading("Collectives in a step")
+    totals = [(*key, str(count), human(size)) for *key, count, size in collective_totals(report)]
+    console.print(_table(("", "axis", "kind", "count", "bytes"), totals, right=(3, 4)) if totals else "None.")
+    heading("Parameters")
+    rows = [
+        (
+            row.name if full else row.name.removesuffix(".weight"),
+            f"× {row.count}" if row.count > 1 else "",
+            " ".join(dict.fromkeys(filter(None, (row.pattern, row.layout)))),
+            "×".join(map(str, row.slice)),
+            f"{row.piece:,}",
+            row.reason,
+        )
+        for row in report.parameters
+        if full or len(row.shape) > 1
+    ]
+    console.print(_table(("", "", "layout", "tp slice", "dp piece", "reason"), rows, right=(1, 3, 4)))
+
+    heading("Graph" + ("" if full else ": products and collectives (--full shows every node and parameter)"))
+    graph = _table(("", "module", report.sides[0], report.sides[1]), [])
+    for section in report.sections:
+        count = f" × {len(section.repeats)}" if len(section.repeats) > 1 else ""
+        graph.add_row("", Text(section.title + count, "bold underline"))
+        for row in section.rows:
+            if full or _is_main(row, backward, only_one_pass=report.sides[0] != "dense"):
+                graph.add_row(*_cells(row, section, backward))
+    console.print(graph)
+
+
+def _short(text: str) -> str:
+    """Library files by their place in the package, and the user's relative to here."""
+    return re.sub(r"\S*/(site|dist)-packages/", "", text).replace(os.getcwd() + os.sep, "")
+
+
+def _table(
+    headers: tuple[str, ...], rows: list[tuple[str, ...]] | list[tuple[str, str, str, str]], right: tuple[int, ...] = ()
+) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    for index, header in enumerate(headers):
+        table.add_column(
+            Text(header), justify="right" if index in right else "left", overflow="fold", no_wrap=index in right
+        )
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _is_main(row: Row, backward: bool, only_one_pass: bool) -> bool:
+    if only_one_pass:
+        return row.status != "kept"
+    ops = [op for op in (row.before, row.after) if op]
+    return any(op.op in _MAIN_OPS or any(backward or c.phase == "forward" for c in op.collectives) for op in ops)
+
+
+def _cells(row: Row, section: Section, backward: bool) -> list[Text]:
+    mark, style = _MARKS[row.status]
+    module = (row.after or row.before).module.removeprefix(section.title).lstrip(".")  # type: ignore[union-attr]
+    return [Text(mark, style), Text(module, "dim"), _op(row.before, style, backward), _op(row.after, style, backward)]
+
+
+def _op(op: Op | None, style: str, backward: bool) -> Text:
+    if op is None:
+        return Text()
+    name = op.op.replace("scaled_dot_product_attention", "attention")
+    text = Text(" ".join(filter(None, (name, op.shape, op.kind if op.kind != "replicated" else ""))), style)
+    for phase in ("forward", "backward") if backward else ("forward",):
+        if sent := [each for each in op.collectives if each.phase == phase]:
+            label = ("" if phase == "forward" else "backward ") + (f"{len(sent)} × " if len(sent) > 1 else "")
+            text.append(f"\n  {label}{sent[0].kind} {sent[0].axis} {human(sum(c.bytes for c in sent))}", "bold magenta")
+    return text
