@@ -6,7 +6,7 @@ from torch.fx import Graph
 
 from tpcompile import ops
 from tpcompile.layout import name_of, named
-from tpcompile.passes.graph import Emitter, Setting, operands, remove_dead
+from tpcompile.passes.graph import Emitter, Setting, arg, operands, remove_dead
 from tpcompile.passes.segments import by_segment, is_weight
 
 
@@ -20,7 +20,7 @@ def bucket_copies(graph: Graph, setting: Setting) -> Graph:
         used.sort(key=lambda copy: operands(copy)[0])
         emit = Emitter(graph, segment[0])
         with graph.inserting_before(segment[0]):
-            cuts = name_of(tuple(named(copy.args[1]) for copy in used))  # type: ignore[arg-type]
+            cuts = name_of(tuple(named(arg(copy, "cut")) for copy in used))
             bucket = emit(ops.copy_bucket, [copy.args[0] for copy in used], cuts, name_of(setting.axes.tp))
             for copy, item in zip(used, emit.items(bucket), strict=True):
                 copy.replace_all_uses_with(item, lambda user: user.meta.get("segment") == bucket.meta["segment"])  # noqa: B023

@@ -73,9 +73,9 @@ def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
     """A mean over log-probabilities that come from elsewhere: a sum, over the sum of the same call on all -1."""
     scores, rest = arg(node, "self"), (arg(node, "target"), arg(node, "weight"), 2, arg(node, "ignore_index"))
     if op_name(node) == "cross_entropy_loss":
-        total = emit(node.target, scores, *rest, arg(node, "label_smoothing"))  # type: ignore[arg-type]
+        total = emit(node.target, scores, *rest, arg(node, "label_smoothing"))
     else:
-        total = emit(node.target, scores, *rest)  # type: ignore[arg-type]
+        total = emit(node.target, scores, *rest)
     if val(arg(node, "target")).is_floating_point():
         rows = val(scores).numel() // shape(scores)[min(1, len(shape(scores)) - 1)]
         count = emit(aten.full.default, [], rows, dtype=val(total).dtype, device=val(total).device)

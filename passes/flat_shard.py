@@ -1,7 +1,7 @@
 """Flat sharding: each segment gathers its weights over dp just before it runs, and frees them after.
 
-One all-gather in forward, one in backward and one reduce-scatter per segment. The next segment's gather starts early, so
-two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
+One all-gather in forward, one in backward and one reduce-scatter per segment. The next segment's gather starts early,
+so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Union-find over arrays of ids. A 70B model has millions of features, too many for networkx's, which takes one at a time."""
+"""Union-find over arrays of ids. networkx's takes one at a time, and a 70B model has millions of features."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fuse a head with the scalar loss that it feeds. Logits that the graph also returns are computed when they are read."""
+"""Fuse a head with the scalar loss that it feeds. Logits that the graph also returns are computed when read."""
 
 from __future__ import annotations
 

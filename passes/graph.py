@@ -93,7 +93,7 @@ class Emitter:
     def __init__(self, graph: Graph, like: Node | None = None) -> None:
         self.graph, self.like = graph, like
 
-    def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         values, keyword_values = map_arg((args, kwargs), val)
         return self.given(op(*values, **keyword_values), op, *args, **kwargs)
 
@@ -104,7 +104,7 @@ class Emitter:
         node.meta["val"] = value
         return node
 
-    def eager(self, value: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def eager(self, value: Any, op: Any, *args: Any, **kwargs: Any) -> Node:
         """A node that stays outside the compiled regions."""
         node = self.given(value, op, *args, **kwargs)
         node.meta["eager"] = True
@@ -178,6 +178,11 @@ def needs_grad(node: Node) -> bool:
     return any(
         isinstance(t, Tensor) and t.requires_grad for t in (value if isinstance(value, tuple | list) else [value])
     )
+
+
+def args_of(node: Node) -> Any:
+    """Ours also hold objects that FX's types do not foresee."""
+    return node.args
 
 
 def operands(node: Node) -> list[Node]:

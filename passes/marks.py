@@ -40,10 +40,10 @@ def _plain(size: Size) -> Size:
 
 
 class _Digit(NamedTuple):
-    """Element `i` of the flattened value has the digit `i // stride % count`."""
+    """Element `i` of the flattened value has the digit `i // stride % base`."""
 
     stride: Size
-    count: int
+    base: int
 
 
 @dataclass(frozen=True)
@@ -114,31 +114,31 @@ class Marks:
         digits: list[_Digit] = []
         for dim in self.dims:
             digit = _Digit(_plain(math.prod(self.shape[dim + 1 :]) * self.inner[dim]), self.array.shape[dim + 1])
-            if digits and same(digits[-1].stride, digit.stride * digit.count):
-                digit = _Digit(digit.stride, digits.pop().count * digit.count)
+            if digits and same(digits[-1].stride, digit.stride * digit.base):
+                digit = _Digit(digit.stride, digits.pop().base * digit.base)
             digits.append(digit)
         array, done, inners = self.array.reshape(len(self.array), -1), 1, []
         counts: list[int] = []
         for dim, size in enumerate(shape):
             floor = _plain(math.prod(shape[dim + 1 :]))
             count, stride = 1, _plain(floor * size)
-            while digits and not divides(digits[0].stride * digits[0].count, floor):
+            while digits and not divides(digits[0].stride * digits[0].base, floor):
                 digit = digits.pop(0)
                 if not divides(floor, digit.stride):  # the rest of this digit falls in later dimensions
                     lower = concrete(floor // digit.stride) if divides(digit.stride, floor) else None
-                    if lower is None or digit.count % lower:
+                    if lower is None or digit.base % lower:
                         return None
                     digits.insert(0, _Digit(digit.stride, lower))
-                    digit = _Digit(floor, digit.count // lower)
-                if not divides(digit.stride * digit.count, stride):
+                    digit = _Digit(floor, digit.base // lower)
+                if not divides(digit.stride * digit.base, stride):
                     return None
                 if count > 1:  # write out what lies between two digits of one dimension
-                    gap = concrete(stride // (digit.stride * digit.count))
+                    gap = concrete(stride // (digit.stride * digit.base))
                     if gap is None:
                         return None
                     array = array.reshape(len(array), done * count, 1, -1).repeat(gap, 2)
                     count *= gap
-                count, stride = count * digit.count, digit.stride
+                count, stride = count * digit.base, digit.stride
             counts.append(count)
             inners.append(_plain(stride // floor) if count > 1 else 1)
             done *= count

@@ -58,7 +58,7 @@ def _needed(joint: Marks, space: Labels, labels: Labels, shape: Sequence[Size]) 
     for dim in joint.dims:
         size = shape[labels.index(space[dim])] if space[dim] in labels else 1
         if concrete(size) == 1:
-            joint = Marks(joint.array.any(dim + 1, keepdims=True), joint.inner, joint.shape)
+            joint = Marks(np.asarray(joint.array.any(dim + 1, keepdims=True)), joint.inner, joint.shape)
         elif not same(size, joint.shape[dim]):  # grouped heads: a rank must use each of its KV heads equally often
             spread, groups = joint.spread(dim), concrete(size)
             if spread is None or groups is None or len(joint.dims) > 1:

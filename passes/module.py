@@ -35,7 +35,7 @@ def bind_sizes(graph: Graph) -> None:
 
     for node in list(graph.nodes):
         with graph.inserting_before(node):
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), bound)  # type: ignore[assignment, misc]
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), bound)
 
 
 def as_module(graph: Graph) -> GraphModule:
@@ -50,5 +50,5 @@ def as_module(graph: Graph) -> GraphModule:
 
     for node in list(graph.nodes):
         with graph.inserting_before(node):
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), attribute)  # type: ignore[assignment, misc]
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), attribute)
     return GraphModule(objects, graph)

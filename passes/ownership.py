@@ -24,7 +24,7 @@ def of_cut(cut: Cut, shape: Sequence[Size]) -> Marks:
 
 def held(owners: Marks, dim: int) -> np.ndarray:
     """`[ranks, n]`: which of the dimension's marks each rank holds."""
-    return owners.array.any(tuple(axis for axis in range(1, owners.array.ndim) if axis != dim + 1))
+    return np.asarray(owners.array.any(tuple(axis for axis in range(1, owners.array.ndim) if axis != dim + 1)))
 
 
 def local_shape(owners: Marks, rank: int) -> list[Size]:

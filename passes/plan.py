@@ -146,7 +146,8 @@ class _Planner:
         bound = [b.weight for c in heads if len(c[0].ids) in layouts for product in c for b in product.bindings]
         straight = [table for table, source in tables if source is not None or rows[table] in widths]
         for name, dim in (*straight, *bound, *((name, 0) for name in self.vocabularies)):
-            if layout := layouts.get(shapes[name][dim]):
+            if shapes[name][dim] in layouts:
+                layout = layouts[shapes[name][dim]]
                 padded = layout.widths if dim == 0 and sum(layout.widths) > layout.size else None
                 reason = f"a vocabulary of {layout.size}"
                 self.decisions.setdefault(

@@ -13,7 +13,17 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
-from tpcompile.passes.graph import Emitter, Opaque, Setting, copy_nodes, is_eager, is_pinned, is_tensor, origin, val
+from tpcompile.passes.graph import (
+    Emitter,
+    Opaque,
+    Setting,
+    copy_nodes,
+    is_eager,
+    is_pinned,
+    is_tensor,
+    origin,
+    val,
+)
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rules import Dims, rule_for
 
@@ -33,7 +43,8 @@ def regions(graph: Graph, setting: Setting) -> Graph:
                 call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"]))
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if "segment" in node.meta else None):
         call = _outline(graph, nodes, symbols)
-        call.target, call.args = _recomputed, (as_module(call.meta["graph"]).forward, *call.args)  # type: ignore[assignment]
+        body: Any = as_module(call.meta["graph"]).forward
+        call.args = (body, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     for region in distinct.values():
@@ -78,7 +89,7 @@ def _fresh(value: Any, written: bool) -> Any:
 
 
 def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -> Node:
-    """Move `nodes` into a graph of their own, and put one call in their place. Its target is left to the caller."""
+    """Move `nodes` into a graph of their own, and put one call in their place. The caller completes that call."""
     inside = set(nodes)
     sources = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
     results = [node for node in nodes if set(node.users) - inside]

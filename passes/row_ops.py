@@ -51,5 +51,5 @@ def replay(emit: Emitter, steps: list[Step], source: Node, dim: int) -> Node:
         if isinstance(rule, Reshape):
             source = emit(aten.reshape.default, source, [width if d == at else n for d, n in enumerate(shape(node))])
         elif op_name(node) not in ("_to_copy", "clone") and not (isinstance(rule, Slice) and rule.dim == at):
-            source = emit(node.target, source, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+            source = emit(node.target, source, *node.args[1:], **node.kwargs)
     return source

@@ -9,7 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -67,6 +67,7 @@ class Loss:
 
 
 Rule = Dims | Reshape | Slice | Concatenate | Lookup | Loss
+_Maker = TypeVar("_Maker", bound=Callable[[Node], Rule | None])
 _rules: dict[Any, Callable[[Node], Rule | None]] = {}
 
 
@@ -117,7 +118,7 @@ def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> No
     op = getattr(op, "_opoverload", op)
     if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TypeError(
-            f"register_rule needs a torch op, such as torch.ops.mylib.myop or a torch.library.custom_op, but got {op!r}. "
+            f"register_rule needs a torch op, such as torch.ops.mylib.myop or a custom_op, but got {op!r}. "
             "Plain Python functions are traced, and need no rule."
         )
     term = r"[a-zA-Z_]*(\.\.\.)?[a-zA-Z_]*"
@@ -134,8 +135,8 @@ def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> No
     _rules[op] = rule
 
 
-def _for(names: str) -> Callable[[Callable[[Node], Rule | None]], Callable[[Node], Rule | None]]:
-    def register(rule: Callable[[Node], Rule | None]) -> Callable[[Node], Rule | None]:
+def _for(names: str) -> Callable[[_Maker], _Maker]:
+    def register(rule: _Maker) -> _Maker:
         _rules.update({getattr(aten, name): rule for name in names.split()})
         return rule
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Mover:
     def take(self, node: Node, dim: int, ranges: Ranges) -> Node:
         if len(ranges) == 1 and ranges[0] == (0, concrete(shape(node)[dim])):
             return node
-        steps = {b[0] - a[0] for a, b in zip(ranges, ranges[1:], strict=False)}
+        steps = {b[0] - a[0] for a, b in itertools.pairwise(ranges)}
         if len(steps) == 1 and all(stop - start == 1 for start, stop in ranges):
             return self.emit(aten.slice.Tensor, node, dim, ranges[0][0], ranges[-1][1], steps.pop())
         parts = [self.emit(aten.slice.Tensor, node, dim, start, stop) for start, stop in ranges or ((0, 0),)]

@@ -81,7 +81,7 @@ def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> 
             parent = now(parents[member])
             current[member] = (
                 parent if member in writes else emit(member.target, parent, *member.args[1:], **member.kwargs)
-            )  # type: ignore[arg-type]
+            )
         return current[member]
 
     readers = {user for member in members for user in member.users} - (members - writes)
@@ -98,7 +98,7 @@ def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> 
                 source = emit(aten._to_copy.default, args[1], dtype=val(node).dtype, device=val(node).device)
                 value = emit(aten.clone.default, emit(aten.expand.default, source, list(shape(node))))
             else:
-                value = emit.cast(emit(_out_of_place(node), *args, **kwargs), val(node).dtype)  # type: ignore[arg-type]
+                value = emit.cast(emit(_out_of_place(node), *args, **kwargs), val(node).dtype)
             versions, view = {}, node
             while view is not root:
                 versions[view] = value

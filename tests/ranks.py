@@ -1,4 +1,4 @@
-"""Real gloo ranks, started once and reused. `ranks.run(function, mesh_shape, ...)` calls `function(mesh, ...)` on each."""
+"""Real gloo ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
 import multiprocessing
 import os

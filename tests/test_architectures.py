@@ -24,8 +24,8 @@ WHOLE_EXPERTS = ("mixtral", "gpt-oss")
 ON_BOTH_AXES = list(zoo.MODELS)[: list(zoo.MODELS).index("mixtral") + 1]
 
 
-def _step(mesh, name, attention=None, padded=True):
-    return compare_step(mesh, *pair(lambda: zoo.build(name, attention), mesh), zoo.batch(name, padded=padded))
+def _step(mesh, name, attention=None, padded=True, layers=zoo.LAYERS):
+    return compare_step(mesh, *pair(lambda: zoo.build(name, attention, layers), mesh), zoo.batch(name, padded=padded))
 
 
 def _activation(name, dp):
@@ -45,9 +45,10 @@ def test_split_on_tp(ranks, name):
 
 @pytest.mark.parametrize("name", ON_BOTH_AXES)
 def test_split_on_both_axes(ranks, name):
-    for step in ranks.run(_step, BOTH, name):
+    outside_blocks = {"vit": 0}.get(name, 1)
+    for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
-        assert step.forward.sized(_activation(name, 2)) == REDUCES.get(name, USUAL)[0]
+        assert step.forward.sized(_activation(name, 2)) == REDUCES.get(name, USUAL)[0] // 2 + outside_blocks
         assert step.bytes_share <= 0.5
 
 
@@ -58,7 +59,7 @@ def test_split_on_both_axes(ranks, name):
     ids=mesh_id,
 )
 def test_uneven_and_shared_heads(ranks, name, shape):
-    for step in ranks.run(_step, shape, name, None, False):
+    for step in ranks.run(_step, shape, name, None, False, 1):
         assert step.work_share <= 0.45
         assert step.forward.counts["all_gather"] == 1
 

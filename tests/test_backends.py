@@ -33,7 +33,7 @@ def test_llama_trains_through_inductor_with_each_block_compiled_once(ranks):
 
 
 def _changing_shapes(mesh, name, backend, shapes):
-    dense, model = pair(lambda: zoo.build(name), mesh, backend=backend)
+    dense, model = pair(lambda: zoo.build(name, layers=1), mesh, backend=backend)
     before = counters["stats"]["unique_graphs"]
     for rows, tokens in shapes:
         batch = zoo.batch(name, rows=rows, tokens=tokens)

@@ -40,7 +40,7 @@ def _train(model, optimizer, steps, mesh=None, name="phi3"):
 
 
 def _first_half(mesh, folder):
-    _, model = pair(lambda: zoo.build("phi3"), mesh)
+    _, model = pair(lambda: zoo.build("phi3", layers=1), mesh)
     optimizer = _optimizer(model)
     _train(model, optimizer, range(2), mesh)
     optimizer.param_groups[0]["lr"] = 2e-2
@@ -49,7 +49,7 @@ def _first_half(mesh, folder):
 
 def _uninterrupted(steps):
     torch.manual_seed(0)
-    dense = randomized(zoo.build("phi3"))
+    dense = randomized(zoo.build("phi3", layers=1))
     optimizer = _optimizer(dense)
     _train(dense, optimizer, range(2))
     optimizer.param_groups[0]["lr"] = 2e-2
@@ -59,7 +59,7 @@ def _uninterrupted(steps):
 
 def _second_half(mesh, folder):
     with torch.device("meta"):
-        model = zoo.build("phi3")
+        model = zoo.build("phi3", layers=1)
     optimizer = _optimizer(tpcompile.parallelize(model, mesh, backend="eager"), fused=mesh["dp"].size() > 1)
     assert tpcompile.load(folder, model, optimizer) == {"step": 2, "note": (1, "two")}
     _train(model, optimizer, range(2, 4), mesh)
@@ -81,7 +81,7 @@ def test_another_mesh_resumes_and_lands_on_the_dense_weights(ranks, saved, shape
 
 
 def test_dense_model_loads_it_with_stock_dcp(saved):
-    dense = zoo.build("phi3")
+    dense = zoo.build("phi3", layers=1)
     with warnings.catch_warnings(action="ignore"):
         dcp.load({"model": dense.state_dict()}, checkpoint_id=saved)
     for (name, actual), expected in zip(
@@ -91,7 +91,7 @@ def test_dense_model_loads_it_with_stock_dcp(saved):
 
 
 def _bit_for_bit(mesh, folder):
-    _, model = pair(lambda: zoo.build("llama-tied", attention_dropout=0.3), mesh)
+    _, model = pair(lambda: zoo.build("llama-tied", layers=1, attention_dropout=0.3), mesh)
     optimizer = _optimizer(model)
     _train(model, optimizer, range(2), mesh)
     tpcompile.save(folder, model, optimizer)

@@ -13,12 +13,14 @@ from playwright.sync_api import sync_playwright
 from tpcompile.cli import main
 
 FACTORIES = """
+from collections import OrderedDict
 import torch, tpcompile
 from torch import nn
 
 def hostile():
     name = "<img src=x onerror=alert(1)>[bold]"
-    return nn.Sequential(__import__("collections").OrderedDict({name: nn.Linear(8, 32), "act": nn.ReLU(), "b": nn.Linear(32, 8)})), (torch.ones(2, 8),)
+    layers = OrderedDict({name: nn.Linear(8, 32), "act": nn.ReLU(), "b": nn.Linear(32, 8)})
+    return nn.Sequential(layers), (torch.ones(2, 8),)
 
 def wrong_rule():
     tpcompile.register_rule(torch.ops.aten.softmax, "...->...")

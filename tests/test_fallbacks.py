@@ -163,7 +163,7 @@ def _strict(mesh):
     _, (message,) = _warned(mesh, lambda: plain.WithLoss(build()), plain.batch())
     assert "Gathered the weight body.mlp.0.weight" in message
     _, model = pair(_around(lambda m, x: _not_compiled(m, x)), mesh, overrides={"scale": "column"})
-    with pytest.raises(tpcompile.FallbackError, match="not compiled reads body.1.1.scale"):
+    with pytest.raises(tpcompile.FallbackError, match=r"not compiled reads body.1.1.scale"):
         model(**plain.batch())
 
 

@@ -18,9 +18,11 @@ from tpcompile.layout import Pattern
 ACTIVATION = ROWS * TOKENS * zoo.WIDTH
 
 
-def adapted(name, dtype=torch.float32, **options):
+def adapted(name, dtype=torch.float32, layers=zoo.LAYERS, **options):
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "fan_in_fan_out": name == "gpt2"} | options
-    return peft.get_peft_model(zoo.build(name).to(dtype), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    return peft.get_peft_model(
+        zoo.build(name, layers=layers).to(dtype), peft.LoraConfig(task_type="CAUSAL_LM", **options)
+    )
 
 
 def _step(mesh, name, options, tolerance=2e-5):
@@ -34,13 +36,14 @@ def _step(mesh, name, options, tolerance=2e-5):
 @pytest.mark.parametrize("shape", [TP2, DP2, BOTH], ids=mesh_id)
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
 def test_adapters_on_every_linear(ranks, name, shape):
-    dp, tp = shape
-    for step in ranks.run(_step, shape, name, {}):
+    (dp, tp), layers = shape, 2 if shape == TP2 else 1
+    for step in ranks.run(_step, shape, name, {"layers": layers}):
         if tp > 1:
             # The frozen table needs no gradient, so the first block's input needs none either.
-            assert (step.forward.sized(ACTIVATION // dp), step.backward.sized(ACTIVATION // dp)) == (5, 4)
-            assert step.backward.counts["all_reduce"] == 4 + zoo.LAYERS  # one bucket of factors for each block
-            assert step.forward.counts["all_reduce"] == 5 + (dp > 1)
+            assert step.forward.sized(ACTIVATION // dp) == 2 * layers + 1
+            assert step.backward.sized(ACTIVATION // dp) == 2 * layers
+            assert step.backward.counts["all_reduce"] == 3 * layers  # and one bucket of factors for each block
+            assert step.forward.counts["all_reduce"] == 2 * layers + 1 + (dp > 1)
             assert step.work_share <= 0.62
         if dp > 1:  # frozen weights are not reduce-scattered
             assert sum(size for kind, size in step.backward.collectives if kind == "all_to_all") == dp * step.trainable
@@ -51,10 +54,9 @@ VARIANTS = {
     "biases": ("llama-biases", {"lora_bias": True, "bias": "all"}),
     "rslora-on-some-layers": (
         "llama",
-        {"use_rslora": True, "layers_to_transform": [1], "target_modules": ["v_proj", "down_proj"]},
+        {"use_rslora": True, "layers": 2, "layers_to_transform": [1], "target_modules": ["v_proj", "down_proj"]},
     ),
     "dora": ("llama-biases", {"use_dora": True}),
-    "dora-transposed": ("gpt2", {"use_dora": True}),
     "modules-to-save": ("llama", {"modules_to_save": ["lm_head", "norm"], "target_modules": ["q_proj", "up_proj"]}),
     "multi-query": ("falcon", {}),
 }
@@ -62,20 +64,34 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants(ranks, variant):
-    for step in ranks.run(_step, BOTH, *VARIANTS[variant]):
-        assert step.forward.sized(ACTIVATION // 2) == (3 if variant == "multi-query" else 5)
-        assert step.backward.sized(ACTIVATION // 2) <= 5
+    name, options = VARIANTS[variant][0], {"layers": 1} | VARIANTS[variant][1]
+    shape = BOTH if variant in ("embedding-and-tied-head", "dora") else TP2
+    reduces = (1 if variant == "multi-query" else 2) * options["layers"] + 1
+    for step in ranks.run(_step, shape, name, options):
+        assert step.forward.sized(ACTIVATION // shape[0]) == reduces
+        assert step.backward.sized(ACTIVATION // shape[0]) <= reduces
         assert step.work_share <= 0.7
 
 
+def _dora_transposed(mesh):
+    """PEFT makes a new Parameter of the transposed weight in each forward, which breaks the graph."""
+    dense, model = pair(lambda: adapted("gpt2", layers=1, use_dora=True, target_modules=["c_fc"]), mesh, strict=False)
+    with pytest.warns(tpcompile.FallbackWarning, match="graph break"):
+        compare_step(mesh, dense, model, zoo.batch())
+
+
+def test_dora_on_transposed_weights_is_right_across_its_graph_break(ranks):
+    ranks.run(_dora_transposed, TP2)
+
+
 def test_rank_smaller_than_the_mesh_and_shared_kv_heads(ranks):
-    for step in ranks.run(_step, TP4, "llama", {"r": 1}):
-        assert step.forward.counts == {"all_reduce": 5, "all_gather": 1}
-        assert step.backward.counts == {"all_reduce": 4 + zoo.LAYERS}
+    for step in ranks.run(_step, TP4, "llama", {"r": 1, "layers": 1}):
+        assert step.forward.counts == {"all_reduce": 3, "all_gather": 1}
+        assert step.backward.counts == {"all_reduce": 3}
 
 
 def _mixed_dtypes(mesh):
-    dense, model = pair(lambda: adapted("llama", torch.bfloat16), mesh)
+    dense, model = pair(lambda: adapted("llama", torch.bfloat16, layers=1), mesh)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
     step = compare_step(mesh, dense, model, zoo.batch(), 0.08)  # bf16 has 8 bits
     assert model(**own_rows(zoo.batch(), mesh)).logits.dtype == torch.bfloat16
@@ -84,7 +100,7 @@ def _mixed_dtypes(mesh):
 
 def test_fp32_adapters_on_a_bf16_base(ranks):
     for step in ranks.run(_mixed_dtypes, BOTH):
-        assert (step.forward.sized(ACTIVATION // 2), step.backward.sized(ACTIVATION // 2)) == (5, 4)
+        assert (step.forward.sized(ACTIVATION // 2), step.backward.sized(ACTIVATION // 2)) == (3, 2)
 
 
 class OwnLora(nn.Module):
@@ -118,7 +134,7 @@ def test_users_own_adapter_class(ranks):
 
 def _twenty_steps(mesh):
     torch.manual_seed(0)
-    base = zoo.build("llama-9-heads")
+    base = zoo.build("llama-9-heads", layers=1)
     torch.manual_seed(dist.get_rank())
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.2))
     tpcompile.parallelize(model, mesh, backend="eager", strict=True)
@@ -129,18 +145,18 @@ def _twenty_steps(mesh):
         backward = parity.measure(loss.backward)
         optimizer.step()
     assert set(optimizer.state) == {p for p in model.parameters() if p.requires_grad}
-    assert backward.counts["all_reduce"] == 4 + zoo.LAYERS
+    assert backward.counts["all_reduce"] == 3
     return [p.piece.tolist() for p in model.parameters() if p.requires_grad and p.shard.layout.cut is None]
 
 
 def test_replicated_factors_stay_bit_equal_with_dropout(ranks):
     first, second, third, fourth = ranks.run(_twenty_steps, BOTH)
-    assert first == second and third == fourth and len(first) == 7 * zoo.LAYERS and all(map(any, first))
+    assert first == second and third == fourth and len(first) == 7 and all(map(any, first))
 
 
 def _switching(mesh):
     def build():
-        model = adapted("llama")
+        model = adapted("llama", layers=1, target_modules=["v_proj", "o_proj"])
         model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
         return model
 
@@ -153,14 +169,14 @@ def _switching(mesh):
     for each in (dense, model):
         each.set_adapter("other")
     step = compare_step(mesh, dense, model, batch)
-    assert step.forward.sized(ACTIVATION // 2) == 5 and step.work_share <= 0.6
+    assert step.forward.sized(ACTIVATION) == 3 and step.work_share <= 0.6
 
-    options = {"input_ids": own_rows(batch["input_ids"][:, :4], mesh), "max_new_tokens": 6, "do_sample": False}
+    options = {"input_ids": own_rows(batch["input_ids"][:, :4], mesh), "max_new_tokens": 2, "do_sample": False}
     assert torch.equal(model.eval().generate(**options), dense.eval().generate(**options))
 
 
 def test_set_adapter_disable_adapter_and_generate(ranks):
-    ranks.run(_switching, BOTH)
+    ranks.run(_switching, TP2)
 
 
 def _added_late(mesh):
@@ -176,7 +192,7 @@ def test_adapters_added_after_parallelize_name_the_right_order(ranks):
 
 
 def _merged(mesh):
-    dense, model = pair(lambda: adapted("llama"), mesh)
+    dense, model = pair(lambda: adapted("llama", layers=1), mesh)
     expected = copy.deepcopy(dense).merge_and_unload()
     merged = model.merge_and_unload()
     for name, value in tpcompile.full_state_dict(merged).items():

@@ -83,7 +83,7 @@ def test_loss_is_normalized_over_dp(ranks, name):
 def _head_adapter(mesh):
     import test_lora
 
-    dense, model = pair(lambda: test_lora.adapted("llama-tied", target_modules=["lm_head"]), mesh)
+    dense, model = pair(lambda: test_lora.adapted("llama-tied", layers=1, target_modules=["lm_head"]), mesh)
     step = compare_step(mesh, dense, model, zoo.batch())
     return step.backward.work
 
@@ -95,7 +95,7 @@ def test_fuses_through_a_head_adapter_on_any_mesh(ranks, shape):
 
 
 def _deferred(mesh):
-    dense, model = pair(lambda: zoo.build("gemma2"), mesh)
+    dense, model = pair(lambda: zoo.build("gemma2", layers=1), mesh)
     batch = zoo.batch()
 
     def with_logits(each, batch):
@@ -128,7 +128,7 @@ def test_deferred_logits_are_computed_when_read(ranks, shape):
 
 
 def _kept(mesh):
-    dense, model = pair(lambda: zoo.build("llama"), mesh, keep_logits=True)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh, keep_logits=True)
     compare_step(mesh, dense, model, zoo.batch())
     logits = model(**zoo.batch()).logits
     torch.optim.SGD(model.parameters()).step()
@@ -141,7 +141,7 @@ def test_keep_logits(ranks):
 
 
 def _local(mesh, with_labels):
-    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
 
     def loss_of(each, batch):
         logits = each(batch["input_ids"], labels=batch["labels"] if with_labels else None).logits
@@ -185,7 +185,7 @@ def test_padded_vocabulary_never_shows(ranks, shape, vocab, tied):
 
 
 def _fp16(mesh):
-    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
     scaler, optimizer = torch.amp.GradScaler("cpu", 2.0**12), torch.optim.SGD(model.parameters())
     dense(**zoo.batch()).loss.backward()
     with torch.autocast("cpu", torch.float16):

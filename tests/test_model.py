@@ -107,13 +107,13 @@ def _copies_and_casts(mesh):
     twin.zero_grad()
     parity.compare_step(mesh, dense.double(), twin.double().to("cpu"), plain.text_batch(), 1e-12)
     assert twin.head.weight is twin.tokens.weight
-    with pytest.raises(RuntimeError, match="tpcompile.save"):
+    with pytest.raises(RuntimeError, match=r"tpcompile.save"):
         torch.save(model.state_dict(), io.BytesIO())
     with pytest.raises(RuntimeError, match="already averages"):
         torch.distributed.all_reduce(twin.out.weight.grad, group=mesh.get_group("dp"))
     loss = twin(**own_rows(plain.text_batch(), mesh))
     nn.init.zeros_(twin.out.weight)
-    with pytest.raises(RuntimeError, match="out.weight was modified"):
+    with pytest.raises(RuntimeError, match=r"out.weight was modified"):
         loss.backward()
 
 
@@ -122,7 +122,7 @@ def test_deepcopy_cast_and_misuse(ranks):
 
 
 def _alive(mesh, training):
-    _, model = pair(lambda: zoo.build("llama", num_hidden_layers=6), mesh)
+    _, model = pair(lambda: zoo.build("llama", layers=4), mesh)
     blocks, peaks, finish = [], [], flat.Block._finish
 
     def counting(block):
@@ -141,7 +141,7 @@ def _alive(mesh, training):
 
 
 def test_one_gather_and_one_reduce_scatter_per_block_and_weights_are_freed(ranks):
-    segments = 6 + 2
+    segments = 4 + 2
     forward = {"all_gather": segments, "all_reduce": 1}
     assert ranks.run(_alive, DP2, True)[0] == (forward, {"all_gather": segments, "all_to_all": segments})
     assert ranks.run(_alive, DP2, False)[0] == (forward, None)

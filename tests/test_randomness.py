@@ -66,7 +66,7 @@ def test_replicas_stay_bit_equal_with_uneven_heads(ranks):
 
 def _directional_derivative(mesh):
     """With the masks fixed by the seed, the gradient must predict the loss's change."""
-    _, model = pair(lambda: zoo.build("t5", dropout_rate=0.2).double(), mesh)
+    _, model = pair(lambda: zoo.build("t5", layers=1, dropout_rate=0.2).double(), mesh)
 
     def loss():
         torch.manual_seed(dist.get_rank())
@@ -86,7 +86,7 @@ def test_gradient_under_dropout_is_that_of_the_loss(ranks):
 
 
 def _recomputed(mesh):
-    _, model = pair(lambda: zoo.build("gpt2", attn_pdrop=0.3, resid_pdrop=0.3), mesh)
+    _, model = pair(lambda: zoo.build("gpt2", layers=1, attn_pdrop=0.3, resid_pdrop=0.3), mesh)
     batch, gradients = own_rows(zoo.batch("gpt2"), mesh) | {"use_cache": False}, []
 
     def around_the_model():
@@ -110,7 +110,7 @@ def test_recomputation_repeats_the_masks(ranks):
 
 
 def _greedy(mesh, name, options):
-    dense, model = (each.eval() for each in pair(lambda: zoo.build(name), mesh))
+    dense, model = (each.eval() for each in pair(lambda: zoo.build(name, layers=1), mesh))
     ids = zoo.batch(name, tokens=5)["input_ids"][:2]
     options |= {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "attention_mask": torch.ones_like(ids)}
     before = counters["stats"]["unique_graphs"]
@@ -142,7 +142,7 @@ def test_generate_equals_dense_and_caches_only_own_heads(ranks, name, shape, opt
 
 
 def _stopping_apart(mesh):
-    dense, model = (each.eval() for each in pair(lambda: zoo.build("llama"), mesh))
+    dense, model = (each.eval() for each in pair(lambda: zoo.build("llama", layers=1), mesh))
     ids = zoo.batch(tokens=5)["input_ids"][:2]
     stop = dense.generate(ids[:1], max_new_tokens=2, do_sample=False)[0, -1].item()
     options = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": stop}

@@ -36,9 +36,49 @@ def _whole(name):
 CASES = {
     "add": ("abc,bc", torch.add, "abc"),
     "where": ("abc,ac", lambda x, y: torch.where(x > 0, x, y[:, None]).masked_fill(x > 1, 2), "abc"),
-    "activations": ("abc", lambda x: sum(f(x) for f in (F.selu, F.celu, F.elu, F.hardswish, F.hardsigmoid, F.hardtanh, F.hardshrink, F.softshrink, F.softplus, F.leaky_relu, F.relu6, F.mish, F.silu, F.gelu, F.logsigmoid, torch.square, torch.special.expit, torch.special.erf, torch.special.ndtr)) + F.threshold(x, 0.1, 2), "abc"),
-    "logic": ("abc", lambda x: x * (((x > 0) & (x < 1)) | (x.isfinite() ^ x.isclose(x * x))) + (1 - x) ** 2 + x.detach() // 1, "abc"),
-    "like": ("abc", lambda x: x.float() + torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, 2) + torch.empty_like(x).fill_(1), "abc"),
+    "activations": (
+        "abc",
+        lambda x: (
+            sum(
+                f(x)
+                for f in (
+                    F.selu,
+                    F.celu,
+                    F.elu,
+                    F.hardswish,
+                    F.hardsigmoid,
+                    F.hardtanh,
+                    F.hardshrink,
+                    F.softshrink,
+                    F.softplus,
+                    F.leaky_relu,
+                    F.relu6,
+                    F.mish,
+                    F.silu,
+                    F.gelu,
+                    F.logsigmoid,
+                    torch.square,
+                    torch.special.expit,
+                    torch.special.erf,
+                    torch.special.ndtr,
+                )
+            )
+            + F.threshold(x, 0.1, 2)
+        ),
+        "abc",
+    ),
+    "logic": (
+        "abc",
+        lambda x: x * (((x > 0) & (x < 1)) | (x.isfinite() ^ x.isclose(x * x))) + (1 - x) ** 2 + x.detach() // 1,
+        "abc",
+    ),
+    "like": (
+        "abc",
+        lambda x: (
+            x.float() + torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, 2) + torch.empty_like(x).fill_(1)
+        ),
+        "abc",
+    ),
     "prelu": ("abc,b", F.prelu, "abc"),
     "expand": ("abc", lambda x: x.unsqueeze(1).expand(-1, 2, -1, -1), "abc"),
     "merge": ("abc", lambda x: x.flatten(0, 1) * 2, "abc"),
@@ -49,8 +89,32 @@ CASES = {
     "split": ("abc", lambda x: torch.stack(x.unbind(1)[:2]) + x.split([1, x.shape[1] - 1], 1)[0][:, 0], "ac"),
     "cat": ("abc,adc", lambda x, y: torch.cat([x, y, x], 1), "abc"),
     "write": ("abc", _write, "ac"),
-    "softmax": ("abc", lambda x: x.softmax(1) + x.log_softmax(1) + aten._softmax(x, 1, False) + aten._log_softmax(x, 1, False) + aten._safe_softmax(x, 1), "ac"),
-    **{name: _whole(name) for name in ["cumsum", "cumprod", "logcumsumexp", "argsort", "amax", "amin", "argmax", "argmin", "logsumexp", "prod"]},
+    "softmax": (
+        "abc",
+        lambda x: (
+            x.softmax(1)
+            + x.log_softmax(1)
+            + aten._softmax(x, 1, False)
+            + aten._log_softmax(x, 1, False)
+            + aten._safe_softmax(x, 1)
+        ),
+        "ac",
+    ),
+    **{
+        name: _whole(name)
+        for name in [
+            "cumsum",
+            "cumprod",
+            "logcumsumexp",
+            "argsort",
+            "amax",
+            "amin",
+            "argmax",
+            "argmin",
+            "logsumexp",
+            "prod",
+        ]
+    },
     "truth": ("abc", lambda x: (x > 0).any(1) ^ (x > 0).all(1), "ac"),
     "order": ("abc", lambda x: x.sort(1)[0][:, :2] + x.topk(2, 1)[0] + x.max(1, True)[0] + x.min(1, True)[1], "ac"),
     "max-of-two": ("abc,c", torch.max, "abc"),
@@ -75,14 +139,18 @@ CASES = {
     "addmm": ("cd,ac,d", lambda w, x, b: torch.addmm(b, x, w) + torch.addmm(b, x, w, beta=2, alpha=3), "cd"),
     "matmul": ("abc,acd,c", lambda x, y, v: x @ y + x.bmm(y) + (x @ v)[..., None], "abc"),
     "vectors": ("bc,c", lambda x, v: x.mv(v) + x.mm(v[:, None])[:, 0] + x.sum(0).dot(v), "bc"),
-    "einsum": ("abc,dca", lambda x, y: torch.einsum("a...c,dca->da...", x, y) + torch.einsum("abc,dca", x, y).T[:, None], "abc"),
+    "einsum": (
+        "abc,dca",
+        lambda x, y: torch.einsum("a...c,dca->da...", x, y) + torch.einsum("abc,dca", x, y).T[:, None],
+        "abc",
+    ),
     "convolution": ("abc,dbe,d", lambda x, w, b: F.conv1d(x, w, b, padding=3), "ab"),
     "convolution-weight": ("dbe,abc,d", lambda w, x, b: F.conv1d(x, w, b, padding=3), "db"),
     "attention": ("abcd,abed,abed,bce", F.scaled_dot_product_attention, "ab"),
     "embedding": ("ab", lambda table: F.embedding(torch.tensor([[0, 2, 1]]), table, padding_idx=2), "b"),
     "glu": ("abc", lambda x: F.glu(torch.cat([x, x.sin()], 1), 1), "abc"),
     "loss": ("abc", lambda x: F.cross_entropy(x, x.detach().cos().softmax(1), label_smoothing=0.1), ""),
-}  # fmt: skip
+}
 #: Random ops have no dense value to compare with, and `test_randomness` covers their rule, the pointwise one.
 #: `select` is kept only with a symbolic index, `copy` is never recorded, and `test_loss_pass` covers the fused head.
 ELSEWHERE = {"dropout", "native_dropout", "rand_like", "randn_like", "bernoulli", "select", "copy", "head_loss"}

@@ -92,7 +92,7 @@ def test_sharded_model_is_right_uncompiled(ranks):
 
 
 def _weight_read_outside(mesh):
-    """The tied table gets a sharded gradient from the graph and a dense one, different on each dp rank, from outside."""
+    """The tied table gets a sharded gradient from the graph, and from outside a dense one that differs by dp rank."""
     dense, model = pair(plain.LanguageModel, mesh)
     batch = plain.text_batch()
     for each, rows in ((dense, batch), (model, own_rows(batch, mesh))):
@@ -222,7 +222,7 @@ def test_bf16_is_split_and_gathered_in_two_bytes(ranks, how):
 
 
 def _modes(mesh):
-    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
     batch = zoo.batch()
     expected = dense.eval()(**batch)
     for mode in (torch.no_grad, torch.inference_mode):

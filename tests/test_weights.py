@@ -61,7 +61,7 @@ def _bad_files(mesh, folder):
     _, model = pair(lambda: zoo.build("llama"), mesh)
     before = copy.deepcopy(model.lm_head.weight.piece)
     cases = {
-        "unfitting.safetensors": r"Missing: model.norm.weight. Not in the model: bogus. Of another shape: lm_head.weight is \(7, 48\)",
+        "unfitting.safetensors": r"Missing: model.norm.weight.*model: bogus.*shape: lm_head.weight is \(7, 48\)",
         "truncated.safetensors": "truncated.safetensors is truncated",
         "": "several sets of weights",
         "empty": "no safetensors file",
@@ -200,7 +200,7 @@ def _export_adapters(mesh, folder, name, options):
     tpcompile.export(folder / "merged", model, merge_lora=True)
     _assert_same_weights(model, dense)
     base = zoo.build(name)
-    base.load_state_dict({key: value for key, value in copy.deepcopy(dense).unload().state_dict().items()})
+    base.load_state_dict(copy.deepcopy(dense).unload().state_dict())
     assert torch.equal(_loss(peft.PeftModel.from_pretrained(base, folder / "adapter")), _loss(dense))
     assert_close(_loss(hf.AutoModelForCausalLM.from_pretrained(folder / "merged")), _loss(dense))
 

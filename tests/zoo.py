@@ -146,7 +146,9 @@ def config_of(name, **changes):
     return config
 
 
-def build(name, attention=None, **changes):
+def build(name, attention=None, layers=LAYERS, **changes):
+    if layers != LAYERS:
+        changes |= {key: layers for key in MODELS[name][2] if key.endswith(("layers", "n_layer"))}
     return _KINDS[MODELS[name][1]].from_config(config_of(name, **changes), attn_implementation=attention).train()
 
 

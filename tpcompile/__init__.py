@@ -8,6 +8,7 @@ from tpcompile.checkpoint.weights import from_pretrained, load_weights
 from tpcompile.collectives import CollectiveError
 from tpcompile.head_loss import vocab_parallel_linear_cross_entropy
 from tpcompile.inspection.explain import explain
+from tpcompile.inspection.report import Report
 from tpcompile.inspection.verify import MismatchError, verify
 from tpcompile.layout import VocabLayout
 from tpcompile.loss import LossTerms, vocab_parallel_cross_entropy
@@ -21,6 +22,7 @@ __all__ = [
     "FallbackWarning",
     "LossTerms",
     "MismatchError",
+    "Report",
     "VocabLayout",
     "explain",
     "export",

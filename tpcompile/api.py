@@ -177,7 +177,7 @@ def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
 @torch.no_grad()
 def _shard(model: nn.Module, plan: Plan) -> None:
     axes, device = plan.setting.axes, plan.setting.device
-    replaced: dict[Tensor, Tensor] = {}
+    replaced: dict[Tensor | None, Any] = {}
     for name, parameter in model.named_parameters():
         layout = plan.layout(name, parameter.shape)
         if parameter.is_meta:
@@ -192,7 +192,7 @@ def _shard(model: nn.Module, plan: Plan) -> None:
         with contextlib.suppress(RuntimeError):  # the same object, so that an optimizer made earlier still holds it
             torch.utils.swap_tensors(parameter, sharded)
             sharded = parameter
-            parameter._backward_hooks = parameter._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+            sharded._backward_hooks = sharded._post_accumulate_grad_hooks = None
         if sharded is not parameter:
             replaced[parameter] = sharded
         sharded.average_dense_gradients()
@@ -203,14 +203,14 @@ def _shard(model: nn.Module, plan: Plan) -> None:
                 register(hook)
     if replaced:
         warnings.warn(
-            f"{len(replaced)} parameters are still held by an autograd graph or by torch.compile, so they were replaced "
+            f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
             "by new objects. Make the optimizer after parallelize.",
             stacklevel=4,
         )
     replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
     for module in model.modules():
         for table in (module._parameters, module._buffers):
-            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})  # type: ignore[misc]
+            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
 
 
 def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:

@@ -54,8 +54,8 @@ class Runtime:
         for name, parameter in self.model.named_parameters():
             if not isinstance(parameter, ShardedTensor):
                 raise AddedParameterError(
-                    f"{name} was added to the model after parallelize, so ranks would not keep it in step. Add adapters "
-                    "and resize embeddings first: model = get_peft_model(model, config), then parallelize(model, mesh)."
+                    f"{name} was added to the model after parallelize, so ranks would not keep it in step. Add "
+                    "adapters and resize embeddings first: get_peft_model(model, config), then parallelize."
                 )
 
     def ensure_planned(self, call: tuple[Any, Any]) -> None:
@@ -158,7 +158,9 @@ class Forward:
         """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
 
         def dense(tensor: SplitTensor) -> torch.Tensor:
-            stays = tensor.placement.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
+            stays = (
+                tensor.placement.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
+            )
             return tensor if stays else tensor.full_tensor()
 
         if not stack.outermost or scope.in_backward():
@@ -170,7 +172,7 @@ class Forward:
         return tree_map_only(SplitTensor, lambda leaf: gathered[id(leaf)], result)
 
 
-class _Stack(contextlib.ExitStack):  # type: ignore[type-arg]
+class _Stack(contextlib.ExitStack):
     outermost = False
 
 

@@ -21,7 +21,7 @@ from tpcompile.inspection.models import ModelSpec
 from tpcompile.passes.pipeline import SHOWN
 
 
-class _Positive(click.ParamType):  # type: ignore[type-arg]
+class _Positive(click.ParamType):
     name = "N"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> int:
@@ -93,7 +93,7 @@ def diff(
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:
-            built.gradient_checkpointing_enable()  # type: ignore[operator]
+            built.gradient_checkpointing_enable()
         report = tpcompile.explain(built, tp, dp, inputs, after=after)
         if html:
             html.write_text(report.html(), encoding="utf-8")

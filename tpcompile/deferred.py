@@ -15,6 +15,7 @@ from torch.fx import Graph
 from torch.utils._pytree import tree_map_only
 
 from tpcompile.sharded import ShardedTensor
+from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 
 @dataclass(eq=False)
@@ -54,9 +55,8 @@ class _Recipe:
         return self.value
 
 
-class DeferredTensor(Tensor):
+class DeferredTensor(Wrapper):
     recipe: _Recipe
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, recipe: _Recipe, size: Any, device: torch.device) -> DeferredTensor:
@@ -73,26 +73,14 @@ class DeferredTensor(Tensor):
         """The dense tensor. A differentiable collective: every rank must call it."""
         return self.clone()
 
-    def tolist(self) -> Any:
-        return self.full_tensor().tolist()
+    def describe(self) -> str:
+        return "computed when read"
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError("Cannot pickle logits that are not yet computed. Call .full_tensor() on every rank first.")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype}, computed when read)"
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @staticmethod
+    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is torch.ops.aten.detach.default:
             return DeferredTensor(args[0].recipe, args[0].shape, args[0].device)
-        read_args, read_kwargs = tree_map_only(
-            DeferredTensor, lambda tensor: tensor.recipe.read(), (args, kwargs or {})
-        )
+        read_args, read_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.recipe.read(), (args, kwargs))
         result = op(*read_args, **read_kwargs)
         return args[0] if op._schema.is_mutable and result is read_args[0] else result
 

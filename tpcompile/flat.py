@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from tpcompile import collectives, pieces
+from tpcompile import collectives, pieces, scope
 from tpcompile.layout import Axis
 from tpcompile.sharded import Shard, ShardedTensor
 
@@ -120,6 +120,9 @@ class Block:
         return [t[: at.slice_numel].view(at.slice_shape()).detach() for t, at in zip(flat, layouts, strict=True)]
 
     def release(self, results: Sequence[Tensor]) -> None:
+        if scope.in_backward():  # a checkpoint recomputes, and hands these very buffers to the first run's nodes
+            self.buffers = []
+            return
         self._free()
         if not any(self.spec.needed_in_backward):
             return

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _overwrite_with_gradient(raw: Tensor, tail: Sequence[float], *operands: Any)
 @functools.cache
 def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
     """Compiled once for each variant, under a code object of its own so that variants share no recompile limit."""
-    own = type(function)(function.__code__.replace(), function.__globals__)  # type: ignore[call-arg]
+    own = FunctionType(function.__code__.replace(), function.__globals__)
     compiled = torch.compile(own, fullgraph=True)
 
     def run(raw: Tensor, *operands: Any) -> Any:

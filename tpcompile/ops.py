@@ -127,7 +127,7 @@ class _Gather(Function):
 
 
 class _Leave(Function):
-    """The inverse of `copy`, with no communication. Forward: identity. Backward: the primary owner keeps the gradient."""
+    """The inverse of `copy`, with no communication. Forward: identity. Backward: only the primary owner's."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, cut: Cut | None, axis: Axis) -> Tensor:

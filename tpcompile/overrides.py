@@ -13,7 +13,7 @@ from tpcompile.passes.plan import Override
 
 
 def resolve(model: nn.Module, overrides: Mapping[str, Override], ranks: int) -> dict[str, Override]:
-    """A pattern is a glob that matches the end of a parameter's name, or of a module's that holds it. Later ones win."""
+    """A pattern is a glob that matches any run of the dotted parts of a parameter's name. Later ones win."""
     canonical = {parameter: name for name, parameter in model.named_parameters()}
     names = {name: canonical[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
     wishes: dict[str, Override] = {}

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile import collectives, scope
 from tpcompile.layout import Split
+from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 aten = torch.ops.aten
 
@@ -38,11 +39,10 @@ class _Part:
         return collectives.take(dense, self.split.cut.dim, self.split.cut.ranges[self.split.axis.rank])
 
 
-class SplitTensor(Tensor):
+class SplitTensor(Wrapper):
     part: _Part
     #: The dense tensor, once a view of it exists. From then on it is the truth, because the view may be written to.
     viewed: Tensor | None = None
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, local: Tensor, split: Split, size: Any = None, stride: Any = None) -> SplitTensor:
@@ -64,23 +64,11 @@ class SplitTensor(Tensor):
         """The dense tensor. A differentiable collective: every tp rank must call it."""
         return _Dense.apply(self)
 
-    def tolist(self) -> Any:
-        return self.full_tensor().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.full_tensor().numpy(force=force)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return SplitTensor(self.local.clone(), self.placement)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError("Cannot pickle a tensor that is split over tp. Call .full_tensor() on every rank first.")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return (
-            f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
-            f"cut on dim {self.placement.cut.dim} over tp={self.placement.axis.size})"
-        )
+    def describe(self) -> str:
+        return f"cut on dim {self.placement.cut.dim} over tp={self.placement.axis.size}"
 
     def __tensor_flatten__(self) -> tuple[list[str], Split]:
         return ["local"], self.placement
@@ -89,10 +77,8 @@ class SplitTensor(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
         return SplitTensor(inner["local"], split, size, stride)
 
-    @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+    @staticmethod
+    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
         if op is aten.detach.default:
             alias = SplitTensor(args[0].part.local, args[0].placement, args[0].shape)
@@ -104,10 +90,10 @@ class SplitTensor(Tensor):
         if op._can_decompose():  # inference mode hands us composite ops whole
             return op.decompose(*args, **kwargs)
         first = operands[0]
-        if op in _KEEPS_CUT and all(t.viewed is None and t.placement == first.placement for t in operands):
-            if _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
-                args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
-                return SplitTensor(op(*args, **kwargs), first.placement)
+        alike = all(t.viewed is None and t.placement == first.placement for t in operands)
+        if alike and op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
+            args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
+            return SplitTensor(op(*args, **kwargs), first.placement)
         return _on_dense(op, args, kwargs)
 
 

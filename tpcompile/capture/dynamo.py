@@ -26,7 +26,7 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 
 def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled `(function, args, kwargs) -> result`. Dynamo keeps caches and size history by code, so each has its own."""
+    """A compiled `(function, args, kwargs) -> result`. Each has its own code, by which Dynamo keeps its caches."""
     name = f"call_{id(backend):x}"
     return torch.compile(FunctionType(_call.__code__.replace(co_name=name), globals(), name), backend=backend)
 
@@ -113,8 +113,11 @@ def _source_digest() -> str:
 def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    tag = torch.compiler.config.cache_key_tag + _source_digest()
-    with tracing(TracingContext(mode := fake_mode())), torch.compiler.config.patch(cache_key_tag=tag):
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            assert mode is not None
-            return compile_fx(module, inputs, config_patches=options)  # type: ignore[return-value]
+    settings: Any = torch.compiler.config
+    with (
+        tracing(TracingContext(fake_mode())),
+        settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
+        torch._subclasses.fake_tensor.unset_fake_temporarily(),
+    ):
+        compiled: Any = compile_fx(module, inputs, config_patches=options)
+    return compiled

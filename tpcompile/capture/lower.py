@@ -33,7 +33,8 @@ _SWITCHES = re.compile(
 
 def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tuple[Node, str]]]:
     """The graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
-    recorder, values = Recorder(), []
+    recorder = Recorder()
+    values: list[Any] = []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value")
         if isinstance(example, Tensor):
@@ -121,9 +122,9 @@ class _Lowering(Interpreter):
             result = super().run_node(node)
         if result is None and self.recorder.graph._root.prev is last and not _SWITCHES.fullmatch(name):
             raise CannotCapture(f"it calls {name}")
-        if isinstance(result, Tensor) and isinstance(example, Tensor) and example.requires_grad:
-            if torch.is_grad_enabled() and not torch._C._functorch.is_functorch_wrapped_tensor(result):
-                self.differentiable.append((self.recorder.node_of(result), name))
+        is_plain = isinstance(result, Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(result)
+        if is_plain and isinstance(example, Tensor) and example.requires_grad and torch.is_grad_enabled():
+            self.differentiable.append((self.recorder.node_of(result), name))
         return result
 
     def _requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:

@@ -1,8 +1,8 @@
 """Record ATen ops as they run on fake tensors.
 
-The recorder sits below autocast, with autograd switched off. So it sees `linear`, attention and cross-entropy whole, and
-autocast's casts as ops. An op under `no_grad` gets detached operands. The graph thus has no modes, and passes may move
-its nodes and cut it anywhere.
+The recorder sits below autocast, with autograd switched off. So it sees `linear`, attention and cross-entropy whole,
+and autocast's casts as ops. An op under `no_grad` gets detached operands. The graph thus has no modes, and passes may
+move its nodes and cut it anywhere.
 """
 
 from __future__ import annotations

@@ -51,6 +51,7 @@ def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = Fa
     name, generator = getattr(model, "main_input_name", None), torch.Generator().manual_seed(0)
     ids = torch.randint(getattr(config, "vocab_size", 2), (rows, tokens), generator=generator, device="cpu")
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    sizes: tuple[int, ...] | None
     if name == "input_ids":
         sizes = None
     elif name == "pixel_values" and isinstance(side := getattr(config, "image_size", None), int):

@@ -117,7 +117,7 @@ def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
 
     def merged(key: str) -> Tensor:
         """PEFT merges a dense copy of the one layer, so every variant comes out as it would there."""
-        layer = owners[key]
+        layer: Any = owners[key]
         memo: dict[int, Any] = {id(p): nn.Parameter(p.full_tensor(), False) for p in layer.parameters()}
         memo |= {id(vars(each)["forward"]): None for each in layer.modules() if "forward" in vars(each)}
         dense = copy.deepcopy(layer, memo)

@@ -112,15 +112,15 @@ class Converted:
         return self.results(lambda stored: stored[...])[self.key]
 
 
-def match_keys(model: nn.Module, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:
-    """The stored tensor for each key of the model that has one, the stored keys left over, and the keys that need none."""
+def match_keys(model: Any, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:
+    """The stored tensor for each key that has one, the stored keys left over, and the keys that need none."""
     keys, base = list(model.state_dict()), base_of(model)
     if stored.keys() == set(keys):
         return dict(stored), [], set()
     plain = {key: plain_key(key) if is_peft(model) else key for key in keys}
     optional = {key for key in keys if is_peft(model) and ".lora_" in key}
     if optional:
-        for config in model.peft_config.values():  # type: ignore[operator, union-attr]
+        for config in model.peft_config.values():
             if config.init_lora_weights is not True:
                 raise ValueError(
                     f"init_lora_weights={config.init_lora_weights!r} needs dense weights. Load the model first."
@@ -143,10 +143,10 @@ def _renamed(model: Any, stored: Mapping[str, Any], wanted: dict[str, bool]) -> 
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
     transforms = get_model_conversion_mapping(model)
-    renamings, converters = (
-        [t for t in transforms if isinstance(t, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
-    renamed, assembled = {}, {}
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamed = {}
+    assembled: dict[str, Converted] = {}
     for key in sorted(stored, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
         if name not in wanted and key in wanted:

@@ -17,9 +17,9 @@ from tpcompile.sharded import ShardedTensor
 def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = None) -> None:
     """Initialise a parallelized model for training from scratch. A collective.
 
-    By default it runs transformers' `initialize_weights`, or else each module's `reset_parameters`. `init` is applied to
-    every module after that, for parameters that they leave out. Each tensor is drawn whole on rank 0, one at a time,
-    so it has the dense model's distribution on any mesh.
+    By default it runs transformers' `initialize_weights`, or else each module's `reset_parameters`. `init` is applied
+    to every module after that, for parameters that they leave out. Each tensor is drawn whole, one at a time, so
+    it has the dense model's distribution on any mesh.
     """
     setting = planning.plan_of(model, "init_weights").setting
     with _real_buffers(model, setting.device) as unset, torch.no_grad():
@@ -60,11 +60,11 @@ def _blank_parameters(model: nn.Module) -> list[str]:
     return [name for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.shard.is_blank]
 
 
-def _run_initializers(module: nn.Module) -> None:
+def _run_initializers(module: Any) -> None:
     if hasattr(type(module), "initialize_weights"):  # transformers: it covers all below it, and skips what is flagged
         for each in (*module.modules(), *module.parameters(), *module.buffers()):
             vars(each).pop("_is_hf_initialized", None)
-        module.initialize_weights()  # type: ignore[operator]
+        module.initialize_weights()
         for each in module.modules():
             reset_adapters(each)
         return

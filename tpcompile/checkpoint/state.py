@@ -120,8 +120,8 @@ def _commit(parts: list[Metadata], data: Path) -> None:
         whole.storage_data |= part.storage_data
         for key, tensor in part.state_dict_metadata.items():
             assert isinstance(tensor, TensorStorageMetadata)
-            joined = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
-            joined.chunks += tensor.chunks  # type: ignore[union-attr]
+            joined: Any = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
+            joined.chunks += tensor.chunks
     whole.storage_meta = None  # it names the path that was written to
     with open(data / "metadata", "wb") as file:
         pickle.dump(whole, file)

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile import flat, head_loss, loss, ops, randomness
 from tpcompile.layout import Axes, named
-from tpcompile.passes.graph import arg, aten, is_eager, needs_grad, operands, origin, val
+from tpcompile.passes.graph import arg, args_of, aten, is_eager, needs_grad, operands, origin, val
 from tpcompile.passes.rules import Dims, rule_for
 
 
@@ -67,14 +67,14 @@ def collectives_of(graph: Graph, axes: Axes, device: torch.device) -> dict[Node,
 
 
 def _gathered_bytes(block: Node, only_for_backward: bool) -> int:
-    spec, _, *weights = block.args
-    parts = zip(weights, spec.dtypes, spec.needed_in_backward, strict=True)  # type: ignore[union-attr]
+    spec, _, *weights = args_of(block)
+    parts = zip(weights, spec.dtypes, spec.needed_in_backward, strict=True)
     counted = [(weight, dtype) for weight, dtype, needed in parts if needed or not only_for_backward]
     return (
         flat.IDENTIFIER_BYTES + sum(w.meta["input"].layout.piece_numel * t.itemsize for w, t in counted)
         if counted
         else 0
-    )  # type: ignore[union-attr]
+    )
 
 
 def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str, str, int]]:
@@ -100,10 +100,10 @@ def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str
 def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str, str, int]]:
     by_dtype: Counter[torch.dtype] = Counter()
     used = (
-        [int(item.args[1]) for item in node.users if item in visited and len(item.args) == 2]
+        [args_of(item)[1] for item in node.users if item in visited and len(item.args) == 2]
         if isinstance(node.meta.get("val"), list)
         else []
-    )  # type: ignore[arg-type]
+    )
     if node.target is flat.release and visited.intersection(operands(node)[1:]):
         if size := _gathered_bytes(operands(node)[0], only_for_backward=True):
             yield "all-gather", "dp", size
@@ -164,7 +164,7 @@ def activation_bytes(graph: Graph) -> int:
         for node in (node for node in graph.nodes if node.op != "output"):
             target, (args, kwargs) = (
                 node.target,
-                map_aggregate(  # type: ignore[misc]
+                map_aggregate(
                     (node.args, node.kwargs), lambda each: values[each] if isinstance(each, Node) else _number(each)
                 ),
             )
@@ -189,8 +189,7 @@ def activation_bytes(graph: Graph) -> int:
             recomputed = origin(node).checkpoint
             for source in node.all_input_nodes if recomputed is not None else ():
                 save(values[source] if origin(source).checkpoint != recomputed else None)
-            with torch.autograd.graph.saved_tensors_hooks(
-                save if recomputed is None else lambda _: None, lambda _: None
-            ):  # type: ignore[arg-type, return-value]
+            pack: Any = save if recomputed is None else lambda _: None
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
                 values[node] = target(*args, **kwargs)
     return sum(size for storage, size in saved.items() if storage not in weights)

@@ -117,7 +117,7 @@ def _aligned(before: list[Node], after: list[Node], collectives: Mapping[Node, l
         for pair in zip((before, after), ops, strict=True)
     ]
     rows = []
-    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         if tag == "equal":
             for old, new in zip(ops[0][a:a_end], ops[1][b:b_end], strict=True):
                 same = old.shape == new.shape and (old.kind or "replicated") == (new.kind or "replicated")

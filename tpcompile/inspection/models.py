@@ -23,7 +23,7 @@ class ModelSpec:
     lora: int | None = None
     layers: int | None = None
 
-    def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[nn.Module, Any]:
+    def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
         """The model with fresh weights, and example inputs."""
         file, colon, factory = self.name.rpartition(":")
         if self.name.endswith(".py"):
@@ -56,8 +56,8 @@ class ModelSpec:
                 "decoder_layers",
             ):
                 setattr(config, key, self.layers)
-            elif key.endswith("layer_types") and isinstance(value, list):
-                setattr(config, key, (value * self.layers)[: self.layers])  # type: ignore[operator]
+            elif self.layers and key.endswith("layer_types") and isinstance(value, list):
+                setattr(config, key, (value * self.layers)[: self.layers])
         return huggingface.from_config(config, dtype), None
 
     def _call(self, file: Path, factory: str) -> tuple[nn.Module, Any]:

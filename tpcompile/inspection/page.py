@@ -40,7 +40,7 @@ def _drawings(section: Section) -> list[_Drawing]:
     ]
     edges = [[(ops[name][0], at) for at, op in ops.values() for name in op.inputs if name in ops] for ops in sides]
     # The gathered weights feed half the block, and an edge to each reader would hide the rest.
-    edges[1] = [(a, b) for a, b in edges[1] if section.rows[a].after.op != "flat_gather"]  # type: ignore[union-attr]
+    edges[1] = [(a, b) for a, b in edges[1] if (op := section.rows[a].after) and op.op != "flat_gather"]
     count, union = len(section.rows), sorted({edge for side in edges for edge in side if edge[0] < edge[1]})
     layers = _layers(count, union)
     # One component, or igraph would set the parts side by side.

@@ -224,8 +224,10 @@ def cost_rows(report: Report) -> list[tuple[str, str, str, str]]:
     """Label, dense, this rank, and this rank's share."""
     labels = {"optimizer": "optimizer (Adam)", "activations": "activations (estimate)"}
     total = Amount(*(sum(getattr(each, side) for each in report.memory.values()) for side in ("dense", "rank")))
-    rows = [(labels.get(name, name), each, human) for name, each in (*report.memory.items(), ("all memory", total))]
-    rows.append(("matrix work, forward", report.work, lambda count: f"{2 * count / 1e9:,.3f} GFLOP"))  # type: ignore[arg-type]
+    rows: list[Any] = [
+        (labels.get(name, name), each, human) for name, each in (*report.memory.items(), ("all memory", total))
+    ]
+    rows.append(("matrix work, forward", report.work, lambda count: f"{2 * count / 1e9:,.3f} GFLOP"))
     return [
         (label, show(x.dense), show(x.rank), f"{x.rank / x.dense:.1%}" if x.dense else "") for label, x, show in rows
     ]

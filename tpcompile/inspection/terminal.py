@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -47,7 +48,8 @@ def show(report: Report, console: Console, full: bool, backward: bool) -> None:
     console.print(Text(f"{report.model} on dp={report.dp} × tp={report.tp}", "bold"))
     heading("Whole or gathered")
     findings = Table.grid(padding=(0, 1))
-    findings.add_column(), findings.add_column(overflow="fold")
+    findings.add_column()
+    findings.add_column(overflow="fold")
     for finding in report.findings:
         findings.add_row(Text("!", "red"), Text(_short(finding.what)).append(f" {finding.advice}", "cyan"))
     console.print(findings if report.findings else Text("Nothing.", "green"))
@@ -88,9 +90,7 @@ def _short(text: str) -> str:
     return re.sub(r"\S*/(site|dist)-packages/", "", text).replace(os.getcwd() + os.sep, "")
 
 
-def _table(
-    headers: tuple[str, ...], rows: list[tuple[str, ...]] | list[tuple[str, str, str, str]], right: tuple[int, ...] = ()
-) -> Table:
+def _table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], right: tuple[int, ...] = ()) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
     for index, header in enumerate(headers):
         table.add_column(
@@ -110,7 +110,7 @@ def _is_main(row: Row, backward: bool, only_one_pass: bool) -> bool:
 
 def _cells(row: Row, section: Section, backward: bool) -> list[Text]:
     mark, style = _MARKS[row.status]
-    module = (row.after or row.before).module.removeprefix(section.title).lstrip(".")  # type: ignore[union-attr]
+    module = next(op for op in (row.after, row.before) if op).module.removeprefix(section.title).lstrip(".")
     return [Text(mark, style), Text(module, "dim"), _op(row.before, style, backward), _op(row.after, style, backward)]
 
 

@@ -57,7 +57,7 @@ def verify(
     for tensor in (*dense.parameters(), *dense.buffers()):
         tensor.data, tensor.grad = collectives.broadcast(tensor.detach(), *axes.active), None
     sharded = parallelize(copy.deepcopy(dense), mesh, **{"backend": "eager", **options})
-    dtypes = {options.get("param_dtype"), *(parameter.dtype for parameter in dense.parameters())}
+    dtypes: set[Any] = {options.get("param_dtype"), *(parameter.dtype for parameter in dense.parameters())}
     tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
     expected, actual = (_step(each, call) for each in (dense, sharded))
@@ -73,14 +73,12 @@ def verify(
     if not wrong:
         return Verified(len(outputs), len(gradients), max(errors.values(), default=0))
 
-    expected, actual = (_module_outputs(each, call) for each in (dense, sharded))
-    for (path, _), error in _worst(
-        {key: _error(actual.get(key), value) for key, value in expected.items()}, mesh
-    ).items():
+    theirs, ours = (_module_outputs(each, call) for each in (dense, sharded))
+    for (path, _), error in _worst({key: _error(ours.get(key), value) for key, value in theirs.items()}, mesh).items():
         if error > tolerance:
             raise MismatchError(path, f"its output is off by {error:.2g} of its largest element.")
     # Forward agrees, so the fault shows first in the module that backward reaches first.
-    order = {path: index for index, (path, _) in reversed(list(enumerate(expected)))}
+    order = {path: index for index, (path, _) in reversed(list(enumerate(theirs)))}
     name = max(wrong, key=lambda name: order.get(name.rpartition(".")[0], -1))
     what = name if name in outputs else f"the gradient of {name}"
     raise MismatchError(name.rpartition(".")[0] if name in gradients else "", f"{what} is off by {wrong[name]:.2g}.")

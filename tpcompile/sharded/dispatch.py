@@ -1,204 +1,27 @@
-"""`ShardedTensor`: a parameter, gradient or optimizer state with the dense shape, of which a rank stores one piece.
+"""How ops run on sharded tensors outside a rewritten graph.
 
-It is right under any op. What can run on the pieces does; any other read gathers; any other write gathers, writes and
-stores this rank's piece again. The compiler passes only remove those gathers.
+What can run on the pieces does. Any other read gathers. Any other write gathers, writes, and stores this rank's piece
+again. So a sharded model is right before any pass runs, and the passes only remove those gathers.
 """
 
 from __future__ import annotations
 
-import copy
-import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 from torch.utils._pytree import tree_map_only
 
-from tpcompile import boxes, collectives, pieces, scope
-from tpcompile.layout import Layout, name_of
+from tpcompile import collectives, pieces, scope
+from tpcompile.layout import Layout
+from tpcompile.sharded.tensor import Shard, ShardedTensor, ShardedView, within
+from tpcompile.wrapper import Args, Kwargs
 
 aten = torch.ops.aten
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
-
-@dataclass
-class Shard:
-    """What a sharded tensor shares with its aliases."""
-
-    piece: Tensor
-    layout: Layout
-    #: The parameter's name; empty for gradients and optimizer state.
-    name: str = ""
-    #: The `planning.Plan` of the parameter's model.
-    plan: Any = None
-    #: Fused optimizers do not bump `_version`, so writes are counted here.
-    writes: int = 0
-    from_meta: bool = False
-
-    @property
-    def is_blank(self) -> bool:
-        """Whether the parameter was built on the meta device and nothing has given it values."""
-        return self.from_meta and not self.writes
-
-    def dense(self) -> Tensor:
-        return pieces.dense_of(self.piece, name_of(self.layout))
-
-    def recut(self, layout: Layout) -> None:
-        moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
-        with torch.inference_mode(False), torch.no_grad():
-            if moves and self.is_blank:
-                self.piece = self.piece.new_zeros(layout.piece_numel)
-            elif moves:
-                self.piece = pieces.piece_of(self.dense(), layout)
-        self.layout = layout
-
-
-class ShardedTensor(Tensor):
-    shard: Shard
-    _averages_dense_gradients = False
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, shard: Shard) -> ShardedTensor:
-        piece = shard.piece
-        self = Tensor._make_wrapper_subclass(cls, shard.layout.shape, dtype=piece.dtype, device=piece.device)
-        self.shard = shard
-        return self
-
-    @property
-    def piece(self) -> Tensor:
-        return self.shard.piece
-
-    def full_tensor(self) -> Tensor:
-        """The dense tensor, detached. A collective: every rank must call it."""
-        with torch.no_grad():
-            return self.shard.dense()
-
-    def average_dense_gradients(self) -> None:
-        """Have a dense gradient, which comes from uncompiled code, averaged over dp and cut like this parameter."""
-        if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
-            return
-        state = vars(self)  # not `self`, which the hook would keep alive
-
-        @torch.compiler.disable
-        def cut(grad: Tensor | None) -> Tensor | None:
-            if grad is None or isinstance(grad, ShardedTensor):
-                return None
-            layout = state["shard"].layout
-            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout), layout))
-
-        self.register_hook(cut)
-        self._averages_dense_gradients = True
-
-    @property  # type: ignore[override]
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if value.shape != self.shape:
-            raise RuntimeError(
-                f"Cannot give the sharded {self.shard.name or 'tensor'} of shape {tuple(self.shape)} data of shape "
-                f"{tuple(value.shape)}. Resize it before parallelize."
-            )
-        self.cast_(value.dtype)
-        self.detach().copy_(value.detach())
-
-    def cast_(self, dtype: torch.dtype) -> None:
-        if dtype != self.dtype:
-            # A shard of its own, because aliases such as a state dict keep the old dtype.
-            shard = replace(self.shard, piece=self.piece.to(dtype))
-            Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
-            self.shard = shard
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        layout = self.shard.layout
-        over_tp = f"cut on dim {layout.cut.dim}" if layout.cut else "replicated"
-        return (
-            f"ShardedTensor(shape={layout.shape}, dtype={self.dtype}, {over_tp} over tp={layout.axes.tp.size}, "
-            f"{layout.piece_numel} elements per rank over dp={layout.axes.dp.size})"
-        )
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone()))
-        if isinstance(self, torch.nn.Parameter):
-            twin = torch.nn.Parameter(twin, self.requires_grad)
-            twin.grad = copy.deepcopy(self.grad, memo)
-            twin.average_dense_gradients()
-        return twin
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError(
-            f"Cannot pickle the sharded {self.shard.name or 'tensor'}: this rank holds only a part of it. "
-            "Call tpcompile.save, tpcompile.export or tpcompile.full_state_dict on every rank."
-        )
-
-    # The protocol of torch.distributed.checkpoint.
-
-    def __create_write_items__(self, key: str, tensor: Any) -> list[Any]:
-        return boxes.write_items(key, self.shard.layout, self.dtype)
-
-    def __create_chunk_list__(self) -> list[Any]:
-        self.shard.writes += 1  # only loading asks for this
-        return [box.chunk for box in boxes.held(self.shard.layout)]
-
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return boxes.find(self.shard.layout, index).within(self.piece)
-
-    def __tensor_flatten__(self) -> tuple[list[str], Layout]:
-        return ["piece"], self.shard.layout
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], layout: Layout, size: Any, stride: Any) -> ShardedTensor:
-        return ShardedTensor(Shard(inner["piece"], layout))
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        handler = _handlers.get(op) or _handlers.setdefault(op, _choose_handler(op))
-        return handler(op, args, kwargs or {})
-
-
-class ShardedView(Tensor):
-    """A view of a sharded tensor, such as `p[0]` or `p.t()`. It gathers when read, and writes reach the pieces."""
-
-    shard: Shard
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, shard: Shard, like: Tensor) -> ShardedView:
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=shard.piece.device
-        )
-        self.shard = shard
-        return self
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"ShardedView(shape={tuple(self.shape)}, of {ShardedTensor(self.shard)!r})"
-
-    def full_tensor(self) -> Tensor:
-        return _within(self, self.shard.dense())
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
-        return _on_dense(op, args, kwargs or {})
-
-
-def _within(tensor: Tensor, dense: Tensor) -> Tensor:
-    if isinstance(tensor, ShardedView):
-        return dense.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return dense
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -209,7 +32,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
     return list(
         _tensors(
             args[index] if index < len(args) else kwargs.get(argument.name)
@@ -219,7 +42,7 @@ def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     )
 
 
-def _on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Gather the operands, run the op, and store this rank's piece of whatever it wrote."""
     operands = [t for t in _tensors([*args, *kwargs.values()]) if isinstance(t, ShardedTensor | ShardedView)]
     if op.namespace == "c10d" or torch.Tag.inplace_view in op.tags:
@@ -236,7 +59,7 @@ def _on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             tensor.average_dense_gradients()
     if op.is_view and not tracing and args[0] is operands[0]:
         shard = operands[0].shard
-        blank = _within(args[0], torch.empty(shard.layout.shape, dtype=shard.piece.dtype, device="meta"))
+        blank = within(args[0], torch.empty(shard.layout.shape, dtype=shard.piece.dtype, device="meta"))
         return tree_map_only(Tensor, lambda like: ShardedView(shard, like), op(blank, *args[1:], **kwargs))
 
     shards = {id(tensor.shard): tensor.shard for tensor in operands}
@@ -245,7 +68,7 @@ def _on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             scope.note_gathered(shard.name, shard.layout.cut is not None)
     dense = {key: shard.dense() for key, shard in shards.items()}
     plain_args, plain_kwargs = tree_map_only(
-        (ShardedTensor, ShardedView), lambda tensor: _within(tensor, dense[id(tensor.shard)]), (args, kwargs)
+        (ShardedTensor, ShardedView), lambda tensor: within(tensor, dense[id(tensor.shard)]), (args, kwargs)
     )
     result = op(*plain_args, **plain_kwargs)
     written = _written(op, args, kwargs)
@@ -293,13 +116,13 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors, written = list(_tensors([*args, *kwargs.values()])), _written(op, args, kwargs)
     layout = _common_layout(tensors, bool(written))
     if layout is None or not all(isinstance(t, ShardedTensor) for t in written):
-        return _on_dense(op, args, kwargs)
+        return on_dense(op, args, kwargs)
     if not written and _is_part_of_model(tensors):
-        return _on_dense(op, args, kwargs)
+        return on_dense(op, args, kwargs)
     kwargs = {key: _to_piece(value, layout) for key, value in kwargs.items() if key != "memory_format"}
     result = op(*(_to_piece(value, layout) for value in args), **kwargs)
     if written:
-        written[0].shard.writes += 1  # type: ignore[attr-defined]
+        written[0].shard.writes += 1
         return written[0]
     if op in (aten._to_copy.default, aten.clone.default):  # a copy of a weight is a weight
         return ShardedTensor(replace(args[0].shard, piece=result))
@@ -308,7 +131,7 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _to_copy(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     leaves_device = kwargs.get("device") not in (None, args[0].device)
-    return (_on_dense if leaves_device else _elementwise)(op, args, kwargs)
+    return (on_dense if leaves_device else _elementwise)(op, args, kwargs)
 
 
 def _new_like(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -327,7 +150,7 @@ def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     for row, layout in zip(rows, layouts, strict=True):
         plain = not any(isinstance(tensor, ShardedTensor | ShardedView) for tensor in row)
         if not plain and (layout is None or (written and not isinstance(row[0], ShardedTensor))):
-            return _on_dense(op, args, kwargs)
+            return on_dense(op, args, kwargs)
 
     def local(values: Any) -> Any:
         if not any(values is one for one in lists):
@@ -345,6 +168,10 @@ def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     ]
 
 
+def _with_defaults(args: Args, *defaults: Any) -> Args:
+    return args + defaults[len(args) :]
+
+
 def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     """Each tensor's norm, with one collective per mesh axis for all of them."""
     wide = torch.float64 if torch.float64 in (dtype, *(t.dtype for t in tensors)) else torch.float32
@@ -356,17 +183,17 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
 
 
 def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensor, order, dims, keepdim = (*args, *(2, None, False)[len(args) - 1 :])
+    tensor, order, dims, keepdim = _with_defaults(args, None, 2, None, False)
     if dims or keepdim or order <= 0 or not tensor.is_floating_point() or _is_part_of_model([tensor]):
-        return _on_dense(op, args, kwargs)
+        return on_dense(op, args, kwargs)
     return _norms([tensor], order, kwargs.get("dtype"))[0]
 
 
 def _each_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensors, order, dtype = (*args, *(2, kwargs.get("dtype"))[len(args) - 1 :])
+    tensors, order, dtype = _with_defaults(args, None, 2, kwargs.get("dtype"))
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     if order <= 0 or len({tensor.shard.layout.axes for tensor in sharded}) > 1:
-        return _on_dense(op, args, kwargs)
+        return on_dense(op, args, kwargs)
     norms = iter(_norms(sharded, order, dtype))
     return [
         next(norms) if isinstance(t, ShardedTensor) else torch.linalg.vector_norm(t, order, dtype=dtype)
@@ -417,14 +244,9 @@ def _choose_handler(op: OpOverload) -> Handler:
         return _each
     if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
         return _elementwise
-    return _on_dense
+    return on_dense
 
 
-def stored_bytes(tensor: Tensor) -> int:
-    """The bytes that this rank stores for a sharded or plain tensor."""
-    return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize
-
-
-# Optimizers and gradient clipping take their foreach path only for the types in these lists.
-optimizer._foreach_supported_types.append(ShardedTensor)
-_foreach_utils._foreach_supported_types.append(ShardedTensor)
+def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    handler = _handlers.get(op) or _handlers.setdefault(op, _choose_handler(op))
+    return handler(op, args, kwargs)

@@ -1,0 +1,6 @@
+"""Sharded parameters."""
+
+from tpcompile.sharded import dispatch
+from tpcompile.sharded.tensor import Shard, ShardedTensor, stored_bytes
+
+__all__ = ["Shard", "ShardedTensor", "dispatch", "stored_bytes"]
