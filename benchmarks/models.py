@@ -30,6 +30,5 @@ for name in zoo.MODELS:
     reduces = [each.bytes for each in report.collectives if (each.phase, each.kind) == ("forward", "all-reduce")]
     activations = {size for size in reduces if size >= max(reduces) // 2}
     gathered = sum(finding.what.startswith("Gathered") for finding in report.findings)
-    print(
-        f"| {name} | {report.work.rank / report.work.dense:.2f} | {per_block(report, activations)} | {gathered or 'nothing'} |"
-    )
+    share = report.work.rank / report.work.dense
+    print(f"| {name} | {share:.2f} | {per_block(report, activations)} | {gathered or 'nothing'} |")

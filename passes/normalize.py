@@ -4,18 +4,25 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.passes.graph import Setting, is_cast, is_pinned, origin, remove_dead, val
+from tpcompile.passes.graph import Setting, aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
 from tpcompile.passes.writes import remove_writes
 
 
 def normalize(graph: Graph, setting: Setting) -> Graph:
     for node in graph.nodes:
-        if node.op == "call_function" and "val" not in node.meta:
+        if node.target is aten.detach.default and _is_fresh(source := operands(node)[0]):
+            node.replace_all_uses_with(source)  # torch detaches what a factory such as `zeros_like` returns
+            graph.erase_node(node)
+        elif node.op == "call_function" and "val" not in node.meta:
             args, kwargs = map_arg((node.args, node.kwargs), val)
             node.meta["val"] = node.target(*args, **kwargs)
     remove_writes(graph)
     _share_casts(graph)
     return remove_dead(graph)
+
+
+def _is_fresh(node: Node) -> bool:
+    return node.op == "call_function" and len(node.users) == 1 and not needs_grad(node) and not val(node)._is_view()
 
 
 def _share_casts(graph: Graph) -> None:

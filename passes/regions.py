@@ -36,7 +36,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
     distinct: dict[str, _Region] = {}
     if setting.compile_region is not None:
-        for nodes in _runs(graph, lambda node: None if is_eager(node) else node.meta.get("segment")):
+        for nodes in _runs(graph, _place):
             if len(nodes) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes):
                 call = _outline(graph, nodes, symbols)
                 key = _structure(call.meta["graph"])
@@ -73,6 +73,10 @@ def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
             return run(*args)
 
     return checkpoint(without_autocast, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
+
+def _place(node: Node) -> tuple[int, int | None] | None:
+    return None if is_eager(node) or "segment" not in node.meta else (node.meta["segment"], origin(node).checkpoint)
 
 
 def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:

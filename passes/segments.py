@@ -10,10 +10,12 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, origin
+from tpcompile import ops
+from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, op_name, origin
 from tpcompile.passes.writes import written
 
 Path = tuple[ModuleCall, ...]
@@ -42,7 +44,18 @@ def segments(graph: Graph, setting: Setting) -> Graph:
             number, has_weight = number + 1, False
         has_weight |= _reads_weight(node)
         node.meta["segment"] = number
+    _trim_checkpoints(nodes)
     return graph
+
+
+def _trim_checkpoints(nodes: list[Node]) -> None:
+    """A block's last all-reduce and residual add save nothing for backward, so they need not run again."""
+    for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
+        for node in reversed(list(members)) if checkpoint is not None else ():
+            saves_nothing = node.target in (ops.reduce, ops.once) or op_name(node) in ("add", "reshape", "_to_copy")
+            if is_pinned(node) or not saves_nothing:
+                break
+            node.meta["origin"] = replace(origin(node), checkpoint=None)
 
 
 def by_segment(graph: Graph) -> Iterator[list[Node]]:

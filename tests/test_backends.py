@@ -139,8 +139,8 @@ def _checkpoint_and_dropout_in_inductor(mesh):
     _, model = pair(build, mesh, backend="inductor")
     results = []
     for model.saves in (False, True):
+        model(plain.batch()["x"]).sum().backward()  # compiling is not measured
         model.zero_grad()
-        model(plain.batch()["x"])
         torch.manual_seed(torch.distributed.get_rank())
         output = model(plain.batch()["x"])
         work = parity.measure(output.square().sum().backward).work

@@ -147,9 +147,9 @@ def _verify(mesh):
     with wrong_rule, pytest.raises(tpcompile.MismatchError, match=r"b\.1 is the first module that differs: its output"):
         tpcompile.verify(model, mesh, x)
     no_sum = mock.patch.object(ops, "_sum_together", lambda tensors, axis: tensors)
-    with no_sum, pytest.raises(tpcompile.MismatchError, match=r"the gradient of a\.down\.(weight|bias)") as caught:
+    with no_sum, pytest.raises(tpcompile.MismatchError, match=r"the gradient of b\.0\.(weight|bias)") as caught:
         tpcompile.verify(model, mesh, x)
-    assert caught.value.module == "a.down"
+    assert caught.value.module == "b.0"
 
 
 def test_verify_passes_and_names_the_first_module_that_differs(ranks):

@@ -20,9 +20,8 @@ ACTIVATION = ROWS * TOKENS * zoo.WIDTH
 
 def adapted(name, dtype=torch.float32, layers=zoo.LAYERS, **options):
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "fan_in_fan_out": name == "gpt2"} | options
-    return peft.get_peft_model(
-        zoo.build(name, layers=layers).to(dtype), peft.LoraConfig(task_type="CAUSAL_LM", **options)
-    )
+    base = zoo.build(name, layers=layers).to(dtype)
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
 def _step(mesh, name, options, tolerance=2e-5):

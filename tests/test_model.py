@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 from unittest import mock
 
 import parity
@@ -98,7 +97,7 @@ def test_writes_reach_the_shards_and_replicas_agree(ranks):
     assert others == [first] * 3
 
 
-def _copies_and_casts(mesh):
+def _copies_and_casts(mesh, folder):
     dense, model = pair(plain.LanguageModel, mesh)
     parity.compare_step(mesh, dense, model, plain.text_batch())
     twin = copy.deepcopy(model)
@@ -108,7 +107,8 @@ def _copies_and_casts(mesh):
     parity.compare_step(mesh, dense.double(), twin.double().to("cpu"), plain.text_batch(), 1e-12)
     assert twin.head.weight is twin.tokens.weight
     with pytest.raises(RuntimeError, match=r"tpcompile.save"):
-        torch.save(model.state_dict(), io.BytesIO())
+        torch.save(model.state_dict(), file := folder / str(torch.distributed.get_rank()))
+    assert not file.exists()
     with pytest.raises(RuntimeError, match="already averages"):
         torch.distributed.all_reduce(twin.out.weight.grad, group=mesh.get_group("dp"))
     loss = twin(**own_rows(plain.text_batch(), mesh))
@@ -117,8 +117,8 @@ def _copies_and_casts(mesh):
         loss.backward()
 
 
-def test_deepcopy_cast_and_misuse(ranks):
-    ranks.run(_copies_and_casts, BOTH)
+def test_deepcopy_cast_and_misuse(ranks, tmp_path):
+    ranks.run(_copies_and_casts, BOTH, tmp_path)
 
 
 def _alive(mesh, training):

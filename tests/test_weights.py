@@ -109,7 +109,7 @@ def _published(mesh, name, kind):
     assert type(model) is type(dense) and not model.training
     ids = hf.AutoTokenizer.from_pretrained(name)(["One model, many ranks."], return_tensors="pt").input_ids
     with torch.no_grad():
-        assert_close(model(input_ids=ids, labels=ids).loss, dense(input_ids=ids, labels=ids).loss)
+        assert_close(*(each(input_ids=ids, labels=ids.flip(1)).loss for each in (model, dense)))
 
 
 @pytest.mark.parametrize(

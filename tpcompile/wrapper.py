@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +14,15 @@ from torch._ops import OpOverload
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+
+def _remove_file_being_saved() -> None:
+    """`torch.save` opens its file before it pickles, and would leave one that looks like a checkpoint."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.save.__code__ and isinstance(file := frame.f_locals["f"], str | os.PathLike):
+            if Path(file).is_file():
+                Path(file).unlink(missing_ok=True)
+            return
 
 
 class Wrapper(Tensor):
@@ -41,6 +54,7 @@ class Wrapper(Tensor):
         return self.full_tensor().numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        _remove_file_being_saved()
         raise RuntimeError(
             f"Cannot pickle {self!r}, of which this rank holds only a part. On every rank, call .full_tensor() or, "
             "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict."

@@ -23,7 +23,7 @@ from tpcompile.checkpoint.together import is_first, together
 from tpcompile.layout import Axes
 from tpcompile.sharded import ShardedTensor
 
-#: A file is written from memory, so it is no larger than the largest tensor, or than this.
+#: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
@@ -51,7 +51,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
             tensors, tied = _merged(model) if merge_lora else _unmerged(model)
             keys: list[list[str]] = []
             for batch in _batches(
-                tensors, max(_FILE_BYTES, *(p.numel() * p.itemsize for p in model.parameters())), axes
+                tensors, max(_FILE_BYTES, *(p.numel() * p.itemsize // 4 for p in model.parameters())), axes
             ):
                 on_first(save_file, batch, staging / str(len(keys)), {"format": "pt"})
                 keys.append(list(batch))

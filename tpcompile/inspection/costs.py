@@ -66,7 +66,7 @@ def collectives_of(graph: Graph, axes: Axes, device: torch.device) -> dict[Node,
     return found
 
 
-def _gathered_bytes(block: Node, only_for_backward: bool) -> int:
+def _sent_bytes(block: Node, only_for_backward: bool) -> int:
     spec, _, *weights = args_of(block)
     parts = zip(weights, spec.dtypes, spec.needed_in_backward, strict=True)
     counted = [(weight, dtype) for weight, dtype, needed in parts if needed or not only_for_backward]
@@ -94,7 +94,7 @@ def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str
     elif node.target is randomness.agreed_on_mesh:
         yield "broadcast", "dp", _bytes(val(node))
     elif node.target is flat.flat_gather:
-        yield "all-gather", "dp", _gathered_bytes(operands(node)[0], only_for_backward=False)
+        yield "all-gather", "dp", _sent_bytes(operands(node)[0], only_for_backward=False)
 
 
 def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str, str, int]]:
@@ -105,7 +105,7 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
         else []
     )
     if node.target is flat.release and visited.intersection(operands(node)[1:]):
-        if size := _gathered_bytes(operands(node)[0], only_for_backward=True):
+        if size := _sent_bytes(operands(node)[0], only_for_backward=True):
             yield "all-gather", "dp", size
     elif node.target is flat.flat_gather:
         for weight in (operands(node)[1 + index] for index in used):
@@ -120,6 +120,14 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
             shared = 1 if cut is None else int((cut.mask.sum(0) > 1).sum())
             by_dtype[tensor.dtype] += _bytes(tensor) // (1 if cut is None else cut.widths[axes.tp.rank]) * shared
         yield from (("all-reduce", "tp", size) for size in by_dtype.values())
+
+
+def gathered_bytes(graph: Graph) -> int:
+    """What flat sharding holds at once, at most: the largest block's weights, their gradients and the next block."""
+    blocks = [val(node) for node in graph.find_nodes(op="call_function", target=flat.flat_gather)]
+    weights = [sum(map(_bytes, block)) for block in blocks]
+    gradients = [sum(_bytes(weight) for weight in block if weight.requires_grad) for block in blocks]
+    return max(map(sum, zip(weights, gradients, [0, *weights], strict=False)), default=0)
 
 
 def matrix_work(graph: Graph) -> int:

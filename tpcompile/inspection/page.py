@@ -12,7 +12,7 @@ import jinja2
 from tpcompile.inspection.diff import Op, Section
 from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
 
-_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 168, 36, 180, 52, 8
+_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 160, 36, 172, 56, 40
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,17 @@ def _drawings(section: Section) -> list[_Drawing]:
         max(place[axis] for place in places) + size + _MARGIN for axis, size in enumerate((_WIDTH, _HEIGHT))
     )
 
-    def curve(source: int, target: int) -> str:
+    def curve(source: int, target: int, drawn: list[int]) -> str:
         (x, y), (u, v) = places[source], places[target]
         x, u, y = x + _WIDTH / 2, u + _WIDTH / 2, y + _HEIGHT
-        bow = _WIDTH * 0.8 if abs(x - u) < _WIDTH / 2 and v - y > _LINE else 0
+        passes_a_box = any(y < places[at][1] < v and abs(places[at][0] + _WIDTH / 2 - x) < _WIDTH / 2 for at in drawn)
+        bow = _WIDTH * 0.85 if passes_a_box and abs(x - u) < _WIDTH else 0
         return f"M{x:.0f},{y:.0f} C{x + bow:.0f},{(y + v) / 2:.0f} {u + bow:.0f},{(y + v) / 2:.0f} {u:.0f},{v:.0f}"
 
     return [
         _Drawing(
             [_Box(at, section.rows[at].status, op, *places[at]) for at, op in ops.values()],
-            [curve(*edge) for edge in own],
+            [curve(*edge, [at for at, _ in ops.values()]) for edge in own],
             width,
             height,
         )
@@ -69,11 +70,11 @@ def _drawings(section: Section) -> list[_Drawing]:
 
 
 def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
-    """Each node as late as its readers allow, so that constants stand beside their use."""
+    """Each node just below its inputs. One with no input here stands just above its first reader."""
     layers = [0] * count
     for source, target in sorted(edges, key=lambda edge: edge[1]):
         layers[target] = max(layers[target], layers[source] + 1)
-    for node in reversed(range(count)):
+    for node in set(range(count)) - {target for _, target in edges}:
         layers[node] = min((layers[target] - 1 for source, target in edges if source == node), default=layers[node])
     return layers
 

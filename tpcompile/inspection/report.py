@@ -65,7 +65,7 @@ class Report:
     parameters: list[ParameterRow]
     #: Those of one forward and backward.
     collectives: list[Collective]
-    #: Bytes of "parameters", "gradients", "optimizer" (two moments) and "activations" (estimated).
+    #: Bytes of "parameters", "gradients", "optimizer" (two moments), "gathered blocks" and "activations" (estimated).
     memory: dict[str, Amount]
     #: Multiplications in forward, for one dp rank's batch.
     work: Amount
@@ -118,6 +118,8 @@ def build(
         return Amount(copies * sum(p.numel() * p.itemsize for _, p in chosen), copies * pieces)
 
     memory = {"parameters": stored(False), "gradients": stored(True), "optimizer": stored(True, 2)}
+    if axes.dp.size > 1:
+        memory["gathered blocks"] = Amount(0, max(costs.gathered_bytes(each.rewritten) for each in histories))
     return Report(
         type(model).__name__,
         axes.tp.size,
@@ -212,6 +214,11 @@ def human(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def _flop(multiplications: int) -> str:
+    power = min(5, int(math.log10(max(1, 2 * multiplications))) // 3)
+    return f"{2 * multiplications / 1000**power:.1f} {' KMGTP'[power].strip()}FLOP"
+
+
 def collective_totals(report: Report) -> list[tuple[str, str, str, int, int]]:
     """Phase, axis, kind, count and bytes."""
     groups: dict[tuple[str, str, str], list[int]] = {}
@@ -227,7 +234,7 @@ def cost_rows(report: Report) -> list[tuple[str, str, str, str]]:
     rows: list[Any] = [
         (labels.get(name, name), each, human) for name, each in (*report.memory.items(), ("all memory", total))
     ]
-    rows.append(("matrix work, forward", report.work, lambda count: f"{2 * count / 1e9:,.3f} GFLOP"))
+    rows.append(("matrix work, forward", report.work, _flop))
     return [
         (label, show(x.dense), show(x.rank), f"{x.rank / x.dense:.1%}" if x.dense else "") for label, x, show in rows
     ]
