@@ -1,5 +1,6 @@
 """Real gloo ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -21,6 +22,7 @@ def _serve(rank, store, pipe):
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), WORLD, rank)
+    gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects, and collections took much of its time
     meshes = {}
     pipe.send((True, None))
     while job := pipe.recv():

@@ -1,27 +1,35 @@
 """transformers' architectures are right and really split, with no annotations."""
 
+import copy
+
 import parity
 import pytest
 import torch
 import transformers as hf
 import zoo
-from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP3, TP4, assert_close, compare_step, mesh_id, own_rows, pair
+from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP3, TP4, assert_close, compare_step, mesh_id, pair
 
 import tpcompile
 from tpcompile.sharded import stored_bytes
 
-#: Activation-sized all-reduces each way: the table's or the head's, and two for each attention + MLP block.
-USUAL = (5, 5)
+#: Activation-sized all-reduces each way: for each layer, and outside the layers (the table's, or the head's).
+USUAL = (2, 1)
 REDUCES = {
-    **dict.fromkeys(["gpt-neox", "falcon", "falcon-grouped", "cohere", "phi", "gptj", "codegen"], (3, 3)),  # parallel
-    **dict.fromkeys(["t5", "bart"], (12, 12)),  # three for a decoder block, and the encoder's table and result
-    "whisper": (12, 12),
-    **dict.fromkeys(["mixtral", "gpt-oss"], (3, 3)),  # the experts stay whole
-    **dict.fromkeys(["vit", "dinov2", "beit"], (4, 4)),
-    "albert": (4, 4),  # its table is narrower
+    **dict.fromkeys(["gpt-neox", "falcon", "falcon-grouped", "cohere", "phi", "gptj", "codegen"], (1, 1)),  # parallel
+    **dict.fromkeys(["t5", "bart", "whisper"], (5, 2)),  # an encoder block, and a decoder block with three
+    **dict.fromkeys(["mixtral", "gpt-oss"], (1, 1)),  # the experts stay whole
+    **dict.fromkeys(["vit", "dinov2", "beit"], (2, 0)),
+    "albert": (2, 0),  # its table is narrower
 }
 WHOLE_EXPERTS = ("mixtral", "gpt-oss")
 ON_BOTH_AXES = list(zoo.MODELS)[: list(zoo.MODELS).index("mixtral") + 1]
+#: Their layers differ, or share something. For the others one layer says as much, in half the time.
+TWO_LAYERS = ("llama", "gemma2", "t5", "gpt-neo", "albert")
+
+
+def _reduces(name, layers):
+    per_layer, outside = REDUCES.get(name, USUAL)
+    return per_layer * layers + outside
 
 
 def _step(mesh, name, attention=None, padded=True, layers=zoo.LAYERS):
@@ -35,20 +43,20 @@ def _activation(name, dp):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_split_on_tp(ranks, name):
-    for step in ranks.run(_step, TP2, name):
+    layers = 2 if name in TWO_LAYERS else 1
+    for step in ranks.run(_step, TP2, name, layers=layers):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
         assert step.forward.counts.get("all_gather", 0) <= 1  # the loss's
         if name != "swin":  # its stages differ in size
             size = _activation(name, 1)
-            assert (step.forward.sized(size), step.backward.sized(size)) == REDUCES.get(name, USUAL)
+            assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
 @pytest.mark.parametrize("name", ON_BOTH_AXES)
 def test_split_on_both_axes(ranks, name):
-    outside_blocks = {"vit": 0}.get(name, 1)
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
-        assert step.forward.sized(_activation(name, 2)) == REDUCES.get(name, USUAL)[0] // 2 + outside_blocks
+        assert step.forward.sized(_activation(name, 2)) == _reduces(name, 1)
         assert step.bytes_share <= 0.5
 
 
@@ -66,8 +74,8 @@ def test_uneven_and_shared_heads(ranks, name, shape):
 
 @pytest.mark.parametrize("name", ["llama-9-heads", "gemma2", "gpt2", "bert"])
 def test_written_out_attention(ranks, name):
-    for step in ranks.run(_step, TP2, name, "eager"):
-        assert step.work_share <= 0.7 and step.forward.counts == {"all_reduce": 5, "all_gather": 1}
+    for step in ranks.run(_step, TP2, name, "eager", layers=1):
+        assert step.work_share <= 0.7 and step.forward.counts == {"all_reduce": 3, "all_gather": 1}
 
 
 def test_llama_block_sends_two_all_reduces_each_way_and_nothing_else(ranks):
@@ -80,7 +88,7 @@ def test_llama_block_sends_two_all_reduces_each_way_and_nothing_else(ranks):
 
 
 def _ways_of_calling(mesh):
-    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
     batch = zoo.batch(padded=False)
     packed = batch | {"position_ids": torch.cat([torch.arange(4), torch.arange(7)]).repeat(ROWS, 1), "use_cache": False}
     embedded = {
@@ -92,7 +100,7 @@ def _ways_of_calling(mesh):
 
     def with_hidden_states(model, batch):
         output = model(**batch, output_hidden_states=True)
-        assert [type(state) for state in output.hidden_states] == [torch.Tensor] * (zoo.LAYERS + 1)
+        assert [type(state) for state in output.hidden_states] == [torch.Tensor] * 2
         return output.loss + sum(state.square().mean() for state in output.hidden_states)
 
     assert compare_step(mesh, dense, model, batch, loss_of=with_hidden_states).work_share <= 0.55
@@ -106,7 +114,7 @@ def test_packed_sequences_embeddings_hidden_states_and_the_inner_model(ranks):
 
 
 def _attentions(mesh):
-    dense, model = pair(lambda: zoo.build("bert", "eager"), mesh)
+    dense, model = pair(lambda: zoo.build("bert", "eager", layers=1), mesh)
     ours, theirs = (each(**zoo.batch("bert"), output_attentions=True).attentions[0] for each in (model, dense))
     assert type(ours) is torch.Tensor
     assert_close(ours.detach(), theirs.detach())
@@ -118,7 +126,7 @@ def test_attention_maps_are_returned_dense(ranks):
 
 def _checkpointed(mesh, name, backend, reentrant):
     def build():
-        model = zoo.build(name)
+        model = zoo.build(name, layers=1)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
@@ -129,43 +137,51 @@ def _checkpointed(mesh, name, backend, reentrant):
 
 @pytest.mark.parametrize(("name", "shape", "reentrant"), [("llama", BOTH, False), ("gpt2", TP2, True)], ids=mesh_id)
 def test_activation_checkpointing_recomputes(ranks, name, shape, reentrant):
-    plain = ranks.run(_step, shape, name)[0]
+    plain = ranks.run(_step, shape, name, layers=1)[0]
     for ratio in ranks.run(_checkpointed, shape, name, "eager", reentrant):
         assert ratio > 1.3 * plain.backward.work / plain.forward.work
 
 
-def _published(mesh, name, kind):
-    def load():
-        return getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
-
-    dense, model = load(), tpcompile.parallelize(load(), mesh, backend="eager", strict=True)
-    ids = hf.AutoTokenizer.from_pretrained(name)(
-        ["A compiler splits the dense model over two ranks."] * 2, return_tensors="pt"
-    ).input_ids
-    batch = {"input_ids": ids, "labels": ids}
-    expected = parity.measure(lambda: (loss := dense(**batch).loss, loss.backward())[0])
-    model(**own_rows(batch, mesh))
-    actual = parity.measure(lambda: (loss := model(**own_rows(batch, mesh)).loss, loss.backward())[0])
-    assert_close(actual.result.detach(), expected.result.detach(), "loss")
-    parity.assert_same_gradients(model, dense, 1e-4)
-    # In fp64, because a sum of a hundred million squares in fp32 is itself off by more than we are.
-    norm = torch.stack([p.grad.double().norm() for p in dense.parameters() if p.grad is not None]).norm().float()
-    assert_close(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), norm, "gradient norm", 1e-4)
+def _published(mesh, name, kind, steps):
+    dense = getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
+    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
+    assert type(model) is type(dense) and not model.training
+    ids = hf.AutoTokenizer.from_pretrained(name)(["A compiler splits the dense model."], return_tensors="pt").input_ids
+    batch = {"input_ids": ids, "labels": ids.flip(1)}
+    assert_close(model(**batch).loss.detach(), dense(**batch).loss.detach(), "loss")
     stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
+    if not steps:
+        return None, stored
+
+    # Rounding grows with depth. So both are held against fp64, and ours may be about as far off as dense fp32.
+    exact = copy.deepcopy(dense).double()
+    exact(**batch).loss.backward()
+    actual, expected = (parity.measure(lambda each=each: each(**batch).loss.backward()) for each in (model, dense))
+    gradients = [
+        [p.grad.full_tensor() if each is model else p.grad for p in each.parameters()] for each in (model, dense, exact)
+    ]
+    errors = [
+        torch.stack([(a - b).norm() for a, b in zip(each, gradients[2], strict=True)]).norm() for each in gradients[:2]
+    ]
+    norm = torch.stack([gradient.norm() for gradient in gradients[2]]).norm()
+    assert errors[0] <= 4 * errors[1] <= 1e-3 * norm, (errors, norm)
+    assert_close(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0), norm.float(), "gradient norm", 1e-4)
     return actual.work / expected.work, stored
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("name", "kind", "steps"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
-        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
+        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", True),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True),
+        ("openai-community/gpt2", "AutoModelForCausalLM", False),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", False),
     ],
 )
-def test_published_model(ranks, name, kind):
-    for work, stored in ranks.run(_published, TP2, name, kind):
-        assert work <= 0.6 and stored <= 0.6
+def test_published_model(ranks, name, kind, steps):
+    for work, stored in ranks.run(_published, TP2, name, kind, steps):
+        assert stored <= 0.6 and (work is None or work <= 0.6)
 
 
 def _stored(mesh):

@@ -17,14 +17,14 @@ import tpcompile
 
 
 def _through_inductor(mesh):
-    dense, model = pair(lambda: zoo.build("llama-tied", num_hidden_layers=4), mesh, backend="inductor")
+    dense, model = pair(lambda: zoo.build("llama-tied", layers=3), mesh, backend="inductor")
     with mock.patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as inductor:
         compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
     graphs = [call.args[0].code for call in inductor.call_args_list]
-    assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # four layers, one compile
+    assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # three layers, one compile
     with torch.profiler.profile() as profile:
         model(**own_rows(zoo.batch(), mesh))
-    assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 4
+    assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 3
     assert not any(event.name == "aten::silu" for event in profile.events())
 
 
@@ -86,7 +86,9 @@ def test_backend_splits_the_work_of_a_model_that_stays_whole(ranks, backend, sha
 
 
 def _only_sharded(mesh, name):
-    build, batch = (lambda: zoo.build(name), zoo.batch()) if name else (plain.LanguageModel, plain.text_batch())
+    build, batch = (
+        (lambda: zoo.build(name, layers=1), zoo.batch()) if name else (plain.LanguageModel, plain.text_batch())
+    )
     dense, model = pair(build, mesh, backend=None)
     compiled = torch.compile(model, backend="tpcompile_eager", options={"mesh": mesh})
     assert compare_step(mesh, dense, compiled, batch).work_share <= 0.52

@@ -27,14 +27,14 @@ GLOO = {
 
 
 def _checkpointed():
-    model = zoo.build("gpt2", attn_pdrop=0.1)
+    model = zoo.build("gpt2", layers=1, attn_pdrop=0.1)
     model.gradient_checkpointing_enable()
     return model
 
 
 BUILDS = {
-    "llama": lambda: zoo.build("llama-tied"),
-    "lora": lambda: adapted("llama"),
+    "llama": lambda: zoo.build("llama-tied", layers=1),
+    "lora": lambda: adapted("llama", layers=1),
     "bloom": lambda: zoo.build("bloom"),
     "checkpointed": _checkpointed,
 }

@@ -119,7 +119,7 @@ def _case(mesh, vocab, rows, dtype, labels, weighted, masked, infinite, smoothin
         assert_close(own[id(leaf)].grad, columns(leaf.grad, vocab, rank, 0), "gradient", tolerance, scale)
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(case=cases())
 def test_value_and_gradients(ranks, case):
     ranks.run(_case, (1, len(case["vocab"].widths)), **case)

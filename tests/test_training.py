@@ -198,7 +198,7 @@ def test_local_sum_over_global_count_needs_times_dp(ranks):
 def _low_precision(mesh, how):
     dtype = torch.bfloat16 if how == "weights" else torch.float32
     options = {"param_dtype": torch.bfloat16} if how == "param_dtype" else {}
-    dense, model = pair(lambda: zoo.build("llama-biases").to(dtype), mesh, **options)
+    dense, model = pair(lambda: zoo.build("llama-biases", layers=1).to(dtype), mesh, **options)
 
     def loss_of(each, batch):
         with torch.autocast("cpu", enabled=how == "autocast" or (how == "param_dtype" and each is dense)):
@@ -208,7 +208,7 @@ def _low_precision(mesh, how):
 
     step = parity.compare_step(mesh, dense, model, zoo.batch(), 0.08, loss_of)  # bf16 has 8 bits
     assert step.work_share < 0.6
-    assert step.backward.sized(parity.ROWS // 2 * parity.TOKENS * zoo.WIDTH) == 2 * zoo.LAYERS + 1
+    assert step.backward.sized(parity.ROWS // 2 * parity.TOKENS * zoo.WIDTH) == 3
     block = list(model.model.layers[0].parameters())
     assert any(
         kind == "all_gather" and 2 <= size / sum(len(p.piece) for p in block) < 2.1

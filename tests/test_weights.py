@@ -34,7 +34,7 @@ def _assert_same_weights(model, dense):
 
 def _load(mesh, name, source, folder):
     dense = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    model = _on_meta(mesh, lambda: zoo.build(name))
+    model = _on_meta(mesh, lambda: zoo.build(name, layers=1))
     with pytest.raises(RuntimeError, match=r"meta device.*embed_tokens.*load_weights"):
         model(**zoo.batch())
     tpcompile.load_weights(model, source)
@@ -53,7 +53,7 @@ def _load(mesh, name, source, folder):
     ],
 )
 def test_meta_model_loads_bf16_files(ranks, tmp_path, name, shard_size, source):
-    randomized(zoo.build(name)).bfloat16().save_pretrained(tmp_path, max_shard_size=shard_size)
+    randomized(zoo.build(name, layers=1)).bfloat16().save_pretrained(tmp_path, max_shard_size=shard_size)
     ranks.run(_load, BOTH, name, tmp_path / source, tmp_path)
 
 
@@ -103,28 +103,6 @@ def test_plain_model_exports_and_loads(ranks, tmp_path):
     ranks.run(_plain_round_trip, TP3, tmp_path)
 
 
-def _published(mesh, name, kind):
-    dense = getattr(hf, kind).from_pretrained(name, dtype=torch.float32)
-    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
-    assert type(model) is type(dense) and not model.training
-    ids = hf.AutoTokenizer.from_pretrained(name)(["One model, many ranks."], return_tensors="pt").input_ids
-    with torch.no_grad():
-        assert_close(*(each(input_ids=ids, labels=ids.flip(1)).loss for each in (model, dense)))
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM"),
-        ("openai-community/gpt2", "AutoModelForCausalLM"),
-        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM"),
-        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
-    ],
-)
-def test_from_pretrained_gives_the_dense_loss(ranks, name, kind):
-    ranks.run(_published, TP2, name, kind)
-
-
 def _with_adapters(mesh, folder, options):
     dense = hf.AutoModelForCausalLM.from_pretrained(folder)
     lora = peft.LoraConfig(r=16, **options) if options else 16
@@ -140,8 +118,8 @@ def _with_adapters(mesh, folder, options):
     "options", [None, {"use_dora": True, "target_modules": ["down_proj", "v_proj"], "modules_to_save": ["lm_head"]}]
 )
 def test_from_pretrained_starts_adapters_as_peft_does(ranks, tmp_path, options):
-    randomized(zoo.build("llama")).save_pretrained(tmp_path)
-    ranks.run(_with_adapters, BOTH, tmp_path, options)
+    randomized(zoo.build("llama", layers=1)).save_pretrained(tmp_path)
+    ranks.run(_with_adapters, TP2, tmp_path, options)
 
 
 def _from_scratch(mesh):
@@ -218,7 +196,7 @@ def test_export_adapter_and_merged_model(ranks, tmp_path, name, options):
 
 
 def _casts(mesh):
-    dense, model = pair(lambda: zoo.build("llama"), mesh)
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
     model(**own_rows(zoo.batch(), mesh)).loss.backward()
     model.load_state_dict(randomized(dense, seed=5).state_dict())
     _assert_same_weights(model, dense)

@@ -128,7 +128,7 @@ MODELS = {
             "image_size": 16,
             "patch_size": 2,
             "embed_dim": 24,
-            "depths": [2, 2],
+            "depths": [2, 1],
             "num_heads": [2, 4],
             "window_size": 2,
             "num_labels": 5,

@@ -140,6 +140,7 @@ class Forward:
                     require_filled(runtime.model)
                     runtime.is_filled = True
                 stack.enter_context(dynamo.settings(limit_is_error=setting.axes.dp.size > 1))
+                dynamo.install_output_hooks(self.module, kwargs)
                 if self.module is runtime.model:
                     runtime.ensure_planned((args, kwargs))
                 stack.enter_context(_call_scope(runtime))

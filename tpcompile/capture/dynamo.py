@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
@@ -56,6 +57,16 @@ def settings(limit_is_error: bool) -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    """transformers adds its hooks for `output_hidden_states` and the like inside the call, which breaks the graph."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    options = getattr(getattr(model, "config", None), "__dict__", {}) | kwargs
+    if capturing and any("output_" in key and value is True for key, value in options.items()):
+        for module in model.modules():
+            if getattr(module, "_can_record_outputs", None) and hasattr(type(module), "base_model_prefix"):
+                capturing.maybe_install_capturing_hooks(module)
 
 
 def fake_mode() -> Any:
