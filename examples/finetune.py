@@ -76,10 +76,8 @@ def load_tokenizer(name: str) -> Any:
 def tokenize(arguments: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
     text = read_text(arguments.text)
     ids = tokenizer(text, verbose=False).input_ids if tokenizer else list(text.encode())
-    if len(ids) < arguments.tokens:
-        sys.exit(
-            f"The text has {len(ids)} tokens, but a row takes {arguments.tokens}. Use more text or fewer --tokens."
-        )
+    if len(ids) < 2 * arguments.tokens:
+        sys.exit(f"The text has {len(ids)} tokens, but two rows take {2 * arguments.tokens}. Use fewer --tokens.")
     return torch.tensor(ids)
 
 
@@ -132,13 +130,19 @@ def train(arguments: argparse.Namespace) -> None:
         trainable, arguments.lr or (1e-3 if arguments.lora or not tokenizer else 1e-4), fused=True
     )
     done = tpcompile.load(arguments.resume, model, optimizer)["step"] if arguments.resume else 0
-    dp, rows = mesh["dp"].size(), ids.unfold(0, arguments.tokens, 1)
+    split = len(ids) - max(arguments.tokens, len(ids) // 20)
+    training, held_out, dp = ids[:split], ids[split:], mesh["dp"].size()
+
+    def loss_on(text: torch.Tensor, seed: int) -> torch.Tensor:
+        """tp peers take the same rows, and dp peers different ones."""
+        rows = text.unfold(0, arguments.tokens, 1)
+        drawn = torch.randint(len(rows), (dp, arguments.batch), generator=torch.Generator().manual_seed(seed))
+        batch = rows[drawn[mesh["dp"].get_local_rank()]].to(mesh.device_type)
+        return model(input_ids=batch, labels=batch, use_cache=False).loss
+
     losses, since = [], time.perf_counter()
     for step in range(done + 1, arguments.steps + 1):
-        # tp peers take the same rows, and dp peers different ones.
-        drawn = torch.randint(len(rows), (dp, arguments.batch), generator=torch.Generator().manual_seed(step))
-        batch = rows[drawn[mesh["dp"].get_local_rank()]].to(mesh.device_type)
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss = loss_on(training, step)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
@@ -146,11 +150,10 @@ def train(arguments: argparse.Namespace) -> None:
         losses.append(loss.detach())
         if step in (done + 1, arguments.steps) or step % 5 == 0:
             mean, seconds = torch.stack(losses).mean().item(), time.perf_counter() - since
-            rate = f"{len(losses) * dp * batch.numel() / seconds:,.0f} tokens/s"
-            say(
-                f"step {step:4}  loss {mean:.4f}  {f'{seconds:.0f} s, with compiling' if step == done + 1 else rate}",
-                flush=True,
-            )
+            rate = f"{len(losses) * dp * arguments.batch * arguments.tokens / seconds:,.0f} tokens/s"
+            rate = f"{seconds:.0f} s, with compiling" if step == done + 1 else rate
+            # With gradients enabled, so that it runs the graph that is already compiled.
+            say(f"step {step:4}  loss {mean:.4f}  held out {loss_on(held_out, 0).item():.4f}  {rate}", flush=True)
             losses, since = [], time.perf_counter()
 
     peaks: list[Any] = [None] * dist.get_world_size()
