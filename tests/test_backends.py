@@ -85,6 +85,26 @@ def test_backend_splits_the_work_of_a_model_that_stays_whole(ranks, backend, sha
     ranks.run(_on_dense_model, shape, backend)
 
 
+def _broken_dense_model(mesh):
+    def forward(m, x):
+        for layer in (m.first, m.second):
+            torch._dynamo.graph_break()  # in a loop, so Dynamo gives up this frame
+            x = m.plain(layer(x))
+        return x
+
+    torch.manual_seed(0)
+    dense = plain.Function(forward, first=plain.gated(), second=plain.gated(), plain=torch.nn.Linear(24, 24))
+    model = copy.deepcopy(dense)
+    dense(plain.batch()["x"]).square().mean().backward()
+    compiled = torch.compile(model, backend="tpcompile_eager", options={"mesh": mesh})
+    compiled(own_rows(plain.batch(), mesh)["x"]).square().mean().backward()
+    parity.assert_same_gradients(model, dense)
+
+
+def test_backend_averages_the_gradients_of_code_behind_a_graph_break(ranks):
+    ranks.run(_broken_dense_model, BOTH)
+
+
 def _only_sharded(mesh, name):
     build, batch = (
         (lambda: zoo.build(name, layers=1), zoo.batch()) if name else (plain.LanguageModel, plain.text_batch())

@@ -221,6 +221,19 @@ def test_bf16_is_split_and_gathered_in_two_bytes(ranks, how):
     ranks.run(_low_precision, BOTH, how)
 
 
+def _fp32_island(mesh):
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            return m.mlp(x)
+
+    dense, model = pair(lambda: plain.Function(forward, mlp=plain.gated()), mesh, param_dtype=torch.bfloat16)
+    assert_close(model(plain.batch()["x"]).detach(), dense(plain.batch()["x"]).detach())
+
+
+def test_param_dtype_spares_code_that_turns_autocast_off(ranks):
+    ranks.run(_fp32_island, TP2)
+
+
 def _modes(mesh):
     dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
     batch = zoo.batch()

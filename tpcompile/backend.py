@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.fx import GraphModule, Node
 
-from tpcompile import collectives, planning, randomness, scope
+from tpcompile import plain_weights, planning, randomness, scope
 from tpcompile.capture import dynamo, lower
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.layout import Axes
@@ -22,12 +20,8 @@ from tpcompile.mesh import axes_of, device_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, Setting, is_random
 from tpcompile.passes.module import as_module
-from tpcompile.passes.plan import plan
 from tpcompile.sharded import ShardedTensor
 from tpcompile.split import SplitTensor
-
-#: Plain weights that already hold rank 0's values.
-_agreed = WeakIdKeyDictionary()
 
 
 def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
@@ -98,7 +92,11 @@ class Backend:
             return _uncaptured(module, values, str(reason), setting)
         if planning.settle(graph, values):
             dynamo.restart()
-        _plan_plain_weights(graph, values, setting)
+        if scope.call is not None:
+            scope.call.check_parameters()
+        elif setting.axes.active:
+            plain_weights.adopt(values, setting.axes, graph_averages=not broken)
+            plain_weights.plan_slices(graph, setting.axes)
         draws = any(map(is_random, graph.nodes))
         with dynamo.fake_mode(), torch._C._DisableAutocast():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
@@ -127,37 +125,10 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
     return Input(name, "buffer" if "_buffers_" in str(node.target) else "data")
 
 
-def _plan_plain_weights(graph: Graph, values: Sequence[Any], setting: Setting) -> None:
-    """A model that was not parallelized keeps whole weights, of which the graph takes this rank's slice."""
-    nodes = graph.find_nodes(op="placeholder")
-    plain = {node: value for node, value in zip(nodes, values, strict=True) if type(value) is torch.nn.Parameter}
-    if not plain or not setting.axes.active:
-        return
-    if scope.call is not None:
-        scope.call.check_parameters()
-        return
-    with torch.no_grad():
-        for weight in plain.values():
-            if _agreed.get(weight) != setting.axes:
-                weight.data.copy_(collectives.broadcast(weight.detach(), *setting.axes.active))
-                _agreed[weight] = setting.axes
-    decisions = plan(graph, setting.axes.tp.size, fixed=planning.decided(graph))
-    for node, weight in plain.items():
-        given = node.meta["input"]
-        if "pinned" not in node.meta:
-            node.meta["input"] = replace(given, layout=decisions[given.name].layout(weight.shape, setting.axes))
-
-
 def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
     """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
-    trains_plain = any(type(value) is torch.nn.Parameter and value.requires_grad for value in values)
-    if trains_plain and setting.average_plain_weights and setting.axes.dp.size > 1:
-        raise RuntimeError(
-            f"A graph cannot be rewritten, because {reason}, so its gradients would not be averaged over dp. "
-            "Call tpcompile.parallelize on the model."
-        )
-    what = "Gathered every weight of a graph" if any(isinstance(value, Tensor) for value in values) else "A graph"
-    scope.note(
-        [*setting.notes, f"{what} that runs as it is, because {reason}. A mean loss in it is averaged per dp rank."]
-    )
+    if scope.call is None:
+        plain_weights.adopt(values, setting.axes, graph_averages=False)
+    note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
+    scope.note([*setting.notes, note])
     return module.forward

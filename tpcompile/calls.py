@@ -94,13 +94,14 @@ class Forward:
     def __init__(self, runtime: Runtime, module: nn.Module) -> None:
         functools.update_wrapper(self, module.forward, updated=())
         self.runtime, self.module, self.inner = runtime, module, module.forward
+        self.is_root = module is runtime.model
         #: Whether the stream was already shared when forward last came here. Recomputation must find the same.
         self.found_stream_shared = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
-            if self.runtime.param_dtype is None:
+            if self.runtime.param_dtype is None or not self.is_root:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
             with torch.autocast(self.runtime.plan.setting.device.type, self.runtime.param_dtype):
                 return self.inner(*args, **kwargs)
@@ -141,7 +142,7 @@ class Forward:
                     runtime.is_filled = True
                 stack.enter_context(dynamo.settings(limit_is_error=setting.axes.dp.size > 1))
                 dynamo.install_output_hooks(self.module, kwargs)
-                if self.module is runtime.model:
+                if self.is_root:
                     runtime.ensure_planned((args, kwargs))
                 stack.enter_context(_call_scope(runtime))
                 if plan.needs_shared_stream(self.module.training):

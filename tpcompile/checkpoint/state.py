@@ -60,7 +60,8 @@ def save(
     try:
         parts = collectives.gather_objects(together(axes, "Saving", write), axes)
     except Exception:
-        shutil.rmtree(data, ignore_errors=True)
+        if first:  # only the rank that would commit knows that it will not
+            shutil.rmtree(data, ignore_errors=True)
         raise
     together(axes, "Saving", lambda: _commit(parts, data) if first else None)
 

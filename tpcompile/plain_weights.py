@@ -1,0 +1,55 @@
+"""The backends on a model that was not parallelized. Its weights stay whole, and each graph takes slices of them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tpcompile import collectives, planning
+from tpcompile.layout import Axes, Axis
+from tpcompile.passes.graph import is_pinned
+from tpcompile.passes.plan import plan
+
+#: The weights that hold rank 0's values, and those that have a hook to average their gradient.
+_agreed, _averaged = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+
+def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
+    """Keep in step the graph's weights, and those of the modules that are being called.
+
+    Behind a graph break, code that is not compiled may read any of them, so a hook averages what the graph does not.
+    """
+    in_graph = dict.fromkeys(value for value in values if type(value) is nn.Parameter)
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    modules = [frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module._call_impl.__code__]
+    around = dict.fromkeys(p for module in modules for p in module.parameters() if type(p) is nn.Parameter)
+    for weight in around | in_graph:
+        if _agreed.get(weight) != axes:
+            weight.data.copy_(collectives.broadcast(weight.detach(), *axes.active))
+            _agreed[weight] = axes
+        needs_hook = axes.dp.size > 1 and weight.requires_grad and not (graph_averages and weight in in_graph)
+        if needs_hook and weight not in _averaged:
+            _averaged[weight] = weight.register_hook(functools.partial(_mean, axis=axes.dp))
+
+
+@torch.compiler.disable
+def _mean(grad: Tensor | None, axis: Axis) -> Tensor | None:
+    return None if grad is None else collectives.all_reduce(grad, axis) / axis.size
+
+
+def plan_slices(graph: Graph, axes: Axes) -> None:
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not is_pinned(node)]
+    plain = [node for node in inputs if node.meta["input"].kind == "weight" and not node.meta["input"].sharded]
+    decisions = plan(graph, axes.tp.size, fixed=planning.decided(graph)) if plain else {}
+    for node in plain:
+        given = node.meta["input"]
+        node.meta["input"] = replace(given, layout=decisions[given.name].layout(node.meta["val"].shape, axes))
