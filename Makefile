@@ -6,13 +6,17 @@ BIN := $(VENV)/bin
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
 
-.PHONY: demo test lint
+.PHONY: demo test test-wide lint
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not wide" $(ARGS)
+
+# More architectures, meshes and published models. Run it after a change to the passes.
+test-wide: $(VENV)/ready
+	$(BIN)/python -m pytest -m wide $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -80,6 +80,7 @@ def match(graph: Graph) -> Matches:
         walk.visit(node)
     groups = defaultdict(list)
     for product in walk.products:
+        product.bindings = [b for b in product.bindings if b.role != "follows" or b.weight not in walk.needed_whole]
         groups[walk.joined[product.number]].append(product)
     return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes)
 
@@ -97,6 +98,8 @@ class _Walk:
         #: For an integer value that is an input's ids, rearranged or clamped, that input's number.
         self.ids_of: dict[Node, int] = {}
         self.upstream: dict[Node, int] = {}
+        #: Weights that an op with no rule reads. Cutting a bias or a scale saves too little to gather it there.
+        self.needed_whole: set[WeightDim] = set()
 
     def visit(self, node: Node) -> None:
         self.upstream[node] = 0
@@ -151,6 +154,8 @@ class _Walk:
             for weight, marks in self.positions[operand].items():
                 if (moved := carried(node, rule, marks, index)) is not None and moved.dims:
                     self.positions[node].setdefault(weight, moved)
+                elif rule is None:
+                    self.needed_whole.add(weight)
 
     def _follow_features(self, node: Node, rule: Rule | None) -> _Flow | None:
         flows = {index: self.flows[operand] for index, operand in enumerate(operands(node)) if operand in self.flows}

@@ -9,8 +9,15 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
+
 WORLD = 4
 TIMEOUT_S = 420
+
+
+def wide(cases, but):
+    """Parameters that `make test` leaves to `make test-wide`, so that it stays under 20 minutes on two cores."""
+    return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 
 def _serve(rank, store, pipe):

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 import zoo
 from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP3, TP4, assert_close, compare_step, mesh_id, pair
+from ranks import wide
 
 import tpcompile
 from tpcompile.sharded import stored_bytes
@@ -41,7 +42,7 @@ def _activation(name, dp):
     return ROWS // dp * (17 if zoo.MODELS[name][1] == "image" else TOKENS) * width
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize("name", wide(zoo.MODELS, but=[*ON_BOTH_AXES, "gemma3", "gptj", "deepseek-v3", "beit"]))
 def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
     for step in ranks.run(_step, TP2, name, layers=layers):
@@ -52,7 +53,9 @@ def test_split_on_tp(ranks, name):
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
-@pytest.mark.parametrize("name", ON_BOTH_AXES)
+@pytest.mark.parametrize(
+    "name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "gpt2", "falcon", "bert", "mixtral"])
+)
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
@@ -155,7 +158,9 @@ def _published(mesh, name, kind, steps):
 
     # Rounding grows with depth. So both are held against fp64, and ours may be about as far off as dense fp32.
     exact = copy.deepcopy(dense).double()
-    exact(**batch).loss.backward()
+    shift = int(kind == "AutoModelForCausalLM")  # the model's own loss would go through fp32
+    logits = exact(ids).logits[0, : ids.shape[1] - shift]
+    torch.nn.functional.cross_entropy(logits, batch["labels"][0, shift:]).backward()
     actual, expected = (parity.measure(lambda each=each: each(**batch).loss.backward()) for each in (model, dense))
     gradients = [
         [p.grad.full_tensor() if each is model else p.grad for p in each.parameters()] for each in (model, dense, exact)
@@ -174,9 +179,9 @@ def _published(mesh, name, kind, steps):
     [
         ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True),
         ("distilbert/distilgpt2", "AutoModelForCausalLM", True),
-        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True),
-        ("openai-community/gpt2", "AutoModelForCausalLM", False),
-        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", False),
+        pytest.param("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True, marks=pytest.mark.wide),
+        pytest.param("openai-community/gpt2", "AutoModelForCausalLM", False, marks=pytest.mark.wide),
+        pytest.param("google-t5/t5-small", "AutoModelForSeq2SeqLM", False, marks=pytest.mark.wide),
     ],
 )
 def test_published_model(ranks, name, kind, steps):

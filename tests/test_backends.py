@@ -45,15 +45,15 @@ def _changing_shapes(mesh, name, backend, shapes):
     return counters["stats"]["unique_graphs"] - before
 
 
-@pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.parametrize("name", ["bloom", pytest.param("llama", marks=pytest.mark.wide)])
 def test_changing_lengths_recompile_a_bounded_number_of_times(ranks, name):
     shapes = [(4, 11), (4, 13), (6, 9), (2, 17), (8, 5), (3, 30), (5, 8), (7, 12)]
     assert ranks.run(_changing_shapes, TP2, name, "eager", shapes) == [3, 3]
 
 
-def _ranks_with_different_lengths(mesh):
+def _ranks_with_different_lengths(mesh, backend):
     """One rank compiles again with dynamic shapes while the other does not."""
-    dense, model = pair(plain.LanguageModel, mesh, backend="inductor")
+    dense, model = pair(plain.LanguageModel, mesh, backend=backend)
     for lengths in [(11, 11), (11, 13), (11, 9)]:
         batches = [plain.text_batch(seed, 2, length) for seed, length in enumerate(lengths)]
         model(**batches[mesh["dp"].get_local_rank()]).backward()
@@ -62,8 +62,9 @@ def _ranks_with_different_lengths(mesh):
         parity.assert_same_gradients(model, dense)
 
 
-def test_dp_ranks_with_different_lengths_through_inductor(ranks):
-    ranks.run(_ranks_with_different_lengths, DP2)
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
+def test_dp_ranks_with_different_lengths(ranks, backend):
+    ranks.run(_ranks_with_different_lengths, DP2, backend)
 
 
 def _on_dense_model(mesh, backend):

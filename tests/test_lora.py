@@ -79,6 +79,7 @@ def _dora_transposed(mesh):
         compare_step(mesh, dense, model, zoo.batch())
 
 
+@pytest.mark.wide
 def test_dora_on_transposed_weights_is_right_across_its_graph_break(ranks):
     ranks.run(_dora_transposed, TP2)
 

@@ -17,7 +17,7 @@ def _step(mesh, name):
     return compare_step(mesh, *pair(lambda: plain.build(name), mesh), plain.batch())
 
 
-@pytest.mark.parametrize("shape", [TP2, BOTH], ids=mesh_id)
+@pytest.mark.parametrize("shape", [TP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
 @pytest.mark.parametrize("name", plain.BODIES)
 def test_body_is_split(ranks, name, shape):
     reduces, size = plain.BODIES[name][1], ROWS // shape[0] * TOKENS * plain.WIDTH
