@@ -7,6 +7,7 @@ arguments as `SymInt`s until `regions` binds them, so no pass can mistake a loca
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -20,6 +21,11 @@ from tpcompile.layout import Axes, Layout, Split
 
 aten = torch.ops.aten
 Size = int | SymInt
+
+
+def source_line(file: str, line: int | str) -> str:
+    """`file:line`, with a library's file named by its place in the package."""
+    return f"{re.sub(r'.*(site|dist)-packages.', '', file)}:{line}"
 
 
 class ModuleCall(NamedTuple):

@@ -13,9 +13,20 @@ from torch.fx import Graph, Node
 
 from tpcompile import ops
 from tpcompile.layout import name_of
-from tpcompile.passes.graph import Emitter, Setting, concrete, is_pinned, is_tensor, needs_grad, shape, val, weight_only
+from tpcompile.passes.graph import (
+    Emitter,
+    Setting,
+    concrete,
+    is_eager,
+    is_pinned,
+    is_tensor,
+    needs_grad,
+    shape,
+    val,
+    weight_only,
+)
 from tpcompile.passes.merge_reduces import after_reduce
-from tpcompile.passes.segments import is_weight
+from tpcompile.passes.segments import block_of, find_blocks, is_weight
 from tpcompile.passes.values import Mover
 
 #: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
@@ -44,7 +55,7 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
     copies = [node for node in graph.nodes if _is_copy(node)]
     local = _cheapest(movable, copies, weights) if movable and copies else set()
 
-    emit = Emitter(graph)
+    emit, blocks = Emitter(graph), find_blocks(list(graph.nodes))
     move = Mover(emit, setting.axes.tp)
     for node in list(graph.nodes):
         if node.op == "output":
@@ -58,10 +69,12 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
                     emit.like = None
                     output.replace_input_with(node, emit.eager(val(node), ops.leave, node, *move.names(None)))
         elif needs_grad(node) and (users := [user for user in node.users if user in local] + own):
-            # Beside its producer, a copy that many blocks share belongs to none of them.
-            is_input = node.op == "placeholder" or node.meta.get("eager")
-            emit.like = min(users) if is_input else node
-            with graph.inserting_before(min(users) if is_input else node.next):
+            # A copy goes with the block that reads it. One that many read, like an encoder's result, belongs to none.
+            readers = [reader for user in users for reader in (user.users if user in own else [user])]
+            is_shared = len({block_of(reader, blocks) for reader in readers}) > 1
+            stays = is_shared and node.op != "placeholder" and not is_eager(node)
+            emit.like = node if stays else min(users)
+            with graph.inserting_before(node.next if stays else min(users)):
                 target = move.copied(node).node
             for user in users:
                 if user not in own:

@@ -53,9 +53,7 @@ def test_split_on_tp(ranks, name):
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
-@pytest.mark.parametrize(
-    "name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "gpt2", "falcon", "bert", "mixtral"])
-)
+@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "gpt2", "bert", "mixtral"]))
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)

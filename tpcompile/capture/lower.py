@@ -18,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.passes.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name
+from tpcompile.passes.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
 from tpcompile.passes.rules import is_pointwise
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -79,7 +79,7 @@ def _modes() -> tuple[Any, ...]:
 
 def _source(node: Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    return next((f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(_TORCH)), "")
+    return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(_TORCH)), "")
 
 
 def _is_torch(target: Any) -> bool:

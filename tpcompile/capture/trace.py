@@ -33,7 +33,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.recorder import Recorder, stand_in
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, ModuleCall, Origin, Setting, aten
+from tpcompile.passes.graph import Input, ModuleCall, Origin, Setting, aten, source_line
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -126,7 +126,7 @@ class _Locating(_Guessing):
             elif code.co_filename == torch.autograd.function.__file__:
                 in_function = True
             elif not source and not code.co_filename.startswith(_LIBRARIES):
-                source = f"{code.co_filename}:{line}"
+                source = source_line(code.co_filename, line)
         self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
         with torch.set_grad_enabled(torch.is_grad_enabled() or in_function):
             return super().add_call(target, args, kwargs, result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
 
@@ -12,7 +13,9 @@ import jinja2
 from tpcompile.inspection.diff import Op, Section
 from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
 
-_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 160, 36, 172, 56, 40
+_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 160, 36, 172, 52, 24
+#: Wider layers would shrink the drawing until it cannot be read.
+_ACROSS = 3
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,16 @@ def _drawings(section: Section) -> list[_Drawing]:
 
 
 def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
-    """Each node just below its inputs. One with no input here stands just above its first reader."""
-    layers = [0] * count
-    for source, target in sorted(edges, key=lambda edge: edge[1]):
-        layers[target] = max(layers[target], layers[source] + 1)
-    for node in set(range(count)) - {target for _, target in edges}:
-        layers[node] = min((layers[target] - 1 for source, target in edges if source == node), default=layers[node])
+    """Each node in the first layer below its inputs that has room. One with no input here stands above its reader."""
+    layers, filled = [0] * count, Counter[int]()
+    readers = {target for _, target in edges}
+    for node in sorted(readers):
+        layers[node] = 1 + max(layers[source] for source, target in edges if target == node)
+        while filled[layers[node]] >= _ACROSS:
+            layers[node] += 1
+        filled[layers[node]] += 1
+    for node in set(range(count)) - readers:
+        layers[node] = min((layers[target] - 1 for source, target in edges if source == node), default=0)
     return layers
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import re
 from collections.abc import Sequence
 
 from rich import box
@@ -51,7 +50,8 @@ def show(report: Report, console: Console, full: bool, backward: bool) -> None:
     findings.add_column()
     findings.add_column(overflow="fold")
     for finding in report.findings:
-        findings.add_row(Text("!", "red"), Text(_short(finding.what)).append(f" {finding.advice}", "cyan"))
+        what = finding.what.replace(os.getcwd() + os.sep, "")
+        findings.add_row(Text("!", "red"), Text(what).append(f" {finding.advice}", "cyan"))
     console.print(findings if report.findings else Text("Nothing.", "green"))
 
     heading("Per rank")
@@ -83,11 +83,6 @@ def show(report: Report, console: Console, full: bool, backward: bool) -> None:
             if full or _is_main(row, backward, only_one_pass=report.sides[0] != "dense"):
                 graph.add_row(*_cells(row, section, backward))
     console.print(graph)
-
-
-def _short(text: str) -> str:
-    """Library files by their place in the package, and the user's relative to here."""
-    return re.sub(r"\S*/(site|dist)-packages/", "", text).replace(os.getcwd() + os.sep, "")
 
 
 def _table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], right: tuple[int, ...] = ()) -> Table:
