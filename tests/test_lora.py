@@ -90,6 +90,24 @@ def test_rank_smaller_than_the_mesh_and_shared_kv_heads(ranks):
         assert step.backward.counts == {"all_reduce": 3}
 
 
+def _checkpointed(mesh):
+    def build():
+        model = adapted("llama", target_modules=["v_proj", "down_proj"])
+        model.gradient_checkpointing_enable()
+        return model
+
+    # transformers then hooks `requires_grad_` onto the embedding, which Dynamo cannot capture.
+    with pytest.warns(tpcompile.FallbackWarning, match="graph break") as caught:
+        step = compare_step(mesh, *pair(build, mesh), zoo.batch())
+    assert not any("Gathered" in str(each.message) for each in caught)
+    assert step.work_share <= 0.62 and step.forward.sized(ACTIVATION // 2) == 5
+
+
+@pytest.mark.wide
+def test_activation_checkpointing_stays_split_across_its_graph_break(ranks):
+    ranks.run(_checkpointed, BOTH)
+
+
 def _mixed_dtypes(mesh):
     dense, model = pair(lambda: adapted("llama", torch.bfloat16, layers=1), mesh)
     assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
