@@ -11,7 +11,9 @@ FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(T
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
 
+# One test opens the diff page in a browser: the system's, or else Playwright's own, or else Debian's.
 test: $(VENV)/ready
+	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || (apt-get update -qq && apt-get install -y -qq chromium)
 	$(BIN)/python -m pytest -m "not wide" $(ARGS)
 
 # More architectures, meshes and published models. Run it after a change to the passes.
