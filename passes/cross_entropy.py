@@ -25,7 +25,7 @@ def cross_entropy(graph: Graph, setting: Setting) -> Graph:
                 )
                 if logits is not None and concrete(shape(logits)[dim]):
                     node.replace_all_uses_with(_loss(emit, node, logits, dim, setting))
-                elif arg(node, "reduction") == _MEAN and setting.axes.dp.size > 1:
+                elif arg(node, "reduction") == _MEAN and setting.axes.data:
                     node.replace_all_uses_with(_global_mean(emit, node, setting))
     return remove_dead(graph)
 
@@ -65,7 +65,7 @@ def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -
     if arg(node, "reduction") != _NONE:
         result = emit(aten.sum.default, result)
     if arg(node, "reduction") == _MEAN:
-        result = emit.eager(val(result), loss.global_mean, result, emit(aten.sum.default, normalizers), setting.axes.dp)
+        result = emit.eager(val(result), loss.global_mean, result, emit(aten.sum.default, normalizers), setting.axes)
     return emit.cast(result, val(node).dtype)
 
 
@@ -81,4 +81,4 @@ def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
         count = emit(aten.full.default, [], rows, dtype=val(total).dtype, device=val(total).device)
     else:
         count = emit(aten.nll_loss_nd.default, emit(aten.full_like.default, scores, -1), *rest)
-    return emit.eager(val(total), loss.global_mean, total, count, setting.axes.dp)
+    return emit.eager(val(total), loss.global_mean, total, count, setting.axes)

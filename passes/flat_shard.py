@@ -1,7 +1,7 @@
 """Flat sharding: each segment gathers its weights over dp just before it runs, and frees them after.
 
-One all-gather in forward, one in backward and one reduce-scatter per segment. The next segment's gather starts early,
-so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
+One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. The next
+segment's gather starts early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from tpcompile import deferred, flat, head_loss, ops
+from tpcompile import averaging, deferred, flat, head_loss, ops
 from tpcompile.passes.graph import (
     Emitter,
     Opaque,
@@ -31,12 +31,15 @@ from tpcompile.passes.graph import (
 )
 from tpcompile.passes.segments import by_segment
 
+#: From this many elements on, copying a piece takes longer than starting a collective for it.
+_LARGE_PIECE = 2**21
+
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
     emit, axis = Emitter(graph), setting.axes.dp
     block = last_gather = None
     for segment in list(by_segment(graph)):
-        if setting.average_plain_weights and axis.size > 1:
+        if setting.average_plain_weights and setting.axes.data:
             _average_plain_weights(emit, segment, setting)
         uses = _weight_uses(segment)
         if not uses:
@@ -44,10 +47,9 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         casts = {weight: _common_cast(users) if axis.size > 1 else None for weight, users in uses.items()}
         readers = [[u for user in users for u in user.users] if casts[w] else users for w, users in uses.items()]
         values = [val(casts[weight] or weight) for weight in uses]
-        # The fused loss has its gradients already, and saves no weight.
-        in_backward = tuple(any(user.target is not head_loss.head_loss for user in users) for users in readers)
-        spec = flat.BlockSpec(axis, tuple(value.dtype for value in values), in_backward)
+        regathered = tuple(not setting.keep_weights and any(map(_saves_weight, users)) for users in readers)
         parameters = [operands(weight)[0] for weight in uses]
+        spec = flat.BlockSpec(axis, tuple(value.dtype for value in values), regathered, _alone(parameters))
         with graph.inserting_before(last_gather.next if last_gather else segment[0]):
             block = emit.eager((), flat.prefetch, spec, block, *parameters)
         with graph.inserting_before(segment[0]):
@@ -72,6 +74,17 @@ def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
             if source.target is local_of:
                 uses.setdefault(source, []).append(node)
     return {weight: uses[weight] for weight in sorted(uses, key=lambda w: operands(w)[0].meta["input"].name)}
+
+
+def _saves_weight(node: Node) -> bool:
+    """The fused loss has its gradients already, and a lookup's gradient does not depend on the table."""
+    return node.target not in (head_loss.head_loss, aten.embedding.default)
+
+
+def _alone(parameters: list[Node]) -> int | None:
+    sizes = [parameter.meta["input"].layout.piece_numel for parameter in parameters]
+    largest = max(sizes)
+    return sizes.index(largest) if largest >= max(_LARGE_PIECE, 0.9 * sum(sizes)) else None
 
 
 def _common_cast(users: list[Node]) -> Node | None:
@@ -125,5 +138,5 @@ def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting)
             if given and given.kind == "weight" and not given.sharded and needs_grad(source):
                 if source not in averaged:
                     with emit.graph.inserting_before(segment[0]):
-                        averaged[source] = emit.eager(val(source), flat.average_gradient, source, setting.axes.dp)
+                        averaged[source] = emit.eager(val(source), averaging.average_gradient, source, setting.axes)
                 node.replace_input_with(source, averaged[source])

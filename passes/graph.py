@@ -66,6 +66,8 @@ class Setting:
     device: torch.device
     strict: bool = False
     keep_logits: bool = False
+    keep_weights: bool = False
+    sequence_parallel: bool = False
     #: Whether code of ours receives the results, so that every split one may stay split.
     results_stay_split: bool = True
     #: Whether plain weights have their gradients averaged over dp.

@@ -12,6 +12,7 @@ from tpcompile.passes.bucket_copies import bucket_copies
 from tpcompile.passes.cross_entropy import cross_entropy
 from tpcompile.passes.flat_shard import flat_shard
 from tpcompile.passes.fuse_head import fuse_head
+from tpcompile.passes.fuse_siblings import fuse_siblings
 from tpcompile.passes.graph import Setting, copy_nodes
 from tpcompile.passes.merge_reduces import merge_reduces
 from tpcompile.passes.module import as_module
@@ -19,6 +20,7 @@ from tpcompile.passes.normalize import normalize
 from tpcompile.passes.place_copies import place_copies
 from tpcompile.passes.regions import regions
 from tpcompile.passes.segments import segments
+from tpcompile.passes.sequence_parallel import sequence_parallel
 from tpcompile.passes.tensor_parallel import tensor_parallel
 
 #: A pass may change the graph that it is given. It runs in the fake mode of the graph's values.
@@ -43,15 +45,21 @@ REWRITE: Sequence[Pass] = (
     tensor_parallel,
     merge_reduces,
     place_copies,
+    sequence_parallel,
     segments,
     bucket_copies,
     flat_shard,
+    fuse_siblings,
     regions,
 )
 
 
 #: The passes whose change can be looked at.
-SHOWN = [each.__name__ for each in (cross_entropy, *REWRITE) if each not in (deferred_programs, segments, regions)]
+SHOWN = [
+    each.__name__
+    for each in (cross_entropy, *REWRITE)
+    if each not in (deferred_programs, segments, fuse_siblings, regions)
+]
 
 
 @dataclass(eq=False)

@@ -34,7 +34,7 @@ _TOKENS = 4096
 _LATENCY = 4_000_000
 
 
-def _is_copy(node: Node) -> bool:
+def is_copy(node: Node) -> bool:
     return node.target is ops.copy and node.args[1] == name_of(None)
 
 
@@ -50,9 +50,9 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
         if plain and needs_grad(node) and node.meta.get("kind") == "replicated" and node not in residual:
             users = _consumers(node)
             untouched = not is_pinned(node) and not any(map(is_pinned, node.all_input_nodes))
-            if untouched and all(_is_copy(user) or user in movable for user in users):
+            if untouched and all(is_copy(user) or user in movable for user in users):
                 movable[node] = None
-    copies = [node for node in graph.nodes if _is_copy(node)]
+    copies = [node for node in graph.nodes if is_copy(node)]
     local = _cheapest(movable, copies, weights) if movable and copies else set()
 
     emit, blocks = Emitter(graph), find_blocks(list(graph.nodes))
@@ -60,7 +60,7 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
     for node in list(graph.nodes):
         if node.op == "output":
             continue
-        own = [user for user in node.users if _is_copy(user)]
+        own = [user for user in node.users if is_copy(user)]
         if node in local:
             node.meta["kind"] = "split"
             target = node

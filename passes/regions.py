@@ -86,8 +86,10 @@ def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:
 
 def _fresh(value: Any, written: bool) -> Any:
     """A fake input that aliases nothing. Autograd forbids writes to a leaf."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
         return value
+    if not isinstance(value, torch.Tensor):  # Inductor would use a size's first name, though a guard has renamed it
+        return value.node.shape_env.create_symintnode(value.node.expr, hint=value.node.hint)
     blank = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
     return blank.requires_grad_(value.requires_grad).clone() if written else blank.requires_grad_(value.requires_grad)
 

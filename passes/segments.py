@@ -17,8 +17,10 @@ from torch.fx import Graph, Node
 from tpcompile import ops
 from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, op_name, origin
 from tpcompile.passes.writes import written
+from tpcompile.token_ops import scatter_tokens
 
 Path = tuple[ModuleCall, ...]
+_SUMS = (ops.reduce, ops.once, scatter_tokens)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:
@@ -52,7 +54,7 @@ def _trim_checkpoints(nodes: list[Node]) -> None:
     """A block's last all-reduce and residual add save nothing for backward, so they need not run again."""
     for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
         for node in reversed(list(members)) if checkpoint is not None else ():
-            saves_nothing = node.target in (ops.reduce, ops.once) or op_name(node) in ("add", "reshape", "_to_copy")
+            saves_nothing = node.target in _SUMS or op_name(node) in ("add", "reshape", "_to_copy")
             if is_pinned(node) or not saves_nothing:
                 break
             node.meta["origin"] = replace(origin(node), checkpoint=None)

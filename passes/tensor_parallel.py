@@ -35,7 +35,7 @@ from tpcompile.passes.marks import concatenated
 from tpcompile.passes.meet import Meeting, meet
 from tpcompile.passes.rank_graph import RankGraph
 from tpcompile.passes.rules import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried, rule_for
-from tpcompile.passes.values import Value
+from tpcompile.passes.values import Value, draw_by_rank
 
 
 def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
@@ -68,7 +68,7 @@ class _Rewrite(RankGraph):
         if value is None:
             why = f"{describe(node)} " + ("needs it whole" if rule or is_pinned(node) else "has no rule")
             value = Value(self.call(node, [self.whole(source, why) for source in sources]))
-            if is_random(node) and not sources and concrete(val(node).numel()) == 1 and self.setting.axes.dp.size > 1:
+            if is_random(node) and not sources and concrete(val(node).numel()) == 1 and self.setting.axes.data:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), randomness.agreed_on_mesh, *arguments))
         elif is_pinned(node):
@@ -165,9 +165,7 @@ class _Rewrite(RankGraph):
             changes["size"] = ownership.local_shape(meeting.result, self.axis.rank)
         local = self.call(node, parts, **changes)
         if is_random(node) and meeting.result.dims:
-            op: Any = local.target
-            local.args = (self.axis.rank, self.setting.device, op, *local.args)
-            local.target, local.meta["eager"] = randomness.on_own_stream, True
+            draw_by_rank(local, self.setting)
         value = Value(local, meeting.result)
         weights = [weight.meta["input"].layout for source in sources for weight in self.cut_weights.get(source, [])]
         if node not in self.weight_only and any(layout.pattern is Pattern.LONE for layout in weights):

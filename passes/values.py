@@ -6,14 +6,15 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch.fx import Node
 
-from tpcompile import ops
+from tpcompile import ops, randomness
 from tpcompile.layout import Axis, Cut, Ranges, name_of, ranges_of
 from tpcompile.passes import ownership
-from tpcompile.passes.graph import Emitter, Size, aten, concrete, needs_grad, shape
+from tpcompile.passes.graph import Emitter, Setting, Size, aten, concrete, needs_grad, shape
 from tpcompile.passes.marks import Marks, aligned
 
 
@@ -93,3 +94,10 @@ class Mover:
         node = self.collective(ops.gather, node, Cut.from_mask(0, owners.array.reshape(self.axis.size, -1)))
         node = self.emit(aten.permute.default, self.reshape(node, [*full, *rest]), np.argsort(order).tolist())
         return self.reshape(node, list(owners.shape))
+
+
+def draw_by_rank(node: Node, setting: Setting) -> None:
+    """Have a random op on a split value draw from this rank's own stream."""
+    op: Any = node.target
+    node.args = (setting.axes.tp.rank, setting.device, op, *node.args)
+    node.target, node.meta["eager"] = randomness.on_own_stream, True

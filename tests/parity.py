@@ -17,7 +17,11 @@ _ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1, "c10:
 
 
 def mesh_id(shape):
-    return f"dp{shape[0]}-tp{shape[1]}" if isinstance(shape, tuple) else None
+    return (
+        "-".join(map("{}{}".format, ("replicas", "dp", "tp")[-len(shape) :], shape))
+        if isinstance(shape, tuple)
+        else None
+    )
 
 
 def randomized(model, seed=0):
@@ -41,7 +45,7 @@ def pair(build, mesh, **options):
 
 
 def own_rows(batch, mesh):
-    dp, rank = mesh["dp"].size(), mesh["dp"].get_local_rank()
+    dp, rank = mesh.size() // mesh["tp"].size(), torch.distributed.get_rank() // mesh["tp"].size()
     return tree_map_only(torch.Tensor, lambda tensor: tensor.chunk(dp)[rank].clone(), batch)
 
 
@@ -129,7 +133,8 @@ def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
     assert_same_gradients(model, dense, tolerance)
     forward.result = None
     stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
-    return Step(forward, backward, (forward.work + backward.work) * mesh["dp"].size() / max(expected.work, 1), stored)
+    work = (forward.work + backward.work) * (mesh.size() // mesh["tp"].size())
+    return Step(forward, backward, work / max(expected.work, 1), stored)
 
 
 def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=loss_of):

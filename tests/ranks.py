@@ -1,6 +1,7 @@
 """Real gloo ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
 import gc
+import math
 import multiprocessing
 import os
 import tempfile
@@ -33,19 +34,20 @@ def _serve(rank, store, pipe):
     meshes = {}
     pipe.send((True, None))
     while job := pipe.recv():
-        function, (dp, tp), args, kwargs = job
+        function, shape, args, kwargs = job
         try:
-            if (dp, tp) not in meshes:
-                meshes[dp, tp] = DeviceMesh("cpu", torch.arange(dp * tp).view(dp, tp), mesh_dim_names=("dp", "tp"))
+            if shape not in meshes:
+                names = ("dp_replicate", "dp", "tp")[-len(shape) :]
+                meshes[shape] = DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names)
             result = None
-            if rank < dp * tp:
+            if rank < math.prod(shape):
                 import tpcompile
 
                 torch.compiler.reset()
                 torch.manual_seed(1000 + rank)
                 with warnings.catch_warnings():
                     warnings.simplefilter("error", tpcompile.FallbackWarning)  # a test that expects one must catch it
-                    result = function(meshes[dp, tp], *args, **kwargs)
+                    result = function(meshes[shape], *args, **kwargs)
             pipe.send((True, result))
         except BaseException:
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
@@ -92,7 +94,7 @@ class Ranks:
         return [results[pipe] for pipe in self.pipes]
 
     def run(self, function, shape, *args, **kwargs):
-        self.active = shape[0] * shape[1]
+        self.active = math.prod(shape)
         if not self.processes:
             self._start()
         for pipe in self.pipes:

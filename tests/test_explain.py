@@ -37,14 +37,17 @@ BUILDS = {
     "lora": lambda: adapted("llama", layers=1),
     "bloom": lambda: zoo.build("bloom"),
     "checkpointed": _checkpointed,
+    "options": _checkpointed,
 }
 
 
 def _predicted(mesh, name):
-    dense, model = pair(BUILDS[name], mesh)
+    options = {"sequence_parallel": True, "keep_weights": True} if name == "options" else {}
+    dense, model = pair(BUILDS[name], mesh, **options)
     batch = own_rows(zoo.batch(), mesh)
-    predicted = tpcompile.explain(dense, mesh["tp"].size(), mesh["dp"].size(), batch)
-    model(**batch)
+    predicted = tpcompile.explain(dense, mesh["tp"].size(), mesh["dp"].size(), batch, **options)
+    for _ in range(2):  # the first calls compare the batches
+        model(**batch)
     forward = parity.measure(lambda: model(**batch).loss)
     backward = parity.measure(forward.result.backward)
     ran = tpcompile.explain(model)
@@ -60,7 +63,9 @@ def _predicted(mesh, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("llama", TP4), ("lora", BOTH), ("bloom", TP2), ("checkpointed", BOTH)], ids=mesh_id
+    ("name", "shape"),
+    [("llama", TP4), ("lora", BOTH), ("bloom", TP2), ("checkpointed", BOTH), ("options", BOTH)],
+    ids=mesh_id,
 )
 def test_predicted_collectives_and_bytes_equal_the_measured_ones(ranks, name, shape):
     ranks.run(_predicted, shape, name)

@@ -128,7 +128,7 @@ def _alive(mesh, training):
     def counting(block):
         finish(block)
         blocks.append(block)
-        peaks.append(len({b for b in blocks if any(t.untyped_storage().nbytes() for t in b.buffers)}))
+        peaks.append(len({b for b in blocks if any(t.untyped_storage().nbytes() for t in b.buffers.values())}))
 
     with torch.set_grad_enabled(training):
         model(**own_rows(zoo.batch(), mesh))

@@ -1,6 +1,6 @@
 """Train a dense PyTorch model split over tp × dp and compiled, with no sharding plan: `parallelize(model, mesh)`."""
 
-from tpcompile.api import full_state_dict, local_logits, parallelize, summary
+from tpcompile.api import full_state_dict, local_logits, no_sync, parallelize, summary
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
 from tpcompile.checkpoint.state import load, save
@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "load_weights",
     "local_logits",
+    "no_sync",
     "parallelize",
     "register_rule",
     "save",

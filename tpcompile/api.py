@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import collectives, pieces
-from tpcompile.backend import Backend
+from tpcompile.backend import Backend, region_compiler
 from tpcompile.calls import Runtime
 from tpcompile.capture import dynamo
 from tpcompile.capture.trace import as_call, default_inputs, trace
@@ -38,6 +38,8 @@ def parallelize(
     backend: Literal["inductor", "eager"] | None = "inductor",
     overrides: Mapping[str, Override] | None = None,
     param_dtype: torch.dtype | None = None,
+    sequence_parallel: bool = False,
+    keep_weights: bool = False,
     keep_logits: bool = False,
     strict: bool = False,
 ) -> Model:
@@ -52,15 +54,22 @@ def parallelize(
         backend: `"eager"` runs the rewritten graph as it is. `None` only shards, and you call `torch.compile`.
         overrides: name patterns, each with `"column"`, `"row"`, `"replicate"` or a `VocabLayout`.
         param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
+        sequence_parallel: cut norms, dropout and the residual stream by tokens over tp, which saves activations.
+        keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
     """
     axes, device = axes_of(mesh), device_of(mesh)
     _check_options(model, backend, param_dtype, device)
-    options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype, "keep_logits": keep_logits}
-    require_agreement(options | _description(model), axes)
-    compile_region = dynamo.compile_region if backend == "inductor" else None
-    setting = Setting(axes, device, strict=strict, keep_logits=keep_logits, compile_region=compile_region)
+    options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
+    flags: dict[str, Any] = {
+        "sequence_parallel": sequence_parallel,
+        "keep_weights": keep_weights,
+        "keep_logits": keep_logits,
+        "strict": strict,
+    }
+    require_agreement(options | flags | _description(model), axes)
+    setting = Setting(axes, device, compile_region=region_compiler(axes) if backend == "inductor" else None, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     _plan_early(plan, model, example_inputs)
     require_agreement({f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}, axes)
@@ -81,6 +90,21 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Leave the gradients of the forwards inside this block unaveraged, until the first backward of one outside it.
+
+    For accumulation: it saves a reduce-scatter for each block and micro-batch, and holds each gradient's whole tp slice
+    meanwhile. Reading such a gradient averages it then, and is a collective.
+    """
+    plan = plan_of(model, "no_sync")
+    before, plan.defers_averaging = plan.defers_averaging, True
+    try:
+        yield
+    finally:
+        plan.defers_averaging = before
+
+
 def summary(model: nn.Module) -> str:
     """A few lines on how a parallelized model is split. It starts no collective."""
     plan = plan_of(model, "summary")
@@ -94,10 +118,14 @@ def summary(model: nn.Module) -> str:
             sizes[label][index] += amount
     sizes["all"] = [sum(column) for column in zip(*sizes.values(), strict=True)]
     heading = f"plan for dp={plan.setting.axes.dp.size} × tp={plan.setting.axes.tp.size}"
+    replicas = plan.setting.axes.dp_replicate.size
     rows = [
         f"  {label:22}{count:8}{dense / 2**20:12.2f}{own / 2**20:15.2f}" for label, (count, dense, own) in sizes.items()
     ]
-    return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
+    return "\n".join(
+        [f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows]
+        + [f"  on each of {replicas} replicas"] * (replicas > 1)
+    )
 
 
 def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tpcompile import plain_weights, planning, randomness, scope
+from tpcompile import collectives, plain_weights, planning, randomness, scope
 from tpcompile.capture import dynamo, lower
 from tpcompile.capture.recorder import CannotCapture
-from tpcompile.layout import Axes
+from tpcompile.layout import Axes, Axis
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, Setting, is_random
@@ -40,7 +40,11 @@ def _from_options(
     options = dict(options or {})
     mesh, own = (
         options.pop("mesh", None),
-        {key: options.pop(key) for key in ("strict", "keep_logits") if key in options},
+        {
+            key: options.pop(key)
+            for key in ("strict", "keep_logits", "keep_weights", "sequence_parallel")
+            if key in options
+        },
     )
     sharded = next((value for value in inputs if isinstance(value, ShardedTensor)), None)
     if sharded is not None:
@@ -57,7 +61,26 @@ def _from_options(
         return Backend(replace(setting, compile_region=None, **own))
     dynamo.check_inductor(setting.device)
     options |= torch._inductor.list_mode_options(mode) if mode else {}
-    return Backend(replace(setting, compile_region=functools.partial(dynamo.compile_region, options=options), **own))
+    return Backend(replace(setting, compile_region=region_compiler(setting.axes, options), **own))
+
+
+def region_compiler(axes: Axes, options: dict[str, Any] | None = None) -> Callable[..., Any]:
+    return functools.partial(_CompiledRegion, axes.tp, options)
+
+
+class _CompiledRegion:
+    """Inductor's code for one region. Its collectives are all over tp, which their errors must say."""
+
+    def __init__(self, axis: Axis, options: dict[str, Any] | None, module: GraphModule, inputs: list[Any]) -> None:
+        self.axis, self.run = axis, dynamo.compile_region(module, inputs, options)
+        self.backward_names_axis = axis.size == 1
+
+    def __call__(self, *args: Any) -> Any:
+        with collectives.among_other_work(self.axis):
+            results = self.run(*args)
+        if not self.backward_names_axis:
+            self.backward_names_axis = dynamo.decorate_backward(results, collectives.among_other_work(self.axis))
+        return results
 
 
 @dataclass(eq=False)

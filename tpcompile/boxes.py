@@ -39,12 +39,12 @@ class Box:
 
 def held(layout: Layout) -> list[Box]:
     """The boxes that this rank stores. Those that it writes to a checkpoint are among them."""
-    return owned(layout) + _of(layout, primary=False)
+    return _of(layout, primary=True) + _of(layout, primary=False)
 
 
 def owned(layout: Layout) -> list[Box]:
     """Over the mesh these cover each element once."""
-    return _of(layout, primary=True)
+    return _of(layout, primary=True) if layout.axes.dp_replicate.rank == 0 else []
 
 
 def find(layout: Layout, index: MetadataIndex) -> Box:

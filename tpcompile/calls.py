@@ -101,7 +101,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
-            if self.runtime.param_dtype is None or not self.is_root:  # the model may turn autocast off inside
+            if not self.is_root or self.runtime.param_dtype is None:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
             with torch.autocast(self.runtime.plan.setting.device.type, self.runtime.param_dtype):
                 return self.inner(*args, **kwargs)
@@ -140,14 +140,14 @@ class Forward:
                 if not runtime.is_filled:
                     require_filled(runtime.model)
                     runtime.is_filled = True
-                stack.enter_context(dynamo.settings(limit_is_error=setting.axes.dp.size > 1))
+                stack.enter_context(dynamo.settings(limit_is_error=bool(setting.axes.data)))
                 dynamo.install_output_hooks(self.module, kwargs)
                 if self.is_root:
                     runtime.ensure_planned((args, kwargs))
                 stack.enter_context(_call_scope(runtime))
                 if plan.needs_shared_stream(self.module.training):
                     stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
-                if plan.draws_scalars and setting.axes.dp.size > 1:
+                if plan.draws_scalars and setting.axes.data:
                     stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
                 if runtime.param_dtype is not None:
                     stack.enter_context(torch.autocast(setting.device.type, runtime.param_dtype))

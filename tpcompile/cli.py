@@ -79,6 +79,9 @@ def main() -> None:
 @click.option(
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
 )
+@click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
+@click.option("--sequence-parallel", is_flag=True, help="Cut norms and the residual stream by tokens.")
+@click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
 @click.option("--checkpointing", is_flag=True, help="Turn on a transformers model's gradient checkpointing.")
 @click.option("--after", metavar="PASS", help=f"Show the change of one pass: {', '.join(SHOWN)}.")
 @click.option("--backward", is_flag=True, help="Show the backward's collectives in the graph.")
@@ -86,15 +89,19 @@ def main() -> None:
 @click.option("--html", type=click.Path(path_type=Path), help="Also write a page with both graphs.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 def diff(
-    model: str, tp: int, dp: int, dtype: str | None, checkpointing: bool, after: str | None,
-    backward: bool, full: bool, html: Path | None, json: bool, **sizes: Any,
+    model: str, tp: int, dp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
+    keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
+    json: bool, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:
             built.gradient_checkpointing_enable()
-        report = tpcompile.explain(built, tp, dp, inputs, after=after)
+        report = tpcompile.explain(
+            built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
+            sequence_parallel=sequence_parallel, keep_weights=keep_weights, after=after,
+        )  # fmt: skip
         if html:
             html.write_text(report.html(), encoding="utf-8")
     console = Console()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +18,10 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 from tpcompile.layout import Axes, Axis, Cut, Ranges
 
 _functional = torch.ops._c10d_functional
-_AXIS_NAMES = {"tp": "tensor", "dp": "data"}
+_AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
+IDENTIFIER_BYTES = 16
+#: A collective that has started. Calling it waits, and gives the result.
+Pending = Callable[[], Tensor]
 
 
 class CollectiveError(RuntimeError):
@@ -37,8 +42,28 @@ def on_axis(axis: Axis) -> Iterator[None]:
         raise CollectiveError(axis, str(error).partition("\n")[0]) from error
 
 
+@contextlib.contextmanager
+def among_other_work(axis: Axis) -> Iterator[None]:
+    """`on_axis` for compiled code, whose other errors pass as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        with on_axis(axis):
+            raise
+
+
 def process_group(axis: Axis) -> dist.ProcessGroup:
     return _resolve_process_group(axis.group)  # type: ignore[arg-type]
+
+
+def has_host_backend(axis: Axis) -> bool:
+    return "cpu:" in dist.get_backend_config(process_group(axis))
+
+
+def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
+    return tensor.is_cpu or f"{tensor.device.type}:gloo" in dist.get_backend_config(process_group(axis))
 
 
 def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
@@ -52,21 +77,93 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
     """Every rank's tensor, stacked on a new first dimension."""
     if axis.size == 1:
         return tensor[None]
+    if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
+        return all_gather(tensor.cpu(), axis).to(tensor.device)
     with on_axis(axis):
         pending = _functional.all_gather_into_tensor(tensor.contiguous().view(-1), axis.size, axis.group)
         return _functional.wait_tensor(pending).view(axis.size, *tensor.shape)
 
 
-def average_scatter(rows: Tensor, axis: Axis) -> Tensor:
+def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
+    """The sum over the ranks of this rank's row of `rows`, which is `[ranks, ...]`."""
+    with on_axis(axis):
+        if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
+            ones = [1] * axis.size
+            return _functional.wait_tensor(
+                _functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group)
+            ).sum(0)
+        pending = _functional.reduce_scatter_tensor(rows.contiguous(), "sum", axis.size, axis.group)
+        return _functional.wait_tensor(pending)[0]
+
+
+def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pending:
+    def finish() -> Tensor:
+        with on_axis(axis):
+            for work in works:
+                work.wait()
+        return result()
+
+    return finish
+
+
+def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
+    """Start sending to the rank `step` ahead. Of gloo's collectives only this one makes no copies of its own."""
+    sizes = [[len(sent) * (rank == (axis.rank + by) % axis.size) for rank in range(axis.size)] for by in (-step, step)]
+    return dist.all_to_all_single(received, sent, *sizes, group=process_group(axis), async_op=True)
+
+
+def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:
+    """Fill `rows`, which is `[ranks, n]`, with every rank's vector."""
+    with on_axis(axis):
+        if large and _is_gloo(part, axis):
+            works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
+            rows[axis.rank] = part
+        else:
+            works = [process_group(axis)._allgather_base(rows.view(-1), part)]
+    return _awaiting(axis, works, lambda: rows)
+
+
+def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pending:
     """The mean over the ranks of this rank's row of `rows`, which is `[ranks, n]`."""
     if axis.size == 1:
-        return rows[0]
+        return lambda: rows[0]
+    rows, group = rows.contiguous(), process_group(axis)
     with on_axis(axis):
-        if rows.is_cpu:  # gloo runs a reduce-scatter as an all-reduce of the whole buffer, with twice the traffic
+        if not _is_gloo(rows, axis):
+            mean = torch.empty_like(rows[0])
+            work = dist.reduce_scatter_tensor(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
+            return _awaiting(axis, [work], lambda: mean)
+        if not large:
             received = torch.empty_like(rows)
-            dist.all_to_all_single(received, rows, group=process_group(axis))
-            return received.mean(0)
-        return _functional.wait_tensor(_functional.reduce_scatter_tensor(rows.view(-1), "avg", axis.size, axis.group))
+            work = dist.all_to_all_single(received, rows, group=group, async_op=True)
+            return _awaiting(axis, [work], lambda: received.mean(0))
+        terms = {step: torch.empty_like(rows[0]) for step in range(1, axis.size)}
+        works = [_shifted(rows[(axis.rank + step) % axis.size], term, axis, step) for step, term in terms.items()]
+    return _awaiting(
+        axis, works, lambda: functools.reduce(Tensor.add_, [*terms.values(), rows[axis.rank]]).div_(axis.size)
+    )
+
+
+def mean_over(tensor: Tensor, *axes: Axis) -> Tensor:
+    for axis in axes:
+        if axis.size > 1:
+            tensor = all_reduce(tensor, axis) / axis.size
+    return tensor
+
+
+def require_same(same: Tensor, axis: Axis, what: str) -> None:
+    """Fail unless `same` is true. On an accelerator the host does not wait to find out."""
+    if not same.is_cpu:
+        torch._assert_async(same, str(CollectiveError(axis, what)))
+    elif not same:
+        raise CollectiveError(axis, what)
+
+
+@functools.cache
+def identifier(names: tuple[str, ...], device: torch.device) -> Tensor:
+    """Bytes to send along with a block. Blocks have equal sizes, so ranks on different branches would mix them."""
+    digest = hashlib.sha256(repr(names).encode()).digest()[:IDENTIFIER_BYTES]
+    return torch.tensor(list(digest), dtype=torch.uint8, device=device)
 
 
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
@@ -86,7 +183,7 @@ def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tenso
         (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
         (axes.tp, sender.tp.rank, axes.dp.rank == 0),
     ):
-        if source and takes_part and numel:
+        if source and takes_part and numel and axes.dp_replicate.rank == 0:
             with on_axis(axis):
                 if axis.rank == source:
                     dist.send(tensor, group=process_group(axis), group_dst=0)
@@ -96,7 +193,7 @@ def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tenso
 
 
 def gather_objects(value: Any, axes: Axes) -> list[Any]:
-    """Every rank's value, in (dp, tp) order."""
+    """Every rank's value, in the order of `Axes.rank`."""
     values = [pickle.dumps(value)]
     for axis in axes.active:
         parts: list[Any] = [None] * axis.size

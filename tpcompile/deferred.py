@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 from torch.fx import Graph
 from torch.utils._pytree import tree_map_only
 
+from tpcompile.ops import first_order
 from tpcompile.sharded import ShardedTensor
 from tpcompile.wrapper import Args, Kwargs, Wrapper
 
@@ -92,7 +92,7 @@ class _Defer(Function):
         return DeferredTensor(_Recipe(program, inputs), size, next(t for t in inputs if isinstance(t, Tensor)).device)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[2:]
         with torch.enable_grad():

@@ -15,12 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from tpcompile import loss
 from tpcompile.layout import Axis, VocabLayout, name_of
 from tpcompile.mesh import axis_of
-from tpcompile.ops import copy, define
+from tpcompile.ops import copy, define, first_order
 
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12
@@ -147,7 +146,7 @@ class _HeadLoss(Function):
         return total, count
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_total: Tensor, d_count: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError(

@@ -45,11 +45,36 @@ class Axis(_Value):
 class Axes(_Value):
     tp: Axis = Axis("tp")
     dp: Axis = Axis("dp")
+    #: Its ranks hold the same pieces, and get different batches.
+    dp_replicate: Axis = Axis("dp_replicate")
 
     @property
     def active(self) -> tuple[Axis, ...]:
         """The axes with more than one rank, in the order in which whole-mesh collectives use them."""
+        return tuple(axis for axis in (self.tp, self.dp, self.dp_replicate) if axis.size > 1)
+
+    @property
+    def sharding(self) -> tuple[Axis, ...]:
+        """The active axes along which ranks hold different pieces."""
         return tuple(axis for axis in (self.tp, self.dp) if axis.size > 1)
+
+    @property
+    def data(self) -> tuple[Axis, ...]:
+        """The active axes along which ranks get different batches."""
+        return tuple(axis for axis in (self.dp, self.dp_replicate) if axis.size > 1)
+
+    @property
+    def data_size(self) -> int:
+        return self.dp_replicate.size * self.dp.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.dp_replicate.rank * self.dp.size + self.dp.rank
+
+    @property
+    def rank(self) -> int:
+        """This rank's place in the mesh, in (dp_replicate, dp, tp) order."""
+        return self.data_rank * self.tp.size + self.tp.rank
 
 
 def even_widths(total: int, parts: int) -> list[int]:

@@ -6,18 +6,18 @@ columns to five numbers per row, one all-gather gives every rank the loss, and b
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from tpcompile import collectives
-from tpcompile.layout import Axis, VocabLayout
+from tpcompile.layout import Axes, Axis, VocabLayout
 from tpcompile.mesh import axis_of
-from tpcompile.ops import define
+from tpcompile.ops import define, first_order
 
 #: The numbers that a rank sends for each row.
 STATISTICS = 5
@@ -134,7 +134,7 @@ class _Rows(Function):
         return values.to(dtype), normalizers
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_values: Tensor, d_normalizers: Tensor) -> tuple[Tensor | None, ...]:
         logits, target, weight, valid, lse, total = ctx.saved_tensors
         columns, smoothing = ctx.columns, ctx.smoothing
@@ -186,22 +186,23 @@ def safe_mean(total: Tensor, count: Tensor) -> Tensor:
 
 
 class _SumOverData(Function):
-    """Forward: all-reduce over dp. Backward: times dp, because gradients are later averaged over dp."""
+    """Forward: all-reduce over the data axes. Backward: times their size, because gradients are later averaged."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        ctx.ranks = axis.size
-        return collectives.all_reduce(tensor, axis)
+    def forward(ctx: Any, tensor: Tensor, axes: Axes) -> Tensor:
+        ctx.ranks = axes.data_size
+        return functools.reduce(collectives.all_reduce, axes.data, tensor)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad * ctx.ranks, None
 
 
-def global_mean(total: Tensor, count: Tensor, axis: Axis) -> Tensor:
-    """The mean loss of the batch joined over dp."""
-    if axis.size > 1:
-        total, count = _SumOverData.apply(torch.stack([total, count]), axis)
+def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
+    """The mean loss of the batch joined over the data axes."""
+    if axes.data:
+        total, count = _SumOverData.apply(torch.stack([total, count]), axes)
     return safe_mean(total, count)
 
 

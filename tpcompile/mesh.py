@@ -12,31 +12,47 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tpcompile.layout import Axes, Axis
 
-_ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp"}
+_ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
 
 
-def init_mesh(dp: int | None = None, tp: int | None = None, *, timeout: timedelta | None = None) -> DeviceMesh:
+def init_mesh(
+    dp: int | None = None, tp: int | None = None, *, dp_replicate: int = 1, timeout: timedelta | None = None
+) -> DeviceMesh:
     """Start the process group, if need be, and return a `(dp, tp)` mesh over all its ranks.
 
     A size that is left out takes the remaining ranks; with neither, all ranks go to `tp`. The group uses NCCL and the
-    GPU of `LOCAL_RANK` where there are GPUs, else gloo. Without a launcher the mesh is 1×1. `timeout` bounds the wait
-    in each collective.
+    GPU of `LOCAL_RANK` where there are GPUs, else gloo. Without a launcher the mesh is 1×1.
+
+    Args:
+        dp_replicate: above 1, the mesh is `(dp_replicate, dp, tp)`: that many copies of the sharded model, each on
+            neighbouring ranks, such as those of one node.
+        timeout: bounds the wait in each collective.
     """
-    for name, size in (("dp", dp), ("tp", tp)):
-        if size is not None and (not isinstance(size, int) or size < 1):
+    for name, size in (("dp", dp), ("tp", tp), ("dp_replicate", dp_replicate)):
+        if (size is not None or name == "dp_replicate") and (not isinstance(size, int) or size < 1):
             raise ValueError(f"init_mesh needs a positive integer for {name}, but got {name}={size!r}.")
+    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
+        raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=10), but is {timeout!r}.")
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    dp = dp or max(1, world // (tp or world))
-    tp = tp or max(1, world // dp)
-    if dp * tp != world:
+    dp = dp or max(1, world // dp_replicate // (tp or world))
+    tp = tp or max(1, world // dp_replicate // dp)
+    sizes = ({"dp_replicate": dp_replicate} if dp_replicate > 1 else {}) | {"dp": dp, "tp": tp}
+    if (ranks := dp_replicate * dp * tp) != world:
         raise ValueError(
-            f"A mesh of dp={dp} × tp={tp} needs {dp * tp} processes, but this job has {world}. "
-            f"Start it with `torchrun --nproc-per-node {dp * tp}`, or choose sizes whose product is {world}."
+            f"A mesh of {' × '.join(f'{name}={size}' for name, size in sizes.items())} needs {ranks} processes, but "
+            f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
+            f"is {world}."
         )
     if not dist.is_initialized():
         _start_process_group(timeout)
-    device = "cuda" if "nccl" in dist.get_backend() else "cpu"
-    mesh = init_device_mesh(device, (dp, tp), mesh_dim_names=("dp", "tp"))
+    backend = str(dist.get_backend_config())
+    # With an override each axis gets a group of its own, whose name NCCL prints when it aborts.
+    mesh = init_device_mesh(
+        "cuda" if "nccl" in backend else "cpu",
+        tuple(sizes.values()),
+        mesh_dim_names=tuple(sizes),
+        backend_override=dict.fromkeys(sizes, backend),
+    )
     if timeout is not None:
         for group in mesh.get_all_groups():
             dist.distributed_c10d._set_pg_timeout(timeout, group)
@@ -44,7 +60,7 @@ def init_mesh(dp: int | None = None, tp: int | None = None, *, timeout: timedelt
 
 
 def _start_process_group(timeout: timedelta | None) -> None:
-    backend, device = "gloo", None
+    backend = "gloo"
     if torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         if local_rank >= torch.cuda.device_count():
@@ -52,14 +68,12 @@ def _start_process_group(timeout: timedelta | None) -> None:
                 f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}. Start one process "
                 "per GPU, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on gloo."
             )
-        backend, device = "nccl", torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(local_rank)
+        backend = "cpu:gloo,cuda:nccl"  # seeds travel between the hosts, so that no host waits for its GPU
     if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout, device_id=device)
+        dist.init_process_group(backend, timeout=timeout)
     else:
-        dist.init_process_group(
-            backend, timeout=timeout, device_id=device, store=dist.HashStore(), rank=0, world_size=1
-        )
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
@@ -85,7 +99,8 @@ def axes_of(mesh: DeviceMesh) -> Axes:
         if role is None or role in axes:
             raise ValueError(
                 f"The mesh dimension {name!r} of size {mesh.size(dim)} has no role among {tuple(names)}. Use at most "
-                "one dimension named 'tp' and one named 'dp', 'dp_shard' or 'fsdp', as in mesh['dp', 'tp']."
+                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', and one named 'dp_replicate', as in "
+                "mesh['dp', 'tp']."
             )
         axes[role] = axis_of(role, mesh.get_group(dim))
     return Axes(**axes)

@@ -25,7 +25,7 @@ def install(module: nn.Module, setting: Setting) -> None:
 
 def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
     """tp peers sample the same tokens, and dp ranks go on until the last has finished."""
-    if setting.axes.dp.size > 1 and "synced_gpus" in inspect.signature(inner).parameters:
+    if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
     with randomness.shared_stream(setting.axes, setting.device):
         return inner(*args, **kwargs)

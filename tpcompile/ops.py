@@ -9,6 +9,7 @@ Inductor sees functional collectives, and yet graphs that hold it can be cached.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from tpcompile import collectives
 from tpcompile.collectives import place, take
@@ -29,6 +29,26 @@ def define(schema: str, kernel: Callable[..., Any]) -> torch._ops.OpOverload:
     name = _library.define(schema)
     _library.impl(name, kernel, "CompositeImplicitAutograd")
     return getattr(torch.ops.tpcompile, name).default
+
+
+def require_first_order() -> None:
+    """Called in backward, where gradients are enabled only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "tpcompile does not support double backward (create_graph=True): its collectives and its loss have no "
+            "second derivative, and would drop terms of the result. Compute gradient penalties on a dense model."
+        )
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's `once_differentiable` fails only if the incoming gradient has a graph, which a loss's has not."""
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Any) -> Any:
+        require_first_order()
+        return backward(ctx, *grads)
+
+    return checked
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -90,7 +110,7 @@ class _Copy(Function):
         return tuple(_same(tensor) for tensor in tensors)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         used = {index: (grad, ctx.cuts[index]) for index, grad in enumerate(grads) if grad is not None}
         sent = [grad if cut is None else _shared_part(grad, cut, ctx.axis) for grad, cut in used.values()]
@@ -108,6 +128,7 @@ class _Reduce(Function):
         return collectives.all_reduce(tensor, axis)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
@@ -121,6 +142,7 @@ class _Gather(Function):
         return collectives.join(tensor, cut, axis)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cut, axis = ctx.cut, ctx.axis
         return _on_primary(take(grad, cut.dim, cut.ranges[axis.rank]), cut, axis), None, None
@@ -135,6 +157,7 @@ class _Leave(Function):
         return _same(tensor)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if ctx.cut is None:
             return grad if ctx.axis.rank == 0 else torch.zeros_like(grad), None, None
@@ -149,6 +172,7 @@ class _Once(Function):
         return _same(tensor) if axis.rank == 0 else torch.zeros_like(tensor)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 

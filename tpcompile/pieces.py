@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcompile import collectives
-from tpcompile.layout import Layout, named
+from tpcompile.layout import Cut, Layout, named
 
 
 def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
@@ -32,22 +33,32 @@ def piece_of(dense: Tensor, layout: Layout) -> Tensor:
     return piece
 
 
+def averaged(rows: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece of the mean, over the data axes, of a tp slice that is given as `[dp, piece]`."""
+    return collectives.mean_over(collectives.start_average_scatter(rows, layout.axes.dp)(), layout.axes.dp_replicate)
+
+
 def averaged_piece_of(dense: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece of the mean, over dp, of a tensor that is equal on tp peers."""
-    if layout.axes.dp.size == 1:
+    """The same for a dense tensor that is equal on tp peers."""
+    if not layout.axes.data:
         return piece_of(dense, layout)
-    return collectives.average_scatter(padded_rows(_flat_slice(dense, layout), layout).contiguous(), layout.axes.dp)
+    return averaged(padded_rows(_flat_slice(dense, layout), layout), layout)
+
+
+@functools.cache
+def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor:
+    return torch.tensor(cut.primary[rank][cut.mask[rank]], device=device)
 
 
 def counted(piece: Tensor, layout: Layout) -> Tensor:
-    """The elements of the piece that this rank counts in a sum over the whole mesh."""
+    """The elements of the piece that this rank counts in a sum over tp and dp."""
     (start, stop), cut, rank = layout.span, layout.cut, layout.axes.tp.rank
     real = piece[: stop - start]
     if cut is None:
         return real if rank == 0 else real[:0]
     if not cut.is_shared:
         return real
-    primary = torch.tensor(cut.primary[rank][cut.mask[rank]], device=piece.device)
+    primary = _primary(cut, rank, piece.device)
     index = torch.arange(start, stop, device=piece.device) // math.prod(layout.shape[cut.dim + 1 :]) % len(primary)
     return torch.where(primary[index], real, 0)
 

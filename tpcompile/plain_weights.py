@@ -15,7 +15,7 @@ from torch.fx import Graph
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile import collectives, planning
-from tpcompile.layout import Axes, Axis
+from tpcompile.layout import Axes
 from tpcompile.passes.graph import is_pinned
 from tpcompile.passes.plan import plan
 
@@ -36,14 +36,14 @@ def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
         if _agreed.get(weight) != axes:
             weight.data.copy_(collectives.broadcast(weight.detach(), *axes.active))
             _agreed[weight] = axes
-        needs_hook = axes.dp.size > 1 and weight.requires_grad and not (graph_averages and weight in in_graph)
+        needs_hook = axes.data and weight.requires_grad and not (graph_averages and weight in in_graph)
         if needs_hook and weight not in _averaged:
-            _averaged[weight] = weight.register_hook(functools.partial(_mean, axis=axes.dp))
+            _averaged[weight] = weight.register_hook(functools.partial(_mean, axes=axes))
 
 
 @torch.compiler.disable
-def _mean(grad: Tensor | None, axis: Axis) -> Tensor | None:
-    return None if grad is None else collectives.all_reduce(grad, axis) / axis.size
+def _mean(grad: Tensor | None, axes: Axes) -> Tensor | None:
+    return None if grad is None else collectives.mean_over(grad, *axes.data)
 
 
 def plan_slices(graph: Graph, axes: Axes) -> None:

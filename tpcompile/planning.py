@@ -28,6 +28,8 @@ class Plan:
     draws_in_training: bool = True
     draws_always: bool = True
     draws_scalars: bool = False
+    #: Whether `no_sync` is in force.
+    defers_averaging: bool = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self

@@ -58,8 +58,9 @@ def shared_stream(axes: Axes, device: torch.device) -> Iterator[None]:
         return
     seed = _draw_seed()
     if axes.tp.size > 1:
-        seed = int(collectives.broadcast(torch.tensor(seed, device=device), axes.tp))
-    with _stream(seed, axes.dp.rank, device), marked_shared(True):
+        wire = "cpu" if collectives.has_host_backend(axes.tp) else device
+        seed = int(collectives.broadcast(torch.tensor(seed, device=wire), axes.tp))
+    with _stream(seed, axes.data_rank, device), marked_shared(True):
         yield
 
 
@@ -71,7 +72,7 @@ def on_own_stream(rank: int, device: torch.device, op: Callable[..., Any], *args
 
 def agreed_on_mesh(value: torch.Tensor, axes: Axes, device: torch.device) -> torch.Tensor:
     """The first dp rank's draw. A single random number may steer control flow, as in LayerDrop."""
-    return collectives.broadcast(value.to(device), axes.dp).to(value.device)
+    return collectives.broadcast(value.to(device), *axes.data).to(value.device)
 
 
 class AgreeOnScalarDraws(TorchFunctionMode):

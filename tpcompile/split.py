@@ -15,11 +15,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile import collectives, scope
 from tpcompile.layout import Split
+from tpcompile.ops import first_order
 from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 aten = torch.ops.aten
@@ -132,7 +132,7 @@ class _Wrap(Function):
         return SplitTensor(local.detach(), split)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         if isinstance(grad, SplitTensor) and grad.placement == ctx.split:
             return grad.local, None
@@ -147,7 +147,7 @@ class _Unwrap(Function):
         return tensor.local.detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return SplitTensor(grad, ctx.split)
 
@@ -158,6 +158,7 @@ class _Dense(Function):
         return tensor.part.dense() if tensor.viewed is None else tensor.viewed.clone()
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
 

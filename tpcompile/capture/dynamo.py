@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn
@@ -20,6 +21,12 @@ from torch.fx import GraphModule
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _RECOMPILE_LIMIT = 1024
+#: Start each collective as early, and wait for it as late, as the graph's edges allow. Weight gradients then run beside
+#: the input gradient's all-reduce. These two passes read no timings, and keep collectives in the graph's order.
+_OVERLAP = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -46,16 +53,19 @@ def settings(limit_is_error: bool) -> Iterator[None]:
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
         "specialize_float": True,
+        "use_lamba_guard_for_object_aliasing": False,  # there is one for each module, and Python ones are slow
         "recompile_limit": max(config.recompile_limit, _RECOMPILE_LIMIT),
         "accumulated_recompile_limit": max(config.accumulated_recompile_limit, _RECOMPILE_LIMIT),
         "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
     }
-    fast_path = torch.backends.mha.get_fastpath_enabled()
+    fast_path, thresholds = torch.backends.mha.get_fastpath_enabled(), gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
         with config.patch(changes):
             yield
     finally:
+        gc.set_threshold(*thresholds)
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
@@ -124,11 +134,22 @@ def _source_digest() -> str:
 def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
+    communicates = any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes)
     settings: Any = torch.compiler.config
     with (
         tracing(TracingContext(fake_mode())),
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):
-        compiled: Any = compile_fx(module, inputs, config_patches=options)
+        compiled: Any = compile_fx(module, inputs, config_patches=(_OVERLAP if communicates else {}) | (options or {}))
     return compiled
+
+
+def decorate_backward(results: Sequence[Any], decorator: Callable[..., Any]) -> bool:
+    """Wrap the backward of the compiled region that gave `results`, for all its calls. False if it has none."""
+    tensors = (tensor if tensor._base is None else tensor._base for tensor in results if torch.is_tensor(tensor))
+    for function in (getattr(tensor.grad_fn, "_forward_cls", None) for tensor in tensors):
+        if function is not None and function.__name__ == "CompiledFunction":
+            function.backward = staticmethod(decorator(function.backward))
+            return True
+    return False

@@ -55,7 +55,7 @@ def save(
             state["tpcompile"] = {"format": FORMAT, "details": pickle.dumps(details)}
         else:
             state = _only_sharded(state)
-        return _write_part(state, data / str(axes.dp.rank * axes.tp.size + axes.tp.rank), folder)
+        return _write_part(state, data / str(axes.rank), folder)
 
     try:
         parts = collectives.gather_objects(together(axes, "Saving", write), axes)
@@ -254,7 +254,7 @@ def _random_state(device: torch.device) -> dict[str, bytes]:
 
 
 def _set_random_state(saved: list[dict[str, bytes]], axes: Axes, device: torch.device) -> None:
-    for kind, data in saved[(axes.dp.rank * axes.tp.size + axes.tp.rank) % len(saved)].items():
+    for kind, data in saved[axes.rank % len(saved)].items():
         state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         if kind == "cpu":
             torch.set_rng_state(state)

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 def is_first(axes: Axes) -> bool:
-    return axes.tp.rank == axes.dp.rank == 0
+    return axes.rank == 0
 
 
 def together(axes: Axes, doing: str, work: Callable[[], Result]) -> Result:

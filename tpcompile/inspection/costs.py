@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,10 +17,12 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile import flat, head_loss, loss, ops, randomness
+from tpcompile import averaging, flat, head_loss, loss, ops, randomness
+from tpcompile.collectives import IDENTIFIER_BYTES
 from tpcompile.layout import Axes, named
 from tpcompile.passes.graph import arg, args_of, aten, is_eager, needs_grad, operands, origin, val
 from tpcompile.passes.rules import Dims, rule_for
+from tpcompile.token_ops import gather_tokens, scatter_tokens
 
 
 @dataclass(frozen=True)
@@ -66,15 +70,28 @@ def collectives_of(graph: Graph, axes: Axes, device: torch.device) -> dict[Node,
     return found
 
 
-def _sent_bytes(block: Node, only_for_backward: bool) -> int:
+def _gathers(block: Node, only_for_backward: bool) -> Iterator[tuple[str, str, int]]:
     spec, _, *weights = args_of(block)
-    parts = zip(weights, spec.dtypes, spec.needed_in_backward, strict=True)
-    counted = [(weight, dtype) for weight, dtype, needed in parts if needed or not only_for_backward]
-    return (
-        flat.IDENTIFIER_BYTES + sum(w.meta["input"].layout.piece_numel * t.itemsize for w, t in counted)
-        if counted
-        else 0
-    )
+    sent = {
+        index: weight.meta["input"].layout.piece_numel * spec.dtypes[index].itemsize
+        for index, weight in enumerate(weights)
+        if spec.regathered[index] or not only_for_backward
+    }
+    if sent:
+        yield "all-gather", "dp", IDENTIFIER_BYTES + sum(sent.values()) - sent.get(spec.alone, 0)
+    if spec.alone in sent:
+        yield "all-gather", "dp", sent[spec.alone]
+
+
+def _averages(gather: Node, used: list[int], axes: Axes) -> Iterator[tuple[str, str, int]]:
+    block, *weights = operands(gather)
+    counts: Counter[tuple[torch.dtype, bool]] = Counter()
+    for index in used:
+        layout = weights[index].meta["input"].layout
+        counts[val(weights[index]).dtype, index == args_of(block)[0].alone] += layout.piece_numel
+    for (dtype, _), count in counts.items():
+        yield "reduce-scatter", "dp", axes.dp.size * count * dtype.itemsize
+        yield "all-reduce", "dp_replicate", (count + averaging.IDENTIFIER_BITS) * dtype.itemsize
 
 
 def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str, str, int]]:
@@ -84,36 +101,43 @@ def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str
     elif node.target is ops.gather:
         cut = named(arg(node, "cut"))
         yield "all-gather", "tp", _bytes(val(node)) // cut.size * max(cut.widths)
+    elif node.target is scatter_tokens and arg(node, "summed"):
+        yield "reduce-scatter", "tp", axes.tp.size * _bytes(val(node))
+    elif node.target is gather_tokens:
+        yield "all-gather", "tp", _bytes(val(operands(node)[0]))
     elif node.target is loss.cross_entropy_rows and len(arg(node, "widths")) > 1:
         yield "all-gather", "tp", row_bytes * math.prod(sizes(val(arg(node, "valid"))))
     elif node.target is head_loss.head_loss and len(arg(node, "widths")) > 1:
         rows, step = sizes(val(arg(node, "valid")))[0], head_loss.chunk_rows(device)
         yield from (("all-gather", "tp", row_bytes * min(step, rows - start)) for start in range(0, rows, step))
     elif node.target is loss.global_mean:
-        yield "all-reduce", "dp", 2 * _bytes(val(node))
+        yield from (("all-reduce", axis.name, 2 * _bytes(val(node))) for axis in axes.data)
     elif node.target is randomness.agreed_on_mesh:
-        yield "broadcast", "dp", _bytes(val(node))
+        yield from (("broadcast", axis.name, _bytes(val(node))) for axis in axes.data)
     elif node.target is flat.flat_gather:
-        yield "all-gather", "dp", _sent_bytes(operands(node)[0], only_for_backward=False)
+        yield from _gathers(operands(node)[0], only_for_backward=False)
 
 
 def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str, str, int]]:
-    by_dtype: Counter[torch.dtype] = Counter()
     used = (
         [args_of(item)[1] for item in node.users if item in visited and len(item.args) == 2]
         if isinstance(node.meta.get("val"), list)
         else []
     )
     if node.target is flat.release and visited.intersection(operands(node)[1:]):
-        if size := _sent_bytes(operands(node)[0], only_for_backward=True):
-            yield "all-gather", "dp", size
+        yield from _gathers(operands(node)[0], only_for_backward=True)
     elif node.target is flat.flat_gather:
-        for weight in (operands(node)[1 + index] for index in used):
-            by_dtype[val(weight).dtype] += axes.dp.size * weight.meta["input"].layout.piece_numel * val(weight).itemsize
-        yield from (("reduce-scatter", "dp", size) for size in by_dtype.values())
-    elif node.target is flat.average_gradient and node in visited:
-        yield "all-reduce", "dp", _bytes(val(node))
-    elif node.target in (ops.copy, ops.copy_bucket) and node in visited:
+        yield from _averages(node, used, axes)
+    elif node not in visited:
+        return
+    elif node.target is averaging.average_gradient:
+        yield from (("all-reduce", axis.name, _bytes(val(node))) for axis in axes.data)
+    elif node.target is scatter_tokens:
+        yield "all-gather", "tp", _bytes(val(node))
+    elif node.target is gather_tokens and arg(node, "summed"):
+        yield "reduce-scatter", "tp", axes.tp.size * _bytes(val(operands(node)[0]))
+    elif node.target in (ops.copy, ops.copy_bucket):
+        by_dtype: Counter[torch.dtype] = Counter()
         cuts = [named(arg(node, "cut"))] if node.target is ops.copy else named(arg(node, "cuts"))
         for index in [0] if node.target is ops.copy else used:
             tensor, cut = val(operands(node)[index]), cuts[index]
@@ -122,12 +146,13 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
         yield from (("all-reduce", "tp", size) for size in by_dtype.values())
 
 
-def gathered_bytes(graph: Graph) -> int:
-    """What flat sharding holds at once, at most: the largest block's weights, their gradients and the next block."""
+def gathered_bytes(graph: Graph, keep_weights: bool) -> int:
+    """What flat sharding holds at once, at most: two blocks' weights, or all, and two blocks' gradients."""
     blocks = [val(node) for node in graph.find_nodes(op="call_function", target=flat.flat_gather)]
     weights = [sum(map(_bytes, block)) for block in blocks]
     gradients = [sum(_bytes(weight) for weight in block if weight.requires_grad) for block in blocks]
-    return max(map(sum, zip(weights, gradients, [0, *weights], strict=False)), default=0)
+    alive = itertools.accumulate(weights) if keep_weights else map(operator.add, weights, [0, *weights])
+    return max(map(sum, zip(alive, gradients, [*gradients[1:], 0], strict=False)), default=0)
 
 
 def matrix_work(graph: Graph) -> int:

@@ -30,6 +30,8 @@ def explain(
     *,
     overrides: Mapping[str, Override] | None = None,
     param_dtype: torch.dtype | None = None,
+    sequence_parallel: bool = False,
+    keep_weights: bool = False,
     after: str | None = None,
 ) -> Report:
     """Report what `parallelize` does with a model, for one training step of the mesh's first rank.
@@ -40,7 +42,8 @@ def explain(
     For a parallelized model, give nothing else: the report is of the graphs that its last call ran, on this rank.
     """
     if (runtime := runtime_of(model)) is not None:
-        if any(option is not None for option in (tp, dp, example_inputs, overrides, param_dtype, after)):
+        options = (tp, dp, example_inputs, overrides, param_dtype, after)
+        if any(option is not None for option in options) or sequence_parallel or keep_weights:
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
             )
@@ -56,7 +59,8 @@ def explain(
     call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_call(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
-    setting = Setting(Axes(Axis("tp", tp), Axis("dp", dp)), torch.device("cpu"))
+    axes = Axes(Axis("tp", tp), Axis("dp", dp))
+    setting = Setting(axes, torch.device("cpu"), sequence_parallel=sequence_parallel, keep_weights=keep_weights)
     plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
     autocast = torch.autocast("cpu", param_dtype, enabled=param_dtype in (torch.bfloat16, torch.float16))
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():

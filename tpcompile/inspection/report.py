@@ -119,7 +119,9 @@ def build(
 
     memory = {"parameters": stored(False), "gradients": stored(True), "optimizer": stored(True, 2)}
     if axes.dp.size > 1:
-        memory["gathered blocks"] = Amount(0, max(costs.gathered_bytes(each.rewritten) for each in histories))
+        memory["gathered blocks"] = Amount(
+            0, max(costs.gathered_bytes(each.rewritten, plan.setting.keep_weights) for each in histories)
+        )
     return Report(
         type(model).__name__,
         axes.tp.size,

@@ -6,6 +6,7 @@ again. So a sharded model is right before any pass runs, and the passes only rem
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -32,14 +33,14 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
+@functools.cache
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
 def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    return list(
-        _tensors(
-            args[index] if index < len(args) else kwargs.get(argument.name)
-            for index, argument in enumerate(op._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        )
-    )
+    return list(_tensors(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)))
 
 
 def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -126,6 +127,8 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return written[0]
     if op in (aten._to_copy.default, aten.clone.default):  # a copy of a weight is a weight
         return ShardedTensor(replace(args[0].shard, piece=result))
+    if isinstance(result, Tensor):
+        return ShardedTensor(Shard(result, layout))
     return tree_map_only(Tensor, lambda piece: ShardedTensor(Shard(piece, layout)), result)
 
 
@@ -177,7 +180,7 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
     wide = torch.float64 if torch.float64 in (dtype, *(t.dtype for t in tensors)) else torch.float32
     parts = [pieces.counted(tensor.piece, tensor.shard.layout) for tensor in tensors]
     local = torch.stack(torch._foreach_norm([p if p.numel() else p.new_zeros(1) for p in parts], order, wide)).double()
-    for axis in tensors[0].shard.layout.axes.active:
+    for axis in tensors[0].shard.layout.axes.sharding:
         local = torch.linalg.vector_norm(collectives.all_gather(local, axis), order, 0)
     return [norm.to(dtype or tensor.dtype, copy=True) for norm, tensor in zip(local, tensors, strict=True)]
 
@@ -249,4 +252,14 @@ def _choose_handler(op: OpOverload) -> Handler:
 
 def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     handler = _handlers.get(op) or _handlers.setdefault(op, _choose_handler(op))
+    waiting = [t.shard for t in _tensors(args) if type(t) is ShardedTensor and t.shard.unaveraged is not None]
+    if not waiting or op is aten.detach.default:
+        return handler(op, args, kwargs)
+    accumulates = op in (aten.add.Tensor, aten.add_.Tensor) and scope.in_backward() and not kwargs
+    if accumulates and all(type(t) is ShardedTensor for t in args):
+        total = handler(op, args, kwargs)
+        total.shard.unaveraged = functools.reduce(torch.add, [shard.unaveraged for shard in waiting])
+        return total
+    for shard in waiting:  # so a gradient from under `no_sync` is right wherever it is read
+        shard.settle()
     return handler(op, args, kwargs)

@@ -15,6 +15,7 @@ from torch.utils import _foreach_utils
 
 from tpcompile import boxes, pieces, sharded
 from tpcompile.layout import Layout, name_of
+from tpcompile.ops import require_first_order
 from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 
@@ -31,13 +32,21 @@ class Shard:
     #: Fused optimizers do not bump `_version`, so writes are counted here.
     writes: int = 0
     from_meta: bool = False
+    #: For a gradient from under `no_sync`: this rank's term of a mean that the piece still lacks, as `[dp, piece]`.
+    unaveraged: Tensor | None = None
 
     @property
     def is_blank(self) -> bool:
         """Whether the parameter was built on the meta device and nothing has given it values."""
         return self.from_meta and not self.writes
 
+    def settle(self) -> None:
+        """Add what is not yet averaged to the piece. A collective, if there is any."""
+        if self.unaveraged is not None:
+            self.piece, self.unaveraged = self.piece + pieces.averaged(self.unaveraged, self.layout), None
+
     def dense(self) -> Tensor:
+        self.settle()
         return pieces.dense_of(self.piece, name_of(self.layout))
 
     def recut(self, layout: Layout) -> None:
@@ -80,6 +89,7 @@ class ShardedTensor(Wrapper):
         def cut(grad: Tensor | None) -> Tensor | None:
             if grad is None or isinstance(grad, ShardedTensor):
                 return None
+            require_first_order()
             layout = state["shard"].layout
             return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout), layout))
 

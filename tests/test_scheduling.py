@@ -1,0 +1,143 @@
+"""What is sent when: kept weights, overlap, large tables, fused siblings, `no_sync` and replicas."""
+
+import contextlib
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.nn.functional as F
+from parity import DP2, TP2, assert_close, compare_step, compare_training, measure, mesh_id, own_rows, pair
+
+import tpcompile
+from tpcompile.passes import flat_shard
+
+
+def _stack():
+    return plain.WithLoss(torch.nn.Sequential(*(plain.gated() for _ in range(3))))
+
+
+def _kept(mesh):
+    for keep, gathers in ((False, {"all_gather": 3}), (True, {})):
+        step = compare_step(mesh, *pair(_stack, mesh, keep_weights=keep), plain.batch())
+        assert step.backward.counts == {"all_to_all": 3, **gathers}
+
+
+def test_keep_weights_saves_the_gathers_of_backward(ranks):
+    ranks.run(_kept, DP2)
+
+
+def _order_of(function, names):
+    with torch.profiler.profile() as profile:
+        function()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    return "".join(names.get(event.name, "") for event in events)
+
+
+def _reduce_scatter_overlap(mesh):
+    _, model = pair(_stack, mesh)
+    loss = model(**own_rows(plain.batch(), mesh))
+    order = _order_of(loss.backward, {"c10d::alltoall_base_": "(", "_WaitBackward": ")", "SiluBackward0": "work"})
+    assert order == "work(work)(work)()"
+
+
+def test_reduce_scatter_runs_beside_the_next_blocks_backward(ranks):
+    ranks.run(_reduce_scatter_overlap, DP2)
+
+
+def _all_reduce_overlap(mesh):
+    def build():
+        body = plain.Function(lambda m, x: m.mlp(x * m.scale), mlp=plain.gated(), scale=plain.weight(plain.WIDTH))
+        body.mlp.gate, body.mlp.up = (torch.nn.Linear(plain.WIDTH, 51) for _ in range(2))  # ranks differ in size
+        body.mlp.down = torch.nn.Linear(51, plain.WIDTH)
+        return plain.WithLoss(torch.nn.Sequential(plain.gated(), body))
+
+    dense, model = pair(build, mesh, backend="inductor")
+    compare_step(mesh, dense, model, plain.batch())
+    names = {"c10d::allreduce_": "(", "_c10d_functional::wait_tensor": ")", "aten::mm": "m", "aten::addmm": "m"}
+    losses = []
+    assert _order_of(lambda: losses.append(model(**plain.batch())), names) == "mm()" * 2  # gate and up are one product
+    return _order_of(losses[0].backward, names)
+
+
+def test_input_gradients_all_reduce_runs_beside_the_weight_gradients_product(ranks):
+    first, second = ranks.run(_all_reduce_overlap, TP2)
+    assert first == second and first.startswith("mm(mm)")
+
+
+def _large_table(mesh):
+    ranks = mesh["dp"].size()
+    with mock.patch.object(flat_shard, "_LARGE_PIECE", 1):
+        dense, model = pair(
+            lambda: torch.nn.Sequential(torch.nn.Embedding(131, 24), plain.gated(), torch.nn.Linear(24, 131)), mesh
+        )
+        x = plain.text_batch(rows=6)["x"]
+        for each, rows in ((dense, x), (model, own_rows(x, mesh))):
+            backward = measure(each(rows).square().mean().backward)
+    parity.assert_same_gradients(model, dense)
+    assert backward.counts == {"all_gather": 2, "all_to_all": 2 + 3 * (ranks - 1)}  # the table is not gathered again
+
+
+def test_large_weights_travel_alone(ranks):
+    ranks.run(_large_table, (3, 1))
+
+
+def _no_sync(mesh):
+    dense, model = pair(plain.LanguageModel, mesh)
+
+    def step(seed, deferred):
+        dense(**plain.text_batch(seed)).backward()
+        with tpcompile.no_sync(model) if deferred else contextlib.nullcontext():
+            return measure(model(**own_rows(plain.text_batch(seed), mesh)).backward).counts
+
+    usual = step(0, False)
+    assert all("all_to_all" not in step(seed, True) for seed in (1, 2))
+    assert step(3, False) == usual
+    assert measure(torch.optim.SGD(model.parameters(), 0).step).collectives == []
+    parity.assert_same_gradients(model, dense)
+
+    step(4, True)  # a loop that never leaves the block, or that drops what it has, is right too
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (model, dense)]
+    assert_close(*norms)
+    for set_to_none in (True, False):
+        step(5, True)
+        for each in (dense, model):
+            each.zero_grad(set_to_none)
+        step(6, True)
+        [grad] = torch.autograd.grad(model(**own_rows(plain.text_batch(7), mesh)), [model.out.weight])
+        assert_close(grad, torch.autograd.grad(dense(**plain.text_batch(7)), [dense.out.weight])[0])
+        parity.assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("shape", [parity.BOTH, (2, 2, 1)], ids=mesh_id)
+def test_no_sync_averages_once(ranks, shape):
+    ranks.run(_no_sync, shape)
+
+
+def _replicas(mesh, folder):
+    dense, model = pair(plain.LanguageModel, mesh)
+    compare_training(mesh, dense, model, [plain.text_batch(seed) for seed in range(2)])
+    step = compare_step(mesh, dense, model, plain.text_batch())
+    assert step.bytes_share < 0.75  # the table of positions stays whole over tp
+    predicted = [each for each in tpcompile.explain(model).collectives if each.phase == "backward"]
+    assert sorted(each.bytes for each in predicted) == sorted(step.backward.bytes)
+    assert any(each.axis == "dp_replicate" for each in predicted)
+
+    tpcompile.save(folder / "checkpoint", model)
+    tpcompile.export(folder / "export", model)
+    for load, name in ((tpcompile.load, "checkpoint"), (lambda at, to: tpcompile.load_weights(to, at), "export")):
+        other = tpcompile.parallelize(plain.LanguageModel(), mesh, backend=None)
+        load(folder / name, other)
+        for key, value in tpcompile.full_state_dict(other).items():
+            assert_close(value, dense.state_dict()[key], key, 1e-4)
+
+    drop = plain.Function(lambda m, x: F.dropout(m.mlp(x)), mlp=plain.gated())
+    torch.manual_seed(0)
+    return tuple((tpcompile.parallelize(drop, mesh, backend="eager")(plain.batch()["x"]) == 0).flatten().tolist())
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 1), (2, 1, 2)], ids=mesh_id)
+def test_dp_replicate_trains_saves_and_draws_like_dp(ranks, shape, tmp_path):
+    masks = ranks.run(_replicas, shape, tmp_path)
+    assert len(set(masks)) == 4 // shape[-1]
