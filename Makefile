@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
 
-.PHONY: demo test test-wide lint
+.PHONY: demo test test-wide test-gpu test-version fuzz race lint
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
@@ -20,6 +20,21 @@ test: $(VENV)/ready
 test-wide: $(VENV)/ready
 	$(BIN)/python -m pytest -m wide $(ARGS)
 
+# `make test-version TORCH=2.11.0 TRANSFORMERS=5.17.0`, in an environment of its own.
+test-version:
+	$(MAKE) test VENV=.venv-$(TORCH)-$(TRANSFORMERS)
+
+fuzz: $(VENV)/ready
+	$(BIN)/python tests/random_models.py 0 1000
+
+# These two install nothing and need no network. They use the machine's own torch, transformers and pytest.
+test-gpu:
+	TPCOMPILE_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/test_device.py $(ARGS)
+	$(PYTHON) benchmarks/race.py --device cuda --smoke --repeats 1
+
+race:
+	$(PYTHON) benchmarks/race.py $(ARGS)
+
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,5 +44,5 @@ lint: $(VENV)/ready
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==$(TORCH)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TRANSFORMERS),transformers==$(TRANSFORMERS))
 	touch $@

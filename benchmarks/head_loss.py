@@ -6,39 +6,15 @@ Systems alternate. Peak memory is what a step adds to the weights and the hidden
 """
 
 import argparse
-import ctypes
-import re
 import statistics
-import time
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from measuring import alternating, peak_bytes
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import tpcompile
-
-
-def resident(field: str) -> int:
-    return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-def peak_bytes(step: Callable[[], float], device: str) -> int:
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(-3, 65536)  # large blocks go back to the system at once, so resident size is live size
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    step()
-    return resident("VmHWM") - before
 
 
 def main() -> None:
@@ -76,13 +52,7 @@ def main() -> None:
     systems = {name: {"fused": fused, "dtensor": dtensor}[name] for name in arguments.systems.split(",")}
     losses = {name: step() for name, step in systems.items()}
     torch.testing.assert_close(max(losses.values()), min(losses.values()), rtol=1e-5, atol=0)
-    times: dict[str, list[float]] = {name: [] for name in systems}
-    for _ in range(arguments.repeats):
-        for name, step in systems.items():
-            dist.barrier()
-            start = time.perf_counter()
-            step()
-            times[name].append(time.perf_counter() - start)
+    times = alternating(systems, arguments.repeats, device)
     for name, step in systems.items():
         peak, each = peak_bytes(step, device) / 2**20, times[name]
         spread = f"{statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})" if each else "not timed"

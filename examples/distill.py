@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 import tpcompile
 
@@ -52,10 +53,10 @@ def main() -> None:
     mesh = tpcompile.init_mesh()
     teacher = tpcompile.parallelize(llama(64, 2, spread=0.3).requires_grad_(False), mesh, backend=backend)
     student = tpcompile.parallelize(llama(32, 1, spread=0.02), mesh, backend=backend)
-    optimizer, data = torch.optim.AdamW(student.parameters(), lr=1e-2), torch.Generator().manual_seed(0)
-    for step in range(61):
-        ids = torch.randint(20, (8, 4), generator=data).to(mesh.device_type)
-        loss = distillation_loss(student, teacher, ids, mesh.get_group("tp"))
+    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-2)
+    dataset = torch.randint(20, (61 * 8, 4), generator=torch.Generator().manual_seed(0))
+    for step, ids in enumerate(DataLoader(dataset, 8, sampler=tpcompile.sampler(dataset, mesh))):
+        loss = distillation_loss(student, teacher, ids.to(mesh.device_type), mesh.get_group("tp"))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -8,11 +8,13 @@ Run directly, it starts one rank per GPU, or two gloo ranks where there is none.
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import resource
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -133,16 +135,25 @@ def train(arguments: argparse.Namespace) -> None:
     split = len(ids) - max(arguments.tokens, len(ids) // 20)
     training, held_out, dp = ids[:split], ids[split:], mesh["dp"].size()
 
-    def loss_on(text: torch.Tensor, seed: int) -> torch.Tensor:
-        """tp peers take the same rows, and dp peers different ones."""
-        rows = text.unfold(0, arguments.tokens, 1)
-        drawn = torch.randint(len(rows), (dp, arguments.batch), generator=torch.Generator().manual_seed(seed))
-        batch = rows[drawn[mesh["dp"].get_local_rank()]].to(mesh.device_type)
+    def batches(text: torch.Tensor, skip: int = 0) -> Iterator[torch.Tensor]:
+        rows = text.unfold(0, arguments.tokens, max(1, arguments.tokens // 8))
+        sampler = tpcompile.sampler(rows, mesh)
+
+        def indices() -> Iterator[int]:
+            for epoch in itertools.count():
+                sampler.set_epoch(epoch)
+                yield from sampler
+
+        order = itertools.islice(indices(), skip * arguments.batch, None)
+        while True:
+            yield rows[list(itertools.islice(order, arguments.batch))].to(mesh.device_type)
+
+    def loss_on(batch: torch.Tensor) -> torch.Tensor:
         return model(input_ids=batch, labels=batch, use_cache=False).loss
 
     losses, since = [], time.perf_counter()
-    for step in range(done + 1, arguments.steps + 1):
-        loss = loss_on(training, step)
+    for step, batch in zip(range(done + 1, arguments.steps + 1), batches(training, done), strict=False):
+        loss = loss_on(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
@@ -153,7 +164,8 @@ def train(arguments: argparse.Namespace) -> None:
             rate = f"{len(losses) * dp * arguments.batch * arguments.tokens / seconds:,.0f} tokens/s"
             rate = f"{seconds:.0f} s, with compiling" if step == done + 1 else rate
             # With gradients enabled, so that it runs the graph that is already compiled.
-            say(f"step {step:4}  loss {mean:.4f}  held out {loss_on(held_out, 0).item():.4f}  {rate}", flush=True)
+            unseen = loss_on(next(batches(held_out))).item()
+            say(f"step {step:4}  loss {mean:.4f}  held out {unseen:.4f}  {rate}", flush=True)
             losses, since = [], time.perf_counter()
 
     peaks: list[Any] = [None] * dist.get_world_size()

@@ -8,6 +8,7 @@ import argparse
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import tpcompile
 
@@ -35,9 +36,9 @@ def main() -> None:
     mesh = tpcompile.init_mesh(dp=arguments.dp)
     model = tpcompile.parallelize(Sorter(), mesh, backend=arguments.backend)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    data = torch.Generator().manual_seed(mesh["dp"].get_local_rank())  # tp peers draw the same batches
-    for step in range(101):
-        digits = torch.randint(DIGITS, (32, LENGTH), generator=data).to(mesh.device_type)
+    dataset = torch.randint(DIGITS, (101 * 32, LENGTH), generator=torch.Generator().manual_seed(0))
+    for step, digits in enumerate(DataLoader(dataset, 32 // arguments.dp, sampler=tpcompile.sampler(dataset, mesh))):
+        digits = digits.to(mesh.device_type)
         loss = model(digits, digits.sort().values)
         loss.backward()
         optimizer.step()

@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from tpcompile.layout import Axes, Layout, Split
+from tpcompile.passes import kernels
 
 aten = torch.ops.aten
 Size = int | SymInt
@@ -65,6 +66,7 @@ class Setting:
     axes: Axes
     device: torch.device
     strict: bool = False
+    check_batches: bool = False
     keep_logits: bool = False
     keep_weights: bool = False
     sequence_parallel: bool = False
@@ -74,21 +76,35 @@ class Setting:
     average_plain_weights: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any]], Callable[..., Any]] | None = None
+    #: The row counts of the model's tables. A result of such a width is taken for logits.
+    vocabularies: set[int] = field(default_factory=set)
     #: Where passes report fallbacks.
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Opaque:
     """A call that capture kept whole, such as a custom autograd function."""
 
-    def __init__(self, name: str, call: Callable[..., Any], code: str, pointwise: bool) -> None:
-        self.__name__, self.call, self.code, self.pointwise = name, call, code, pointwise
+    name: str
+    #: Takes `first_head` and then the node's arguments.
+    call: Callable[..., Any]
+    #: Equal for two calls that do the same.
+    code: str
+    pointwise: bool = False
+    heads: kernels.Heads | None = None
+    #: For a kernel that numbers its heads, the dense number of this rank's first.
+    first_head: int | None = None
+
+    @property
+    def __name__(self) -> str:
+        return self.name
 
     def __call__(self, *args: Any) -> Any:
-        return self.call(*args)
+        return self.call(self.first_head, *args)
 
     def __repr__(self) -> str:
-        return self.__name__
+        return self.name
 
 
 #: Entries of `meta` that a node passes on to the nodes that replace it.
@@ -228,7 +244,13 @@ def is_cast(node: Node) -> bool:
     return before.is_floating_point() and after.is_floating_point() and before.device == after.device
 
 
+def heads_of(node: Node) -> kernels.Heads | None:
+    return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node)
+
+
 def is_random(node: Node) -> bool:
+    if heads := heads_of(node):
+        return heads.has_dropout
     if node.target is aten.scaled_dot_product_attention.default:
         return bool(arg(node, "dropout_p"))
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags

@@ -185,7 +185,7 @@ class _Walk:
         return None
 
     def _weight_operand(self, node: Node, rule: Dims) -> int | None:
-        if op_name(node) == "scaled_dot_product_attention":
+        if rule.attention:
             return None
         weights = [i for i, operand in enumerate(operands(node)) if self.positions[operand] and i != rule.addend]
         return weights[-1] if weights else None

@@ -138,7 +138,7 @@ def _structure(graph: Graph) -> str:
                 if is_tensor(node)
                 else value
             )
-        target = node.target.code if isinstance(node.target, Opaque) else node.target
+        target = (node.target.code, node.target.first_head) if isinstance(node.target, Opaque) else node.target
         return target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
 
     return repr([spelled(node) for node in graph.nodes])

@@ -16,8 +16,20 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from tpcompile import head_loss, loss
-from tpcompile.passes.graph import Opaque, arg, aten, concrete, op_name, operands, shape, tensor_val, val
-from tpcompile.passes.marks import Labels, Marks
+from tpcompile.passes.graph import (
+    Opaque,
+    arg,
+    args_of,
+    aten,
+    concrete,
+    heads_of,
+    op_name,
+    operands,
+    shape,
+    tensor_val,
+    val,
+)
+from tpcompile.passes.marks import Labels, Marks, same
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,8 @@ class Dims:
     addend: int | None = None
     #: Labels that the op takes a statistic over. `statistics` can write it with sums.
     normalized: frozenset[Hashable] = frozenset()
+    #: Whether it is a whole attention, in which no operand counts as a weight.
+    attention: bool = False
 
 
 class Reshape:
@@ -73,6 +87,10 @@ _rules: dict[Any, Callable[[Node], Rule | None]] = {}
 
 def rule_for(node: Node) -> Rule | None:
     target = node.target
+    if heads := heads_of(node):
+        return _kernel(node, heads.dims)
+    if target is operator.getitem and heads_of(source := operands(node)[0]) and isinstance(rule_for(source), Dims):
+        return Dims((_kernel_result(source, 0),), _kernel_result(source, args_of(node)[1]))
     if isinstance(target, Opaque):
         return _pointwise(node) if target.pointwise else None
     if not isinstance(target, OpOverload):
@@ -380,7 +398,28 @@ def _attention(node: Node) -> Dims:
     def labels(tensor: Node) -> Labels:
         return (*_right(_ndim(tensor) - 2), None, None)[-_ndim(tensor) :] if _ndim(tensor) else ()
 
-    return Dims(tuple(map(labels, operands(node))), labels(node), product=True)
+    return Dims(tuple(map(labels, operands(node))), labels(node), product=True, attention=True)
+
+
+def _heads_at(dim: int | None, ndim: int) -> Labels:
+    return tuple("heads" if dim is not None and at == dim % ndim else None for at in range(ndim))
+
+
+def _kernel_result(node: Node, index: int) -> Labels:
+    """A result is shaped like the query, or is a number for each head and token, or has no heads."""
+    heads, query = heads_of(node), shape(operands(node)[0])
+    assert heads is not None and heads.dims[0] is not None
+    sizes = (val(node)[index] if isinstance(val(node), tuple | list) else val(node)).shape
+    dim = {len(query): heads.dims[0], len(query) - 1: -2}.get(len(sizes))
+    return _heads_at(dim if dim is not None and same(sizes[dim], query[heads.dims[0]]) else None, len(sizes))
+
+
+def _kernel(node: Node, dims: tuple[int | None, ...]) -> Dims | None:
+    used = [args_of(user)[1] for user in node.users if user.target is operator.getitem]
+    if any("heads" not in _kernel_result(node, index) for index in (0, *used)):
+        return None
+    labels = tuple(_heads_at(dim, _ndim(operand)) for dim, operand in zip(dims, operands(node), strict=True))
+    return Dims(labels, _kernel_result(node, 0), product=True, attention=True)
 
 
 @_for("embedding")

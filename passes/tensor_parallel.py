@@ -8,6 +8,7 @@ exactly one `copy`. Whatever the layouts are, the result is right: where no rule
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tpcompile.layout import Pattern, ranges_of
 from tpcompile.passes import ownership, statistics, vocabulary
 from tpcompile.passes.graph import (
     Emitter,
+    Opaque,
     Setting,
     aten,
     concrete,
@@ -155,6 +157,12 @@ class _Rewrite(RankGraph):
         if found is None:
             return None
         meeting, gathered = found
+        target = node.target
+        if isinstance(target, Opaque) and target.first_head is not None:
+            cut = ownership.as_cut(meeting.result) if meeting.result else None
+            if cut is None or any(len(ranges) != 1 for ranges in cut.ranges):
+                return None
+            node.target = replace(target, first_head=cut.ranges[self.axis.rank][0][0])
         for index in sorted(gathered):
             self.whole(sources[index], f"{describe(node)} meets operands that are split differently")
         if meeting.result is None:

@@ -13,3 +13,11 @@ def ranks():
     pool = Ranks()
     yield pool
     pool.stop()
+
+
+@pytest.fixture(scope="session")
+def two_ranks():
+    """For code that takes the mesh to be the whole job."""
+    pool = Ranks(2)
+    yield pool
+    pool.stop()

@@ -12,7 +12,6 @@ from multiprocessing.connection import wait
 
 import pytest
 
-WORLD = 4
 TIMEOUT_S = 420
 
 
@@ -21,7 +20,7 @@ def wide(cases, but):
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, world, store, pipe):
     import warnings
 
     import torch
@@ -29,7 +28,7 @@ def _serve(rank, store, pipe):
     from torch.distributed.device_mesh import DeviceMesh
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), WORLD, rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), world, rank)
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects, and collections took much of its time
     meshes = {}
     pipe.send((True, None))
@@ -54,18 +53,20 @@ def _serve(rank, store, pipe):
 
 
 class Ranks:
-    def __init__(self):
-        self.processes, self.pipes = [], []
+    def __init__(self, world=4):
+        self.world, self.processes, self.pipes = world, [], []
 
     def _start(self):
         self.folder = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("spawn")
         os.environ["KINETO_LOG_LEVEL"] = "6"
         os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
-        for rank in range(WORLD):
+        for rank in range(self.world):
             os.environ["PYTHONHASHSEED"] = str(rank + 1)  # no order may depend on hashes
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, self.world, f"{self.folder.name}/store", theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.processes.append(process)

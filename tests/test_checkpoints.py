@@ -224,3 +224,23 @@ def test_boxes_describe_the_piece_and_cover_the_tensor_once(data):
         for box in boxes.owned(layout):
             writers[box.index] += 1
     assert (writers == 1).all()
+
+
+def _compiled(mesh, folder):
+    model = _small(mesh, 3)
+    compiled = torch.compile(model, backend="tpcompile_eager")
+    tpcompile.save(folder / "new", compiled)
+    tpcompile.export(folder / "export", compiled)
+    assert list(tpcompile.full_state_dict(compiled)) == list(model.state_dict())
+    assert _load_small(mesh, folder / "new")[1] == {3}
+    tpcompile.load_weights(_small(mesh, 9), folder / "export")
+    with mock.patch.object(tpcompile.planning, "uncompiled", lambda model: model):
+        tpcompile.save(folder / "prefixed", compiled)
+    for name in ("new", "prefixed"):
+        other = torch.compile(_small(mesh, 9), backend="tpcompile_eager")
+        tpcompile.load(folder / name, other)
+        assert _values(other) == {3}
+
+
+def test_compiled_model_is_saved_under_the_dense_keys(ranks, tmp_path):
+    ranks.run(_compiled, TP2, tmp_path)

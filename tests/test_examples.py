@@ -2,12 +2,18 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
 import pytest
+import tokenizers
+import torch
+import transformers
+import zoo
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [
@@ -62,7 +68,77 @@ def test_failed_download_points_to_the_tiny_model(tmp_path):
     assert result.returncode == 1 and "--model tiny" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize(("example", "fall"), [("plain_torch", 0.5), ("distill", 0.95)])
+@pytest.mark.parametrize(
+    ("example", "fall"),
+    [
+        ("dpo", 0.8),
+        pytest.param("plain_torch", 0.5, marks=pytest.mark.wide),
+        pytest.param("distill", 0.95, marks=pytest.mark.wide),
+    ],
+)
 def test_example_learns(example, fall):
     first, *_, last = losses(run(*TORCHRUN, f"examples/{example}.py", "--backend", "eager")).values()
     assert last < fall * first
+
+
+def _tiny_pretrained(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(zoo.VOCABULARY)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    zoo.build("llama", layers=1).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--lora", 4, "--tp", 2], pytest.param([], marks=pytest.mark.wide)], ids=["lora", "full"]
+)
+def test_recipe_trains_and_exports(tmp_path, flags):
+    _tiny_pretrained(tmp_path / "base")
+    (tmp_path / "text").write_text("3 4 5 6 7 " * 100)
+    files = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--output_dir", tmp_path / "out"]
+    sizes = ["--tokens", 16, "--max_steps", 12, "--save_steps", 6, "--learning_rate", 0.01, "--backend", "eager"]
+    result = run(*TORCHRUN, "examples/recipe.py", *files, *sizes, *flags)
+    assert result.returncode == 0 and "FallbackWarning" not in result.stderr, result.stderr
+    ids = torch.tensor([[3, 4, 5, 6, 7] * 3])
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)(ids, labels=ids).loss
+        for folder in ("base", "out/merged" if flags else "out")
+    )
+    assert after < before - 0.2 and (tmp_path / "out" / "checkpoint-6").is_dir()
+
+
+def test_two_agents_launch_a_replicated_mesh(tmp_path):
+    """As on two nodes, each with a torchrun of its own."""
+    script = tmp_path / "train.py"
+    script.write_text(TWO_NODES)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [*TORCHRUN[:2], "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    with ThreadPoolExecutor() as pool:
+        agents = list(pool.map(lambda node: run(*launch, f"--node-rank={node}", script), range(2)))
+    for node, agent in enumerate(agents):
+        assert agent.returncode == 0 and agent.stdout.count(f"replica {node}:") == 2, agent.stderr
+
+
+TWO_NODES = """
+import torch, tpcompile
+mesh = tpcompile.init_mesh(dp_replicate=2, tp=1)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+print(f"replica {mesh['dp_replicate'].get_local_rank()}: {tpcompile.verify(model, mesh, (torch.randn(3, 4),))}")
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["llama", "--systems", "dtensor,fsdp2,ours-dp"],
+        ["--device=cpu", "llama-1b", "llama-8b-rank"],
+        pytest.param(["llama", "llama-lora"], marks=pytest.mark.wide),
+    ],
+    ids=["peers", "gpu-workloads", "every-system"],
+)
+def test_race_runs_at_a_small_size(tmp_path, arguments):
+    result = run("benchmarks/race.py", *arguments, "--smoke", "--repeats=1", "--chart", tmp_path / "chart.png")
+    assert result.returncode == 0, result.stderr
+    rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| llama")]
+    assert any(row[1].startswith("ours") for row in rows) and all(float(row[2]) > 0 for row in rows)
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

@@ -1,16 +1,21 @@
 """Train a dense PyTorch model split over tp × dp and compiled, with no sharding plan: `parallelize(model, mesh)`."""
 
-from tpcompile.api import full_state_dict, local_logits, no_sync, parallelize, summary
+import importlib
+from typing import Any
+
+from tpcompile.api import full_state_dict, no_sync, parallelize, summary
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
 from tpcompile.checkpoint.state import load, save
 from tpcompile.checkpoint.weights import from_pretrained, load_weights
 from tpcompile.collectives import CollectiveError
+from tpcompile.data import sampler
 from tpcompile.head_loss import vocab_parallel_linear_cross_entropy
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report
 from tpcompile.inspection.verify import MismatchError, verify
 from tpcompile.layout import VocabLayout
+from tpcompile.logits import local_logits, split_logits, token_log_probs
 from tpcompile.loss import LossTerms, vocab_parallel_cross_entropy
 from tpcompile.mesh import init_mesh
 from tpcompile.passes.rules import register_rule
@@ -36,9 +41,18 @@ __all__ = [
     "no_sync",
     "parallelize",
     "register_rule",
+    "sampler",
     "save",
+    "split_logits",
     "summary",
+    "token_log_probs",
     "verify",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_linear_cross_entropy",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":  # it needs transformers and accelerate, which are optional
+        return importlib.import_module("tpcompile.hf")
+    raise AttributeError(f"module 'tpcompile' has no attribute {name!r}")

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import collectives, pieces
+from tpcompile.agreement import require_agreement, together
 from tpcompile.backend import Backend, region_compiler
 from tpcompile.calls import Runtime
 from tpcompile.capture import dynamo
 from tpcompile.capture.trace import as_call, default_inputs, trace
-from tpcompile.deferred import DeferredTensor
-from tpcompile.layout import Axes, VocabLayout
+from tpcompile.layout import Axes
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.overrides import resolve
 from tpcompile.passes.graph import Setting
 from tpcompile.passes.plan import Override
-from tpcompile.planning import Plan, plan_of, require_agreement
+from tpcompile.planning import Plan, plan_of, uncompiled
+from tpcompile.refusals import check_model, check_options, refuse_later_wrappers
 from tpcompile.sharded import Shard, ShardedTensor, stored_bytes
-from tpcompile.split import SplitTensor, unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,6 +42,7 @@ def parallelize(
     keep_weights: bool = False,
     keep_logits: bool = False,
     strict: bool = False,
+    check_batches: bool = False,
 ) -> Model:
     """Split a dense model over `mesh` and compile it, in place. Every rank of the mesh must call this.
 
@@ -58,30 +59,34 @@ def parallelize(
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
+        check_batches: compare the batches of tp peers on every call, and not only on the first two.
     """
     axes, device = axes_of(mesh), device_of(mesh)
-    _check_options(model, backend, param_dtype, device)
+    together(axes, "parallelize", lambda: (check_model(model), check_options(model, backend, param_dtype, device)))
     options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
         "keep_weights": keep_weights,
         "keep_logits": keep_logits,
         "strict": strict,
+        "check_batches": check_batches,
     }
     require_agreement(options | flags | _description(model), axes)
     setting = Setting(axes, device, compile_region=region_compiler(axes) if backend == "inductor" else None, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
-    _plan_early(plan, model, example_inputs)
-    require_agreement({f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}, axes)
+    together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
+    cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
+    require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
     _shard(model, plan)
     half = param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
     Runtime(model, plan, backend and Backend(setting), half).install()
+    refuse_later_wrappers()
     return model
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The dense `state_dict`, on every rank. Tied weights stay one tensor. A collective."""
-    state, dense = model.state_dict(), {}
+    state, dense = uncompiled(model).state_dict(), {}
     for key, value in state.items():
         if isinstance(value, ShardedTensor):
             if id(value.shard) not in dense:
@@ -128,62 +133,20 @@ def summary(model: nn.Module) -> str:
     )
 
 
-def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:
-    """This rank's columns of a model's logits, and their layout. Differentiable, and nothing is gathered.
-
-    Logits that are already whole come back as they are, with a layout of one width.
-    """
-    if isinstance(logits, DeferredTensor):
-        logits = logits.computed()
-    if not isinstance(logits, SplitTensor):
-        return logits, VocabLayout([logits.shape[-1]])
-    cut, rank = logits.placement.cut, logits.placement.axis.rank
-    if cut.dim != logits.ndim - 1 or not cut.is_consecutive:
-        raise ValueError(f"local_logits needs logits that are split on their last dimension, but got {logits!r}.")
-    local = unwrap(logits)
-    if all(cut.widths):
-        return local, VocabLayout(cut.widths)
-    widths = [max(1, width) for width in cut.widths]
-    return torch.nn.functional.pad(local, (0, widths[rank] - cut.widths[rank])), VocabLayout(widths, cut.size)
-
-
-def _check_options(
-    model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device
-) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"parallelize needs an nn.Module, but got {type(model).__name__}. Call parallelize(model, mesh)."
-        )
-    if backend not in ("inductor", "eager", None):
-        raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
-    for name, module in model.named_modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(module, "_orig_mod"):
-            raise ValueError(f"{name or 'The model'} is wrapped in {type(module).__name__}. Pass the plain model.")
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, ShardedTensor):
-            raise ValueError(
-                f"The model is already parallelized: {name} is sharded. To change the mesh, load "
-                "tpcompile.full_state_dict(model) into a new dense model and parallelize that."
-            )
-        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or parameter.is_quantized:
-            raise ValueError(
-                f"{name} is a {type(parameter).__name__} with layout {parameter.layout} and dtype {parameter.dtype}. "
-                "Only plain, dense parameters can be sharded: not quantized, sparse, lazy or already distributed ones."
-            )
-        if param_dtype not in (None, torch.bfloat16, torch.float16, parameter.dtype) and parameter.is_floating_point():
-            raise ValueError(
-                f"param_dtype must be bfloat16, float16 or {name}'s own {parameter.dtype}, not {param_dtype}."
-            )
-    if backend == "inductor":
-        dynamo.check_inductor(device)
-
-
 def _description(model: nn.Module) -> dict[str, Any]:
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    return {
+    facts: dict[str, Any] = {
         name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen", "meta" if t.is_meta else "real")
-        for name, t in tensors
+        for name, t in (*model.named_parameters(), *model.named_buffers())
     }
+    return facts | {f"the module {path or 'at the root'}": _kind(module) for path, module in model.named_modules()}
+
+
+def _kind(module: nn.Module) -> str:
+    """Its class and, for torch's own modules, options such as an epsilon or a dropout rate."""
+    own = type(module).__module__.startswith("torch.nn.modules.") and not isinstance(
+        module, nn.ParameterList | nn.ParameterDict
+    )
+    return f"{type(module).__name__}({module.extra_repr() if own else ''})"
 
 
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:

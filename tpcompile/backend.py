@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tpcompile import collectives, plain_weights, planning, randomness, scope
+from tpcompile import buffers, collectives, logits, plain_weights, planning, randomness, scope
+from tpcompile.agreement import FIRST_CALLS, require_same_batch
 from tpcompile.capture import dynamo, lower
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.layout import Axes, Axis
@@ -42,7 +43,7 @@ def _from_options(
         options.pop("mesh", None),
         {
             key: options.pop(key)
-            for key in ("strict", "keep_logits", "keep_weights", "sequence_parallel")
+            for key in ("strict", "keep_logits", "keep_weights", "sequence_parallel", "check_batches")
             if key in options
         },
     )
@@ -117,22 +118,52 @@ class Backend:
             dynamo.restart()
         if scope.call is not None:
             scope.call.check_parameters()
+            scope.call.compiled = True
         elif setting.axes.active:
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
-        draws = any(map(is_random, graph.nodes))
+        draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
+        changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
+        setting.vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), torch._C._DisableAutocast():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         scope.note(setting.notes)
-        return functools.partial(_run, program.forward, setting, draws, history)
+        return _Program(program.forward, setting, history, inputs, changed, draws, broken)
 
 
-def _run(program: Callable[..., Any], setting: Setting, draws: bool, history: pipeline.History, *inputs: Any) -> Any:
-    if scope.call is not None:
-        scope.call.graphs.append(history)
-    stream = randomness.shared_stream(setting.axes, setting.device) if draws else contextlib.nullcontext()
-    with stream, torch._C._DisableAutocast():  # autocast's casts are in the graph
-        return program(*inputs)
+@dataclass(eq=False)
+class _Program:
+    """One rank's program for one graph. Under the user's own `torch.compile` it does what a model's call would."""
+
+    run: Callable[..., Any]
+    setting: Setting
+    history: pipeline.History
+    inputs: list[Input]
+    #: The places of the buffers that it changes.
+    changed: list[int]
+    draws: bool
+    ends_in_break: bool
+    calls: int = 0
+
+    def __call__(self, *values: Any) -> Any:
+        setting, by_user = self.setting, scope.call is None and not scope.in_backward()
+        if scope.call is not None:
+            scope.call.graphs.append(self.history)
+        if by_user:
+            if self.calls < FIRST_CALLS or setting.check_batches:
+                data = {
+                    each.name: value for each, value in zip(self.inputs, values, strict=True) if each.kind == "data"
+                }
+                require_same_batch(data, setting.axes.tp)
+            self.calls += 1
+            buffers.take_first_ranks([values[index] for index in self.changed], setting.axes)
+        stream = randomness.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
+        # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
+        with stream, torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
+            results = self.run(*values)
+        if by_user and not self.ends_in_break and not setting.keep_logits:
+            logits.watch(results, setting.axes, setting.vocabularies)
+        return results
 
 
 def _input(node: Node, value: Any, axes: Axes) -> Input:

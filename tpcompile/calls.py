@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
-from tpcompile import methods, randomness, scope
+from tpcompile import buffers, logits, methods, randomness, scope
+from tpcompile.agreement import FIRST_CALLS, require_same_batch
 from tpcompile.backend import Backend
 from tpcompile.capture import dynamo
 from tpcompile.capture.trace import trace
@@ -38,7 +39,10 @@ class Runtime:
     #: By module class, so that the layers of a loop that is not captured share their compiled code.
     entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
     tracing: bool = False
-    is_filled: bool = False
+    #: The outermost calls so far, and those of them that compiled something.
+    calls: int = 0
+    compiling_calls: int = 0
+    buffers_differ: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -71,6 +75,25 @@ class Runtime:
             self.tracing = False
         self.plan.adopt(graphs)
         self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
+
+    def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """What comes before an outermost call."""
+        setting = self.plan.setting
+        if self.calls < FIRST_CALLS:
+            require_filled(self.model)
+        if self.calls < FIRST_CALLS or setting.check_batches:
+            named = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
+            leaves = {
+                name + keystr(at): leaf for name, value in named.items() for at, leaf in tree_leaves_with_path(value)
+            }
+            require_same_batch(leaves, setting.axes.tp)
+        self.calls += 1
+        dynamo.install_output_hooks(module, kwargs)
+        if module is self.model:
+            self.ensure_planned((args, kwargs))
+        if self.buffers_differ and setting.axes.data:
+            buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
+        self.buffers_differ = module.training
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
@@ -110,92 +133,86 @@ class Forward:
         if self.runtime.backend is not None:
             return self._run_compiled(args, kwargs)
         # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
-        stack = self._enter(args, kwargs)
+        stack, outermost = self._enter(args, kwargs)
         try:
-            return self._finished(self.inner(*args, **kwargs), stack)
+            return self._finished(self.inner(*args, **kwargs), outermost)
         finally:
             _close(stack)
 
     @torch.compiler.disable
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._enter(args, kwargs) as stack:
+        stack, outermost = self._enter(args, kwargs)
+        with stack:
             try:
                 result = self.runtime.entry_point(self.module)(self.inner, args, kwargs)
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), scope.FallbackError | AddedParameterError | ValueError):
                     raise cause from None
                 raise
-            return self._finished(result, stack)
+            return self._finished(result, outermost)
 
     @torch.compiler.disable
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Stack:
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
+        """What to close after the call, and whether the user gets its result."""
         runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.plan.setting
-        with _Stack() as stack:
-            if scope.in_backward():
+        outermost, recomputing = scope.call is None, scope.in_backward()
+        with contextlib.ExitStack() as stack:
+            if recomputing:
                 stack.enter_context(randomness.marked_shared(self.found_stream_shared))
             else:
                 self.found_stream_shared = randomness.is_shared
-            if scope.call is None:
-                stack.outermost = True
-                if not runtime.is_filled:
-                    require_filled(runtime.model)
-                    runtime.is_filled = True
-                stack.enter_context(dynamo.settings(limit_is_error=bool(setting.axes.data)))
-                dynamo.install_output_hooks(self.module, kwargs)
-                if self.is_root:
-                    runtime.ensure_planned((args, kwargs))
-                stack.enter_context(_call_scope(runtime))
+            if outermost:
+                stack.enter_context(_call_scope(runtime, None if recomputing else (self.module, args, kwargs)))
                 if plan.needs_shared_stream(self.module.training):
                     stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
                 if plan.draws_scalars and setting.axes.data:
                     stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
                 if runtime.param_dtype is not None:
                     stack.enter_context(torch.autocast(setting.device.type, runtime.param_dtype))
-            entered = stack.pop_all()
-            entered.outermost = stack.outermost
-            return entered
+            return stack.pop_all(), outermost and not recomputing
 
     @torch.compiler.disable
-    def _finished(self, result: Any, stack: _Stack) -> Any:
+    def _finished(self, result: Any, for_user: bool) -> Any:
         """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
-
-        def dense(tensor: SplitTensor) -> torch.Tensor:
-            stays = (
-                tensor.placement.vocabulary and torch.is_grad_enabled() and not self.runtime.plan.setting.keep_logits
-            )
-            return tensor if stays else tensor.full_tensor()
-
-        if not stack.outermost or scope.in_backward():
+        if not for_user:
             return result
+        setting = self.runtime.plan.setting
+        stay = logits.stay_split or (torch.is_grad_enabled() and not setting.keep_logits)
         leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
-        gathered = {id(leaf): dense(leaf) for leaf in leaves}
-        if all(gathered[id(leaf)] is leaf for leaf in leaves):
-            return result
-        return tree_map_only(SplitTensor, lambda leaf: gathered[id(leaf)], result)
-
-
-class _Stack(contextlib.ExitStack):
-    outermost = False
+        if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.placement.vocabulary)}:
+            result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
+        if stay:
+            logits.watch(result, setting.axes, setting.vocabularies)
+        return result
 
 
 @torch.compiler.disable
-def _close(stack: _Stack) -> None:
+def _close(stack: contextlib.ExitStack) -> None:
     stack.close()
 
 
 @contextlib.contextmanager
-def _call_scope(runtime: Runtime) -> Iterator[None]:
-    setting, breaks = runtime.plan.setting, dynamo.count_breaks()
+def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None) -> Iterator[None]:
+    setting, limit = runtime.plan.setting, dynamo.recompile_limit()
     call = scope.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters)
-    scope.call = call
-    try:
-        yield
-    finally:
-        scope.call = None
+    with dynamo.settings(limit_is_error=bool(setting.axes.data)):
+        if users_call:
+            runtime.prepare(*users_call)
+        scope.call, breaks = call, dynamo.count_breaks()
+        try:
+            yield
+        finally:
+            scope.call = None
     if setting.axes.active:
         call.notes[:0] = map(scope.graph_break, dynamo.breaks_since(breaks))
-    if not scope.in_backward():
+    if users_call:
         runtime.last_graphs = call.graphs
+        runtime.compiling_calls += call.compiled
+    if runtime.compiling_calls > limit:
+        call.notes.append(
+            f"More than {limit} calls have had to compile, which is Dynamo's recompile limit. They go on compiling, up "
+            f"to {dynamo.HARD_RECOMPILE_LIMIT} times. Run with TORCH_LOGS=recompiles to see what keeps changing."
+        )
     fresh = dict.fromkeys(note for note in call.all_notes() if note not in runtime.reported)
     runtime.reported |= fresh
     scope.warn(list(fresh))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile import loss
+from tpcompile.capture.dynamo import with_own_code
 from tpcompile.layout import Axis, VocabLayout, name_of
 from tpcompile.mesh import axis_of
 from tpcompile.ops import copy, define, first_order
@@ -51,9 +51,8 @@ def _overwrite_with_gradient(raw: Tensor, tail: Sequence[float], *operands: Any)
 
 @functools.cache
 def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
-    """Compiled once for each variant, under a code object of its own so that variants share no recompile limit."""
-    own = FunctionType(function.__code__.replace(), function.__globals__)
-    compiled = torch.compile(own, fullgraph=True)
+    """Compiled once for each variant, so that variants share no recompile limit."""
+    compiled = torch.compile(with_own_code(function, function.__name__), fullgraph=True)
 
     def run(raw: Tensor, *operands: Any) -> Any:
         # Views would bring guards on their bases, and the last chunk has fewer rows.

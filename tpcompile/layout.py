@@ -76,6 +76,10 @@ class Axes(_Value):
         """This rank's place in the mesh, in (dp_replicate, dp, tp) order."""
         return self.data_rank * self.tp.size + self.tp.rank
 
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
 
 def even_widths(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]

@@ -37,7 +37,7 @@ def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any,
     if state is None or any(isinstance(value, ShardedTensor) for value in state.values()):
         raise RuntimeError(
             "save_pretrained cannot write a sharded model, of which this rank holds only a part. "
-            "Call tpcompile.export(folder, model) on every rank."
+            "Call tpcompile.export(folder, model) on every rank, or train with tpcompile.hf.Trainer, which does."
         )
     return inner(*args, **kwargs)
 

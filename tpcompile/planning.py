@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from tpcompile import collectives
-from tpcompile.layout import Axes, Cut, Layout
-from tpcompile.passes.graph import Setting, concrete, is_random, op_name, operands, val
+from tpcompile import buffers
+from tpcompile.agreement import require_agreement
+from tpcompile.layout import Cut, Layout, Pattern
+from tpcompile.passes.graph import Setting, aten, concrete, heads_of, is_random, op_name, operands, shape, val
 from tpcompile.passes.plan import Decision, Override, plan
 from tpcompile.sharded import Shard, ShardedTensor
 
@@ -28,6 +29,8 @@ class Plan:
     draws_in_training: bool = True
     draws_always: bool = True
     draws_scalars: bool = False
+    #: The buffers that forward changes; `None` until a trace has shown which.
+    changed_buffers: set[str] | None = None
     #: Whether `no_sync` is in force.
     defers_averaging: bool = False
 
@@ -39,10 +42,13 @@ class Plan:
         self.traced = True
         for graph in graphs:
             self.extend(graph)
+        self.changed_buffers = {node.meta["input"].name for graph in graphs for node in buffers.changed_in(graph)}
         draws = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.draws_in_training = bool(draws)
         self.draws_scalars = any(not operands(node) and concrete(val(node).numel()) == 1 for node in draws)
-        self.draws_always = any(op_name(node) not in ("dropout", "scaled_dot_product_attention") for node in draws)
+        self.draws_always = any(
+            op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node) for node in draws
+        )
 
     def needs_shared_stream(self, training: bool) -> bool:
         return self.draws_always or (self.draws_in_training and training)
@@ -51,6 +57,10 @@ class Plan:
         read = {node.meta["input"].name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
+        self.setting.vocabularies.update(vocabularies_of(graph))
+        self.setting.vocabularies.update(
+            d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY
+        )
 
     def layout(self, name: str, shape: Sequence[int]) -> Layout:
         axes = self.setting.axes
@@ -70,18 +80,9 @@ class Plan:
             shard.recut(self.layout(shard.name, shard.layout.shape))
 
 
-def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
-    """Raise on every rank unless all have the same facts."""
-    first, *others = collectives.gather_objects({key: repr(value) for key, value in facts.items()}, axes)
-    for rank, theirs in enumerate(others, start=1):
-        for key in (*first, *theirs):
-            if first.get(key) != theirs.get(key):
-                raise ValueError(
-                    f"Ranks disagree on {key}: {first.get(key, 'missing')} on the mesh's rank 0, but "
-                    f"{theirs.get(key, 'missing')} on its rank {rank}. Give every rank the same model and options."
-                )
-        if list(first) != list(theirs):
-            raise ValueError(f"Rank {rank} of the mesh has its parameters in another order than rank 0.")
+def vocabularies_of(graph: Graph) -> set[int]:
+    lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+    return {rows for node in lookups if (rows := concrete(shape(operands(node)[0])[0]))}
 
 
 def plan_of(model: nn.Module, caller: str) -> Plan:
@@ -89,6 +90,11 @@ def plan_of(model: nn.Module, caller: str) -> Plan:
     if parameter is None:
         raise ValueError(f"{caller} needs a parallelized model. Call tpcompile.parallelize(model, mesh) first.")
     return owner_of(parameter)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile`'s wrapper, whose keys would gain a prefix."""
+    return getattr(model, "_orig_mod", model)
 
 
 def owner_of(parameter: ShardedTensor) -> Plan:

@@ -34,11 +34,11 @@ class Call:
     gathered: dict[str, None] = field(default_factory=dict)
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
+    compiled: bool = False
 
     def all_notes(self) -> list[str]:
-        names = list(self.gathered)
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        return self.notes + [f"Gathered {listed}, because code that is not compiled reads them."] * bool(names)
+        names = listed(list(self.gathered), 3)
+        return self.notes + [f"Gathered {names}, because code that is not compiled reads them."] * bool(names)
 
 
 # Global and not thread-local, because recomputation on a GPU runs in one of autograd's threads.
@@ -52,6 +52,10 @@ def in_backward() -> bool:
 def computing() -> bool:
     """Whether a forward or backward is running. Its operands may differ between dp ranks; an optimizer's do not."""
     return call is not None or in_backward()
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def warn(notes: list[str], most: int = 8) -> None:

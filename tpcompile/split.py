@@ -7,7 +7,7 @@ that share an element all hold its whole gradient.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import Function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile import collectives, scope
+from tpcompile import collectives, row_rules, scope
 from tpcompile.layout import Split
 from tpcompile.ops import first_order
 from tpcompile.wrapper import Args, Kwargs, Wrapper
@@ -27,13 +27,32 @@ aten = torch.ops.aten
 
 @dataclass
 class _Part:
-    """What a split tensor shares with its aliases."""
+    """What a split tensor shares with its aliases. `local` is never written to."""
 
     local: Tensor
     split: Split
+    #: The dense tensor, once a dense view of it exists. From then on it is the truth, as the view may be written to.
+    viewed: Tensor | None = None
+    #: For a view that stayed split: what it is a view of, and how.
+    base: tuple[_Part, Callable[[Tensor], Tensor]] | None = None
+    strides: tuple[int, ...] | None = None
 
-    def dense(self) -> Tensor:
-        return collectives.join(self.local, self.split.cut, self.split.axis)
+    @property
+    def is_dense(self) -> bool:
+        return self.base[0].is_dense if self.base else self.viewed is not None
+
+    def dense(self, keep: bool = False) -> Tensor:
+        if self.base and (keep or self.is_dense):
+            return self.base[1](self.base[0].dense(keep))
+        if self.viewed is not None:
+            return self.viewed
+        whole = collectives.join(self.local, self.split.cut, self.split.axis)
+        if keep:
+            same_order = self.strides in (None, whole.stride())
+            whole = self.viewed = (
+                whole if same_order else whole.new_empty_strided(whole.shape, self.strides).copy_(whole)
+            )
+        return whole
 
     def part_of(self, dense: Tensor) -> Tensor:
         return collectives.take(dense, self.split.cut.dim, self.split.cut.ranges[self.split.axis.rank])
@@ -41,20 +60,20 @@ class _Part:
 
 class SplitTensor(Wrapper):
     part: _Part
-    #: The dense tensor, once a view of it exists. From then on it is the truth, because the view may be written to.
-    viewed: Tensor | None = None
 
     @staticmethod
-    def __new__(cls, local: Tensor, split: Split, size: Any = None, stride: Any = None) -> SplitTensor:
+    def __new__(
+        cls, local: Tensor, split: Split, size: Any = None, stride: Any = None, offset: Any = None
+    ) -> SplitTensor:
         dim = split.cut.dim
         size = size or (*local.shape[:dim], split.cut.size, *local.shape[dim + 1 :])
-        self = Tensor._make_wrapper_subclass(cls, size, stride, dtype=local.dtype, device=local.device)
-        self.part = _Part(local.contiguous(), split)
+        self = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=local.dtype, device=local.device)
+        self.part = _Part(local.contiguous() if offset is None else local, split)
         return self
 
     @property
     def local(self) -> Tensor:
-        return self.part.local if self.viewed is None else self.part.part_of(self.viewed).contiguous()
+        return (self.part.part_of(self.part.dense()) if self.part.is_dense else self.part.local).contiguous()
 
     @property
     def placement(self) -> Split:
@@ -80,36 +99,62 @@ class SplitTensor(Wrapper):
     @staticmethod
     def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
+        first = operands[0]
         if op is aten.detach.default:
-            alias = SplitTensor(args[0].part.local, args[0].placement, args[0].shape)
-            alias.__dict__ = args[0].__dict__
+            alias = SplitTensor(first.part.local, first.placement, first.shape, first.stride(), first.storage_offset())
+            alias.part = first.part
             return alias
-        if is_fake(operands[0].part.local):
-            args, kwargs = tree_map_only(SplitTensor, lambda t: t.part.local.new_empty(t.shape), (args, kwargs))
+        if is_fake(first.part.local):
+            args, kwargs = tree_map_only(SplitTensor, _blank, (args, kwargs))
             return op(*args, **kwargs)
         if op._can_decompose():  # inference mode hands us composite ops whole
             return op.decompose(*args, **kwargs)
-        first = operands[0]
-        alike = all(t.viewed is None and t.placement == first.placement for t in operands)
-        if alike and op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
-            args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
-            return SplitTensor(op(*args, **kwargs), first.placement)
+        if all(not t.part.is_dense and t.placement == first.placement for t in operands):
+            if op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
+                args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
+                return SplitTensor(op(*args, **kwargs), first.placement)
+            is_logits = first.placement.vocabulary and scope.call is None and len(operands) == 1 and first is args[0]
+            if is_logits and (result := _on_logits(op, first, args[1:], kwargs)) is not None:
+                return result
         return _on_dense(op, args, kwargs)
+
+
+def _blank(tensor: SplitTensor) -> Tensor:
+    return tensor.part.local.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
     if scope.call is not None:
         scope.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
-
-    def dense(tensor: SplitTensor) -> Tensor:
-        whole = tensor.part.dense() if tensor.viewed is None else tensor.viewed
-        if op.is_view or op._schema.is_mutable:
-            tensor.viewed = whole
-        return whole
-
-    plain_args, plain_kwargs = tree_map_only(SplitTensor, dense, (args, kwargs))
+    keep = op.is_view or op._schema.is_mutable
+    plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     return args[0] if op._schema.is_mutable and result is plain_args[0] else result
+
+
+def _on_logits(op: OpOverload, logits: SplitTensor, rest: Args, kwargs: Kwargs) -> Tensor | None:
+    """What a training loop does to logits before its loss, and the backward of that, run on this rank's columns."""
+    if op not in row_rules.RULES or kwargs.get("device") not in (None, logits.device):
+        return None
+    if any(isinstance(value, Tensor) for value in rest):
+        return None
+    before = torch.empty(logits.untyped_storage().nbytes() + logits.storage_offset(), dtype=logits.dtype, device="meta")
+    before = before.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+    split, local = logits.placement, logits.part.local
+    like = op(before, *rest, **{name: value for name, value in kwargs.items() if name != "device"})
+    dim = row_rules.RULES[op](split.cut.dim, before.shape, like.shape, *rest)
+    if dim is None:
+        return None
+    sizes = [*like.shape[:dim], local.shape[split.cut.dim], *like.shape[dim + 1 :]]
+    if op in row_rules.RESHAPES:
+        local = local.reshape(sizes)
+    else:
+        local = op(local, *((sizes, *rest[1:]) if op in row_rules.SIZED else rest), **kwargs)
+    split = replace(split, cut=replace(split.cut, dim=dim))
+    result = SplitTensor(local, split, like.shape, like.stride(), like.storage_offset())
+    result.part.strides = like.stride()
+    result.part.base = (logits.part, lambda whole: op(whole, *rest, **kwargs)) if op.is_view else None
+    return result
 
 
 def _all_split(*values: Any) -> bool:
@@ -155,7 +200,7 @@ class _Unwrap(Function):
 class _Dense(Function):
     @staticmethod
     def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        return tensor.part.dense() if tensor.viewed is None else tensor.viewed.clone()
+        return tensor.part.dense().clone() if tensor.part.is_dense else tensor.part.dense()
 
     @staticmethod
     @first_order

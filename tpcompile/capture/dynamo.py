@@ -17,10 +17,15 @@ import torch
 import torch._dynamo
 from torch._dynamo import config
 from torch._guards import TracingContext, tracing
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from tpcompile.wrapper import Wrapper
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
-_RECOMPILE_LIMIT = 1024
+HARD_RECOMPILE_LIMIT = 1024
 #: Start each collective as early, and wait for it as late, as the graph's edges allow. Weight gradients then run beside
 #: the input gradient's all-reduce. These two passes read no timings, and keep collectives in the graph's order.
 _OVERLAP = {
@@ -33,15 +38,23 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return function(*args, **kwargs)
 
 
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Dynamo keeps its caches and its recompile count by code object."""
+    return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+
+
 def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled `(function, args, kwargs) -> result`. Each has its own code, by which Dynamo keeps its caches."""
-    name = f"call_{id(backend):x}"
-    return torch.compile(FunctionType(_call.__code__.replace(co_name=name), globals(), name), backend=backend)
+    """A compiled `(function, args, kwargs) -> result`."""
+    return torch.compile(with_own_code(_call, f"call_{id(backend):x}"), backend=backend)
 
 
 def never_compile_frame(function: Callable[..., Any]) -> None:
     """Dynamo may still inline the function, and still compiles what it calls."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def recompile_limit() -> int:
+    return int(config.recompile_limit)
 
 
 @contextlib.contextmanager
@@ -54,8 +67,8 @@ def settings(limit_is_error: bool) -> Iterator[None]:
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
         "specialize_float": True,
         "use_lamba_guard_for_object_aliasing": False,  # there is one for each module, and Python ones are slow
-        "recompile_limit": max(config.recompile_limit, _RECOMPILE_LIMIT),
-        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, _RECOMPILE_LIMIT),
+        "recompile_limit": max(config.recompile_limit, HARD_RECOMPILE_LIMIT),
+        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, HARD_RECOMPILE_LIMIT),
         "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
     }
     fast_path, thresholds = torch.backends.mha.get_fastpath_enabled(), gc.get_threshold()
@@ -153,3 +166,19 @@ def decorate_backward(results: Sequence[Any], decorator: Callable[..., Any]) -> 
             function.backward = staticmethod(decorator(function.backward))
             return True
     return False
+
+
+def _let_flex_attention_capture_wrappers() -> None:
+    """Its fake kernel refuses tensor subclasses, such as a sharded weight that a score function reads."""
+    kernels = flex_attention.python_key_table
+    kernel = kernels[FakeTensorMode]
+
+    def on_dense(mode: FakeTensorMode, *args: Any) -> Any:
+        with mode:
+            args = tree_map_only(Wrapper, lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device), args)
+        return kernel(mode, *args)
+
+    kernels[FakeTensorMode] = on_dense
+
+
+_let_flex_attention_capture_wrappers()

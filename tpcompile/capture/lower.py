@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.passes import kernels
 from tpcompile.passes.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
 from tpcompile.passes.rules import is_pointwise
 
@@ -152,22 +153,27 @@ class _Lowering(Interpreter):
         device = tensors[0].device.type if tensors else "cpu"
         autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
-        def call(*values: Any) -> Any:
+        def call(first_head: int | None, *values: Any) -> Any:
             given = dict(zip(varying, values, strict=True))
             args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)], spec)
             with torch.autocast(*autocast):
-                return target(*args, **kwargs)
+                return target(*(kernels.flex_from_head(first_head, args) if first_head else args), **kwargs)
 
         versions = [tensor._version for tensor in tensors if not tensor.is_inference()]
         with self.recorder.paused(), _without_mode():
-            result = call(*values)
+            result = call(None, *values)
         if result is None or versions != [tensor._version for tensor in tensors if not tensor.is_inference()]:
             raise CannotCapture(f"{name} writes to its arguments")
         bodies = [leaf for leaf in fixed if isinstance(leaf, GraphModule)]
         code = repr((target, autocast, spec, [_code(leaf) if leaf in bodies else leaf for leaf in fixed]))
         sizes = {str(t.shape) for t in (*tensors, *tree_leaves(result)) if isinstance(t, Tensor)}
         pointwise = name == "autograd_function_apply" and len(sizes) == 1 and all(map(_is_pointwise, bodies))
-        self.recorder.add_call(Opaque(name, call, code, pointwise), values, {}, result)
+        opaque = Opaque(name, call, code, pointwise)
+        if name == "flex_attention":
+            opaque = replace(opaque, heads=kernels.of_flex(args), first_head=0)
+        elif name == "autograd_function_apply":
+            opaque = replace(opaque, heads=kernels.of_function(args[0], args[1], args[2:]))
+        self.recorder.add_call(opaque, values, {}, result)
         return result
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -31,7 +31,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile.capture.recorder import Recorder, stand_in
+from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, ModuleCall, Origin, Setting, aten, source_line
 
@@ -69,6 +69,8 @@ def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = Fa
 
 
 class _Guessing(Recorder):
+    supports_higher_order_operators = True
+
     def __init__(self, guess: bool, device: torch.device) -> None:
         super().__init__()
         self.guess, self.device, self.guessed = guess, device, False
@@ -78,6 +80,15 @@ class _Guessing(Recorder):
             with self.paused():
                 self.add_input(stand_in(tensor, self.device), Input("constant", "buffer"), tensor)
         return super().node_of(tensor)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(op, HigherOrderOperator):
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        if op.name() != "flex_attention":
+            raise CannotCapture(f"it calls {op.name()}")
+        with self.recording():  # it has the same heads and the same products
+            result = aten.scaled_dot_product_attention.default(*args[:3], enable_gqa=True)
+            return result, result[..., 0].float(), result[..., 0].float()
 
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         try:
@@ -168,7 +179,8 @@ def _as_if_compiling() -> Iterator[None]:
     """Models then take the paths that they will take under Dynamo, which avoid reading data."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
-        yield
+        with torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
+            yield
     finally:
         torch.compiler._is_compiling_flag = before
 
@@ -222,6 +234,7 @@ def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
             fake(leaf, Input("argument"))
     with _disable_current_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
+    inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
     with _unchanged(model):
         for module in model.modules():
             module.training = True
@@ -229,4 +242,7 @@ def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
         with _as_if_compiling(), recorder.recording():
             results = model.forward(*args, **kwargs)
+        for name, buffer in model.named_buffers():
+            if name in inputs and buffer is not inputs[name][0]:
+                inputs[name][1].meta["replaced"] = True
     return recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tpcompile import boxes, collectives, planning
+from tpcompile.agreement import together
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
 from tpcompile.checkpoint.initialize import require_filled
-from tpcompile.checkpoint.together import is_first, together
 from tpcompile.layout import Axes
 from tpcompile.sharded import ShardedTensor
 
@@ -35,13 +35,14 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
     The model itself is not changed.
     """
     folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes
+    model = planning.uncompiled(model)
     require_filled(model)
     if merge_lora and not is_peft(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
     staging = folder / f".export-{uuid.uuid4().hex}"
 
     def on_first(work: Any, *args: Any) -> None:
-        together(axes, "Exporting", lambda: work(*args) if is_first(axes) else None)
+        together(axes, "Exporting", lambda: work(*args) if axes.is_first else None)
 
     try:
         on_first(os.makedirs, staging)
@@ -65,14 +66,14 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
 def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
     """Piece by piece, so that nobody holds more than the tensor and one piece. Other ranks get a meta tensor."""
     if not isinstance(tensor, ShardedTensor):
-        return tensor.detach().cpu().contiguous() if is_first(axes) else tensor.to("meta")
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if is_first(axes) else "meta")
+        return tensor.detach().cpu().contiguous() if axes.is_first else tensor.to("meta")
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if axes.is_first else "meta")
     layout = tensor.shard.layout
     for tp in range(axes.tp.size if layout.cut else 1):
         for dp in range(axes.dp.size):
             theirs = replace(layout, axes=Axes(replace(axes.tp, rank=tp), replace(axes.dp, rank=dp)))
             piece = collectives.send_to_first(tensor.piece, theirs.piece_numel, axes, theirs.axes)
-            for box in boxes.held(theirs) if is_first(axes) else ():
+            for box in boxes.held(theirs) if axes.is_first else ():
                 dense[box.index] = box.within(piece)
     return dense
 

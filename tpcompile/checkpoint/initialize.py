@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tpcompile import collectives, planning
-from tpcompile.checkpoint.together import listed
+from tpcompile.scope import listed
 from tpcompile.sharded import ShardedTensor
 
 

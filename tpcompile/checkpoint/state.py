@@ -21,8 +21,9 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.optim import Optimizer
 
 from tpcompile import collectives, planning
+from tpcompile.agreement import together
+from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, require_filled
-from tpcompile.checkpoint.together import is_first, require_same_tensors, together
 from tpcompile.layout import Axes
 from tpcompile.sharded import ShardedTensor
 
@@ -38,7 +39,8 @@ def save(
     A collective. Until it returns, a checkpoint that was in the folder stays whole. `extra` is pickled, from rank 0.
     """
     folder, setting = Path(folder), planning.plan_of(model, "save").setting
-    axes, first = setting.axes, is_first(setting.axes)
+    model = planning.uncompiled(model)
+    axes, first = setting.axes, setting.axes.is_first
     require_filled(model)
     every_rank = collectives.gather_objects((uuid.uuid4().hex, _random_state(setting.device)), axes)
     data = folder / f"data-{every_rank[0][0]}"
@@ -73,10 +75,13 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     checkpoint it holds pickles, so load only what you trust.
     """
     folder, setting = Path(folder), planning.plan_of(model, "load").setting
-    axes = setting.axes
+    axes, wrapper, model = setting.axes, model, planning.uncompiled(model)
 
     def check() -> tuple[Metadata, dict[str, Any]]:
+        nonlocal model
         metadata, details = _open(folder)
+        if any(key.startswith("model._orig_mod.") for key in metadata.state_dict_metadata):
+            model = wrapper  # early checkpoints of a compiled model have its wrapper's keys
         _check_model(folder, metadata, model)
         if optimizer is not None:
             _check_optimizer(folder, details["optimizer"], optimizer, _group_names(model, optimizer))

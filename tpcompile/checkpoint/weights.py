@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import boxes, planning
+from tpcompile.agreement import together
 from tpcompile.api import parallelize
 from tpcompile.checkpoint import huggingface
+from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
-from tpcompile.checkpoint.together import require_same_tensors, together
 from tpcompile.sharded import ShardedTensor
 
 
@@ -67,7 +68,7 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     Values are cast to the model's dtypes. PEFT adapters that the files lack start out as PEFT starts them. If the
     tensors do not fit, the error names them and the model is unchanged.
     """
-    axes = planning.plan_of(model, "load_weights").setting.axes
+    axes, model = planning.plan_of(model, "load_weights").setting.axes, planning.uncompiled(model)
     sources = together(axes, "Loading weights", lambda: _sources(model, name_or_folder))
     fill_buffers(model)
 

@@ -168,7 +168,7 @@ def matrix_work(graph: Graph) -> int:
             total += sum(hidden[0] * math.prod(head) for hidden, head in zip(parts[::2], parts[1::2], strict=False))
         elif node.target is aten.convolution.default:
             total += math.prod(sizes(val(node))) * math.prod(shapes[1][1:])
-        elif isinstance(rule := rule_for(node), Dims) and rule.product:
+        elif isinstance(rule := rule_for(node), Dims) and rule.product and not rule.attention:
             extents: dict[Any, int] = {}
             for labels, operand in zip(rule.operands, shapes, strict=True):
                 extents |= {

@@ -1,0 +1,120 @@
+"""The systems of the race. Each turns a workload into a model, and a function that runs its forward and backward."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from workloads import Workload, dtype_on
+
+import tpcompile
+
+Trained = tuple[torch.nn.Module, Callable[[Tensor], Tensor]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    workload: Workload
+    device: str
+    #: The backend of whatever is compiled.
+    backend: str
+
+    def mesh(self, axis: str) -> DeviceMesh:
+        return init_device_mesh(self.device, (dist.get_world_size(),), mesh_dim_names=(axis,))
+
+    def blocks(self, model: Any, compiled: bool) -> list[torch.nn.Module]:
+        blocks = list(model.get_decoder().layers)
+        for block in blocks if compiled else ():
+            block.compile(backend=self.backend)
+        return blocks
+
+
+def _own_loss(model: Any, by_rows: bool = False) -> Callable[[Tensor], Tensor]:
+    def run(ids: Tensor) -> Tensor:
+        ids = ids.chunk(dist.get_world_size())[dist.get_rank()] if by_rows else ids
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        return loss
+
+    return run
+
+
+def dense(entry: Entry, compiled: bool) -> Trained:
+    """Every rank runs the whole model on the whole batch."""
+    model = entry.workload.build(entry.device)
+    return model, _own_loss(torch.compile(model, backend=entry.backend) if compiled else model)
+
+
+def dtensor(entry: Entry, compiled: bool) -> Trained:
+    model, mesh = entry.workload.build(entry.device), entry.mesh("tp")
+    for block in entry.blocks(model, compiled):
+        linears = [name for name, module in block.named_modules() if isinstance(module, torch.nn.Linear)]
+        ends = ("o_proj", "down_proj")
+        parallelize_module(
+            block, mesh, {n: RowwiseParallel() if n.endswith(ends) else ColwiseParallel() for n in linears}
+        )
+    parallelize_module(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
+    parallelize_module(model.lm_head, mesh, ColwiseParallel(output_layouts=Shard(-1), use_local_output=False))
+    # A compiled block cannot take a collective that is still pending.
+    model.model.embed_tokens.register_forward_hook(lambda module, args, result: result.clone())
+
+    def run(ids: Tensor) -> Tensor:
+        with loss_parallel():
+            labels = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -100)], 1)
+            loss = F.cross_entropy(model(input_ids=ids).logits.float().flatten(0, 1), labels.flatten())
+            loss.backward()
+        return loss.to_local()
+
+    return model, run
+
+
+def hf_plan(entry: Entry, compiled: bool) -> Trained:
+    """transformers' own plan, which it applies while loading."""
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        entry.workload.base(entry.device).save_pretrained(folder[0])
+        dist.barrier()
+        config = transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
+        base = transformers.LlamaForCausalLM.from_pretrained(
+            folder[0], dtype=dtype_on(entry.device), distributed_config=config
+        )
+        dist.barrier()
+    model = entry.workload.adapted(base).train()
+    entry.blocks(model, compiled)
+    return model, _own_loss(model)
+
+
+def fsdp2(entry: Entry, compiled: bool) -> Trained:
+    model, mesh = entry.workload.build(entry.device), entry.mesh("dp")
+    for module in (*entry.blocks(model, compiled), model):
+        fully_shard(module, mesh=mesh)
+    return model, _own_loss(model, by_rows=True)
+
+
+def ours(entry: Entry, axis: str, **options: bool) -> Trained:
+    model = tpcompile.parallelize(
+        entry.workload.build(entry.device), entry.mesh(axis), backend=entry.backend, **options
+    )
+    return model, _own_loss(model, by_rows=axis == "dp")
+
+
+SYSTEMS: dict[str, Callable[[Entry], Trained]] = {
+    "ours-tp": functools.partial(ours, axis="tp"),
+    "ours-tp+sp": functools.partial(ours, axis="tp", sequence_parallel=True),
+    "ours-dp": functools.partial(ours, axis="dp"),
+    "ours-dp+keep": functools.partial(ours, axis="dp", keep_weights=True),
+} | {
+    peer.__name__ + "+compile" * compiled: functools.partial(peer, compiled=compiled)
+    for peer in (dense, dtensor, hf_plan, fsdp2)
+    for compiled in (False, True)
+}

@@ -1,0 +1,81 @@
+"""The models and batches of the race."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import transformers
+
+
+def _llama(width: int, layers: int, heads: int, kv_heads: int, neurons: int, words: int, tied: bool = False) -> dict:
+    return {
+        "hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "intermediate_size": neurons, "vocab_size": words,
+        "tie_word_embeddings": tied, "use_cache": False,
+    }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]
+    #: The systems that race by default, and the one that the others' ratios refer to.
+    systems: list[str] = field(default_factory=list)
+    rows: int = 4
+    tokens: int = 256
+    lora: bool = False
+    ranks: int = 2
+    #: Whether only the first rank runs, under torch's fake process group, whose collectives send nothing.
+    fake: bool = False
+
+    def base(self, device: str) -> Any:
+        """With random weights, in bf16 on a GPU."""
+        torch.manual_seed(0)
+        with torch.device(device):
+            config = transformers.LlamaConfig(**self.config)
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype_on(device)).train()
+
+    def adapted(self, model: Any) -> Any:
+        if not self.lora:
+            return model
+        import peft
+
+        return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+
+    def build(self, device: str) -> Any:
+        return self.adapted(self.base(device))
+
+    def batch(self, device: str) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(self.config["vocab_size"], (self.rows, self.tokens), generator=generator).to(device)
+
+    def shrunk(self) -> "Workload":
+        return replace(self, config=_llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"]), tokens=8)
+
+
+def dtype_on(device: str) -> torch.dtype:
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
+_SMALL = _llama(512, 4, 8, 4, 1408, 32_000)
+_PEERS = [f"{name}{how}" for name in ("dtensor", "hf_plan", "fsdp2", "dense") for how in ("+compile", "")]
+_SCALED = ["dtensor+compile", "ours-tp", "ours-tp+sp", "fsdp2+compile", "ours-dp"]
+WORKLOADS = {
+    "llama": Workload(_SMALL, [*_PEERS, "ours-tp", "ours-tp+sp", "ours-dp", "ours-dp+keep"]),
+    "llama-lora": Workload(_SMALL, ["hf_plan+compile", "ours-tp", "fsdp2+compile", "ours-dp"], lora=True),
+    "smol-lora": Workload(_llama(576, 30, 9, 3, 1536, 49_152, tied=True), ["fsdp2+compile", "ours-dp"], lora=True),
+    "llama-10x-tokens": Workload(_SMALL, _SCALED, rows=10, tokens=1024),
+    "llama-10x-depth": Workload(_SMALL | {"num_hidden_layers": 40}, _SCALED),
+    "llama-1b": Workload(
+        _llama(2048, 16, 32, 8, 8192, 128_256, tied=True), ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1
+    ),
+    "llama-8b-rank": Workload(
+        _llama(4096, 32, 32, 8, 14_336, 128_256),
+        ["dtensor+compile", "ours-tp", "ours-tp+sp"],
+        2,
+        4096,
+        ranks=8,
+        fake=True,
+    ),
+}
+#: What runs by default: on the CPU, and on one GPU.
+SUITES = {"cpu": list(WORKLOADS)[:5], "cuda": list(WORKLOADS)[5:]}

@@ -1,0 +1,81 @@
+"""What a GPU runs. `make test-gpu` runs it on CUDA through Inductor, and `make test` on the CPU, uncompiled."""
+
+import contextlib
+import os
+from unittest import mock
+
+import parity
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from parity import DP2, TP2, mesh_id, pair
+from torch.distributed.device_mesh import DeviceMesh
+
+import tpcompile
+
+DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
+BACKEND = "eager" if DEVICE == "cpu" else "inductor"
+
+
+def _llama():
+    return zoo.build("llama", layers=1, head_dim=32, use_cache=False)
+
+
+def _batch(seed=0, padded=True):
+    return {name: tensor.to(DEVICE) for name, tensor in zoo.batch(seed=seed, padded=padded).items()}
+
+
+@contextlib.contextmanager
+def _host_never_waits():
+    if DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def one_rank():
+    with mock.patch.object(torch.cuda, "is_available", lambda: DEVICE == "cuda"):
+        mesh = tpcompile.init_mesh()
+    yield mesh
+    dist.destroy_process_group()
+
+
+def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(one_rank):
+    assert one_rank.device_type == DEVICE and ("nccl" in dist.get_backend_config()) == (DEVICE == "cuda")
+    dense, model = pair(_llama, one_rank, backend=BACKEND, param_dtype=torch.bfloat16)
+    batch, optimizer = _batch(padded=False), torch.optim.AdamW(model.parameters(), 0, fused=True)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        dense.to(DEVICE)(**batch).loss.backward()
+
+    def step():
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        optimizer.step()
+
+    step()
+    with _host_never_waits():
+        step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    assert any("flash_attention" in event.name or "cudnn_attention" in event.name for event in profile.events())
+    parity.assert_same_gradients(model, dense, 0.08)  # bf16 has 8 bits
+
+
+def _sharing_the_device(mesh, options):
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+    mesh = DeviceMesh(DEVICE, mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
+    dense, model = pair(_llama, mesh, backend=BACKEND, **options)
+    parity.compare_training(mesh, dense.to(DEVICE), model, [_batch(seed) for seed in range(2)])
+    assert sum(parameter.piece.numel() for parameter in model.parameters()) < 0.52 * dense.num_parameters()
+
+
+@pytest.mark.parametrize(("shape", "options"), [(TP2, {}), (TP2, {"sequence_parallel": True}), (DP2, {})], ids=mesh_id)
+def test_two_gloo_ranks_on_one_device_train_like_dense(two_ranks, shape, options):
+    two_ranks.run(_sharing_the_device, shape, options)

@@ -1,0 +1,156 @@
+"""When one rank fails, the others end with an error that names the axis. Long runs level off."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import time
+from datetime import timedelta
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+from parity import BOTH, mesh_id, own_rows, pair
+from torch._dynamo.utils import counters
+from torch.distributed.checkpoint import filesystem
+
+import tpcompile
+from tpcompile import flat
+
+TIMEOUT = timedelta(seconds=240)
+
+
+def _die(*args):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _raise(*args):
+    raise KeyError("the user's own mistake")
+
+
+def _failing_job(rank, shape, folder, backend, fault):
+    """The last rank fails in the third step. Every other writes down its error and exits, as a script would."""
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+    dist.init_process_group("gloo", (folder / "store").as_uri(), TIMEOUT, shape[0] * shape[1], rank)
+    fails = rank == dist.get_world_size() - 1
+    try:
+        model = torch.nn.Sequential(plain.gated(), plain.gated())
+        tpcompile.parallelize(model, tpcompile.init_mesh(*shape, timeout=TIMEOUT), backend=backend)
+        x = plain.batch()["x"].requires_grad_()
+        for _ in range(2):
+            model(x).sum().backward()
+        dist.barrier()
+        start = time.monotonic()
+        with mock.patch.object(flat.Block, "slices", _die if fails and fault == "forward" else flat.Block.slices):
+            loss = model(x).sum()
+        if fails and fault in ("backward", "raise"):
+            loss.register_hook(_die if fault == "backward" else _raise)
+        loss.backward()
+        with mock.patch.object(filesystem, "_write_item", _die if fails else filesystem._write_item):
+            tpcompile.save(folder / "checkpoint", model)
+    except tpcompile.CollectiveError as error:
+        (folder / str(rank)).write_text(f"{time.monotonic() - start} {error.__cause__ is not None} {error}")
+    os._exit(1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "backend", "fault"),
+    [(BOTH, "eager", fault) for fault in ("forward", "backward", "save", "raise")]
+    + [(parity.TP2, "inductor", fault) for fault in ("forward", "backward")],
+    ids=mesh_id,
+)
+def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
+    context, world = multiprocessing.get_context("forkserver"), shape[0] * shape[1]
+    context.set_forkserver_preload(["tpcompile", "torch._inductor.compile_fx", "pytest"])
+    ranks = [
+        context.Process(target=_failing_job, args=(rank, shape, tmp_path, backend, fault)) for rank in range(world)
+    ]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(2 * TIMEOUT.seconds)
+        process.kill()
+    reports = [(tmp_path / str(rank)).read_text().split(" ", 2) for rank in range(world - 1)]
+    for seconds, has_cause, message in reports:
+        assert float(seconds) < TIMEOUT.seconds and has_cause == "True"
+        assert "tensor axis" in message or "data axis" in message
+    if shape == parity.TP2:
+        assert "tensor axis" in reports[0][2]
+    elif fault == "save":
+        assert "tensor axis" in reports[2][2] and "data axis" in reports[1][2]
+        assert not (tmp_path / "checkpoint" / ".metadata").exists()
+
+
+def _one_rank_stays_away(mesh, axis):
+    """It is alive, so only the time-out can tell."""
+    mesh = tpcompile.init_mesh(*mesh.shape, timeout=timedelta(seconds=4))
+    model = plain.gated()
+    dist.barrier()
+    tpcompile.parallelize(model, mesh, backend="eager", example_inputs=(plain.batch()["x"],))
+    if dist.get_rank() == 0:
+        with pytest.raises(tpcompile.CollectiveError, match=f"{axis} axis.*Timed out"):
+            model(plain.batch()["x"])
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [(parity.TP2, "tensor"), (parity.DP2, "data")], ids=mesh_id)
+def test_time_out(two_ranks, shape, axis):
+    two_ranks.run(_one_rank_stays_away, shape, axis)
+
+
+def _replica_on_another_branch(mesh):
+    layers = torch.nn.ModuleList([plain.gated(), plain.gated()])
+    _, model = pair(
+        lambda: plain.Function(lambda m, x: m.layers[m.which](x), layers=layers, which=dist.get_rank()), mesh
+    )
+    with pytest.raises(tpcompile.CollectiveError, match=r"data axis \(dp_replicate.*different block"):
+        model(plain.batch()["x"]).sum().backward()
+
+
+def test_replica_on_another_branch(ranks):
+    ranks.run(_replica_on_another_branch, (2, 1, 1))
+
+
+def _collectives_in_order(mesh):
+    """The pool gives each rank another hash seed."""
+    _, model = pair(plain.LanguageModel, mesh)
+    for length in (11, 11 + 2 * mesh["dp"].get_local_rank()):
+        batch = plain.text_batch(tokens=length)
+        model(**batch).backward()
+    return os.environ["PYTHONHASHSEED"], [
+        kind for kind, _ in parity.measure(lambda: model(**batch).backward()).collectives
+    ]
+
+
+def test_lengths_and_hash_seeds_do_not_change_the_order(ranks):
+    seeds, orders = zip(*ranks.run(_collectives_in_order, BOTH), strict=True)
+    assert len(set(seeds)) == 4 and len(orders[0]) > 10 and all(order == orders[0] for order in orders)
+
+
+def _long_run(mesh):
+    _, model = pair(plain.LanguageModel, mesh)
+    optimizer, marks = torch.optim.AdamW(model.parameters(), fused=True), {}
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.5, 500)
+    for step in range(1, 501):
+        length = 3 + (step * 7 + mesh["dp"].get_local_rank() * step) % 40
+        model(**own_rows(plain.text_batch(step, tokens=length), mesh)).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if step in (100, 500):
+            gc.collect()
+            objects = gc.get_objects()
+            tensors = sum(issubclass(type(each), torch.Tensor) for each in objects)
+            marks[step] = counters["stats"]["unique_graphs"], tensors, len(objects)
+            del objects
+    assert marks[500][:2] == marks[100][:2] and marks[500][2] - marks[100][2] < 400, marks  # under one for each step
+    assert schedule.get_last_lr() == pytest.approx([5e-4])
+
+
+@pytest.mark.parametrize("shape", [parity.DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
+def test_500_steps_with_changing_lengths_level_off(ranks, shape):
+    ranks.run(_long_run, shape)

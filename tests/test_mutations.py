@@ -1,0 +1,45 @@
+"""The suite bites: with a classic mistake put into the product, an existing test fails on its numbers."""
+
+from unittest import mock
+
+import pytest
+import test_training
+from parity import BOTH, TP2
+
+from tpcompile import loss
+from tpcompile.passes import ownership, tensor_parallel
+from tpcompile.passes.graph import aten, operands, shape
+from tpcompile.passes.values import Mover, Value
+
+
+def _no_copy(self, node):
+    return Value(node, ownership.everywhere(self.axis.size, shape(node)))
+
+
+def _bias_twice(self, node, rule, *rest, summed=tensor_parallel._Rewrite._summed):
+    value = summed(self, node, rule, *rest)
+    if rule.addend is None:
+        return value
+    return Value(self.emit(aten.add.Tensor, value.node, self.whole(operands(node)[rule.addend])))
+
+
+def _local_mean(total, count, axes):
+    return loss.safe_mean(total, count)
+
+
+MUTATIONS = {
+    "copy-dropped": (Mover, "copied", _no_copy, test_training._train_plain, "gradient of"),
+    "row-bias-added-twice": (tensor_parallel._Rewrite, "_summed", _bias_twice, test_training._train_plain, "loss"),
+    "normaliser-skipped": (loss, "global_mean", _local_mean, test_training._unequal_labels, "loss"),
+}
+
+
+def _mutated(mesh, name):
+    owner, attribute, mutant, test, what = MUTATIONS[name]
+    with mock.patch.object(owner, attribute, mutant), pytest.raises(AssertionError, match=f"{what}.*off by"):
+        test(mesh)
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_mistake_is_caught(ranks, name):
+    ranks.run(_mutated, BOTH if name == "normaliser-skipped" else TP2, name)

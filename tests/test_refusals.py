@@ -1,0 +1,149 @@
+"""What would train wrongly is refused by name, or made to behave as under DDP."""
+
+import copy
+import warnings
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+from parity import BOTH, DP2, TP2, assert_close, measure, mesh_id, own_rows, pair
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import tpcompile
+
+
+def _different_batches(mesh):
+    rank, batch = mesh["tp"].get_local_rank(), plain.text_batch()
+    changed = batch | {"y": batch["y"].index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(rank))}
+    for wrong, message in (
+        (changed, "y has different values on tp ranks 0 and 1"),
+        (plain.text_batch(tokens=11 + rank), r"x has the shapes \(4, 11\) and \(4, 12\)"),
+        (batch if rank else {"x": batch["x"]}, "y is not given to both"),
+    ):
+        _, model = pair(plain.LanguageModel, mesh)
+        with pytest.raises(ValueError, match=f"tp peers were given different batches: {message}"):
+            model(**wrong)
+
+    x = plain.batch()["x"]
+    for options in ({}, {"check_batches": True}, {"check_batches": True, "backend": None}):
+        _, model = pair(plain.gated, mesh, **options)
+        run = torch.compile(model, backend="tpcompile_eager") if "backend" in options else model
+        for _ in range(3):
+            run(x * (1 + rank * 1e-7))  # rounding is no other batch
+        if options:
+            with pytest.raises(ValueError, match="different batches"):
+                run(x.roll(rank, 0))
+        else:
+            assert measure(lambda: model(x)).counts == {"all_reduce": 1}  # noqa: B023
+
+
+def test_tp_peers_with_different_batches(ranks):
+    ranks.run(_different_batches, TP2)
+
+
+def _different_models(mesh):
+    odd = dist.get_rank() == 1
+    for model, message in (
+        (plain.mlp(nn.GELU() if odd else nn.ReLU()), r"the module 1: 'ReLU\(\)'.*'GELU.*rank 1"),
+        (plain.mlp(nn.Dropout(0.2 if odd else 0.1)), r"the module 1: 'Dropout\(p=0.1"),
+    ):
+        with pytest.raises(ValueError, match=f"Ranks disagree on {message}"):
+            tpcompile.parallelize(model, mesh)
+    model = plain.Function(
+        lambda m, x: m.b(m.a(x).softmax(-1) if odd else m.a(x).relu()), a=nn.Linear(4, 6), b=nn.Linear(6, 4)
+    )
+    with pytest.raises(ValueError, match=r"Ranks disagree on the cut of b\.weight"):
+        tpcompile.parallelize(model, mesh, example_inputs=(torch.randn(3, 4),))
+    for options in ({"backend": "none" if odd else None}, {"example_inputs": (torch.randn(3, 4 + odd),)}):
+        with pytest.raises((ValueError, RuntimeError), match=r"backend must be|cannot be traced"):
+            tpcompile.parallelize(model, mesh, **options)
+
+
+def test_one_ranks_other_model_plan_or_mistake_is_an_error_on_all(ranks):
+    ranks.run(_different_models, BOTH)
+
+
+def _unsupported(mesh):
+    sparse = plain.gated()
+    sparse.up.weight = nn.Parameter(sparse.up.weight.detach().to_sparse())
+    with warnings.catch_warnings(action="ignore"):
+        quantized = torch.ao.quantization.quantize_dynamic(plain.gated())
+    for model, message in (
+        (sparse, r"up\.weight .* torch\.sparse_coo"),
+        (quantized, r"gate\._packed_params .* quantized"),
+        (
+            nn.parallel.DistributedDataParallel(plain.gated(), process_group=mesh.get_group("dp")),
+            "DistributedDataParallel",
+        ),
+        (fully_shard(plain.gated(), mesh=mesh["dp"]), "already sharded by FSDP"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            tpcompile.parallelize(model, mesh)
+
+
+def test_sparse_quantized_and_wrapped_models(ranks):
+    ranks.run(_unsupported, DP2)
+
+
+def _double_backward(mesh):
+    _, model = pair(plain.LanguageModel, mesh)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(model(**plain.text_batch()), model.head.weight, create_graph=True)
+    _, model = pair(plain.gated, mesh)
+    x = plain.batch()["x"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("shape", [TP2, DP2], ids=mesh_id)
+def test_double_backward(ranks, shape):
+    ranks.run(_double_backward, shape)
+
+
+class _Centred(nn.Module):
+    """It replaces its buffer, where BatchNorm writes to its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(plain.WIDTH))
+
+    def forward(self, x):
+        if self.training:
+            self.centre = (self.centre + x.detach().mean(0)) / 2
+        return x - self.centre
+
+
+def _batch_norm(mesh):
+    dense, model = pair(lambda: nn.Sequential(plain.gated(), nn.BatchNorm1d(plain.WIDTH), _Centred()), mesh)
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(dense), process_group=mesh.get_group("dp"))
+    for seed, training in enumerate([True, True, False]):
+        x = own_rows(plain.batch(seed), mesh)["x"].flatten(0, 1)
+        outputs = [each.train(training)(x) for each in (model, ddp)]
+        for output in outputs:
+            (output * x).mean().backward()
+        assert_close(*(output.detach() for output in outputs))
+        for ours, theirs in zip(model.buffers(), ddp.buffers(), strict=True):
+            assert_close(ours, theirs)
+    parity.assert_same_gradients(model, ddp.module)
+
+
+def test_buffers_that_forward_changes_behave_as_under_ddp(ranks):
+    ranks.run(_batch_norm, BOTH)
+
+
+def _recompiling(mesh):
+    _, model = pair(lambda: plain.Function(lambda m, x: m.mlp(x) * len(m.tag), mlp=plain.gated(), tag=""), mesh)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for model.tag in "a", "b":
+            model(plain.batch()["x"])
+        model.tag = "c"
+        with pytest.warns(tpcompile.FallbackWarning, match="More than 2 calls .* recompile limit"):
+            model(plain.batch()["x"])
+        assert measure(lambda: model(plain.batch()["x"])).counts == {"all_reduce": 1}  # and it is still split
+
+
+def test_recompile_limit_is_reported(ranks):
+    ranks.run(_recompiling, TP2)

@@ -1,0 +1,140 @@
+"""`tpcompile.hf.Trainer` against the stock Trainer in one process, at the same global batch."""
+
+import copy
+import functools
+import os
+import tempfile
+from unittest import mock
+
+import parity
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+import zoo
+from parity import BOTH, DP2, TP2, assert_close, mesh_id
+from safetensors.torch import load_file
+from test_lora import adapted
+
+import tpcompile
+
+ROWS = 4
+STEPS = {
+    "max_steps": 3,
+    "gradient_accumulation_steps": 2,
+    "logging_steps": 1,
+    "eval_strategy": "steps",
+    "eval_steps": 3,
+}
+OPTIONS = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1, "use_cpu": True, "disable_tqdm": True}
+
+
+def _model(lora):
+    torch.manual_seed(0)
+    return parity.randomized(adapted("llama", layers=1) if lora else zoo.build("llama", layers=1))
+
+
+def _rows(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, parity.TOKENS, (count,), generator=generator).tolist()
+    return [{"input_ids": torch.randint(3, zoo.VOCABULARY, (length,), generator=generator)} for length in lengths]
+
+
+def _padded(rows):
+    labels = torch.stack(
+        [torch.nn.functional.pad(r["input_ids"], (0, 11 - len(r["input_ids"])), value=-100) for r in rows]
+    )
+    return {"input_ids": labels.abs(), "attention_mask": (labels >= 0).long(), "labels": labels}
+
+
+def _metrics(prediction):
+    return {"rows": len(prediction.predictions), "logit": float(prediction.predictions[:, 0, 0] @ range(ROWS * 2))}
+
+
+def _trainer(kind, model, folder, rows, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=rows,
+        per_device_eval_batch_size=rows,
+        **copy.deepcopy(STEPS | OPTIONS | options),
+    )
+    trainer = kind(model, arguments, _padded, _rows(16, 0), _rows(ROWS * 2, 1), compute_metrics=_metrics)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def _logged(trainer):
+    keys = ("loss", "grad_norm", "learning_rate", "eval_loss", "eval_rows", "eval_logit", "epoch")
+    return [{key: line[key] for key in keys if key in line} for line in trainer.state.log_history]
+
+
+@functools.cache
+def _stock(lora):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _trainer(transformers.Trainer, _model(lora), folder, ROWS, save_strategy="no")
+        trainer.train()
+    return _logged(trainer), {key: value.numpy() for key, value in trainer.model.state_dict().items()}
+
+
+def _as_under_torchrun():
+    rank, world = str(dist.get_rank()), str(dist.get_world_size())
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "OMP_NUM_THREADS": "1"}
+    return mock.patch.dict(os.environ, names | {"MASTER_ADDR": "127.0.0.1"})
+
+
+def _ours(mesh, lora, folder, logged, weights):
+    def check(trainer):
+        assert len(_logged(trainer)) == len(logged)
+        for ours, theirs in zip(_logged(trainer), logged, strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-4)
+        state = tpcompile.full_state_dict(trainer.model)
+        for key, expected in weights.items():
+            assert_close(state[key], torch.from_numpy(expected), key, 1e-4)
+        return state
+
+    model, rows = tpcompile.parallelize(_model(lora), mesh, backend="eager", strict=True), ROWS // mesh["dp"].size()
+    accumulation = {"gradient_accumulation_kwargs": {"sync_each_batch": not lora}}
+    with _as_under_torchrun():
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, rows, save_steps=1, accelerator_config=accumulation)
+        trainer.train()
+        whole = check(trainer)
+        assert trainer.get_total_train_batch_size(trainer.args) == 2 * ROWS
+        trainer.save_model(folder / "final")
+
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.detach().zero_()
+        resumed = _trainer(tpcompile.hf.Trainer, model, folder / "again", rows, accelerator_config=accumulation)
+        resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+        assert all(torch.equal(value, whole[key]) for key, value in check(resumed).items())
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("shape", [TP2, DP2, BOTH], ids=mesh_id)
+def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, shape, lora, tmp_path):
+    logged, weights = _stock(lora)
+    (ranks if shape == BOTH else two_ranks).run(_ours, shape, lora, tmp_path, logged, weights)
+    saved = load_file(tmp_path / "final" / ("adapter_model.safetensors" if lora else "model.safetensors"))
+    expected = {key.replace(".default", ""): value for key, value in weights.items() if not lora or "lora_" in key}
+    assert saved.keys() == expected.keys()
+    for key, value in saved.items():
+        assert_close(value, torch.from_numpy(expected[key]), key, 1e-4)
+
+
+def _refusals(mesh, folder):
+    import accelerate
+
+    model = tpcompile.parallelize(_model(False), mesh, backend="eager")
+    with _as_under_torchrun():
+        stock = _trainer(transformers.Trainer, model, folder, ROWS)
+        for wrap in (stock.train, lambda: accelerate.Accelerator(cpu=True).prepare(model)):
+            with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*tpcompile\.hf\.Trainer"):
+                wrap()
+        with pytest.raises(ValueError, match="needs a parallelized model"):
+            _trainer(tpcompile.hf.Trainer, _model(False), folder, ROWS)
+        with pytest.raises(ValueError, match=r"for 1 processes on cpu, but the mesh has 2.*use_cpu=True"):
+            _trainer(tpcompile.hf.Trainer, model, folder, ROWS, use_cpu=False)
+
+
+def test_stock_trainer_and_accelerate_say_what_to_use(two_ranks, tmp_path):
+    two_ranks.run(_refusals, TP2, tmp_path)

@@ -1,0 +1,50 @@
+"""Buffers that forward changes, such as BatchNorm's statistics, behave as under DDP.
+
+Each data rank updates them from its own batch, and all take the first one's before the next call.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from tpcompile import collectives
+from tpcompile.layout import Axes
+from tpcompile.passes.graph import arg, is_pinned
+
+
+def changed_in(graph: Graph) -> list[Node]:
+    def is_statistic(node: Node) -> bool:  # the norms' schemas do not say that they write
+        users = (user for user in node.users if isinstance(user.target, OpOverload))
+        return any(node in (arg(user, "running_mean"), arg(user, "running_var")) for user in users)
+
+    held = (node for node in graph.find_nodes(op="placeholder") if node.meta["input"].kind == "buffer")
+    return [node for node in held if is_pinned(node) or "replaced" in node.meta or is_statistic(node)]
+
+
+def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
+    """Those that are not in the `state_dict` are caches, which may follow a rank's own sequence length."""
+    if changed is not None and not changed:
+        return []
+    return [
+        buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(path, recurse=False)
+        if name.rpartition(".")[2] not in module._non_persistent_buffers_set and (changed is None or name in changed)
+    ]
+
+
+def take_first_ranks(buffers: Iterable[Tensor], axes: Axes) -> None:
+    """One broadcast for each dtype and data axis."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for buffer in buffers if axes.data else ():
+        by_dtype[buffer.dtype].append(buffer.data)  # an earlier forward may have saved it, and must not see a write
+    for group in by_dtype.values():
+        flat = collectives.broadcast(torch.cat([buffer.reshape(-1) for buffer in group]), *axes.data)
+        for buffer, part in zip(group, flat.split([buffer.numel() for buffer in group]), strict=True):
+            buffer.copy_(part.view_as(buffer))

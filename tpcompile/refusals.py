@@ -1,0 +1,79 @@
+"""Models and options that could not be trained rightly, refused by name before anything changes."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from tpcompile.capture import dynamo
+from tpcompile.sharded import ShardedTensor
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"parallelize needs an nn.Module, but got {type(model).__name__}. Call parallelize(model, mesh)."
+        )
+    for path, module in model.named_modules():
+        name, kind = path or "The model", type(module).__name__
+        if isinstance(module, FSDPModule):
+            raise ValueError(f"{name} is already sharded by FSDP's fully_shard. Pass the plain model.")
+        if isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod"):
+            raise ValueError(f"{name} is wrapped in {kind}. Pass the plain model.")
+        packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
+        if packed or getattr(module, "is_quantized", False) is True or getattr(module, "hf_quantizer", None):
+            raise ValueError(
+                f"{name} ({kind}) holds quantized weights, which cannot be sharded. Dequantize them first."
+            )
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, ShardedTensor):
+            raise ValueError(
+                f"The model is already parallelized: {name} is sharded. To change the mesh, load "
+                "tpcompile.full_state_dict(model) into a new dense model and parallelize that."
+            )
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or parameter.is_quantized:
+            raise ValueError(
+                f"{name} is a {type(parameter).__name__} with layout {parameter.layout} and dtype {parameter.dtype}. "
+                "Only plain, dense parameters can be sharded: not quantized, sparse, lazy or already distributed ones."
+            )
+    for name, buffer in model.named_buffers():
+        if buffer.layout != torch.strided or buffer.is_quantized:
+            raise ValueError(
+                f"The buffer {name} is sparse or quantized ({buffer.layout}, {buffer.dtype}). Make it dense."
+            )
+
+
+def check_options(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device) -> None:
+    if backend not in ("inductor", "eager", None):
+        raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
+    for name, parameter in model.named_parameters():
+        if param_dtype not in (None, torch.bfloat16, torch.float16, parameter.dtype) and parameter.is_floating_point():
+            raise ValueError(
+                f"param_dtype must be bfloat16, float16 or {name}'s own {parameter.dtype}, not {param_dtype}."
+            )
+    if backend == "inductor":
+        dynamo.check_inductor(device)
+
+
+@functools.cache
+def refuse_later_wrappers() -> None:
+    """DDP would average different ranks' shards with each other. Its constructor registers the model as a child."""
+
+    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if (
+            isinstance(parent, _WRAPPERS)
+            and child is not None
+            and any(isinstance(p, ShardedTensor) for p in child.parameters())
+        ):
+            raise RuntimeError(
+                f"A parallelized model cannot be wrapped in {type(parent).__name__}: it averages its own gradients. In "
+                "place of transformers.Trainer use tpcompile.hf.Trainer. With accelerate, leave the model and the data "
+                "loader out of prepare, and give the loader tpcompile.sampler."
+            )
+
+    nn.modules.module.register_module_module_registration_hook(check)
