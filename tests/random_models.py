@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
+from tpcompile import head_loss
 from tpcompile.capture import dynamo
 
 HEAD = 3
@@ -172,9 +173,10 @@ def _compare(mesh, seed, inductor):
         loss = F.cross_entropy(logits.view(-1, dense.words), batch["y"].view(-1)) if outside else loss
         return loss + (logits.sin().mean() if reads_logits else 0) + (value.sin().mean() if reads_value else 0)
 
-    # An outlined model goes through every pass of the Inductor backend, and its regions then run as they are.
-    regions = dynamo.compile_region if inductor else lambda module, *rest: module.forward
-    with warnings.catch_warnings(action="ignore"), mock.patch.object(dynamo, "compile_region", regions):
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        if not inductor:  # an outlined model goes through every pass of that backend, and its regions run as they are
+            stack.enter_context(mock.patch.object(dynamo, "compile_region", lambda module, *rest: module.forward))
+            stack.enter_context(mock.patch.object(head_loss, "_compiled", lambda function, variant: function))
         backend = "inductor" if inductor or outlined else "eager"
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
         for step in range(2):

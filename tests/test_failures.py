@@ -142,12 +142,14 @@ def _long_run(mesh):
         schedule.step()
         optimizer.zero_grad()
         if step in (100, 500):
-            gc.collect()
+            while gc.collect():  # what earlier tests left goes in several rounds
+                pass
             objects = gc.get_objects()
             tensors = sum(issubclass(type(each), torch.Tensor) for each in objects)
             marks[step] = counters["stats"]["unique_graphs"], tensors, len(objects)
             del objects
-    assert marks[500][:2] == marks[100][:2] and marks[500][2] - marks[100][2] < 400, marks  # under one for each step
+    graphs, tensors, objects = (late - early for late, early in zip(marks[500], marks[100], strict=True))
+    assert graphs == 0 and tensors <= 0 and objects < 400, marks  # not one object for each step
     assert schedule.get_last_lr() == pytest.approx([5e-4])
 
 

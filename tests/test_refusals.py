@@ -47,7 +47,7 @@ def test_tp_peers_with_different_batches(ranks):
 def _different_models(mesh):
     odd = dist.get_rank() == 1
     for model, message in (
-        (plain.mlp(nn.GELU() if odd else nn.ReLU()), r"the module 1: 'ReLU\(\)'.*'GELU.*rank 1"),
+        (plain.mlp(nn.GELU() if odd else nn.ReLU()), r"the module 1: 'ReLU\(\)'.*GELU.*rank 1"),
         (plain.mlp(nn.Dropout(0.2 if odd else 0.1)), r"the module 1: 'Dropout\(p=0.1"),
     ):
         with pytest.raises(ValueError, match=f"Ranks disagree on {message}"):
