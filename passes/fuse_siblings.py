@@ -24,6 +24,7 @@ from tpcompile.passes.graph import (
     origin,
     shape,
 )
+from tpcompile.passes.segments import served_results
 
 _THIN, _THIN_WHEN_GATHERED = 512, 64
 
@@ -32,6 +33,7 @@ def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
     if setting.compile_region is None:  # uncompiled, splitting the result and its gradient costs more than is saved
         return graph
     families: dict[Any, list[Node]] = defaultdict(list)
+    served = served_results(graph)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         weight, bias = arg(node, "weight"), arg(node, "bias")
         thin = _THIN if setting.axes.dp.size == 1 else _THIN_WHEN_GATHERED
@@ -40,7 +42,8 @@ def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
         if any(map(is_pinned, (node, *node.all_input_nodes))) or not _is_used_inside(node):
             continue
         if bias is None or shape(bias) == shape(weight)[:1]:
-            place = node.meta["segment"], origin(node).checkpoint
+            # A weight whose own result gets no gradient must keep `grad is None`.
+            place = node.meta["segment"], origin(node).checkpoint, served[node]
             families[arg(node, "input"), place, needs_grad(weight), bias and needs_grad(bias)].append(node)
     for first, *others in map(sorted, families.values()):
         if joining := [node for node in others if all(_can_precede(source, first) for source in node.all_input_nodes)]:

@@ -17,7 +17,8 @@ from torch.fx import Graph, Node
 from tpcompile.passes.forest import Forest
 from tpcompile.passes.graph import aten, concrete, describe, is_pinned, op_name, operands, shape, val, weight_only
 from tpcompile.passes.marks import Marks, aligned, concatenated
-from tpcompile.passes.rules import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried, rule_for
+from tpcompile.passes.rule_kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules import rule_for
 
 #: A weight's name and one of its dimensions.
 WeightDim = tuple[str, int]

@@ -10,7 +10,7 @@ import numpy as np
 from tpcompile.passes import ownership
 from tpcompile.passes.graph import Size, concrete
 from tpcompile.passes.marks import Labels, Marks, aligned, same
-from tpcompile.passes.rules import Dims
+from tpcompile.passes.rule_kinds import Dims
 
 
 @dataclass(frozen=True)

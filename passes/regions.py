@@ -25,7 +25,8 @@ from tpcompile.passes.graph import (
     val,
 )
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
-from tpcompile.passes.rules import Dims, rule_for
+from tpcompile.passes.rule_kinds import Dims
+from tpcompile.passes.rules import rule_for
 
 #: A run with no product in it and fewer nodes than this is not worth a compile.
 _FEW_NODES = 12

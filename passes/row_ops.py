@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from tpcompile.passes.graph import Emitter, aten, is_cast, is_pinned, op_name, operands, shape
 from tpcompile.passes.marks import same
-from tpcompile.passes.rules import Dims, Reshape, Slice, rule_for
+from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
+from tpcompile.passes.rules import rule_for
 
 
 class Step(NamedTuple):

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -29,58 +28,9 @@ from tpcompile.passes.graph import (
     tensor_val,
     val,
 )
-from tpcompile.passes.marks import Labels, Marks, same
+from tpcompile.passes.marks import Labels, same
+from tpcompile.passes.rule_kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice
 
-
-@dataclass(frozen=True)
-class Dims:
-    """Labels as in einsum, for each tensor operand and the result.
-
-    `None` is a dimension that must stay whole. A label that the result lacks is summed over.
-    """
-
-    operands: tuple[Labels, ...]
-    result: Labels
-    #: Whether the operands are multiplied, as in a matrix product.
-    product: bool = False
-    #: The operand that is added after the sum: a bias.
-    addend: int | None = None
-    #: Labels that the op takes a statistic over. `statistics` can write it with sums.
-    normalized: frozenset[Hashable] = frozenset()
-    #: Whether it is a whole attention, in which no operand counts as a weight.
-    attention: bool = False
-
-
-class Reshape:
-    """The same elements in the same order."""
-
-
-@dataclass(frozen=True)
-class Slice:
-    dim: int
-    span: slice
-
-
-@dataclass(frozen=True)
-class Concatenate:
-    dim: int
-    #: The rule where the operands are not cut along `dim`.
-    otherwise: Dims
-
-
-@dataclass(frozen=True)
-class Lookup:
-    #: The rule where the table is not cut by rows.
-    otherwise: Dims
-
-
-@dataclass(frozen=True)
-class Loss:
-    #: For each tensor operand, its dimension of classes.
-    class_dims: tuple[int | None, ...]
-
-
-Rule = Dims | Reshape | Slice | Concatenate | Lookup | Loss
 _Maker = TypeVar("_Maker", bound=Callable[[Node], Rule | None])
 _rules: dict[Any, Callable[[Node], Rule | None]] = {}
 
@@ -110,20 +60,6 @@ def is_pointwise(op: Any) -> bool:
     return (
         isinstance(op, OpOverload) and _rule_of(op) is _pointwise and torch.Tag.nondeterministic_seeded not in op.tags
     )
-
-
-def carried(node: Node, rule: Rule | None, marks: Marks, operand: int = 0) -> Marks | None:
-    """One operand's marks on the result, if every dimension on which they vary arrives there."""
-    match rule:
-        case Reshape():
-            return marks.reshaped(shape(node))
-        case Slice(dim, span):
-            return marks.sliced(dim, span, shape(node))
-        case Concatenate(_, dims) | Lookup(dims) | (Dims() as dims):
-            labels = dims.operands[operand]
-            if all(labels[dim] is not None and labels[dim] in dims.result for dim in marks.dims):
-                return marks.relabel(labels, dims.result, shape(node))
-    return None
 
 
 def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> None:

@@ -111,18 +111,24 @@ def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
     return blocks
 
 
-def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
-    """For each value, the sets of results that the weights upstream of it serve.
-
-    A compiled region gives zeros to a weight that only an unused result depends on, where dense gives `None`. So
-    weights that serve different results, like two heads on one trunk, must not share a region.
-    """
+def served_results(graph: Graph) -> dict[Node, int]:
+    """For each value, a bit for each result whose gradient reaches it."""
     results = {node: 1 << index for index, node in enumerate(graph.output_node().all_input_nodes)}
     reaches: dict[Node, int] = {}
     for node in reversed(graph.nodes):
         reaches[node] = results.get(node, 0)
         for user in filter(needs_grad, node.users):
             reaches[node] |= reaches[user]
+    return reaches
+
+
+def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
+    """For each value, the sets of results that the weights upstream of it serve.
+
+    A compiled region gives zeros to a weight that only an unused result depends on, where dense gives `None`. So
+    weights that serve different results, like two heads on one trunk, must not share a region.
+    """
+    reaches = served_results(graph)
     for weight in graph.find_nodes(op="call_function", target=local_of):  # deferred logits read the weight itself
         reaches[weight] |= reaches[weight.args[0]]
     audiences: dict[Node, frozenset[int]] = {}

@@ -28,7 +28,8 @@ from tpcompile.passes.graph import (
 )
 from tpcompile.passes.marks import Labels, same
 from tpcompile.passes.place_copies import is_copy, place_copies
-from tpcompile.passes.rules import Dims, Reshape, Slice, rule_for
+from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
+from tpcompile.passes.rules import rule_for
 from tpcompile.passes.values import Mover, draw_by_rank
 from tpcompile.token_ops import gather_tokens, scatter_tokens
 
@@ -36,7 +37,8 @@ from tpcompile.token_ops import gather_tokens, scatter_tokens
 def sequence_parallel(graph: Graph, setting: Setting) -> Graph:
     if not setting.sequence_parallel or not (cut := _cut_by_tokens(graph)):
         return graph
-    emit, own = Emitter(graph), {}
+    own: dict[Node, Node] = {}
+    emit = Emitter(graph)
     move = Mover(emit, setting.axes.tp)
     for node in cut:
         emit.like = node
@@ -53,7 +55,8 @@ def sequence_parallel(graph: Graph, setting: Setting) -> Graph:
 
 
 def _cut_by_tokens(graph: Graph) -> list[Node]:
-    weights, cut = weight_only(graph), set()
+    cut: set[Node] = set()
+    weights = weight_only(graph)
     for node in graph.nodes:
         if not is_tensor(node) or val(node).ndim < 2 or is_pinned(node) or not val(node).is_contiguous():
             continue

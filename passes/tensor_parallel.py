@@ -36,7 +36,8 @@ from tpcompile.passes.graph import (
 from tpcompile.passes.marks import concatenated
 from tpcompile.passes.meet import Meeting, meet
 from tpcompile.passes.rank_graph import RankGraph
-from tpcompile.passes.rules import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried, rule_for
+from tpcompile.passes.rule_kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules import rule_for
 from tpcompile.passes.values import Value, draw_by_rank
 
 

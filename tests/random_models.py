@@ -18,8 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tpcompile import head_loss
-from tpcompile.capture import dynamo
+from tpcompile import dynamo, head_loss
 
 HEAD = 3
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]

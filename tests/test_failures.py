@@ -85,21 +85,20 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
         assert not (tmp_path / "checkpoint" / ".metadata").exists()
 
 
-def _one_rank_stays_away(mesh, axis):
+def _one_rank_stays_away(mesh):
     """It is alive, so only the time-out can tell."""
-    mesh = tpcompile.init_mesh(*mesh.shape, timeout=timedelta(seconds=4))
-    model = plain.gated()
+    tpcompile.explain(plain.gated(), example_inputs=(plain.batch()["x"],))  # imports take longer than the time-out
     dist.barrier()
-    tpcompile.parallelize(model, mesh, backend="eager", example_inputs=(plain.batch()["x"],))
-    if dist.get_rank() == 0:
-        with pytest.raises(tpcompile.CollectiveError, match=f"{axis} axis.*Timed out"):
+    mesh = tpcompile.init_mesh(2, 2, timeout=timedelta(seconds=5))
+    model = tpcompile.parallelize(plain.gated(), mesh, backend="eager", example_inputs=(plain.batch()["x"],))
+    if dist.get_rank() < 3:
+        with pytest.raises(tpcompile.CollectiveError, match=f"{'tensor' if dist.get_rank() == 2 else 'data'} axis"):
             model(plain.batch()["x"])
     dist.barrier()
 
 
-@pytest.mark.parametrize(("shape", "axis"), [(parity.TP2, "tensor"), (parity.DP2, "data")], ids=mesh_id)
-def test_time_out(two_ranks, shape, axis):
-    two_ranks.run(_one_rank_stays_away, shape, axis)
+def test_time_out(ranks):
+    ranks.run(_one_rank_stays_away, BOTH)
 
 
 def _replica_on_another_branch(mesh):

@@ -69,10 +69,13 @@ def test_one_ranks_other_model_plan_or_mistake_is_an_error_on_all(ranks):
 def _unsupported(mesh):
     sparse = plain.gated()
     sparse.up.weight = nn.Parameter(sparse.up.weight.detach().to_sparse())
+    bytewise = plain.gated()
+    bytewise.down.weight = nn.Parameter(bytewise.down.weight.detach().to(torch.int8), requires_grad=False)
     with warnings.catch_warnings(action="ignore"):
         quantized = torch.ao.quantization.quantize_dynamic(plain.gated())
     for model, message in (
         (sparse, r"up\.weight .* torch\.sparse_coo"),
+        (bytewise, r"down\.weight .* torch\.int8.* not quantized"),
         (quantized, r"gate\._packed_params .* quantized"),
         (
             nn.parallel.DistributedDataParallel(plain.gated(), process_group=mesh.get_group("dp")),

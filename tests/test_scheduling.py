@@ -21,7 +21,7 @@ def _stack():
 def _kept(mesh):
     for keep, gathers in ((False, {"all_gather": 3}), (True, {})):
         step = compare_step(mesh, *pair(_stack, mesh, keep_weights=keep), plain.batch())
-        assert step.backward.counts == {"all_to_all": 3, **gathers}
+        assert step.backward.counts == {"all_to_all": 3, "all_reduce": 1, **gathers}
 
 
 def test_keep_weights_saves_the_gathers_of_backward(ranks):

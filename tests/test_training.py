@@ -178,6 +178,22 @@ def _unequal_labels(mesh):
         parity.compare_step(mesh, dense, model, batch)
 
 
+def _weighted_by_own_count(mesh):
+    """A loop that was written for DDP, and turns each rank's mean into its share of the joined one."""
+    dense, model = pair(plain.LanguageModel, mesh)
+    batch = plain.text_batch()
+    own = own_rows(batch, mesh)
+    share = (own["y"] != -100).sum() / (batch["y"] != -100).sum() * mesh["dp"].size()
+    for loss in (model(**own), torch.nn.functional.cross_entropy(model(own["x"]).flatten(0, 1), own["y"].flatten())):
+        (loss * share).backward()
+        dense(**batch).backward()
+        parity.assert_same_gradients(model, dense)
+
+
+def test_ranks_may_scale_the_mean_differently(ranks):
+    ranks.run(_weighted_by_own_count, DP2)
+
+
 def test_mean_is_over_the_joined_batch(ranks):
     ranks.run(_unequal_labels, BOTH)
 

@@ -74,7 +74,9 @@ def _fingerprint(tensor: Tensor) -> tuple[tuple[int, ...], str | list[float]]:
         return tuple(tensor.shape), hashlib.sha256(flat.cpu().numpy().tobytes()).hexdigest()
     # Masks hold the most negative number there is, which would drown the rest.
     values = (flat.abs() if flat.is_complex() else flat).float().nan_to_num(1).clamp(-1e4, 1e4)
-    weights = torch.rand(2, len(values), generator=torch.Generator().manual_seed(0)).to(values.device) - 0.5
+    weights = (
+        torch.rand(2, len(values), generator=torch.Generator().manual_seed(0), device="cpu").to(values.device) - 0.5
+    )
     return tuple(tensor.shape), [values.norm().item(), *(weights * values).sum(1).tolist()]
 
 

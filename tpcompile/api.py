@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile import collectives, pieces
+from tpcompile import collectives, dynamo, pieces, refusals
 from tpcompile.agreement import require_agreement, together
-from tpcompile.backend import Backend, region_compiler
+from tpcompile.backend import Backend
 from tpcompile.calls import Runtime
-from tpcompile.capture import dynamo
 from tpcompile.capture.trace import as_call, default_inputs, trace
 from tpcompile.layout import Axes
 from tpcompile.mesh import axes_of, device_of
@@ -24,7 +23,7 @@ from tpcompile.overrides import resolve
 from tpcompile.passes.graph import Setting
 from tpcompile.passes.plan import Override
 from tpcompile.planning import Plan, plan_of, uncompiled
-from tpcompile.refusals import check_model, check_options, refuse_later_wrappers
+from tpcompile.program import region_compiler
 from tpcompile.sharded import Shard, ShardedTensor, stored_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -62,7 +61,7 @@ def parallelize(
         check_batches: compare the batches of tp peers on every call, and not only on the first two.
     """
     axes, device = axes_of(mesh), device_of(mesh)
-    together(axes, "parallelize", lambda: (check_model(model), check_options(model, backend, param_dtype, device)))
+    together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
     options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
@@ -80,7 +79,7 @@ def parallelize(
     _shard(model, plan)
     half = param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
     Runtime(model, plan, backend and Backend(setting), half).install()
-    refuse_later_wrappers()
+    refusals.refuse_later_wrappers()
     return model
 
 

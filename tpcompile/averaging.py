@@ -96,11 +96,10 @@ class _Wait(Function):
     @staticmethod
     def forward(ctx: Any, averaging: Averaging, *parameters: ShardedTensor) -> Tensor:
         ctx.averaging = averaging
-        ctx.set_materialize_grads(False)
         return torch.empty(0, device=parameters[0].device)
 
     @staticmethod
-    def backward(ctx: Any, grad: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.averaging.finish()
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +10,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tpcompile import buffers, collectives, logits, plain_weights, planning, randomness, scope
-from tpcompile.agreement import FIRST_CALLS, require_same_batch
-from tpcompile.capture import dynamo, lower
+from tpcompile import buffers, dynamo, plain_weights, planning, scope
+from tpcompile.capture import lower
 from tpcompile.capture.recorder import CannotCapture
-from tpcompile.layout import Axes, Axis
+from tpcompile.layout import Axes
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, Setting, is_random
 from tpcompile.passes.module import as_module
+from tpcompile.program import Program, region_compiler
 from tpcompile.sharded import ShardedTensor
 from tpcompile.split import SplitTensor
 
@@ -63,25 +61,6 @@ def _from_options(
     dynamo.check_inductor(setting.device)
     options |= torch._inductor.list_mode_options(mode) if mode else {}
     return Backend(replace(setting, compile_region=region_compiler(setting.axes, options), **own))
-
-
-def region_compiler(axes: Axes, options: dict[str, Any] | None = None) -> Callable[..., Any]:
-    return functools.partial(_CompiledRegion, axes.tp, options)
-
-
-class _CompiledRegion:
-    """Inductor's code for one region. Its collectives are all over tp, which their errors must say."""
-
-    def __init__(self, axis: Axis, options: dict[str, Any] | None, module: GraphModule, inputs: list[Any]) -> None:
-        self.axis, self.run = axis, dynamo.compile_region(module, inputs, options)
-        self.backward_names_axis = axis.size == 1
-
-    def __call__(self, *args: Any) -> Any:
-        with collectives.among_other_work(self.axis):
-            results = self.run(*args)
-        if not self.backward_names_axis:
-            self.backward_names_axis = dynamo.decorate_backward(results, collectives.among_other_work(self.axis))
-        return results
 
 
 @dataclass(eq=False)
@@ -128,42 +107,7 @@ class Backend:
         with dynamo.fake_mode(), torch._C._DisableAutocast():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         scope.note(setting.notes)
-        return _Program(program.forward, setting, history, inputs, changed, draws, broken)
-
-
-@dataclass(eq=False)
-class _Program:
-    """One rank's program for one graph. Under the user's own `torch.compile` it does what a model's call would."""
-
-    run: Callable[..., Any]
-    setting: Setting
-    history: pipeline.History
-    inputs: list[Input]
-    #: The places of the buffers that it changes.
-    changed: list[int]
-    draws: bool
-    ends_in_break: bool
-    calls: int = 0
-
-    def __call__(self, *values: Any) -> Any:
-        setting, by_user = self.setting, scope.call is None and not scope.in_backward()
-        if scope.call is not None:
-            scope.call.graphs.append(self.history)
-        if by_user:
-            if self.calls < FIRST_CALLS or setting.check_batches:
-                data = {
-                    each.name: value for each, value in zip(self.inputs, values, strict=True) if each.kind == "data"
-                }
-                require_same_batch(data, setting.axes.tp)
-            self.calls += 1
-            buffers.take_first_ranks([values[index] for index in self.changed], setting.axes)
-        stream = randomness.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
-        # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
-        with stream, torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
-            results = self.run(*values)
-        if by_user and not self.ends_in_break and not setting.keep_logits:
-            logits.watch(results, setting.axes, setting.vocabularies)
-        return results
+        return Program(program.forward, setting, history, inputs, changed, draws, broken)
 
 
 def _input(node: Node, value: Any, axes: Axes) -> Input:

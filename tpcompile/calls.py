@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
-from tpcompile import buffers, logits, methods, randomness, scope
+from tpcompile import buffers, dynamo, logits, methods, randomness, scope
 from tpcompile.agreement import FIRST_CALLS, require_same_batch
 from tpcompile.backend import Backend
-from tpcompile.capture import dynamo
 from tpcompile.capture.trace import trace
 from tpcompile.checkpoint.initialize import require_filled
 from tpcompile.passes.pipeline import History
@@ -39,8 +38,7 @@ class Runtime:
     #: By module class, so that the layers of a loop that is not captured share their compiled code.
     entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
     tracing: bool = False
-    #: The outermost calls so far, and those of them that compiled something.
-    calls: int = 0
+    checked_calls: int = 0
     compiling_calls: int = 0
     buffers_differ: bool = False
 
@@ -79,15 +77,16 @@ class Runtime:
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """What comes before an outermost call."""
         setting = self.plan.setting
-        if self.calls < FIRST_CALLS:
+        if self.checked_calls < FIRST_CALLS:
             require_filled(self.model)
-        if self.calls < FIRST_CALLS or setting.check_batches:
+        # A submodule with nothing split over tp may be called on one rank alone.
+        if (self.checked_calls < FIRST_CALLS or setting.check_batches) and (module is self.model or _is_split(module)):
             named = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
             leaves = {
                 name + keystr(at): leaf for name, value in named.items() for at, leaf in tree_leaves_with_path(value)
             }
             require_same_batch(leaves, setting.axes.tp)
-        self.calls += 1
+            self.checked_calls += 1
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
@@ -100,6 +99,10 @@ class Runtime:
         if type(module) not in self.entry_points:
             self.entry_points[type(module)] = dynamo.new_entry_point(functools.partial(self.backend))
         return self.entry_points[type(module)]
+
+
+def _is_split(module: nn.Module) -> bool:
+    return any(isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
 
 
 def runtime_of(model: nn.Module) -> Runtime | None:

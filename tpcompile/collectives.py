@@ -108,8 +108,12 @@ def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pen
 
 def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
     """Start sending to the rank `step` ahead. Of gloo's collectives only this one makes no copies of its own."""
-    sizes = [[len(sent) * (rank == (axis.rank + by) % axis.size) for rank in range(axis.size)] for by in (-step, step)]
-    return dist.all_to_all_single(received, sent, *sizes, group=process_group(axis), async_op=True)
+
+    def only(peer: int) -> list[int]:
+        return [len(sent) * (rank == peer % axis.size) for rank in range(axis.size)]
+
+    sizes = only(axis.rank - step), only(axis.rank + step)
+    return dist.all_to_all_single(received, sent, *sizes, process_group(axis), async_op=True)
 
 
 def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:

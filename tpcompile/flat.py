@@ -156,7 +156,7 @@ class _Gather(Function):
 
     @staticmethod
     def forward(ctx: Any, block: Block, link: Tensor, trainable: list[bool]) -> tuple[Tensor, ...]:
-        ctx.block, ctx.trainable = block, trainable
+        ctx.block, ctx.trainable, ctx.device = block, trainable, link.device
         ctx.set_materialize_grads(False)
         slices = block.slices()
         ctx.mark_non_differentiable(*(t for t, trains in zip(slices, trainable, strict=True) if not trains))
@@ -164,11 +164,11 @@ class _Gather(Function):
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.block.check_unchanged()
         _free_from(ctx.block.order)
         ctx.block.averaging.start([g if trains else None for g, trains in zip(grads, ctx.trainable, strict=True)])
-        return None, None, None
+        return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
 
 
 def prefetch(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:

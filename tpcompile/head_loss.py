@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile import loss
-from tpcompile.capture.dynamo import with_own_code
+from tpcompile.dynamo import with_own_code
 from tpcompile.layout import Axis, VocabLayout, name_of
 from tpcompile.mesh import axis_of
 from tpcompile.ops import copy, define, first_order

@@ -98,8 +98,8 @@ def _loss(
     axes, dim, soft = input.mesh_axes, min(1, input.ndim - 1), target.is_floating_point()
     is_global = reduction == "mean" and axes.data and torch.is_grad_enabled() and input.requires_grad
     logits = input.computed() if isinstance(input, DeferredTensor) else input
-    is_split = function is F.cross_entropy and isinstance(logits, SplitTensor) and logits.placement.cut.dim == dim
-    if is_split and not logits.part.is_dense and reduction in ("mean", "sum", "none"):
+    is_split = isinstance(logits, SplitTensor) and logits.placement.cut.dim == dim and not logits.part.is_dense
+    if is_split and function is F.cross_entropy and reduction in ("mean", "sum", "none"):
         last = target.movedim(dim, -1) if soft else target
         rows = _row_losses(
             *_columns(logits.movedim(dim, -1)), last, weight, ignore_index, smoothing.get("label_smoothing", 0.0)
@@ -152,11 +152,11 @@ class Logits(_Watched, Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-class SplitLogits(_Watched, SplitTensor):
+class SplitLogits(_Watched, SplitTensor):  # type: ignore[misc]
     pass
 
 
-class DeferredLogits(_Watched, DeferredTensor):
+class DeferredLogits(_Watched, DeferredTensor):  # type: ignore[misc]
     pass
 
 

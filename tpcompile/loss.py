@@ -186,17 +186,17 @@ def safe_mean(total: Tensor, count: Tensor) -> Tensor:
 
 
 class _SumOverData(Function):
-    """Forward: all-reduce over the data axes. Backward: times their size, because gradients are later averaged."""
+    """All-reduce over the data axes, both ways: ranks may each scale the loss differently, as by their own counts."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axes: Axes) -> Tensor:
-        ctx.ranks = axes.data_size
+        ctx.axes = axes
         return functools.reduce(collectives.all_reduce, axes.data, tensor)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.ranks, None
+        return functools.reduce(collectives.all_reduce, ctx.axes.data, grad), None
 
 
 def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:

@@ -45,14 +45,11 @@ def init_mesh(
         )
     if not dist.is_initialized():
         _start_process_group(timeout)
-    backend = str(dist.get_backend_config())
-    # With an override each axis gets a group of its own, whose name NCCL prints when it aborts.
-    mesh = init_device_mesh(
-        "cuda" if "nccl" in backend else "cpu",
-        tuple(sizes.values()),
-        mesh_dim_names=tuple(sizes),
-        backend_override=dict.fromkeys(sizes, backend),
-    )
+    backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
+    if "nccl" in backend:  # with an override each axis gets a group of its own, whose name NCCL prints when it aborts
+        mesh = init_device_mesh("cuda", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, backend))
+    else:
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     if timeout is not None:
         for group in mesh.get_all_groups():
             dist.distributed_c10d._set_pg_timeout(timeout, group)

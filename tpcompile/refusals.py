@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from tpcompile.capture import dynamo
+from tpcompile import dynamo
 from tpcompile.sharded import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
 
 
-def check_model(model: nn.Module) -> None:
+def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"parallelize needs an nn.Module, but got {type(model).__name__}. Call parallelize(model, mesh)."
@@ -25,8 +25,7 @@ def check_model(model: nn.Module) -> None:
             raise ValueError(f"{name} is already sharded by FSDP's fully_shard. Pass the plain model.")
         if isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod"):
             raise ValueError(f"{name} is wrapped in {kind}. Pass the plain model.")
-        packed = any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
-        if packed or getattr(module, "is_quantized", False) is True or getattr(module, "hf_quantizer", None):
+        if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
             raise ValueError(
                 f"{name} ({kind}) holds quantized weights, which cannot be sharded. Dequantize them first."
             )
@@ -36,7 +35,10 @@ def check_model(model: nn.Module) -> None:
                 f"The model is already parallelized: {name} is sharded. To change the mesh, load "
                 "tpcompile.full_state_dict(model) into a new dense model and parallelize that."
             )
-        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or parameter.is_quantized:
+        quantized = parameter.is_quantized or (
+            parameter.ndim > 1 and parameter.itemsize == 1 and parameter.dtype != torch.bool
+        )
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or quantized:
             raise ValueError(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout} and dtype {parameter.dtype}. "
                 "Only plain, dense parameters can be sharded: not quantized, sparse, lazy or already distributed ones."
@@ -48,7 +50,8 @@ def check_model(model: nn.Module) -> None:
             )
 
 
-def check_options(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device) -> None:
+def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device) -> None:
+    _check_model(model)
     if backend not in ("inductor", "eager", None):
         raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
     for name, parameter in model.named_parameters():
@@ -64,7 +67,7 @@ def check_options(model: nn.Module, backend: str | None, param_dtype: torch.dtyp
 def refuse_later_wrappers() -> None:
     """DDP would average different ranks' shards with each other. Its constructor registers the model as a child."""
 
-    def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    def refuse(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (
             isinstance(parent, _WRAPPERS)
             and child is not None
@@ -76,4 +79,4 @@ def refuse_later_wrappers() -> None:
                 "loader out of prepare, and give the loader tpcompile.sampler."
             )
 
-    nn.modules.module.register_module_module_registration_hook(check)
+    nn.modules.module.register_module_module_registration_hook(refuse)

@@ -47,11 +47,9 @@ class _Part:
         if self.viewed is not None:
             return self.viewed
         whole = collectives.join(self.local, self.split.cut, self.split.axis)
-        if keep:
-            same_order = self.strides in (None, whole.stride())
-            whole = self.viewed = (
-                whole if same_order else whole.new_empty_strided(whole.shape, self.strides).copy_(whole)
-            )
+        if keep and self.strides not in (None, whole.stride()):
+            whole = whole.new_empty_strided(whole.shape, self.strides or ()).copy_(whole)
+        self.viewed = whole if keep else None
         return whole
 
     def part_of(self, dense: Tensor) -> Tensor:

@@ -21,7 +21,8 @@ from tpcompile import averaging, flat, head_loss, loss, ops, randomness
 from tpcompile.collectives import IDENTIFIER_BYTES
 from tpcompile.layout import Axes, named
 from tpcompile.passes.graph import arg, args_of, aten, is_eager, needs_grad, operands, origin, val
-from tpcompile.passes.rules import Dims, rule_for
+from tpcompile.passes.rule_kinds import Dims
+from tpcompile.passes.rules import rule_for
 from tpcompile.token_ops import gather_tokens, scatter_tokens
 
 
@@ -132,6 +133,8 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
         return
     elif node.target is averaging.average_gradient:
         yield from (("all-reduce", axis.name, _bytes(val(node))) for axis in axes.data)
+    elif node.target is loss.global_mean:
+        yield from (("all-reduce", axis.name, 2 * _bytes(val(node))) for axis in axes.data)
     elif node.target is scatter_tokens:
         yield "all-gather", "tp", _bytes(val(node))
     elif node.target is gather_tokens and arg(node, "summed"):

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
+from tpcompile import dynamo
 from tpcompile.calls import runtime_of
-from tpcompile.capture import dynamo
 from tpcompile.capture.trace import as_call, default_inputs, trace, trace_step
-from tpcompile.inspection.report import Report, build
+from tpcompile.inspection.facts import build
+from tpcompile.inspection.report import Report
 from tpcompile.layout import Axes, Axis
 from tpcompile.overrides import resolve
 from tpcompile.passes import pipeline
@@ -49,7 +50,7 @@ def explain(
             )
         if not runtime.last_graphs:
             raise ValueError("No graph of this model has run yet. Call it once, then explain it.")
-        return build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None)
+        return Report(**vars(build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None)))
 
     tp, dp = (1 if size is None else size for size in (tp, dp))
     if not (isinstance(tp, int) and isinstance(dp, int) and tp > 0 and dp > 0):
@@ -77,4 +78,4 @@ def explain(
                 )
         pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
     guess = ["The model branches on data, so one side was guessed. A real run has a graph break there."] * guessed
-    return build(model, plan, [history], setting.notes + guess, after)
+    return Report(**vars(build(model, plan, [history], setting.notes + guess, after)))

@@ -11,7 +11,7 @@ import igraph
 import jinja2
 
 from tpcompile.inspection.diff import Op, Section
-from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import Facts, collective_totals, cost_rows, human
 
 _WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 160, 36, 172, 52, 24
 #: Wider layers would shrink the drawing until it cannot be read.
@@ -99,7 +99,7 @@ def _spaced(columns: list[float], layers: list[int]) -> list[tuple[float, float]
     ]
 
 
-def render(report: Report) -> str:
+def render(report: Facts) -> str:
     source = resources.files("tpcompile.inspection").joinpath("page.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -114,6 +114,6 @@ def render(report: Report) -> str:
     )
 
 
-def framed(report: Report) -> str:
+def framed(report: Facts) -> str:
     """For notebooks, whose own styles and scripts must not mix with the page's."""
     return f'<iframe srcdoc="{html.escape(render(report))}" style="width:100%;height:720px;border:0"></iframe>'

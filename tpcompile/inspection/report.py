@@ -1,84 +1,23 @@
-"""The report that `explain` returns, and how it is made from a plan and its graphs."""
+"""The report that `explain` returns."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from torch import nn
-from torch.fx import Node
-
-from tpcompile.inspection import costs
-from tpcompile.inspection.costs import Collective
-from tpcompile.inspection.diff import Section, diff
-from tpcompile.layout import Pattern
-from tpcompile.passes.graph import op_name, origin
-from tpcompile.passes.pipeline import History
-from tpcompile.passes.rules import Dims, Reshape, Slice, rule_for
-from tpcompile.planning import Plan
+from tpcompile.inspection import terminal
+from tpcompile.inspection.facts import Facts
 
 
-@dataclass(frozen=True)
-class Finding:
-    """Something that stayed whole or is gathered."""
-
-    what: str
-    advice: str
-
-
-@dataclass
-class ParameterRow:
-    """The parameters whose names differ only in numbers, and that are laid out alike."""
-
-    name: str
-    shape: tuple[int, ...]
-    pattern: str
-    layout: str
-    slice: tuple[int, ...]
-    #: Elements in this rank's flat piece.
-    piece: int
-    reason: str
-    count: int = 0
-
-
-@dataclass(frozen=True)
-class Amount:
-    dense: int
-    rank: int
-
-
-@dataclass(repr=False)
-class Report:
+class Report(Facts):
     """What the compiler does with a model, on one rank. Print it, or use `html()` and `json()`."""
 
-    model: str
-    tp: int
-    dp: int
-    #: What the two sides of `sections` are.
-    sides: tuple[str, str]
-    findings: list[Finding]
-    parameters: list[ParameterRow]
-    #: Those of one forward and backward.
-    collectives: list[Collective]
-    #: Bytes of "parameters", "gradients", "optimizer" (two moments), "gathered blocks" and "activations" (estimated).
-    memory: dict[str, Amount]
-    #: Multiplications in forward, for one dp rank's batch.
-    work: Amount
-    sections: list[Section]
-
     def text(self, *, full: bool = False, backward: bool = False) -> str:
-        from tpcompile.inspection import terminal
-
         return terminal.plain(self, full, backward)
 
     def html(self) -> str:
         """One page that needs no network."""
-        from tpcompile.inspection import page
+        from tpcompile.inspection import page  # only the page needs igraph
 
         return page.render(self)
 
@@ -92,151 +31,3 @@ class Report:
         from tpcompile.inspection import page
 
         return page.framed(self)
-
-
-def build(
-    model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None
-) -> Report:
-    axes, device = plan.setting.axes, plan.setting.device
-    sections, sent, sides = [], [], ("dense", f"rank {axes.tp.rank} of tp={axes.tp.size}")
-    for history in histories:
-        found = costs.collectives_of(history.rewritten, axes, device)
-        sent += [each for collectives in found.values() for each in collectives]
-        pair = history.around(after) if after else (history.dense, history.rewritten)
-        for graph in pair if after else ():
-            found |= costs.collectives_of(graph, axes, device)
-        sections += diff(*pair, found)
-    if axes.tp.size > 1 and plan.needs_shared_stream(model.training):
-        sent.insert(0, Collective("forward", "broadcast", "tp", 8))
-
-    def total(cost: Any) -> Amount:
-        return Amount(sum(cost(each.dense) for each in histories), sum(cost(each.rewritten) for each in histories))
-
-    def stored(trainable: bool, copies: int = 1) -> Amount:
-        chosen = [(name, p) for name, p in model.named_parameters() if p.requires_grad or not trainable]
-        pieces = sum(plan.layout(name, p.shape).piece_numel * p.itemsize for name, p in chosen)
-        return Amount(copies * sum(p.numel() * p.itemsize for _, p in chosen), copies * pieces)
-
-    memory = {"parameters": stored(False), "gradients": stored(True), "optimizer": stored(True, 2)}
-    if axes.dp.size > 1:
-        memory["gathered blocks"] = Amount(
-            0, max(costs.gathered_bytes(each.rewritten, plan.setting.keep_weights) for each in histories)
-        )
-    return Report(
-        type(model).__name__,
-        axes.tp.size,
-        axes.dp.size,
-        (f"before {after}", f"after {after}") if after else sides,
-        [Finding(note, _advice(note)) for note in dict.fromkeys(notes)] + _whole_weights(model, plan, histories),
-        _parameters(model, plan),
-        sent,
-        memory | {"activations": total(costs.activation_bytes)},
-        total(costs.matrix_work),
-        sections,
-    )
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-
-
-def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
-    rows: dict[str, ParameterRow] = {}
-    for name, parameter in model.named_parameters():
-        decision, layout = plan.decisions.get(name), plan.layout(name, parameter.shape)
-        role, reason = (decision.role, decision.reason) if decision else ("not planned", "no graph has read it")
-        row = ParameterRow(
-            _folded(name), layout.shape, layout.pattern or "", role, layout.slice_shape(), layout.piece_numel, reason
-        )
-        rows.setdefault(repr(row), row).count += 1
-    return list(rows.values())
-
-
-def _advice(note: str) -> str:
-    if "has no rule" in note:
-        return "Describe the op with tpcompile.register_rule."
-    if "graph break" in note or "not compiled" in note:
-        return "Remove the break. TORCH_LOGS=graph_breaks says more."
-    if "guessed" in note:
-        return "Call explain on the parallelized model after a real step."
-    return "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."
-
-
-def _reader(node: Node) -> Node:
-    """The first op that does more with a weight than rearrange or cast it."""
-    user = next(iter(node.users))
-    rearranges = isinstance(rule_for(user), Reshape | Slice) or op_name(user) in (
-        "transpose",
-        "permute",
-        "_to_copy",
-        "detach",
-    )
-    return _reader(user) if rearranges and user.users else user
-
-
-def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -> list[Finding]:
-    if plan.setting.axes.tp.size == 1:
-        return []
-    inputs: Mapping[str, Node] = {
-        node.meta["input"].name: node
-        for each in histories
-        for node in each.dense.find_nodes(op="placeholder")
-        if node.users
-    }
-    groups: dict[str, list[tuple[str, nn.Parameter]]] = {}
-    for name, parameter in model.named_parameters():
-        decision = plan.decisions.get(name)
-        is_matrix = sum(size > 1 for size in parameter.shape) > 1
-        if is_matrix and name in inputs and decision and not decision.cut and decision.pattern is not Pattern.LORA:
-            groups.setdefault(_folded(name), []).append((name, parameter))
-    findings = []
-    for folded, members in sorted(groups.items(), key=lambda group: -sum(p.numel() for _, p in group[1])):
-        (name, parameter), count = members[0], f" × {len(members)}" if len(members) > 1 else ""
-        reader, reason = _reader(inputs[name]), plan.decisions[name].reason
-        rule = rule_for(reader)
-        if rule is None:
-            reason, advice = "that op has no rule", "Describe the op with tpcompile.register_rule."
-        elif isinstance(rule, Dims) and rule.product:
-            advice = f"If it is large, force a cut: overrides={{{folded!r}: 'column'}}."
-        else:
-            reason, advice = "it is in no product", "Nothing, unless it is large. It is still sharded over dp."
-        where = f" at {origin(reader).source}" if origin(reader).source else ""
-        size = human(math.prod(parameter.shape) * parameter.itemsize * len(members))
-        findings.append(
-            Finding(f"{folded}{count} ({size}), read by {reader.target}{where}, stays whole: {reason}.", advice)
-        )
-    return findings
-
-
-def human(size: float) -> str:
-    for unit in ("B", "KB", "MB", "GB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TB"
-
-
-def _flop(multiplications: int) -> str:
-    power = min(5, int(math.log10(max(1, 2 * multiplications))) // 3)
-    return f"{2 * multiplications / 1000**power:.1f} {' KMGTP'[power].strip()}FLOP"
-
-
-def collective_totals(report: Report) -> list[tuple[str, str, str, int, int]]:
-    """Phase, axis, kind, count and bytes."""
-    groups: dict[tuple[str, str, str], list[int]] = {}
-    for each in sorted(report.collectives, key=lambda c: (c.phase != "forward", c.axis != "tp", c.kind)):
-        groups.setdefault((each.phase, each.axis, each.kind), []).append(each.bytes)
-    return [(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
-
-
-def cost_rows(report: Report) -> list[tuple[str, str, str, str]]:
-    """Label, dense, this rank, and this rank's share."""
-    labels = {"optimizer": "optimizer (Adam)", "activations": "activations (estimate)"}
-    total = Amount(*(sum(getattr(each, side) for each in report.memory.values()) for side in ("dense", "rank")))
-    rows: list[Any] = [
-        (labels.get(name, name), each, human) for name, each in (*report.memory.items(), ("all memory", total))
-    ]
-    rows.append(("matrix work, forward", report.work, _flop))
-    return [
-        (label, show(x.dense), show(x.rank), f"{x.rank / x.dense:.1%}" if x.dense else "") for label, x, show in rows
-    ]

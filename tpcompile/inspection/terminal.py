@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
-from tpcompile.inspection.report import Report, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import Facts, collective_totals, cost_rows, human
 
 WIDTH = 100
 _MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red")}
@@ -34,13 +34,13 @@ _MAIN_OPS = [
 ]
 
 
-def plain(report: Report, full: bool, backward: bool) -> str:
+def plain(report: Facts, full: bool, backward: bool) -> str:
     console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
     show(report, console, full, backward)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def show(report: Report, console: Console, full: bool, backward: bool) -> None:
+def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     def heading(title: str) -> None:
         console.print(Text(f"\n{title}", "bold"))
 

@@ -257,9 +257,13 @@ def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return handler(op, args, kwargs)
     accumulates = op in (aten.add.Tensor, aten.add_.Tensor) and scope.in_backward() and not kwargs
     if accumulates and all(type(t) is ShardedTensor for t in args):
-        total = handler(op, args, kwargs)
-        total.shard.unaveraged = functools.reduce(torch.add, [shard.unaveraged for shard in waiting])
+        total, terms = handler(op, args, kwargs), [s.unaveraged for s in waiting if s.unaveraged is not None]
+        total.shard.unaveraged = terms[0] + terms[1] if len(terms) > 1 else terms[0]
         return total
     for shard in waiting:  # so a gradient from under `no_sync` is right wherever it is read
         shard.settle()
     return handler(op, args, kwargs)
+
+
+ShardedTensor.run = staticmethod(on_pieces_or_dense)  # type: ignore[method-assign]
+ShardedView.run = staticmethod(on_dense)  # type: ignore[method-assign]

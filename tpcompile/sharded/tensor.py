@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from tpcompile import boxes, pieces, sharded
+from tpcompile import boxes, pieces
 from tpcompile.layout import Layout, name_of
 from tpcompile.ops import require_first_order
-from tpcompile.wrapper import Args, Kwargs, Wrapper
+from tpcompile.wrapper import Wrapper
 
 
 @dataclass
@@ -60,6 +59,8 @@ class Shard:
 
 
 class ShardedTensor(Wrapper):
+    """`dispatch` gives it, and its views, their `run`."""
+
     shard: Shard
     _averages_dense_gradients = False
 
@@ -149,10 +150,6 @@ class ShardedTensor(Wrapper):
     def __tensor_unflatten__(inner: dict[str, Tensor], layout: Layout, size: Any, stride: Any) -> ShardedTensor:
         return ShardedTensor(Shard(inner["piece"], layout))
 
-    @staticmethod
-    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return sharded.dispatch.on_pieces_or_dense(op, args, kwargs)
-
 
 class ShardedView(Wrapper):
     """A view of a sharded tensor, such as `p[0]` or `p.t()`. It gathers when read, and writes reach the pieces."""
@@ -172,10 +169,6 @@ class ShardedView(Wrapper):
 
     def full_tensor(self) -> Tensor:
         return within(self, self.shard.dense())
-
-    @staticmethod
-    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        return sharded.dispatch.on_dense(op, args, kwargs)
 
 
 def within(tensor: Tensor, dense: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Running Dynamo and Inductor."""
+"""Running Dynamo and Inductor. With `capture`, it holds most of the private torch APIs that we use."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ def check_inductor(device: torch.device) -> None:
 @functools.cache
 def _source_digest() -> str:
     """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
-    sources = sorted(Path(__file__).parent.parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
