@@ -34,7 +34,10 @@ def _reduces(name, layers):
 
 
 def _step(mesh, name, attention=None, padded=True, layers=zoo.LAYERS):
-    return compare_step(mesh, *pair(lambda: zoo.build(name, attention, layers), mesh), zoo.batch(name, padded=padded))
+    with zoo.expected_breaks(name):
+        return compare_step(
+            mesh, *pair(lambda: zoo.build(name, attention, layers), mesh), zoo.batch(name, padded=padded)
+        )
 
 
 def _activation(name, dp):
@@ -47,7 +50,9 @@ def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
     for step in ranks.run(_step, TP2, name, layers=layers):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
-        assert step.forward.counts.get("all_gather", 0) <= 1  # the loss's
+        assert step.forward.counts.get("all_gather", 0) <= 1 + (
+            name == "whisper" and zoo.IS_OLD
+        )  # the loss's, and its stem's
         if name != "swin":  # its stages differ in size
             size = _activation(name, 1)
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)

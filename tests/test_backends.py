@@ -11,14 +11,14 @@ import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, TP2, assert_close, compare_step, compare_training, mesh_id, own_rows, pair, randomized
 from torch._dynamo.utils import counters
-from torch._inductor import compile_fx
 
 import tpcompile
+from tpcompile import dynamo
 
 
 def _through_inductor(mesh):
     dense, model = pair(lambda: zoo.build("llama-tied", layers=3), mesh, backend="inductor")
-    with mock.patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as inductor:
+    with mock.patch.object(dynamo, "compile_region", wraps=dynamo.compile_region) as inductor:
         compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
     graphs = [call.args[0].code for call in inductor.call_args_list]
     assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # three layers, one compile

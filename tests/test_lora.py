@@ -41,7 +41,7 @@ def test_adapters_on_every_linear(ranks, name, shape):
             # The frozen table needs no gradient, so the first block's input needs none either.
             assert step.forward.sized(ACTIVATION // dp) == 2 * layers + 1
             assert step.backward.sized(ACTIVATION // dp) == 2 * layers
-            assert step.backward.counts["all_reduce"] == 3 * layers  # and one bucket of factors for each block
+            assert step.backward.counts["all_reduce"] == 3 * layers + (dp > 1)  # a bucket of factors for each block
             assert step.forward.counts["all_reduce"] == 2 * layers + 1 + (dp > 1)
             assert step.work_share <= 0.62
         if dp > 1:  # frozen weights are not reduce-scattered
@@ -163,7 +163,7 @@ def _twenty_steps(mesh):
         backward = parity.measure(loss.backward)
         optimizer.step()
     assert set(optimizer.state) == {p for p in model.parameters() if p.requires_grad}
-    assert backward.counts["all_reduce"] == 3
+    assert backward.counts["all_reduce"] == 3 + 1  # and the mean's, over dp
     return [p.piece.tolist() for p in model.parameters() if p.requires_grad and p.shard.layout.cut is None]
 
 

@@ -18,7 +18,8 @@ BUILDS = {name: lambda name=name: zoo.build(name, layers=1) for name in zoo.MODE
 
 def _architecture(mesh, name):
     dense, model = pair(BUILDS[name], mesh, sequence_parallel=True)
-    step = compare_step(mesh, dense, model, zoo.batch(name if name in zoo.MODELS else "llama"))
+    with zoo.expected_breaks(name):
+        step = compare_step(mesh, dense, model, zoo.batch(name if name in zoo.MODELS else "llama"))
     activation = ROWS // mesh["dp"].size() * TOKENS * zoo.WIDTH
     assert step.forward.counts["all_to_all"] >= 2
     if name != "t5":  # its decoder starts with a table of the encoder's

@@ -1,8 +1,14 @@
 """Tiny random transformers models, with an odd vocabulary, and batches for them."""
 
+import contextlib
+
+import pytest
 import torch
 import transformers as hf
+from packaging.version import Version
 from parity import ROWS, TOKENS
+
+import tpcompile
 
 hf.logging.set_verbosity_error()
 VOCABULARY, WIDTH, LAYERS = 131, 48, 2
@@ -135,6 +141,15 @@ MODELS = {
         },
     ),
 }
+
+
+IS_OLD = Version(hf.__version__) < Version("5.27")
+
+
+def expected_breaks(name):
+    """In transformers 5.17 these draw for LayerDrop even when it is off, or copy their config, and so break the graph."""
+    breaks = IS_OLD and name in ("opt", "t5", "whisper", "bart", "xglm")
+    return pytest.warns(tpcompile.FallbackWarning, match="graph break") if breaks else contextlib.nullcontext()
 
 
 def config_of(name, **changes):

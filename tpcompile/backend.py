@@ -88,7 +88,7 @@ class Backend:
         try:
             with dynamo.fake_mode():
                 graph, differentiable = lower.lower(module, inputs)
-                with torch._C._DisableAutocast():
+                with dynamo.running_passes():
                     graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
             lower.check(graph, differentiable)
         except CannotCapture as reason:
@@ -104,7 +104,7 @@ class Backend:
         draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
         setting.vocabularies.update(planning.vocabularies_of(graph))
-        with dynamo.fake_mode(), torch._C._DisableAutocast():
+        with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         scope.note(setting.notes)
         return Program(program.forward, setting, history, inputs, changed, draws, broken)

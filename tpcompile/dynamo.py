@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
 import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import config
 from torch._guards import TracingContext, tracing
 from torch._higher_order_ops.flex_attention import flex_attention
@@ -75,11 +77,18 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
-        with config.patch(changes):
+        with config.patch(changes), _without_config_log():
             yield
     finally:
         gc.set_threshold(*thresholds)
         torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _without_config_log() -> contextlib.AbstractContextManager[Any]:
+    """Before 2.13, torch cannot write `ignore_logging_functions` to its metrics, and prints a traceback per compile."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
 
 
 def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
@@ -94,6 +103,13 @@ def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None
 
 def fake_mode() -> Any:
     return TracingContext.get().fake_mode
+
+
+@contextlib.contextmanager
+def running_passes() -> Iterator[None]:
+    """Autocast's casts are in the graph. Some C++ kernels, like `linear`'s in torch 2.11, would fix symbolic sizes."""
+    with torch._C._DisableAutocast(), enable_python_dispatcher():
+        yield
 
 
 def restart() -> NoReturn:
@@ -151,6 +167,7 @@ def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, An
     settings: Any = torch.compiler.config
     with (
         tracing(TracingContext(fake_mode())),
+        no_python_dispatcher(),
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):

@@ -113,7 +113,8 @@ def _only_sharded(state: dict[str, Any]) -> dict[str, Any]:
 def _write_part(state: dict[str, Any], part: Path, folder: Path) -> Metadata:
     """Each rank writes a checkpoint of its own boxes, so a save needs no process group that spans the mesh."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        metadata = dcp.save(state, checkpoint_id=part, no_dist=True)
+        dcp.save(state, checkpoint_id=part, no_dist=True)
+    metadata = dcp.FileSystemReader(part).read_metadata()  # what torch 2.11's `save` returns lacks the files
     (part / ".metadata").unlink()
     for stored in metadata.storage_data.values():
         stored.relative_path = (part / stored.relative_path).relative_to(folder).as_posix()
