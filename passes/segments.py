@@ -20,7 +20,7 @@ from tpcompile.passes.writes import written
 from tpcompile.token_ops import scatter_tokens
 
 Path = tuple[ModuleCall, ...]
-_SUMS = (ops.reduce, ops.once, scatter_tokens)
+_MOVES = (ops.reduce, ops.once, ops.copy, scatter_tokens)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:
@@ -54,7 +54,7 @@ def _trim_checkpoints(nodes: list[Node]) -> None:
     """A block's last all-reduce and residual add save nothing for backward, so they need not run again."""
     for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
         for node in reversed(list(members)) if checkpoint is not None else ():
-            saves_nothing = node.target in _SUMS or op_name(node) in ("add", "reshape", "_to_copy")
+            saves_nothing = node.target in _MOVES or op_name(node) in ("add", "reshape", "_to_copy")
             if is_pinned(node) or not saves_nothing:
                 break
             node.meta["origin"] = replace(origin(node), checkpoint=None)

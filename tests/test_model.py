@@ -136,7 +136,7 @@ def _alive(mesh, training):
             forward = parity.measure(lambda: model(**own_rows(zoo.batch(), mesh)).loss)
             backward = parity.measure(forward.result.backward).counts if training else None
     assert max(peaks) == 1  # and the next one's bytes, on their way
-    assert not any(t.untyped_storage().nbytes() for block in blocks for t in block.buffers)
+    assert not any(t.untyped_storage().nbytes() for block in blocks for t in block.buffers.values())
     return forward.counts, backward
 
 

@@ -70,7 +70,7 @@ def _directional_derivative(mesh):
 
     def loss():
         torch.manual_seed(dist.get_rank())
-        return model(**zoo.batch("t5")).loss
+        return model(**zoo.batch("t5"), use_cache=False).loss
 
     loss().backward()
     slope, values = sum(p.grad.full_tensor().square().sum() for p in model.parameters()), []

@@ -147,7 +147,7 @@ IS_OLD = Version(hf.__version__) < Version("5.27")
 
 
 def expected_breaks(name):
-    """In transformers 5.17 these draw for LayerDrop even when it is off, or copy their config, and so break the graph."""
+    """In transformers 5.17 these break the graph: they draw for LayerDrop when it is off, or copy their config."""
     breaks = IS_OLD and name in ("opt", "t5", "whisper", "bart", "xglm")
     return pytest.warns(tpcompile.FallbackWarning, match="graph break") if breaks else contextlib.nullcontext()
 
