@@ -87,16 +87,18 @@ def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, An
 
         losses = [step().item()]
         first = time.perf_counter() - began
-        mean = torch.tensor([*losses, step().item()], device=device)
+        sent = measuring.collectives(lambda step=step, losses=losses: losses.append(step().item()))
+        mean = torch.tensor(losses, device=device)
         dist.all_reduce(mean)
         states = [t for optimizer in optimizers for state in optimizer.state.values() for t in state.values()]
         held = sum(map(measuring.held_bytes, [*model.parameters(), *states]))
         steps[name] = step
         results[name] = {"system": name, "first": first, "losses": (mean / workload.ranks).tolist(), "peak": held}
+        results[name]["collectives"] = sent
     if not workload.fake:
         check_losses({name: result["losses"] for name, result in results.items()}, workload.lora, device)
     for name, times in measuring.alternating(steps, arguments.repeats, device).items():
-        results[name] |= {"times": times, "collectives": measuring.collectives(steps[name])}
+        results[name]["times"] = times
     for name, step in steps.items():
         peak = torch.tensor(results[name]["peak"] + measuring.peak_bytes(step, device), device=device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)

@@ -58,13 +58,14 @@ def dtype_on(device: str) -> torch.dtype:
 
 _SMALL = _llama(512, 4, 8, 4, 1408, 32_000)
 _PEERS = [f"{name}{how}" for name in ("dtensor", "hf_plan", "fsdp2", "dense") for how in ("+compile", "")]
-_SCALED = ["dtensor+compile", "ours-tp", "ours-tp+sp", "fsdp2+compile", "ours-dp"]
 WORKLOADS = {
     "llama": Workload(_SMALL, [*_PEERS, "ours-tp", "ours-tp+sp", "ours-dp", "ours-dp+keep"]),
     "llama-lora": Workload(_SMALL, ["hf_plan+compile", "ours-tp", "fsdp2+compile", "ours-dp"], lora=True),
     "smol-lora": Workload(_llama(576, 30, 9, 3, 1536, 49_152, tied=True), ["fsdp2+compile", "ours-dp"], lora=True),
-    "llama-10x-tokens": Workload(_SMALL, _SCALED, rows=10, tokens=1024),
-    "llama-10x-depth": Workload(_SMALL | {"num_hidden_layers": 40}, _SCALED),
+    "llama-10x-tokens": Workload(_SMALL, ["dtensor+compile", "ours-tp", "ours-tp+sp"], rows=10, tokens=1024),
+    "llama-10x-depth": Workload(
+        _SMALL | {"num_hidden_layers": 40}, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"]
+    ),
     "llama-1b": Workload(
         _llama(2048, 16, 32, 8, 8192, 128_256, tied=True), ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1
     ),

@@ -38,13 +38,15 @@ def _failing_job(rank, shape, folder, backend, fault):
     dist.init_process_group("gloo", (folder / "store").as_uri(), TIMEOUT, shape[0] * shape[1], rank)
     fails = rank == dist.get_world_size() - 1
     try:
-        model = torch.nn.Sequential(plain.gated(), plain.gated())
+        model = torch.nn.Sequential(plain.gated(), plain.mlp(torch.nn.ReLU()))
         tpcompile.parallelize(model, tpcompile.init_mesh(*shape, timeout=TIMEOUT), backend=backend)
         x = plain.batch()["x"].requires_grad_()
         for _ in range(2):
             model(x).sum().backward()
         dist.barrier()
         start = time.monotonic()
+        if fails and fault == "branch":
+            model[1](x)
         with mock.patch.object(flat.Block, "slices", _die if fails and fault == "forward" else flat.Block.slices):
             loss = model(x).sum()
         if fails and fault in ("backward", "raise"):
@@ -57,6 +59,18 @@ def _failing_job(rank, shape, folder, backend, fault):
     os._exit(1)
 
 
+def _launch(folder, shape, backend, fault, reporting):
+    context, world = multiprocessing.get_context("forkserver"), shape[0] * shape[1]
+    context.set_forkserver_preload(["tpcompile", "torch._inductor.compile_fx", "pytest"])
+    ranks = [context.Process(target=_failing_job, args=(rank, shape, folder, backend, fault)) for rank in range(world)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(2 * TIMEOUT.seconds)
+        process.kill()
+    return [(folder / str(rank)).read_text().split(" ", 2) for rank in range(reporting)]
+
+
 @pytest.mark.parametrize(
     ("shape", "backend", "fault"),
     [(BOTH, "eager", fault) for fault in ("forward", "backward", "save", "raise")]
@@ -64,17 +78,7 @@ def _failing_job(rank, shape, folder, backend, fault):
     ids=mesh_id,
 )
 def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
-    context, world = multiprocessing.get_context("forkserver"), shape[0] * shape[1]
-    context.set_forkserver_preload(["tpcompile", "torch._inductor.compile_fx", "pytest"])
-    ranks = [
-        context.Process(target=_failing_job, args=(rank, shape, tmp_path, backend, fault)) for rank in range(world)
-    ]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(2 * TIMEOUT.seconds)
-        process.kill()
-    reports = [(tmp_path / str(rank)).read_text().split(" ", 2) for rank in range(world - 1)]
+    reports = _launch(tmp_path, shape, backend, fault, shape[0] * shape[1] - 1)
     for seconds, has_cause, message in reports:
         assert float(seconds) < TIMEOUT.seconds and has_cause == "True"
         assert "tensor axis" in message or "data axis" in message
@@ -83,6 +87,13 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
     elif fault == "save":
         assert "tensor axis" in reports[2][2] and "data axis" in reports[1][2]
         assert not (tmp_path / "checkpoint" / ".metadata").exists()
+
+
+def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):
+    """Left to itself, gloo would abort one of the processes."""
+    reports = _launch(tmp_path, parity.DP2, "eager", "branch", 2)
+    assert all("data axis" in message for *_, message in reports)
+    assert any("a different block" in message for *_, message in reports)
 
 
 def _one_rank_stays_away(mesh):

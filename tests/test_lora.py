@@ -220,3 +220,14 @@ def _merged(mesh):
 
 def test_merge_and_unload(ranks):
     ranks.run(_merged, BOTH)
+
+
+def _compiled(mesh, options):
+    dense, model = pair(lambda: adapted("llama", layers=1), mesh, backend="inductor", **options)
+    parity.compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(2)])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("shape", "options"), [(BOTH, {}), (TP2, {"sequence_parallel": True})], ids=mesh_id)
+def test_adapters_train_through_inductor(ranks, shape, options):
+    ranks.run(_compiled, shape, options)

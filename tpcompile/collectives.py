@@ -15,6 +15,7 @@ import torch.distributed._functional_collectives
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+from tpcompile import ledger
 from tpcompile.layout import Axes, Axis, Cut, Ranges
 
 _functional = torch.ops._c10d_functional
@@ -64,6 +65,17 @@ def has_host_backend(axis: Axis) -> bool:
 
 def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
     return tensor.is_cpu or f"{tensor.device.type}:gloo" in dist.get_backend_config(process_group(axis))
+
+
+def require_same_size(tensor: Tensor, axis: Axis) -> None:
+    """Before a collective over a data axis, whose ranks may have taken different branches."""
+    if axis.size > 1 and f"{tensor.device.type}:gloo" in dist.get_backend_config(group := process_group(axis)):
+        with on_axis(axis):
+            size = ledger.first_size(group, tensor.nbytes)
+        if size != tensor.nbytes:
+            raise CollectiveError(
+                axis, f"this rank sends {tensor.nbytes} bytes, and another a different block of {size}"
+            )
 
 
 def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
@@ -118,6 +130,7 @@ def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
 
 def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:
     """Fill `rows`, which is `[ranks, n]`, with every rank's vector."""
+    require_same_size(part, axis)
     with on_axis(axis):
         if large and _is_gloo(part, axis):
             works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
@@ -131,6 +144,7 @@ def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pend
     """The mean over the ranks of this rank's row of `rows`, which is `[ranks, n]`."""
     if axis.size == 1:
         return lambda: rows[0]
+    require_same_size(rows, axis)
     rows, group = rows.contiguous(), process_group(axis)
     with on_axis(axis):
         if not _is_gloo(rows, axis):
@@ -151,6 +165,7 @@ def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pend
 def mean_over(tensor: Tensor, *axes: Axis) -> Tensor:
     for axis in axes:
         if axis.size > 1:
+            require_same_size(tensor, axis)
             tensor = all_reduce(tensor, axis) / axis.size
     return tensor
 

@@ -69,6 +69,7 @@ def dense_of(piece: Tensor, layout_name: str) -> Tensor:
     """The dense tensor: one all-gather over dp, then one over tp."""
     layout: Layout = named(layout_name)
     shape = layout.slice_shape(padding=False)
+    collectives.require_same_size(piece, layout.axes.dp)
     part = collectives.all_gather(piece, layout.axes.dp).reshape(-1)[: math.prod(shape)].view(shape)
     if layout.cut is not None:
         return collectives.join(part, layout.cut, layout.axes.tp)
