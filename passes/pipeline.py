@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Graph
 
 from tpcompile import deferred
+from tpcompile.passes.attention_masks import attention_masks
 from tpcompile.passes.bucket_copies import bucket_copies
 from tpcompile.passes.cross_entropy import cross_entropy
 from tpcompile.passes.flat_shard import flat_shard
@@ -37,7 +38,7 @@ def deferred_programs(graph: Graph, setting: Setting) -> Graph:
 
 
 #: From a captured graph to the dense one that the plan is made on.
-PREPARE: Sequence[Pass] = (normalize, cross_entropy)
+PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy)
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,
@@ -57,7 +58,7 @@ REWRITE: Sequence[Pass] = (
 #: The passes whose change can be looked at.
 SHOWN = [
     each.__name__
-    for each in (cross_entropy, *REWRITE)
+    for each in (*PREPARE[1:], *REWRITE)
     if each not in (deferred_programs, segments, fuse_siblings, regions)
 ]
 

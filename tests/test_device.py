@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import zoo
 from parity import DP2, TP2, mesh_id, pair
+from test_attention_masks import masks_of
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
@@ -64,6 +65,7 @@ def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(o
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
     assert any("flash_attention" in event.name or "cudnn_attention" in event.name for event in profile.events())
+    assert masks_of(model) == ["causal"]
     parity.assert_same_gradients(model, dense, 0.08)  # bf16 has 8 bits
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from unittest import mock
 
 import parity
@@ -123,12 +124,15 @@ def test_deepcopy_cast_and_misuse(ranks, tmp_path):
 
 def _alive(mesh, training):
     _, model = pair(lambda: zoo.build("llama", layers=4), mesh)
-    blocks, peaks, finish = [], [], flat.Block._finish
+    blocks, peaks, finish = {}, [], flat.Block._finish
 
     def counting(block):
         finish(block)
-        blocks.append(block)
-        peaks.append(len({b for b in blocks if any(t.untyped_storage().nbytes() for t in b.buffers.values())}))
+        blocks[block.order] = [weakref.ref(buffer.untyped_storage()) for buffer in block.buffers.values()]
+        peaks.append(alive())
+
+    def alive():
+        return sum(any(ref() is not None and ref().nbytes() for ref in storages) for storages in blocks.values())
 
     with torch.set_grad_enabled(training):
         model(**own_rows(zoo.batch(), mesh))
@@ -136,14 +140,15 @@ def _alive(mesh, training):
             forward = parity.measure(lambda: model(**own_rows(zoo.batch(), mesh)).loss)
             backward = parity.measure(forward.result.backward).counts if training else None
     assert max(peaks) == 1  # and the next one's bytes, on their way
-    assert not any(t.untyped_storage().nbytes() for block in blocks for t in block.buffers.values())
+    assert alive() == 0
     return forward.counts, backward
 
 
 def test_one_gather_and_one_reduce_scatter_per_block_and_weights_are_freed(ranks):
     segments = 4 + 2
     forward = {"all_gather": segments, "all_reduce": 1}
-    assert ranks.run(_alive, DP2, True)[0] == (forward, {"all_gather": segments, "all_to_all": segments})
+    backward = {"all_gather": segments - 1, "all_to_all": segments, "all_reduce": 1}  # it does not read the table
+    assert ranks.run(_alive, DP2, True)[0] == (forward, backward)
     assert ranks.run(_alive, DP2, False)[0] == (forward, None)
 
 
