@@ -45,7 +45,9 @@ def _activation(name, dp):
     return ROWS // dp * (17 if zoo.MODELS[name][1] == "image" else TOKENS) * width
 
 
-@pytest.mark.parametrize("name", wide(zoo.MODELS, but=[*ON_BOTH_AXES, "gemma3", "gptj", "deepseek-v3", "beit"]))
+@pytest.mark.parametrize(
+    "name", wide(zoo.MODELS, but=set(ON_BOTH_AXES) - {"llama-tied", "llama-biases", "llama-9-heads"})
+)
 def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
     for step in ranks.run(_step, TP2, name, layers=layers):
@@ -58,7 +60,7 @@ def test_split_on_tp(ranks, name):
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
-@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "gpt2", "bert", "mixtral"]))
+@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "bert"]))
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
@@ -68,8 +70,8 @@ def test_split_on_both_axes(ranks, name):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [(name, TP3) for name in ("llama-9-heads", "bloom", "t5")]
-    + [(name, TP4) for name in ("llama-9-heads", "olmo2", "phi3", "falcon-grouped")],
+    [("llama-9-heads", TP3), ("bloom", TP3), ("llama-9-heads", TP4), ("phi3", TP4)]
+    + [pytest.param(*case, marks=pytest.mark.wide) for case in [("t5", TP3), ("olmo2", TP4), ("falcon-grouped", TP4)]],
     ids=mesh_id,
 )
 def test_uneven_and_shared_heads(ranks, name, shape):
@@ -78,7 +80,7 @@ def test_uneven_and_shared_heads(ranks, name, shape):
         assert step.forward.counts["all_gather"] == 1
 
 
-@pytest.mark.parametrize("name", ["llama-9-heads", "gemma2", "gpt2", "bert"])
+@pytest.mark.parametrize("name", wide(["llama-9-heads", "gemma2", "gpt2", "bert"], but=["llama-9-heads", "gpt2"]))
 def test_written_out_attention(ranks, name):
     for step in ranks.run(_step, TP2, name, "eager", layers=1):
         assert step.work_share <= 0.7 and step.forward.counts == {"all_reduce": 3, "all_gather": 1}
@@ -180,7 +182,7 @@ def _published(mesh, name, kind, steps):
 @pytest.mark.parametrize(
     ("name", "kind", "steps"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True, marks=pytest.mark.wide),
         ("distilbert/distilgpt2", "AutoModelForCausalLM", True),
         pytest.param("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True, marks=pytest.mark.wide),
         pytest.param("openai-community/gpt2", "AutoModelForCausalLM", False, marks=pytest.mark.wide),

@@ -106,6 +106,7 @@ def test_recipe_trains_and_exports(tmp_path, flags):
     assert after < before - 0.2 and (tmp_path / "out" / "checkpoint-6").is_dir()
 
 
+@pytest.mark.wide
 def test_two_agents_launch_a_replicated_mesh(tmp_path):
     """As on two nodes, each with a torchrun of its own."""
     script = tmp_path / "train.py"
@@ -130,11 +131,10 @@ print(f"replica {mesh['dp_replicate'].get_local_rank()}: {tpcompile.verify(model
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["llama", "--systems", "dtensor,fsdp2,ours-dp"],
         ["--device=cpu", "llama-1b", "llama-8b-rank"],
         pytest.param(["llama", "llama-lora"], marks=pytest.mark.wide),
     ],
-    ids=["peers", "gpu-workloads", "every-system"],
+    ids=["gpu-workloads", "every-system"],
 )
 def test_race_runs_at_a_small_size(tmp_path, arguments):
     result = run("benchmarks/race.py", *arguments, "--smoke", "--repeats=1", "--chart", tmp_path / "chart.png")

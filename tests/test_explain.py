@@ -64,7 +64,13 @@ def _predicted(mesh, name):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("llama", TP4), ("lora", BOTH), ("bloom", TP2), ("checkpointed", BOTH), ("options", BOTH)],
+    [
+        ("llama", TP4),
+        ("lora", BOTH),
+        ("bloom", TP2),
+        pytest.param("checkpointed", BOTH, marks=pytest.mark.wide),
+        ("options", BOTH),
+    ],
     ids=mesh_id,
 )
 def test_predicted_collectives_and_bytes_equal_the_measured_ones(ranks, name, shape):

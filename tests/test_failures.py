@@ -74,7 +74,7 @@ def _launch(folder, shape, backend, fault, reporting):
 @pytest.mark.parametrize(
     ("shape", "backend", "fault"),
     [(BOTH, "eager", fault) for fault in ("forward", "backward", "save", "raise")]
-    + [(parity.TP2, "inductor", fault) for fault in ("forward", "backward")],
+    + [(parity.TP2, "inductor", "backward"), pytest.param(parity.TP2, "inductor", "forward", marks=pytest.mark.wide)],
     ids=mesh_id,
 )
 def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):

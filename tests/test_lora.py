@@ -32,8 +32,12 @@ def _step(mesh, name, options, tolerance=2e-5):
     return step
 
 
-@pytest.mark.parametrize("shape", [TP2, DP2, BOTH], ids=mesh_id)
-@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("llama", TP2), ("llama", DP2), ("llama", BOTH), ("phi3", TP2), ("gpt2", TP2)]
+    + [pytest.param(name, shape, marks=pytest.mark.wide) for name in ("phi3", "gpt2") for shape in (DP2, BOTH)],
+    ids=mesh_id,
+)
 def test_adapters_on_every_linear(ranks, name, shape):
     (dp, tp), layers = shape, 2 if shape == TP2 else 1
     for step in ranks.run(_step, shape, name, {"layers": layers}):

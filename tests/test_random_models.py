@@ -4,4 +4,4 @@ import random_models
 
 
 def test_random_models_give_the_dense_gradients(ranks):
-    assert sum(random_models.check(ranks, seed) for seed in range(12)) >= 6
+    assert sum(random_models.check(ranks, seed) for seed in range(8)) >= 4

@@ -109,8 +109,12 @@ def _ours(mesh, lora, folder, logged, weights):
         assert all(torch.equal(value, whole[key]) for key, value in check(resumed).items())
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("shape", [TP2, DP2, BOTH], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("shape", "lora"),
+    [(TP2, False), (DP2, True), (BOTH, False), (BOTH, True)]
+    + [pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False)]],
+    ids=mesh_id,
+)
 def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, shape, lora, tmp_path):
     logged, weights = _stock(lora)
     (ranks if shape == BOTH else two_ranks).run(_ours, shape, lora, tmp_path, logged, weights)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import zoo
 from parity import BOTH, DP2, ONE, TP2, TP3, assert_close, compare_training, mesh_id, own_rows, pair
+from ranks import wide
 
 import tpcompile
 
@@ -19,7 +20,7 @@ def _train_llama(mesh, backend):
     compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=mesh_id)
+@pytest.mark.parametrize("shape", wide(MESHES, but=[ONE, TP2, BOTH]), ids=mesh_id)
 def test_llama_trains_like_dense(ranks, shape):
     ranks.run(_train_llama, shape, "eager")
 

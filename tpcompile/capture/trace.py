@@ -116,7 +116,7 @@ class _Guessing(Recorder):
 
 
 class _Locating(_Guessing):
-    """It reads from Python's stack what Dynamo would tell: modules, source line, checkpoint and custom functions."""
+    """It reads from Python's stack what Dynamo would tell: modules, source line and checkpoint."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(False, device)
@@ -125,7 +125,7 @@ class _Locating(_Guessing):
         self.frames: dict[int, tuple[FrameType, int]] = {}
 
     def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
-        calls, source, checkpoint, in_function = [], "", None, False
+        calls, source, checkpoint = [], "", None
         for frame, line in traceback.walk_stack(sys._getframe()):
             code = frame.f_code
             if code is _record.__code__:
@@ -134,11 +134,11 @@ class _Locating(_Guessing):
                 calls.append(ModuleCall(str(self._number(frame)), self.paths[module], type(module)))
             elif code.co_filename == torch.utils.checkpoint.__file__:
                 checkpoint = self._number(frame)
-            elif code.co_filename == torch.autograd.function.__file__:
-                in_function = True
             elif not source and not code.co_filename.startswith(_LIBRARIES):
                 source = source_line(code.co_filename, line)
         self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
+        # A custom function's forward has both modes of autograd off, and yet passes gradients.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         with torch.set_grad_enabled(torch.is_grad_enabled() or in_function):
             return super().add_call(target, args, kwargs, result)
 
