@@ -129,7 +129,7 @@ def _greedy(mesh, name, options):
     ("name", "shape", "options", "heads"),
     [
         ("llama-9-heads", TP2, {}, [2, 1]),
-        ("llama", TP4, {"num_beams": 3}, [1, 1, 1, 1]),
+        pytest.param("llama", TP4, {"num_beams": 3}, [1, 1, 1, 1], marks=pytest.mark.wide),
         ("gemma2", TP2, {}, [1, 1]),
         ("t5", TP2, {"num_beams": 2}, [2, 2]),
     ],

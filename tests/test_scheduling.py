@@ -91,6 +91,7 @@ def _no_sync(mesh):
         with tpcompile.no_sync(model) if deferred else contextlib.nullcontext():
             return measure(model(**own_rows(plain.text_batch(seed), mesh)).backward).counts
 
+    step(0, False)
     usual = step(0, False)
     assert all("all_to_all" not in step(seed, True) for seed in (1, 2))
     assert step(3, False) == usual

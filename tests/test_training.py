@@ -32,7 +32,7 @@ def _train_plain(mesh):
     compare_training(mesh, dense, model, [plain.batch(seed) for seed in range(3)])
 
 
-@pytest.mark.parametrize("shape", MESHES, ids=mesh_id)
+@pytest.mark.parametrize("shape", wide(MESHES, but=[TP3, DP2]), ids=mesh_id)
 def test_plain_models_train_like_dense(ranks, shape):
     ranks.run(_train_plain, shape)
 
@@ -233,7 +233,7 @@ def _low_precision(mesh, how):
     )
 
 
-@pytest.mark.parametrize("how", ["autocast", "weights", "param_dtype"])
+@pytest.mark.parametrize("how", wide(["autocast", "weights", "param_dtype"], but=["weights", "param_dtype"]))
 def test_bf16_is_split_and_gathered_in_two_bytes(ranks, how):
     ranks.run(_low_precision, BOTH, how)
 

@@ -75,6 +75,7 @@ def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
             piece = collectives.send_to_first(tensor.piece, theirs.piece_numel, axes, theirs.axes)
             for box in boxes.held(theirs) if axes.is_first else ():
                 dense[box.index] = box.within(piece)
+            del piece  # before the next one arrives
     return dense
 
 
