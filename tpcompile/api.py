@@ -122,14 +122,12 @@ def summary(model: nn.Module) -> str:
             sizes[label][index] += amount
     sizes["all"] = [sum(column) for column in zip(*sizes.values(), strict=True)]
     heading = f"plan for dp={plan.setting.axes.dp.size} × tp={plan.setting.axes.tp.size}"
-    replicas = plan.setting.axes.dp_replicate.size
     rows = [
         f"  {label:22}{count:8}{dense / 2**20:12.2f}{own / 2**20:15.2f}" for label, (count, dense, own) in sizes.items()
     ]
-    return "\n".join(
-        [f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows]
-        + [f"  on each of {replicas} replicas"] * (replicas > 1)
-    )
+    if (replicas := plan.setting.axes.dp_replicate.size) > 1:
+        rows.append(f"  on each of {replicas} replicas")
+    return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
 
 
 def _description(model: nn.Module) -> dict[str, Any]:
@@ -142,10 +140,9 @@ def _description(model: nn.Module) -> dict[str, Any]:
 
 def _kind(module: nn.Module) -> str:
     """Its class and, for torch's own modules, options such as an epsilon or a dropout rate."""
-    own = type(module).__module__.startswith("torch.nn.modules.") and not isinstance(
-        module, nn.ParameterList | nn.ParameterDict
-    )
-    return f"{type(module).__name__}({module.extra_repr() if own else ''})"
+    own = type(module).__module__.startswith("torch.nn.modules.")
+    lists_devices = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    return f"{type(module).__name__}({module.extra_repr() if own and not lists_devices else ''})"
 
 
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:

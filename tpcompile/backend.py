@@ -22,6 +22,8 @@ from tpcompile.program import Program, region_compiler
 from tpcompile.sharded import ShardedTensor
 from tpcompile.split import SplitTensor
 
+_FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
+
 
 def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
     """`torch.compile(..., backend="tpcompile", options={"mesh": mesh})`. Other options are Inductor's."""
@@ -37,14 +39,7 @@ def _from_options(
     inputs: Sequence[Any], compiles: bool, options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Backend:
     options = dict(options or {})
-    mesh, own = (
-        options.pop("mesh", None),
-        {
-            key: options.pop(key)
-            for key in ("strict", "keep_logits", "keep_weights", "sequence_parallel", "check_batches")
-            if key in options
-        },
-    )
+    mesh, own = options.pop("mesh", None), {key: options.pop(key) for key in _FLAGS if key in options}
     sharded = next((value for value in inputs if isinstance(value, ShardedTensor)), None)
     if sharded is not None:
         setting = planning.owner_of(sharded).setting

@@ -12,7 +12,18 @@ from torch.fx import Graph
 from tpcompile import buffers
 from tpcompile.agreement import require_agreement
 from tpcompile.layout import Cut, Layout, Pattern
-from tpcompile.passes.graph import Setting, aten, concrete, heads_of, is_random, op_name, operands, shape, val
+from tpcompile.passes.graph import (
+    Setting,
+    aten,
+    concrete,
+    heads_of,
+    is_random,
+    op_name,
+    operands,
+    shape,
+    val,
+    weight_only,
+)
 from tpcompile.passes.plan import Decision, Override, plan
 from tpcompile.sharded import Shard, ShardedTensor
 
@@ -81,8 +92,10 @@ class Plan:
 
 
 def vocabularies_of(graph: Graph) -> set[int]:
-    lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
-    return {rows for node in lookups if (rows := concrete(shape(operands(node)[0])[0]))}
+    """The lengths of the tables that the batch indexes, but for far shorter ones, such as those of token types."""
+    weights, lookups = weight_only(graph), graph.find_nodes(op="call_function", target=aten.embedding.default)
+    lengths = {concrete(shape(table)[0]) or 0 for table, ids in map(operands, lookups) if ids not in weights}
+    return {length for length in lengths if 10 * length > max(lengths)}
 
 
 def plan_of(model: nn.Module, caller: str) -> Plan:
