@@ -121,3 +121,14 @@ def _dropout(mesh):
 def test_each_rank_drops_its_own_tokens(ranks):
     first, second = ranks.run(_dropout, TP2)
     assert first == second
+
+
+def _compiled_llama(mesh):
+    """The gathered hidden states leave their region twice, as the fused loss and the deferred logits read them."""
+    dense, model = pair(BUILDS["llama"], mesh, backend="inductor", sequence_parallel=True)
+    parity.compare_training(mesh, dense, model, [zoo.batch(seed=seed, rows=3) for seed in range(2)])
+
+
+@pytest.mark.wide
+def test_llama_with_padded_rows_through_inductor(ranks):
+    ranks.run(_compiled_llama, TP2)
