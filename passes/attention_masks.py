@@ -11,20 +11,10 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.passes import formulas
-from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
-    arg,
-    aten,
-    concrete,
-    is_pinned,
-    op_name,
-    operands,
-    remove_dead,
-    shape,
-    val,
-)
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, concrete, is_pinned, op_name, operands, remove_dead, shape, val
 from tpcompile.passes.marks import same
+from tpcompile.passes.setting import Setting
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 

@@ -6,8 +6,10 @@ from torch.fx import Graph
 
 from tpcompile import ops
 from tpcompile.layout import name_of, named
-from tpcompile.passes.graph import Emitter, Setting, arg, operands, remove_dead
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, operands, remove_dead
 from tpcompile.passes.segments import by_segment, is_weight
+from tpcompile.passes.setting import Setting
 
 
 def bucket_copies(graph: Graph, setting: Setting) -> Graph:

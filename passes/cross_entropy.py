@@ -7,7 +7,9 @@ from torch.fx import Graph, Node
 
 from tpcompile import loss
 from tpcompile.passes import row_ops
-from tpcompile.passes.graph import Emitter, Setting, arg, aten, concrete, op_name, operands, remove_dead, shape, val
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, concrete, op_name, operands, remove_dead, shape, val
+from tpcompile.passes.setting import Setting
 
 _NONE, _MEAN = 0, 1
 

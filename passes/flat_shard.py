@@ -12,12 +12,12 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from tpcompile import averaging, deferred, flat, head_loss, ops
+from tpcompile import head_loss, ops
+from tpcompile.outputs import deferred
+from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
-    Emitter,
     Opaque,
     Origin,
-    Setting,
     aten,
     is_cast,
     is_tensor,
@@ -30,6 +30,8 @@ from tpcompile.passes.graph import (
     val,
 )
 from tpcompile.passes.segments import by_segment
+from tpcompile.passes.setting import Setting
+from tpcompile.sharded import averaging, flat
 
 #: From this many elements on, copying a piece takes longer than starting a collective for it.
 _LARGE_PIECE = 2**21

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from tpcompile import deferred, head_loss, loss
+from tpcompile import head_loss, loss
+from tpcompile.outputs import deferred
 from tpcompile.passes import row_ops
+from tpcompile.passes.emitter import Emitter, copy_nodes
 from tpcompile.passes.graph import (
-    Emitter,
     Input,
-    Setting,
     arg,
     aten,
-    copy_nodes,
     is_cast,
     is_pinned,
     is_tensor,
@@ -28,6 +27,7 @@ from tpcompile.passes.graph import (
     val,
     weight_only,
 )
+from tpcompile.passes.setting import Setting
 
 
 @dataclass

@@ -11,20 +11,10 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
-    arg,
-    aten,
-    concrete,
-    is_cast,
-    is_eager,
-    is_pinned,
-    needs_grad,
-    origin,
-    shape,
-)
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, concrete, is_cast, is_eager, is_pinned, needs_grad, origin, shape
 from tpcompile.passes.segments import served_results
+from tpcompile.passes.setting import Setting
 
 _THIN, _THIN_WHEN_GATHERED = 512, 64
 

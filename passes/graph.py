@@ -1,4 +1,4 @@
-"""What the passes know about a graph, and how they add nodes to it.
+"""What the passes know about a graph's nodes.
 
 A node's `meta` holds `val`, its fake value, and `origin`, its place in the user's model. Symbolic sizes stand in
 arguments as `SymInt`s until `regions` binds them, so no pass can mistake a local size for a dense one.
@@ -6,18 +6,17 @@ arguments as `SymInt`s until `regions` binds them, so no pass can mistake a loca
 
 from __future__ import annotations
 
-import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
-from tpcompile.layout import Axes, Layout, Split
+from tpcompile.layout import Layout, Split
 from tpcompile.passes import kernels
 
 aten = torch.ops.aten
@@ -59,29 +58,6 @@ class Input:
     split: Split | None = None
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What every pass is given beside the graph."""
-
-    axes: Axes
-    device: torch.device
-    strict: bool = False
-    check_batches: bool = False
-    keep_logits: bool = False
-    keep_weights: bool = False
-    sequence_parallel: bool = False
-    #: Whether code of ours receives the results, so that every split one may stay split.
-    results_stay_split: bool = True
-    #: Whether plain weights have their gradients averaged over dp.
-    average_plain_weights: bool = False
-    #: Compiles a region, given fake inputs. `None` runs the graph as it is.
-    compile_region: Callable[[GraphModule, list[Any]], Callable[..., Any]] | None = None
-    #: The sizes of the model's vocabularies. A result of such a width is taken for logits.
-    vocabularies: set[int] = field(default_factory=set)
-    #: Where passes report fallbacks.
-    notes: list[str] = field(default_factory=list)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Opaque:
     """A call that capture kept whole, such as a custom autograd function."""
@@ -105,65 +81,6 @@ class Opaque:
 
     def __repr__(self) -> str:
         return self.name
-
-
-#: Entries of `meta` that a node passes on to the nodes that replace it.
-_INHERITED = ("origin", "segment")
-
-
-class Emitter:
-    """Adds nodes at the graph's insertion point, and works out their fake values."""
-
-    def __init__(self, graph: Graph, like: Node | None = None) -> None:
-        self.graph, self.like = graph, like
-
-    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
-        values, keyword_values = map_arg((args, kwargs), val)
-        return self.given(op(*values, **keyword_values), op, *args, **kwargs)
-
-    def given(self, value: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        node = new_call(self.graph, op, args, kwargs)
-        if self.like is not None:
-            node.meta.update({key: self.like.meta[key] for key in _INHERITED if key in self.like.meta})
-        node.meta["val"] = value
-        return node
-
-    def eager(self, value: Any, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """A node that stays outside the compiled regions."""
-        node = self.given(value, op, *args, **kwargs)
-        node.meta["eager"] = True
-        return node
-
-    def items(self, node: Node) -> list[Node]:
-        items = [self.given(value, operator.getitem, node, index) for index, value in enumerate(val(node))]
-        for item in items:
-            item.meta["eager"] = is_eager(node)
-        return items
-
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if val(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
-
-    def placeholder(self, name: str, meta: Mapping[str, Any]) -> Node:
-        node = self.graph.placeholder(name)
-        node.meta.update(meta)
-        return node
-
-
-def new_call(graph: Graph, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-    node = graph.create_node("call_function", target)
-    node.args, node.kwargs = args, kwargs  # given to `create_node`, a symbolic size would draw a warning
-    return node
-
-
-def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
-    """Append copies of `nodes`. `copies` maps what they read from outside, and gains each of them."""
-    for node in nodes:
-        if node.op == "call_function":
-            copy = new_call(graph, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
-        else:
-            copy = graph.create_node(node.op, node.target)
-            copy.args = map_arg(node.args, copies.__getitem__)
-        copy.meta, copies[node] = dict(node.meta), copy
 
 
 def val(node: Node) -> Any:

@@ -10,18 +10,9 @@ import heapq
 from torch.fx import Graph, Node
 
 from tpcompile import ops
-from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
-    arg,
-    aten,
-    is_cast,
-    is_pinned,
-    op_name,
-    operands,
-    origin,
-    weight_only,
-)
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, is_cast, is_pinned, op_name, operands, origin, weight_only
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.values import Mover
 
 _REARRANGING = ("reshape", "squeeze", "unsqueeze", "transpose", "permute", "slice", "clone", "neg", "dropout")

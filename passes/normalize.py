@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.passes.graph import Setting, aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
+from tpcompile.passes.graph import aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.writes import remove_writes
 
 

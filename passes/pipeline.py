@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
 
-from tpcompile import deferred
+from tpcompile.outputs import deferred
 from tpcompile.passes.attention_masks import attention_masks
 from tpcompile.passes.bucket_copies import bucket_copies
 from tpcompile.passes.cross_entropy import cross_entropy
+from tpcompile.passes.emitter import copy_nodes
 from tpcompile.passes.flat_shard import flat_shard
 from tpcompile.passes.fuse_head import fuse_head
 from tpcompile.passes.fuse_siblings import fuse_siblings
-from tpcompile.passes.graph import Setting, copy_nodes
 from tpcompile.passes.merge_reduces import merge_reduces
 from tpcompile.passes.module import as_module
 from tpcompile.passes.normalize import normalize
@@ -22,6 +22,7 @@ from tpcompile.passes.place_copies import place_copies
 from tpcompile.passes.regions import regions
 from tpcompile.passes.segments import segments
 from tpcompile.passes.sequence_parallel import sequence_parallel
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.tensor_parallel import tensor_parallel
 
 #: A pass may change the graph that it is given. It runs in the fake mode of the graph's values.

@@ -13,20 +13,11 @@ from torch.fx import Graph, Node
 
 from tpcompile import ops
 from tpcompile.layout import name_of
-from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
-    concrete,
-    is_eager,
-    is_pinned,
-    is_tensor,
-    needs_grad,
-    shape,
-    val,
-    weight_only,
-)
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import concrete, is_eager, is_pinned, is_tensor, needs_grad, shape, val, weight_only
 from tpcompile.passes.merge_reduces import after_reduce
 from tpcompile.passes.segments import block_of, find_blocks, is_weight
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.values import Mover
 
 #: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile import ops, scope, split
+from tpcompile import ops, scope
 from tpcompile.layout import Pattern, Split
+from tpcompile.outputs import split
 from tpcompile.passes import ownership
+from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
     aten,
     is_eager,
     is_pinned,
@@ -27,6 +27,7 @@ from tpcompile.passes.graph import (
     weight_only,
 )
 from tpcompile.passes.marks import Marks
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.values import Mover, Value
 
 

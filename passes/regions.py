@@ -13,20 +13,12 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
-from tpcompile.passes.graph import (
-    Emitter,
-    Opaque,
-    Setting,
-    copy_nodes,
-    is_eager,
-    is_pinned,
-    is_tensor,
-    origin,
-    val,
-)
+from tpcompile.passes.emitter import Emitter, copy_nodes
+from tpcompile.passes.graph import Opaque, is_eager, is_pinned, is_tensor, origin, val
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rule_kinds import Dims
 from tpcompile.passes.rules import rule_for
+from tpcompile.passes.setting import Setting
 
 #: A run with no product in it and fewer nodes than this is not worth a compile.
 _FEW_NODES = 12

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from tpcompile.passes.graph import Emitter, aten, is_cast, is_pinned, op_name, operands, shape
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import aten, is_cast, is_pinned, op_name, operands, shape
 from tpcompile.passes.marks import same
 from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules import rule_for

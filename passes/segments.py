@@ -15,7 +15,8 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from tpcompile import ops
-from tpcompile.passes.graph import ModuleCall, Setting, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.writes import written
 from tpcompile.token_ops import scatter_tokens
 

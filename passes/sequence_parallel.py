@@ -10,9 +10,8 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile import ops
+from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
-    Emitter,
-    Setting,
     aten,
     concrete,
     is_eager,
@@ -30,6 +29,7 @@ from tpcompile.passes.marks import Labels, same
 from tpcompile.passes.place_copies import is_copy, place_copies
 from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules import rule_for
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.values import Mover, draw_by_rank
 from tpcompile.token_ops import gather_tokens, scatter_tokens
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tpcompile.passes.graph import Emitter, arg, aten, op_name, operands, shape, val
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, op_name, operands, shape, val
 
 
 def with_sums(emit: Emitter, node: Node, dims: list[int]) -> Node:

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from tpcompile import deferred, randomness
+from tpcompile import randomness
 from tpcompile.layout import Pattern, ranges_of
+from tpcompile.outputs import deferred
 from tpcompile.passes import ownership, statistics, vocabulary
+from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
-    Emitter,
     Opaque,
-    Setting,
     aten,
     concrete,
     describe,
@@ -38,6 +38,7 @@ from tpcompile.passes.meet import Meeting, meet
 from tpcompile.passes.rank_graph import RankGraph
 from tpcompile.passes.rule_kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules import rule_for
+from tpcompile.passes.setting import Setting
 from tpcompile.passes.values import Value, draw_by_rank
 
 

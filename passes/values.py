@@ -14,8 +14,10 @@ from torch.fx import Node
 from tpcompile import ops, randomness
 from tpcompile.layout import Axis, Cut, Ranges, name_of, ranges_of
 from tpcompile.passes import ownership
-from tpcompile.passes.graph import Emitter, Setting, Size, aten, concrete, needs_grad, shape
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import Size, aten, concrete, needs_grad, shape
 from tpcompile.passes.marks import Marks, aligned
+from tpcompile.passes.setting import Setting
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,7 @@ from torch.fx import Node
 
 from tpcompile.layout import Cut, Layout
 from tpcompile.passes import ownership
-from tpcompile.passes.graph import (
-    arg,
-    aten,
-    describe,
-    operands,
-    shape,
-)
+from tpcompile.passes.graph import arg, aten, describe, operands, shape
 from tpcompile.passes.rank_graph import RankGraph
 from tpcompile.passes.values import Value
 

@@ -12,7 +12,8 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.passes.graph import Emitter, arg, aten, is_tensor, op_name, operands, shape, val
+from tpcompile.passes.emitter import Emitter
+from tpcompile.passes.graph import arg, aten, is_tensor, op_name, operands, shape, val
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 

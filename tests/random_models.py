@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tpcompile import dynamo, head_loss
+from tpcompile import head_loss
 
 HEAD = 3
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
@@ -174,7 +174,7 @@ def _compare(mesh, seed, inductor):
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         if not inductor:  # an outlined model goes through every pass of that backend, and its regions run as they are
-            stack.enter_context(mock.patch.object(dynamo, "compile_region", lambda module, *rest: module.forward))
+            stack.enter_context(mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward))
             stack.enter_context(mock.patch.object(head_loss, "_compiled", lambda function, variant: function))
         backend = "inductor" if inductor or outlined else "eager"
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)

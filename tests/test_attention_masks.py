@@ -9,8 +9,8 @@ import zoo
 from parity import ONE, TP2, assert_close, pair
 
 import tpcompile
-from tpcompile.calls import runtime_of
 from tpcompile.passes.graph import arg, aten
+from tpcompile.runtime.calls import runtime_of
 
 
 def masks_of(model):

@@ -13,14 +13,14 @@ from parity import BOTH, DP2, TP2, assert_close, compare_step, compare_training,
 from torch._dynamo.utils import counters
 
 import tpcompile
-from tpcompile import dynamo
+from tpcompile import inductor
 
 
 def _through_inductor(mesh):
     dense, model = pair(lambda: zoo.build("llama-tied", layers=3), mesh, backend="inductor")
-    with mock.patch.object(dynamo, "compile_region", wraps=dynamo.compile_region) as inductor:
+    with mock.patch.object(inductor, "compile_region", wraps=inductor.compile_region) as compiler:
         compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
-    graphs = [call.args[0].code for call in inductor.call_args_list]
+    graphs = [call.args[0].code for call in compiler.call_args_list]
     assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # three layers, one compile
     with torch.profiler.profile() as profile:
         model(**own_rows(zoo.batch(), mesh))

@@ -21,8 +21,8 @@ from strategies import layouts
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile import boxes, pieces
 from tpcompile.checkpoint import state as checkpoint
+from tpcompile.sharded import boxes, pieces
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile import flat
+from tpcompile.sharded import flat
 
 TIMEOUT = timedelta(seconds=240)
 

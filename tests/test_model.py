@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
-from tpcompile import flat
+from tpcompile.sharded import flat
 
 
 def _described(model):

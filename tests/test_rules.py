@@ -11,14 +11,15 @@ from parity import assert_close
 from strategies import random_cut
 from torch._subclasses import FakeTensorMode
 
-from tpcompile import split
 from tpcompile.capture.recorder import Recorder, stand_in
 from tpcompile.collectives import take
 from tpcompile.layout import Axes, Split
 from tpcompile.mesh import axes_of
+from tpcompile.outputs import split
 from tpcompile.passes import pipeline, rules
-from tpcompile.passes.graph import Input, Setting, aten
+from tpcompile.passes.graph import Input, aten
 from tpcompile.passes.module import as_module
+from tpcompile.passes.setting import Setting
 
 
 def _write(x):

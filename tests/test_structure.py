@@ -6,6 +6,8 @@ from pathlib import Path
 import networkx as nx
 
 ROOT = Path(__file__).parent.parent
+#: Each may import those before it.
+PACKAGES = ["sharded", "outputs", "passes", "capture", "runtime", "checkpoint", "inspection"]
 
 
 def _imports():
@@ -26,7 +28,16 @@ def test_no_cycles():
     assert list(nx.simple_cycles(_imports())) == []
 
 
-def test_passes_know_nothing_of_the_api_or_of_transformers():
+def test_packages_are_layers():
+    imports = _imports()
+    assert set(PACKAGES) == {path.name for path in (ROOT / "tpcompile").iterdir() if (path / "__init__.py").exists()}
+    for index, package in enumerate(PACKAGES):
+        own = [name for name in imports if name.startswith(f"tpcompile.{package}.")]
+        above = tuple(f"tpcompile.{name}" for name in PACKAGES[index + 1 :])
+        assert own and not [name for each in own for name in nx.descendants(imports, each) if name.startswith(above)]
+
+
+def test_passes_know_nothing_of_transformers():
     reached = nx.descendants(_imports(), "tpcompile.passes.pipeline")
-    above = ("tpcompile.api", "tpcompile.calls", "tpcompile.capture", "tpcompile.inspection", "transformers", "peft")
-    assert "tpcompile.passes.rules" in reached and not [name for name in reached if name.startswith(above)]
+    assert "tpcompile.passes.rules" in reached
+    assert not [name for name in reached if name.startswith(("transformers", "peft"))]

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile import collectives, dynamo, pieces, refusals
-from tpcompile.agreement import require_agreement, together
-from tpcompile.backend import Backend
-from tpcompile.calls import Runtime
+from tpcompile import dynamo
 from tpcompile.capture.trace import as_call, default_inputs, trace
-from tpcompile.layout import Axes
 from tpcompile.mesh import axes_of, device_of
-from tpcompile.overrides import resolve
-from tpcompile.passes.graph import Setting
 from tpcompile.passes.plan import Override
-from tpcompile.planning import Plan, plan_of, uncompiled
-from tpcompile.program import region_compiler
-from tpcompile.sharded import Shard, ShardedTensor, stored_bytes
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime import refusals
+from tpcompile.runtime.agreement import require_agreement, together
+from tpcompile.runtime.calls import Runtime
+from tpcompile.runtime.compiler import Backend
+from tpcompile.runtime.overrides import resolve
+from tpcompile.runtime.planning import Plan, plan_of, uncompiled
+from tpcompile.runtime.program import region_compiler
+from tpcompile.runtime.sharding import shard_parameters
+from tpcompile.sharded import ShardedTensor, stored_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -70,13 +70,13 @@ def parallelize(
         "strict": strict,
         "check_batches": check_batches,
     }
-    require_agreement(options | flags | _description(model), axes)
+    require_agreement(options | flags | refusals.description(model), axes)
     setting = Setting(axes, device, compile_region=region_compiler(axes) if backend == "inductor" else None, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
     cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
     require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
-    _shard(model, plan)
+    shard_parameters(model, plan)
     half = param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
     Runtime(model, plan, backend and Backend(setting), half).install()
     refusals.refuse_later_wrappers()
@@ -130,21 +130,6 @@ def summary(model: nn.Module) -> str:
     return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
 
 
-def _description(model: nn.Module) -> dict[str, Any]:
-    facts: dict[str, Any] = {
-        name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen", "meta" if t.is_meta else "real")
-        for name, t in (*model.named_parameters(), *model.named_buffers())
-    }
-    return facts | {f"the module {path or 'at the root'}": _kind(module) for path, module in model.named_modules()}
-
-
-def _kind(module: nn.Module) -> str:
-    """Its class and, for torch's own modules, options such as an epsilon or a dropout rate."""
-    own = type(module).__module__.startswith("torch.nn.modules.")
-    lists_devices = isinstance(module, nn.ParameterList | nn.ParameterDict)
-    return f"{type(module).__name__}({module.extra_repr() if own and not lists_devices else ''})"
-
-
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
     call = default_inputs(model) if example_inputs is None else as_call(example_inputs)
     if call is None:
@@ -159,46 +144,3 @@ def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
                 f"The model cannot be traced on example_inputs: {type(error).__name__}: {error}"
             ) from error
     plan.adopt(graphs)
-
-
-@torch.no_grad()
-def _shard(model: nn.Module, plan: Plan) -> None:
-    axes, device = plan.setting.axes, plan.setting.device
-    replaced: dict[Tensor | None, Any] = {}
-    for name, parameter in model.named_parameters():
-        layout = plan.layout(name, parameter.shape)
-        if parameter.is_meta:
-            piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
-        else:
-            piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta)
-        sharded: Any = nn.Parameter(ShardedTensor(shard), parameter.requires_grad)
-        vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
-        hooks = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
-        parameter.grad = None
-        with contextlib.suppress(RuntimeError):  # the same object, so that an optimizer made earlier still holds it
-            torch.utils.swap_tensors(parameter, sharded)
-            sharded = parameter
-            sharded._backward_hooks = sharded._post_accumulate_grad_hooks = None
-        if sharded is not parameter:
-            replaced[parameter] = sharded
-        sharded.average_dense_gradients()
-        for register, old in zip(
-            (sharded.register_hook, sharded.register_post_accumulate_grad_hook), hooks, strict=True
-        ):
-            for hook in old.values():
-                register(hook)
-    if replaced:
-        warnings.warn(
-            f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
-            "by new objects. Make the optimizer after parallelize.",
-            stacklevel=4,
-        )
-    replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
-
-
-def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
-    return collectives.broadcast(tensor.to(device), *axes.active)

@@ -1,26 +1,21 @@
-"""The `torch.compile` backends: from one Dynamo graph to one rank's program."""
+"""The two `torch.compile` backends, and their options."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from tpcompile import buffers, dynamo, plain_weights, planning, scope
-from tpcompile.capture import lower
-from tpcompile.capture.recorder import CannotCapture
-from tpcompile.layout import Axes
+from tpcompile import inductor, scope
 from tpcompile.mesh import axes_of, device_of
-from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, Setting, is_random
-from tpcompile.passes.module import as_module
-from tpcompile.program import Program, region_compiler
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime import planning
+from tpcompile.runtime.compiler import Backend
+from tpcompile.runtime.program import region_compiler
 from tpcompile.sharded import ShardedTensor
-from tpcompile.split import SplitTensor
 
 _FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
 
@@ -53,75 +48,6 @@ def _from_options(
         raise ValueError('The tpcompile backends need a mesh: torch.compile(..., options={"mesh": mesh}).')
     if not compiles:
         return Backend(replace(setting, compile_region=None, **own))
-    dynamo.check_inductor(setting.device)
+    inductor.require_compiler(setting.device)
     options |= torch._inductor.list_mode_options(mode) if mode else {}
     return Backend(replace(setting, compile_region=region_compiler(setting.axes, options), **own))
-
-
-@dataclass(eq=False)
-class Backend:
-    setting: Setting
-    __name__ = "tpcompile"
-
-    def __repr__(self) -> str:
-        return self.__name__
-
-    def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
-        broken = dynamo.ends_in_break(module)
-        setting = replace(
-            self.setting,
-            notes=[],
-            results_stay_split=scope.call is not None or broken,
-            average_plain_weights=scope.call is None,
-        )
-        if broken and setting.axes.active and scope.call is None:  # a call reports its own
-            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1)))
-        inputs = [
-            _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
-        ]
-        history = pipeline.History()
-        try:
-            with dynamo.fake_mode():
-                graph, differentiable = lower.lower(module, inputs)
-                with dynamo.running_passes():
-                    graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
-            lower.check(graph, differentiable)
-        except CannotCapture as reason:
-            return _uncaptured(module, values, str(reason), setting)
-        if planning.settle(graph, values):
-            dynamo.restart()
-        if scope.call is not None:
-            scope.call.check_parameters()
-            scope.call.compiled = True
-        elif setting.axes.active:
-            plain_weights.adopt(values, setting.axes, graph_averages=not broken)
-            plain_weights.plan_slices(graph, setting.axes)
-        draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
-        changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
-        setting.vocabularies.update(planning.vocabularies_of(graph))
-        with dynamo.fake_mode(), dynamo.running_passes():
-            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
-        scope.note(setting.notes)
-        return Program(program.forward, setting, history, inputs, changed, draws, broken)
-
-
-def _input(node: Node, value: Any, axes: Axes) -> Input:
-    if isinstance(value, ShardedTensor):
-        if value.shard.layout.axes != axes:
-            raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
-        return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
-    if isinstance(value, SplitTensor):
-        return Input(node.name, split=value.placement)
-    name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
-    if isinstance(value, torch.nn.Parameter):
-        return Input(name, "weight")
-    return Input(name, "buffer" if "_buffers_" in str(node.target) else "data")
-
-
-def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
-    """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
-    if scope.call is None:
-        plain_weights.adopt(values, setting.axes, graph_averages=False)
-    note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
-    scope.note([*setting.notes, note])
-    return module.forward

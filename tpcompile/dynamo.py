@@ -1,24 +1,21 @@
-"""Running Dynamo and Inductor. With `capture`, it holds most of the private torch APIs that we use."""
+"""Running Dynamo. With `capture` and `inductor`, it holds most of the private torch APIs that we use."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
-import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
 import torch._dynamo
-from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
-from torch._guards import TracingContext, tracing
+from torch._guards import TracingContext
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
@@ -28,12 +25,6 @@ from tpcompile.wrapper import Wrapper
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 HARD_RECOMPILE_LIMIT = 1024
-#: Start each collective as early, and wait for it as late, as the graph's edges allow. Weight gradients then run beside
-#: the input gradient's all-reduce. These two passes read no timings, and keep collectives in the graph's order.
-_OVERLAP = {
-    "reorder_for_compute_comm_overlap": True,
-    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
-}
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,51 +129,6 @@ def breaks_since(count: int) -> list[str]:
 def cause_of(error: BaseException) -> BaseException | None:
     """What a backend raised, if Dynamo has wrapped it in `error`."""
     return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
-
-
-def check_inductor(device: torch.device) -> None:
-    if device.type == "cpu":
-        from torch._inductor import cpp_builder, exc
-
-        try:
-            cpp_builder.get_cpp_compiler()
-        except exc.InvalidCxxCompiler as error:
-            raise RuntimeError(
-                "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or name one in CXX, "
-                "or use backend='eager', which splits the model without compiling it."
-            ) from error
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
-    communicates = any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes)
-    settings: Any = torch.compiler.config
-    with (
-        tracing(TracingContext(fake_mode())),
-        no_python_dispatcher(),
-        settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
-        torch._subclasses.fake_tensor.unset_fake_temporarily(),
-    ):
-        compiled: Any = compile_fx(module, inputs, config_patches=(_OVERLAP if communicates else {}) | (options or {}))
-    return compiled
-
-
-def decorate_backward(results: Sequence[Any], decorator: Callable[..., Any]) -> bool:
-    """Wrap the backward of the compiled region that gave `results`, for all its calls. False if it has none."""
-    tensors = (tensor if tensor._base is None else tensor._base for tensor in results if torch.is_tensor(tensor))
-    for function in (getattr(tensor.grad_fn, "_forward_cls", None) for tensor in tensors):
-        if function is not None and function.__name__ == "CompiledFunction":
-            function.backward = staticmethod(decorator(function.backward))
-            return True
-    return False
 
 
 def _let_flex_attention_capture_wrappers() -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import tpcompile
 from tpcompile import collectives
 from tpcompile.layout import Axes
-from tpcompile.planning import plan_of
+from tpcompile.runtime.planning import plan_of
 
 #: The folder in a checkpoint that holds what training changes, as `tpcompile.save` writes it.
 _STATE = "tpcompile"

@@ -13,9 +13,9 @@ from torch.nn._reduction import legacy_get_string
 from torch.utils._pytree import tree_leaves
 
 from tpcompile import loss, ops
-from tpcompile.deferred import DeferredTensor
 from tpcompile.layout import Axes, Axis, VocabLayout, name_of
-from tpcompile.split import SplitTensor, unwrap
+from tpcompile.outputs.deferred import DeferredTensor
+from tpcompile.outputs.split import SplitTensor, unwrap
 
 #: Whether `split_logits` is in force.
 stay_split = False

@@ -23,8 +23,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile.passes.decompositions import decompose
-from tpcompile.passes.graph import Input, Origin, aten, new_call
+from tpcompile.capture.decompositions import decompose
+from tpcompile.passes.emitter import new_call
+from tpcompile.passes.graph import Input, Origin, aten
 
 
 class CannotCapture(Exception):

@@ -33,7 +33,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, ModuleCall, Origin, Setting, aten, source_line
+from tpcompile.passes.graph import Input, ModuleCall, Origin, aten, source_line
+from tpcompile.passes.setting import Setting
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Call = tuple[tuple[Any, ...], dict[str, Any]]

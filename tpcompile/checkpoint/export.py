@@ -16,12 +16,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tpcompile import boxes, collectives, planning
-from tpcompile.agreement import together
+from tpcompile import collectives
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
-from tpcompile.checkpoint.initialize import require_filled
 from tpcompile.layout import Axes
-from tpcompile.sharded import ShardedTensor
+from tpcompile.runtime import planning
+from tpcompile.runtime.agreement import together
+from tpcompile.runtime.refusals import require_filled
+from tpcompile.sharded import ShardedTensor, boxes
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile import collectives, planning
+from tpcompile import collectives
+from tpcompile.runtime import planning
+from tpcompile.runtime.refusals import blank_parameters
 from tpcompile.scope import listed
-from tpcompile.sharded import ShardedTensor
 
 
 def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = None) -> None:
@@ -26,7 +27,7 @@ def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = No
         _run_initializers(model)
         if init is not None:
             model.apply(init)
-    left = _blank_parameters(model) + unset
+    left = blank_parameters(model) + unset
     if left:
         raise ValueError(f"Nothing initialises {listed(left)}. Pass init=, a function of a module that fills them.")
     for buffer in model.buffers():
@@ -45,19 +46,6 @@ def fill_buffers(model: nn.Module) -> None:
             f"{listed(unset)} is a non-persistent buffer on the meta device, so no file holds its values. Assign it "
             "before loading, or give its module a reset_parameters method that fills it."
         )
-
-
-def require_filled(model: nn.Module) -> None:
-    left = _blank_parameters(model) + [name for name, buffer in model.named_buffers() if buffer.is_meta]
-    if left:
-        raise RuntimeError(
-            f"The model was built on the meta device and has no values yet for {listed(left, 3)}. "
-            "Call tpcompile.load_weights, tpcompile.load or tpcompile.init_weights first."
-        )
-
-
-def _blank_parameters(model: nn.Module) -> list[str]:
-    return [name for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.shard.is_blank]
 
 
 def _run_initializers(module: Any) -> None:

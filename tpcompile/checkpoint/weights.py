@@ -13,13 +13,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile import boxes, planning
-from tpcompile.agreement import together
 from tpcompile.api import parallelize
 from tpcompile.checkpoint import huggingface
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
-from tpcompile.sharded import ShardedTensor
+from tpcompile.runtime import planning
+from tpcompile.runtime.agreement import together
+from tpcompile.sharded import ShardedTensor, boxes
 
 
 @dataclass(frozen=True)

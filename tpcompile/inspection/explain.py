@@ -11,16 +11,16 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from tpcompile import dynamo
-from tpcompile.calls import runtime_of
 from tpcompile.capture.trace import as_call, default_inputs, trace, trace_step
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.layout import Axes, Axis
-from tpcompile.overrides import resolve
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Setting
 from tpcompile.passes.plan import Override
-from tpcompile.planning import Plan
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime.calls import runtime_of
+from tpcompile.runtime.overrides import resolve
+from tpcompile.runtime.planning import Plan
 
 
 def explain(

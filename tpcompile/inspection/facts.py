@@ -12,14 +12,14 @@ from torch import nn
 from torch.fx import Node
 
 from tpcompile.inspection import costs
-from tpcompile.inspection.costs import Collective
 from tpcompile.inspection.diff import Section, diff
+from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.layout import Pattern
 from tpcompile.passes.graph import op_name, origin
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules import rule_for
-from tpcompile.planning import Plan
+from tpcompile.runtime.planning import Plan
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,11 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
     axes, device = plan.setting.axes, plan.setting.device
     sections, sent, sides = [], [], ("dense", f"rank {axes.tp.rank} of tp={axes.tp.size}")
     for history in histories:
-        found = costs.collectives_of(history.rewritten, axes, device)
+        found = collectives_of(history.rewritten, axes, device)
         sent += [each for collectives in found.values() for each in collectives]
         pair = history.around(after) if after else (history.dense, history.rewritten)
         for graph in pair if after else ():
-            found |= costs.collectives_of(graph, axes, device)
+            found |= collectives_of(graph, axes, device)
         sections += diff(*pair, found)
     if axes.tp.size > 1 and plan.needs_shared_stream(model.training):
         sent.insert(0, Collective("forward", "broadcast", "tp", 8))

@@ -14,9 +14,9 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from tpcompile import collectives
 from tpcompile.api import parallelize
-from tpcompile.calls import runtime_of
 from tpcompile.capture.trace import Call, as_call
 from tpcompile.mesh import axes_of, device_of
+from tpcompile.runtime.calls import runtime_of
 
 #: Relative to a tensor's largest element, for the narrowest dtype in use.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}

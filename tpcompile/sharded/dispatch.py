@@ -17,8 +17,9 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map_only
 
-from tpcompile import collectives, pieces, scope
+from tpcompile import collectives, scope
 from tpcompile.layout import Layout
+from tpcompile.sharded import pieces
 from tpcompile.sharded.tensor import Shard, ShardedTensor, ShardedView, within
 from tpcompile.wrapper import Args, Kwargs
 

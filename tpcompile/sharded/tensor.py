@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from tpcompile import boxes, pieces
 from tpcompile.layout import Layout, name_of
 from tpcompile.ops import require_first_order
+from tpcompile.sharded import boxes, pieces
 from tpcompile.wrapper import Wrapper
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tpcompile import randomness
-from tpcompile.passes.graph import Setting
+from tpcompile.passes.setting import Setting
 from tpcompile.sharded import ShardedTensor
 
 

@@ -1,14 +1,16 @@
-"""Models and options that could not be trained rightly, refused by name before anything changes."""
+"""Models and options that could not be trained rightly, refused by name."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from tpcompile import dynamo
+from tpcompile import inductor
+from tpcompile.scope import listed
 from tpcompile.sharded import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
@@ -60,7 +62,7 @@ def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None
                 f"param_dtype must be bfloat16, float16 or {name}'s own {parameter.dtype}, not {param_dtype}."
             )
     if backend == "inductor":
-        dynamo.check_inductor(device)
+        inductor.require_compiler(device)
 
 
 @functools.cache
@@ -80,3 +82,32 @@ def refuse_later_wrappers() -> None:
             )
 
     nn.modules.module.register_module_module_registration_hook(refuse)
+
+
+def description(model: nn.Module) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    facts: dict[str, Any] = {
+        name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen", "meta" if t.is_meta else "real")
+        for name, t in (*model.named_parameters(), *model.named_buffers())
+    }
+    return facts | {f"the module {path or 'at the root'}": _kind(module) for path, module in model.named_modules()}
+
+
+def _kind(module: nn.Module) -> str:
+    """Its class and, for torch's own modules, options such as an epsilon or a dropout rate."""
+    own = type(module).__module__.startswith("torch.nn.modules.")
+    lists_devices = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    return f"{type(module).__name__}({module.extra_repr() if own and not lists_devices else ''})"
+
+
+def require_filled(model: nn.Module) -> None:
+    left = blank_parameters(model) + [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    if left:
+        raise RuntimeError(
+            f"The model was built on the meta device and has no values yet for {listed(left, 3)}. "
+            "Call tpcompile.load_weights, tpcompile.load or tpcompile.init_weights first."
+        )
+
+
+def blank_parameters(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.shard.is_blank]

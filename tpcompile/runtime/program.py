@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tpcompile import buffers, collectives, dynamo, logits, randomness, scope
-from tpcompile.agreement import FIRST_CALLS, require_same_batch
+from tpcompile import collectives, inductor, logits, randomness, scope
 from tpcompile.layout import Axes, Axis
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, Setting
+from tpcompile.passes.graph import Input
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime import buffers
+from tpcompile.runtime.agreement import FIRST_CALLS, require_same_batch
 
 
 @dataclass(eq=False)
@@ -61,12 +63,12 @@ class _CompiledRegion:
     """Inductor's code for one region. Its collectives are all over tp, which their errors must say."""
 
     def __init__(self, axis: Axis, options: dict[str, Any] | None, module: GraphModule, inputs: list[Any]) -> None:
-        self.axis, self.run = axis, dynamo.compile_region(module, inputs, options)
+        self.axis, self.run = axis, inductor.compile_region(module, inputs, options)
         self.backward_names_axis = axis.size == 1
 
     def __call__(self, *args: Any) -> Any:
         with collectives.among_other_work(self.axis):
             results = self.run(*args)
         if not self.backward_names_axis:
-            self.backward_names_axis = dynamo.decorate_backward(results, collectives.among_other_work(self.axis))
+            self.backward_names_axis = inductor.decorate_backward(results, collectives.among_other_work(self.axis))
         return results

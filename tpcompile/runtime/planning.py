@@ -9,22 +9,12 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from tpcompile import buffers
-from tpcompile.agreement import require_agreement
 from tpcompile.layout import Cut, Layout, Pattern
-from tpcompile.passes.graph import (
-    Setting,
-    aten,
-    concrete,
-    heads_of,
-    is_random,
-    op_name,
-    operands,
-    shape,
-    val,
-    weight_only,
-)
+from tpcompile.passes.graph import aten, concrete, heads_of, is_random, op_name, operands, shape, val, weight_only
 from tpcompile.passes.plan import Decision, Override, plan
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime import buffers
+from tpcompile.runtime.agreement import require_agreement
 from tpcompile.sharded import Shard, ShardedTensor
 
 

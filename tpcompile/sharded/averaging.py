@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile import collectives, pieces
+from tpcompile import collectives
 from tpcompile.layout import Axes
 from tpcompile.ops import first_order
-from tpcompile.sharded import Shard, ShardedTensor
+from tpcompile.sharded import Shard, ShardedTensor, pieces
 
 IDENTIFIER_BITS = 64
 

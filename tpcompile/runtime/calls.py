@@ -12,15 +12,16 @@ import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
-from tpcompile import buffers, dynamo, logits, methods, randomness, scope
-from tpcompile.agreement import FIRST_CALLS, require_same_batch
-from tpcompile.backend import Backend
+from tpcompile import dynamo, logits, randomness, scope
 from tpcompile.capture.trace import trace
-from tpcompile.checkpoint.initialize import require_filled
+from tpcompile.outputs.split import SplitTensor
 from tpcompile.passes.pipeline import History
-from tpcompile.planning import Plan
+from tpcompile.runtime import buffers, methods
+from tpcompile.runtime.agreement import FIRST_CALLS, require_same_batch
+from tpcompile.runtime.compiler import Backend
+from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.refusals import require_filled
 from tpcompile.sharded import ShardedTensor
-from tpcompile.split import SplitTensor
 
 
 @dataclass(eq=False)

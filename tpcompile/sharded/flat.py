@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile import collectives, scope
-from tpcompile.averaging import Averaging
 from tpcompile.layout import Axis
 from tpcompile.ops import first_order, require_first_order
 from tpcompile.sharded import ShardedTensor
+from tpcompile.sharded.averaging import Averaging
 
 _order = itertools.count()
 #: Blocks that the backward in progress has refilled or begun to refill.

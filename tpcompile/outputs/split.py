@@ -17,9 +17,10 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import Function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile import collectives, row_rules, scope
+from tpcompile import collectives, scope
 from tpcompile.layout import Split
 from tpcompile.ops import first_order
+from tpcompile.outputs import row_rules
 from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 aten = torch.ops.aten

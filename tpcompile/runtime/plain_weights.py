@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.fx import Graph
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tpcompile import collectives, planning
+from tpcompile import collectives
 from tpcompile.layout import Axes
 from tpcompile.passes.graph import is_pinned
 from tpcompile.passes.plan import plan
+from tpcompile.runtime import planning
 
 #: The weights that hold rank 0's values, and those that have a hook to average their gradient.
 _agreed, _averaged = WeakIdKeyDictionary(), WeakIdKeyDictionary()

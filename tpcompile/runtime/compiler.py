@@ -1,0 +1,93 @@
+"""From one Dynamo graph to one rank's program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from tpcompile import dynamo, scope
+from tpcompile.capture import lower
+from tpcompile.capture.recorder import CannotCapture
+from tpcompile.layout import Axes
+from tpcompile.outputs.split import SplitTensor
+from tpcompile.passes import pipeline
+from tpcompile.passes.graph import Input, is_random
+from tpcompile.passes.module import as_module
+from tpcompile.passes.setting import Setting
+from tpcompile.runtime import buffers, plain_weights, planning
+from tpcompile.runtime.program import Program
+from tpcompile.sharded import ShardedTensor
+
+
+@dataclass(eq=False)
+class Backend:
+    setting: Setting
+    __name__ = "tpcompile"
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
+        broken = dynamo.ends_in_break(module)
+        setting = replace(
+            self.setting,
+            notes=[],
+            results_stay_split=scope.call is not None or broken,
+            average_plain_weights=scope.call is None,
+        )
+        if broken and setting.axes.active and scope.call is None:  # a call reports its own
+            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1)))
+        inputs = [
+            _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
+        ]
+        history = pipeline.History()
+        try:
+            with dynamo.fake_mode():
+                graph, differentiable = lower.lower(module, inputs)
+                with dynamo.running_passes():
+                    graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
+            lower.check(graph, differentiable)
+        except CannotCapture as reason:
+            return _uncaptured(module, values, str(reason), setting)
+        if planning.settle(graph, values):
+            dynamo.restart()
+        if scope.call is not None:
+            scope.call.check_parameters()
+            scope.call.compiled = True
+        elif setting.axes.active:
+            plain_weights.adopt(values, setting.axes, graph_averages=not broken)
+            plain_weights.plan_slices(graph, setting.axes)
+        draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
+        changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
+        setting.vocabularies.update(planning.vocabularies_of(graph))
+        with dynamo.fake_mode(), dynamo.running_passes():
+            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
+        scope.note(setting.notes)
+        return Program(program.forward, setting, history, inputs, changed, draws, broken)
+
+
+def _input(node: Node, value: Any, axes: Axes) -> Input:
+    if isinstance(value, ShardedTensor):
+        if value.shard.layout.axes != axes:
+            raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
+        return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
+    if isinstance(value, SplitTensor):
+        return Input(node.name, split=value.placement)
+    name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
+    if isinstance(value, torch.nn.Parameter):
+        return Input(name, "weight")
+    return Input(name, "buffer" if "_buffers_" in str(node.target) else "data")
+
+
+def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
+    """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
+    if scope.call is None:
+        plain_weights.adopt(values, setting.axes, graph_averages=False)
+    note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
+    scope.note([*setting.notes, note])
+    return module.forward

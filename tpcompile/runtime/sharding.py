@@ -1,0 +1,58 @@
+"""Turning a model's parameters into sharded ones, in place."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tpcompile import collectives
+from tpcompile.layout import Axes
+from tpcompile.runtime.planning import Plan
+from tpcompile.sharded import Shard, ShardedTensor, pieces
+
+
+@torch.no_grad()
+def shard_parameters(model: nn.Module, plan: Plan) -> None:
+    axes, device = plan.setting.axes, plan.setting.device
+    replaced: dict[Tensor | None, Any] = {}
+    for name, parameter in model.named_parameters():
+        layout = plan.layout(name, parameter.shape)
+        if parameter.is_meta:
+            piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
+        else:
+            piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
+        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta)
+        sharded: Any = nn.Parameter(ShardedTensor(shard), parameter.requires_grad)
+        vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
+        hooks = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+        parameter.grad = None
+        with contextlib.suppress(RuntimeError):  # the same object, so that an optimizer made earlier still holds it
+            torch.utils.swap_tensors(parameter, sharded)
+            sharded = parameter
+            sharded._backward_hooks = sharded._post_accumulate_grad_hooks = None
+        if sharded is not parameter:
+            replaced[parameter] = sharded
+        sharded.average_dense_gradients()
+        for register, old in zip(
+            (sharded.register_hook, sharded.register_post_accumulate_grad_hook), hooks, strict=True
+        ):
+            for hook in old.values():
+                register(hook)
+    if replaced:
+        warnings.warn(
+            f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
+            "by new objects. Make the optimizer after parallelize.",
+            stacklevel=4,
+        )
+    replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
+
+
+def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
+    return collectives.broadcast(tensor.to(device), *axes.active)
