@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from tpcompile.passes import formulas
 from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import arg, aten, concrete, is_pinned, op_name, operands, remove_dead, shape, val
-from tpcompile.passes.marks import same
+from tpcompile.passes.marks import same, same_shape
 from tpcompile.passes.setting import Setting
 
 _ATTENTION = aten.scaled_dot_product_attention.default
@@ -53,7 +53,7 @@ def _without_mask(emit: Emitter, node: Node, causal: bool) -> Node:
     # On a GPU only the flash kernels take grouped heads, and they need two-byte numbers.
     takes_groups = val(query).is_cpu or val(query).itemsize == 2
     takes_groups &= len(shape(query)) == len(shape(key)) == 4 and same(shape(key)[1], shape(query)[1])
-    if sources[0] and sources[1] and takes_groups and str(shape(sources[0])) == str(shape(sources[1])):
+    if sources[0] and sources[1] and takes_groups and same_shape(shape(sources[0]), shape(sources[1])):
         key, value, grouped = emit(aten.squeeze.dim, sources[0], 2), emit(aten.squeeze.dim, sources[1], 2), True
     return emit(
         _ATTENTION,
@@ -78,4 +78,4 @@ def _before_repeat(node: Node) -> Node | None:
     batch, heads, _, tokens, size = shape(source)
     repeats = shape(spread)[2]
     expected = ((spread, (batch, heads, repeats, tokens, size)), (node, (batch, heads * repeats, tokens, size)))
-    return source if all(all(map(same, shape(each), sizes)) for each, sizes in expected) else None
+    return source if all(same_shape(shape(each), sizes) for each, sizes in expected) else None

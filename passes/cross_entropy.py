@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from tpcompile import loss
 from tpcompile.passes import row_ops
 from tpcompile.passes.emitter import Emitter
-from tpcompile.passes.graph import arg, aten, concrete, op_name, operands, remove_dead, shape, val
+from tpcompile.passes.graph import arg, aten, concrete, is_pinned, op_name, operands, remove_dead, shape, val
 from tpcompile.passes.setting import Setting
 
 _NONE, _MEAN = 0, 1
@@ -40,7 +40,7 @@ def _logits(emit: Emitter, node: Node, dim: int) -> Node | None:
         node, dim = operands(node)[0], before
     if op_name(node) not in ("log_softmax", "_log_softmax") or arg(node, "dim") % len(shape(node)) != dim:
         return None
-    if "pinned" in node.meta or "pinned" in operands(node)[0].meta:
+    if is_pinned(node) or is_pinned(operands(node)[0]):
         return None
     return row_ops.replay(emit, steps, operands(node)[0], dim)
 

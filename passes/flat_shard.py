@@ -20,6 +20,7 @@ from tpcompile.passes.graph import (
     Origin,
     aten,
     is_cast,
+    is_pinned,
     is_tensor,
     local_of,
     needs_grad,
@@ -91,7 +92,7 @@ def _alone(parameters: list[Node]) -> int | None:
 
 def _common_cast(users: list[Node]) -> Node | None:
     """A weight that is only ever cast down, as under autocast, is gathered in the narrow dtype."""
-    if all(is_cast(user) and val(user).dtype == val(users[0]).dtype and "pinned" not in user.meta for user in users):
+    if all(is_cast(user) and val(user).dtype == val(users[0]).dtype and not is_pinned(user) for user in users):
         return users[0] if val(users[0]).itemsize < val(operands(users[0])[0]).itemsize else None
     return None
 

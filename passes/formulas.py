@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from tpcompile.passes.graph import arg, concrete, is_pinned, is_tensor, op_name, operands, shape, val
-from tpcompile.passes.marks import same
+from tpcompile.passes.marks import same_shape
 
 Index = Sequence[Any]
 
@@ -77,7 +77,7 @@ def _reshaped(node: Node, index: Index) -> Any:
     source = operands(node)[0]
     kept = [(size, at) for size, at in zip(shape(node), index, strict=True) if concrete(size) != 1]
     sizes = [size for size in shape(source) if concrete(size) != 1]
-    if len(sizes) != len(kept) or not all(same(a, b) for a, (b, _) in zip(sizes, kept, strict=True)):
+    if not same_shape(sizes, [size for size, _ in kept]):
         raise Unknown
     supply = (at for _, at in kept)
     return element(source, [0 if concrete(size) == 1 else next(supply) for size in shape(source)])

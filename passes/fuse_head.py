@@ -14,6 +14,7 @@ from tpcompile.passes import row_ops
 from tpcompile.passes.emitter import Emitter, copy_nodes
 from tpcompile.passes.graph import (
     Input,
+    Size,
     arg,
     aten,
     is_cast,
@@ -27,6 +28,7 @@ from tpcompile.passes.graph import (
     val,
     weight_only,
 )
+from tpcompile.passes.marks import same_shape
 from tpcompile.passes.setting import Setting
 
 
@@ -60,11 +62,11 @@ class _Head:
             node = operands(node)[0]
         return dim == len(shape(node)) - 1 and self._read_sum(node, shape(node), 1.0) and bool(self.products)
 
-    def _read_sum(self, node: Node, sizes: tuple[object, ...], scale: float) -> bool:
-        if node in self.weights and str(shape(node)) == str(sizes[-1:]):
+    def _read_sum(self, node: Node, sizes: tuple[Size, ...], scale: float) -> bool:
+        if node in self.weights and same_shape(shape(node), sizes[-1:]):
             self.biases.append((node, scale))
             return True
-        if node.op != "call_function" or str(shape(node)) != str(sizes):
+        if node.op != "call_function" or not same_shape(shape(node), sizes):
             return False
         self.nodes.append(node)
         sources = operands(node)
@@ -159,5 +161,5 @@ def _deferred(graph: Graph, result: Node, inside: set[Node]) -> Node:
         copies[node] = Emitter(later).placeholder(node.name, {"val": val(node), "input": given})
     copy_nodes(later, [node for node in graph.nodes if node in needed and node not in copies], copies)
     later.output([copies[result]])
-    program = deferred.Program(later, val(result).dtype)
-    return Emitter(graph).eager(val(result), deferred.defer, program, list(shape(result)), *inputs)
+    computation = deferred.Computation(later, val(result).dtype)
+    return Emitter(graph).eager(val(result), deferred.defer, computation, list(shape(result)), *inputs)

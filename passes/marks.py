@@ -35,6 +35,10 @@ def same(first: Size, second: Size) -> bool:
     return first is second or concrete(first - second) == 0
 
 
+def same_shape(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    return len(first) == len(second) and all(map(same, first, second))
+
+
 def _plain(size: Size) -> Size:
     return size if (number := concrete(size)) is None else number
 

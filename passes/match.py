@@ -22,6 +22,9 @@ from tpcompile.passes.rules import rule_for
 
 #: A weight's name and one of its dimensions.
 WeightDim = tuple[str, int]
+_KEEPS_IDS = {
+    "clone", "_to_copy", "expand", "transpose", "permute", "cat", "clamp", "masked_fill", "where", "remainder",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -131,19 +134,7 @@ class _Walk:
 
     def _follow_ids(self, node: Node, rule: Rule | None) -> None:
         sources = [self.ids_of[source] for source in node.all_input_nodes if source in self.ids_of]
-        keeps_ids = [
-            "clone",
-            "_to_copy",
-            "expand",
-            "transpose",
-            "permute",
-            "cat",
-            "clamp",
-            "masked_fill",
-            "where",
-            "remainder",
-        ]
-        if sources and (isinstance(rule, Reshape | Slice) or op_name(node) in keeps_ids):
+        if sources and (isinstance(rule, Reshape | Slice) or op_name(node) in _KEEPS_IDS):
             self.ids_of[node] = min(sources)
         if isinstance(rule, Lookup):
             table, ids = operands(node)

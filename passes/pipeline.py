@@ -29,12 +29,12 @@ from tpcompile.passes.tensor_parallel import tensor_parallel
 Pass = Callable[[Graph, Setting], Graph]
 
 
-def deferred_programs(graph: Graph, setting: Setting) -> Graph:
+def deferred_logits(graph: Graph, setting: Setting) -> Graph:
     """Deferred logits have a graph of their own, which goes through the same passes."""
     for node in graph.find_nodes(op="call_function", target=deferred.defer):
-        program = node.args[0]
+        computation = node.args[0]
         own = replace(setting, compile_region=None, results_stay_split=True)
-        program.run = as_module(run(REWRITE, program.graph, own)).forward
+        computation.run = as_module(run(REWRITE, computation.graph, own)).forward
     return graph
 
 
@@ -43,7 +43,7 @@ PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy)
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,
-    deferred_programs,
+    deferred_logits,
     tensor_parallel,
     merge_reduces,
     place_copies,
@@ -60,7 +60,7 @@ REWRITE: Sequence[Pass] = (
 SHOWN = [
     each.__name__
     for each in (*PREPARE[1:], *REWRITE)
-    if each not in (deferred_programs, segments, fuse_siblings, regions)
+    if each not in (deferred_logits, segments, fuse_siblings, regions)
 ]
 
 

@@ -25,7 +25,7 @@ from tpcompile.passes.graph import (
     val,
     weight_only,
 )
-from tpcompile.passes.marks import Labels, same
+from tpcompile.passes.marks import Labels, same, same_shape
 from tpcompile.passes.place_copies import is_copy, place_copies
 from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules import rule_for
@@ -98,7 +98,7 @@ def _works_by_row(node: Node, cut: set[Node]) -> bool:
     for operand, labels in zip(operands(node), rule.operands, strict=True):
         if is_pinned(operand):
             return False
-        if operand in cut and (labels[:-1] != rows or not all(map(same, shape(operand)[:-1], shape(node)[:-1]))):
+        if operand in cut and (labels[:-1] != rows or not same_shape(shape(operand)[:-1], shape(node)[:-1])):
             return False
         if _by_row(operand, labels, rows) and (len(labels) < 2 or labels[:-1] != rows[1 - len(labels) :]):
             return False

@@ -105,6 +105,26 @@ def test_deferred_logits_and_log_probs_under_no_grad(ranks):
     ranks.run(_transformers_model, BOTH)
 
 
+def _changed_deferred_logits(mesh):
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
+    for change in (lambda z: z.div_(0.5), lambda z: z[:, 1].mul_(3), lambda z: z.register_hook(lambda grad: 2 * grad)):
+
+        def loss_of(each, batch, change=change):
+            logits = each(**batch).logits
+            change(logits)
+            return tpcompile.token_log_probs(logits, batch["input_ids"]).mean()
+
+        losses = [loss_of(each, zoo.batch()) for each in (model, dense)]
+        assert_close(*(loss.detach() for loss in losses))
+        for loss in losses:
+            loss.backward()
+        parity.assert_same_gradients(model, dense)
+
+
+def test_writes_and_hooks_on_deferred_logits_count(ranks):
+    ranks.run(_changed_deferred_logits, TP2)
+
+
 def _handed_to_compiled_code(mesh):
     dense, model = pair(plain.LanguageModel, mesh)
 

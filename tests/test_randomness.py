@@ -1,10 +1,15 @@
 """Dropout and sampling, with a different seed on every rank."""
 
+import random
+import warnings
+
+import numpy as np
 import parity
 import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 import zoo
 from parity import BOTH, TP2, TP4, assert_close, mesh_id, own_rows, pair
 from torch import nn
@@ -156,3 +161,48 @@ def test_dp_ranks_stop_apart_and_tp_peers_sample_alike(ranks):
     first, second, third, fourth = ranks.run(_stopping_apart, BOTH)
     assert first == second and third == fourth
     assert first[0] < third[0] and first[1] != third[1]
+
+
+def _python_draws(mesh):
+    def forward(m, x):
+        for layer in m.layers:
+            x = x + layer(x) if random.random() < 0.5 else x
+        return x
+
+    rank, x = mesh["tp"].get_local_rank(), plain.batch()["x"].requires_grad_()
+    dense, model = pair(lambda: plain.Function(forward, layers=nn.ModuleList(plain.gated() for _ in range(3))), mesh)
+    for step in range(3):
+        results = []
+        for each, offset in ((dense, 0), (model, 100 * rank)):
+            random.seed(step + offset)
+            with warnings.catch_warnings(action="ignore"):  # a branch on a draw breaks the graph
+                results.append(each(x))
+            results[-1].square().mean().backward()
+        assert_close(results[1].detach(), results[0].detach())
+    parity.assert_same_gradients(model, dense)
+
+
+def test_tp_peers_take_the_first_ones_python_draws(ranks):
+    ranks.run(_python_draws, TP2)
+
+
+def _masked_speech(mesh):
+    """SpecAugment draws its masks with NumPy."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolutions = {"conv_dim": (8,), "conv_kernel": (3,), "conv_stride": (2,), "num_conv_pos_embedding_groups": 2}
+    rates = dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout", "layerdrop"], 0.0)
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, **rates, mask_time_prob=0.3, mask_time_length=2)
+    dense, model = pair(lambda: transformers.Wav2Vec2Model(config), mesh, strict=False)
+    results, sound = [], torch.linspace(0, 50, 120).sin().view(2, 60)
+    for each, seed in ((dense, 0), (model, mesh["tp"].get_local_rank())):
+        np.random.seed(seed)
+        # Dynamo would move some of the draws to torch's generator, and the masks could not be compared.
+        with warnings.catch_warnings(action="ignore"), torch._dynamo.config.patch(use_numpy_random_stream=True):
+            results.append(each(sound).last_hidden_state)
+        results[-1].sin().mean().backward()
+    assert_close(results[1].detach(), results[0].detach())
+    parity.assert_same_gradients(model, dense, 1e-4)
+
+
+def test_speech_model_masks_the_same_frames_on_tp_peers(ranks):
+    ranks.run(_masked_speech, TP2)

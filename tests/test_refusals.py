@@ -143,10 +143,34 @@ def _recompiling(mesh):
         for model.tag in "a", "b":
             model(plain.batch()["x"])
         model.tag = "c"
-        with pytest.warns(tpcompile.FallbackWarning, match="More than 2 calls .* recompile limit"):
+        with pytest.warns(tpcompile.FallbackWarning, match="recompile limit of 2"):
             model(plain.batch()["x"])
         assert measure(lambda: model(plain.batch()["x"])).counts == {"all_reduce": 1}  # and it is still split
 
 
 def test_recompile_limit_is_reported(ranks):
     ranks.run(_recompiling, TP2)
+
+
+def _recompiling_under_own_compile(mesh):
+    """Past its limit Dynamo would run the whole weights uncompiled, and nothing would average their gradients."""
+    torch.manual_seed(0)
+    dense = plain.Function(lambda m, x: m.mlp(x) * len(m.tag), mlp=plain.gated(), tag="")
+    model, config = copy.deepcopy(dense), torch._dynamo.config
+    compiled = torch.compile(model, backend="tpcompile_eager", options={"mesh": mesh})
+    limits = config.patch(recompile_limit=2, accumulated_recompile_limit=256, fail_on_recompile_limit_hit=False)
+    with limits, warnings.catch_warnings(record=True, action="always") as caught:
+        for tag in "a", "bb", "ccc", "dddd":
+            model.tag = dense.tag = tag
+            dense(plain.batch()["x"]).square().mean().backward()
+            compiled(own_rows(plain.batch(), mesh)["x"]).square().mean().backward()
+            parity.assert_same_gradients(model, dense)
+        config.recompile_limit = 2  # as with a limit that torch.compile itself was given
+        model.tag = "eeeee"
+        with pytest.raises(Exception, match="recompile_limit"):
+            compiled(own_rows(plain.batch(), mesh)["x"])
+    assert sum("recompile limit" in str(each.message) for each in caught) == 1
+
+
+def test_recompile_limit_under_the_users_own_compile(ranks):
+    ranks.run(_recompiling_under_own_compile, DP2)

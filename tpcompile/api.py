@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile import dynamo
-from tpcompile.capture.trace import as_call, default_inputs, trace
+from tpcompile.capture.trace import as_arguments, default_inputs, trace
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.passes.plan import Override
 from tpcompile.passes.setting import Setting
@@ -131,7 +131,7 @@ def summary(model: nn.Module) -> str:
 
 
 def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
-    call = default_inputs(model) if example_inputs is None else as_call(example_inputs)
+    call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         return
     with dynamo.settings(limit_is_error=False):

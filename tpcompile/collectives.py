@@ -59,19 +59,20 @@ def process_group(axis: Axis) -> dist.ProcessGroup:
     return _resolve_process_group(axis.group)  # type: ignore[arg-type]
 
 
-def has_host_backend(axis: Axis) -> bool:
-    return "cpu:" in dist.get_backend_config(process_group(axis))
+def _has_backend(axis: Axis, device: str, backend: str = "") -> bool:
+    return f"{device}:{backend}" in dist.get_backend_config(process_group(axis))
 
 
 def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
-    return tensor.is_cpu or f"{tensor.device.type}:gloo" in dist.get_backend_config(process_group(axis))
+    """For a CPU tensor it needs no process group, of which `explain` has none."""
+    return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
 
 
 def require_same_size(tensor: Tensor, axis: Axis) -> None:
     """Before a collective over a data axis, whose ranks may have taken different branches."""
-    if axis.size > 1 and f"{tensor.device.type}:gloo" in dist.get_backend_config(group := process_group(axis)):
+    if axis.size > 1 and _has_backend(axis, tensor.device.type, "gloo"):
         with on_axis(axis):
-            size = ledger.first_size(group, tensor.nbytes)
+            size = ledger.first_size(process_group(axis), tensor.nbytes)
         if size != tensor.nbytes:
             raise CollectiveError(
                 axis, f"this rank sends {tensor.nbytes} bytes, and another a different block of {size}"
@@ -194,6 +195,13 @@ def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
                 data = _functional.wait_tensor(_functional.broadcast(data, 0, axis.group))
             tensor = data.view(tensor.dtype).view(tensor.shape)
     return tensor
+
+
+def broadcast_from_host(tensor: Tensor, axis: Axis, device: torch.device) -> Tensor:
+    """For a CPU tensor. It goes through the device only if the group has no backend for the host."""
+    if axis.size == 1:
+        return tensor
+    return broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
 
 
 def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:

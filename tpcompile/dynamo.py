@@ -15,7 +15,7 @@ import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 from tpcompile.wrapper import Wrapper
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
-HARD_RECOMPILE_LIMIT = 1024
+_HARD_RECOMPILE_LIMIT = 1024
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,6 +50,34 @@ def recompile_limit() -> int:
     return int(config.recompile_limit)
 
 
+def recompile_limit_note(limit: int) -> str:
+    return (
+        f"Compiling has reached Dynamo's recompile limit of {limit}. It goes on, up to {_HARD_RECOMPILE_LIMIT} times "
+        "for one function. Run with TORCH_LOGS=recompiles to see what keeps changing."
+    )
+
+
+def _raised_limits(limit_is_error: bool) -> dict[str, Any]:
+    return {
+        "recompile_limit": max(config.recompile_limit, _HARD_RECOMPILE_LIMIT),
+        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, _HARD_RECOMPILE_LIMIT),
+        "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
+    }
+
+
+def raise_limits_if_reached(limit_is_error: bool) -> bool:
+    """For the user's own `torch.compile`, whose calls `settings` cannot enclose. So the change is for the process.
+
+    After its last compile Dynamo would run the function as it is, and no graph would average its gradients.
+    """
+    compile_id = CompileContext.current_compile_id()
+    count = 1 + ((compile_id and compile_id.frame_compile_id) or 0)
+    reached = count >= min(config.recompile_limit, config.accumulated_recompile_limit)
+    for name, value in _raised_limits(limit_is_error).items() if reached else ():
+        setattr(config, name, value)
+    return reached
+
+
 @contextlib.contextmanager
 def settings(limit_is_error: bool) -> Iterator[None]:
     """What Dynamo needs to capture a model in one graph. It holds for our calls only."""
@@ -60,9 +88,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
         "specialize_float": True,
         "use_lamba_guard_for_object_aliasing": False,  # there is one for each module, and Python ones are slow
-        "recompile_limit": max(config.recompile_limit, HARD_RECOMPILE_LIMIT),
-        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, HARD_RECOMPILE_LIMIT),
-        "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
+        **_raised_limits(limit_is_error),
     }
     fast_path, thresholds = torch.backends.mha.get_fastpath_enabled(), gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps

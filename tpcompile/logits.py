@@ -138,10 +138,11 @@ def _call_watched(function: Any, args: Any, kwargs: Any) -> Any:
     if function in (F.cross_entropy, F.nll_loss) and isinstance(args[0], _Watched):
         return _loss(function, *args, **kwargs)
     result = function(*args, **kwargs)
-    source = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Watched)), None)
     for tensor in result if isinstance(result, tuple | list) else [result]:
-        if source is not None and isinstance(tensor, Tensor) and source.classes in tensor.shape:
-            _watch(tensor, source.mesh_axes, source.classes)
+        if isinstance(tensor, Tensor):
+            source = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Watched)), None)
+            if source is not None and source.classes in tensor.shape:
+                _watch(tensor, source.mesh_axes, source.classes)
     return result
 
 

@@ -51,10 +51,13 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-def _same(tensor: Tensor) -> Tensor:
-    # AOTAutograd rebuilds an output that views an input by replaying the view, which would lose our backward.
-    # So traced tensors are cloned, and Inductor removes the clone.
-    return tensor.view_as(tensor) if type(tensor) is Tensor else tensor.clone()
+def unchanged(tensor: Tensor) -> Tensor:
+    """The same values as no view, for an autograd function to return.
+
+    Autograd forbids writes to a view that a function returns, and AOTAutograd would replay the view and so lose our
+    backward. Traced tensors are cloned, and Inductor removes the clone.
+    """
+    return tensor.detach() if type(tensor) is Tensor else tensor.clone()
 
 
 def _on_primary(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
@@ -107,7 +110,7 @@ class _Copy(Function):
     def forward(ctx: Any, axis: Axis, cuts: Sequence[Cut | None], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.axis, ctx.cuts = axis, cuts
         ctx.set_materialize_grads(False)
-        return tuple(_same(tensor) for tensor in tensors)
+        return tuple(unchanged(tensor) for tensor in tensors)
 
     @staticmethod
     @first_order
@@ -154,7 +157,7 @@ class _Leave(Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, cut: Cut | None, axis: Axis) -> Tensor:
         ctx.cut, ctx.axis = cut, axis
-        return _same(tensor)
+        return unchanged(tensor)
 
     @staticmethod
     @first_order
@@ -169,7 +172,7 @@ class _Once(Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        return _same(tensor) if axis.rank == 0 else torch.zeros_like(tensor)
+        return unchanged(tensor) if axis.rank == 0 else torch.zeros_like(tensor)
 
     @staticmethod
     @first_order

@@ -56,10 +56,7 @@ def shared_stream(axes: Axes, device: torch.device) -> Iterator[None]:
     if is_shared or not axes.active:
         yield
         return
-    seed = _draw_seed()
-    if axes.tp.size > 1:
-        wire = "cpu" if collectives.has_host_backend(axes.tp) else device
-        seed = int(collectives.broadcast(torch.tensor(seed, device=wire), axes.tp))
+    seed = int(collectives.broadcast_from_host(torch.tensor(_draw_seed(), device="cpu"), axes.tp, device))
     with _stream(seed, axes.data_rank, device), marked_shared(True):
         yield
 

@@ -18,12 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile import collectives
 from tpcompile.layout import Axis, named
-from tpcompile.ops import define, first_order
-
-
-def _no_view(tensor: Tensor) -> Tensor:
-    """Autograd forbids writes to a view that a function returns, and AOTAutograd would replay it on the wrong base."""
-    return tensor.detach() if type(tensor) is Tensor else tensor.clone()  # Inductor removes the clone
+from tpcompile.ops import define, first_order, unchanged
 
 
 def _own_rows(whole: Tensor, axis: Axis, summed: bool, is_gradient: bool) -> Tensor:
@@ -35,12 +30,12 @@ def _own_rows(whole: Tensor, axis: Axis, summed: bool, is_gradient: bool) -> Ten
         rows = torch.where((index < count)[:, None], rows, 0) if is_gradient else rows
     rows = rows.view(axis.size, each, width)
     own = collectives.sum_scatter(rows, axis) if summed else rows[axis.rank].clone()
-    return _no_view(own.view(*[1] * (whole.ndim - 2), each, width))
+    return unchanged(own.view(*[1] * (whole.ndim - 2), each, width))
 
 
 def _all_rows(own: Tensor, size: Sequence[int], axis: Axis) -> Tensor:
     rows = collectives.all_gather(own, axis).view(axis.size * own.shape[-2], own.shape[-1])
-    return _no_view(rows[: math.prod(size[:-1])].view(size))
+    return unchanged(rows[: math.prod(size[:-1])].view(size))
 
 
 class _Scatter(Function):

@@ -15,56 +15,13 @@ from torch._ops import OpOverload
 aten = torch.ops.aten
 
 #: Composite ops that only rearrange, cast or rename. Torch's own definitions of these are taken apart.
-_TAKEN_APART = frozenset(
-    [
-        "to",
-        "type_as",
-        "contiguous",
-        "view_as",
-        "reshape_as",
-        "expand_as",
-        "broadcast_to",
-        "flatten",
-        "unflatten",
-        "ravel",
-        "narrow",
-        "chunk",
-        "tensor_split",
-        "movedim",
-        "moveaxis",
-        "swapaxes",
-        "swapdims",
-        "numpy_T",
-        "mT",
-        "mH",
-        "matrix_H",
-        "adjoint",
-        "tile",
-        "concat",
-        "concatenate",
-        "hstack",
-        "vstack",
-        "repeat_interleave",
-        "tensordot",
-        "inner",
-        "outer",
-        "multiply",
-        "divide",
-        "true_divide",
-        "subtract",
-        "negative",
-        "absolute",
-        "clip",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "dropout_",
-        "detach_copy",
-        "lift_fresh_copy",
-        "resolve_conj",
-        "resolve_neg",
-    ]
-)
+_TAKEN_APART = {
+    "to", "type_as", "contiguous", "view_as", "reshape_as", "expand_as", "broadcast_to", "flatten", "unflatten",
+    "ravel", "narrow", "chunk", "tensor_split", "movedim", "moveaxis", "swapaxes", "swapdims", "numpy_T", "mT", "mH",
+    "matrix_H", "adjoint", "tile", "concat", "concatenate", "hstack", "vstack", "repeat_interleave", "tensordot",
+    "inner", "outer", "multiply", "divide", "true_divide", "subtract", "negative", "absolute", "clip", "conv1d",
+    "conv2d", "conv3d", "dropout_", "detach_copy", "lift_fresh_copy", "resolve_conj", "resolve_neg",
+}  # fmt: skip
 
 
 def _split(tensor: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:

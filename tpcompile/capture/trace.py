@@ -31,22 +31,23 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpcompile import python_draws
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, ModuleCall, Origin, aten, source_line
 from tpcompile.passes.setting import Setting
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def as_call(inputs: Any) -> Call:
+def as_arguments(inputs: Any) -> Arguments:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
-def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = False) -> Call | None:
+def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = False) -> Arguments | None:
     """Inputs for a model that describes them as transformers' models do. They depend on no generator."""
     config: Any = getattr(model, "config", None)
     name, generator = getattr(model, "main_input_name", None), torch.Generator().manual_seed(0)
@@ -186,7 +187,7 @@ def _as_if_compiling() -> Iterator[None]:
         torch.compiler._is_compiling_flag = before
 
 
-def trace(model: nn.Module, call: Call, setting: Setting) -> list[Graph]:
+def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Graph]:
     """Dense graphs of the model in training mode: one, or two if it branches on data."""
     graphs, errors = [], []
     for guess in (False, True):
@@ -208,14 +209,14 @@ def trace(model: nn.Module, call: Call, setting: Setting) -> list[Graph]:
     return graphs
 
 
-def trace_step(model: nn.Module, call: Call, device: torch.device) -> tuple[Graph, bool]:
+def trace_step(model: nn.Module, call: Arguments, device: torch.device) -> tuple[Graph, bool]:
     """The captured graph of a training step, in the fake mode in force, and whether a branch was guessed."""
     recorder = _Locating(model, device)
     with _quiet():
         return _record(model, call, recorder), recorder.guessed
 
 
-def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
+def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -241,9 +242,12 @@ def _record(model: nn.Module, call: Call, recorder: _Guessing) -> Graph:
             module.training = True
             for table in (module._parameters, module._buffers):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with _as_if_compiling(), recorder.recording():
+        with _as_if_compiling(), python_draws.fixed() as has_drawn, recorder.recording():
             results = model.forward(*args, **kwargs)
+            draws = has_drawn()
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
                 inputs[name][1].meta["replaced"] = True
-    return recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
+    graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
+    graph.output_node().meta["draws_in_python"] = draws
+    return graph

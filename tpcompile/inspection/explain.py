@@ -11,7 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from tpcompile import dynamo
-from tpcompile.capture.trace import as_call, default_inputs, trace, trace_step
+from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.layout import Axes, Axis
@@ -57,7 +57,7 @@ def explain(
         raise ValueError(f"tp and dp must be positive integers, but are {tp!r} and {dp!r}.")
     if after is not None and after not in pipeline.SHOWN:
         raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
-    call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_call(example_inputs)
+    call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
     axes = Axes(Axis("tp", tp), Axis("dp", dp))

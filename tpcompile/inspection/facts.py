@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
+from tpcompile import python_draws
 from tpcompile.inspection import costs
 from tpcompile.inspection.diff import Section, diff
 from tpcompile.inspection.traffic import Collective, collectives_of
@@ -83,6 +84,8 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         sections += diff(*pair, found)
     if axes.tp.size > 1 and plan.needs_shared_stream(model.training):
         sent.insert(0, Collective("forward", "broadcast", "tp", 8))
+    if axes.tp.size > 1 and plan.draws_in_python:
+        sent.insert(0, Collective("forward", "broadcast", "tp", python_draws.STATE_BYTES))
 
     def total(cost: Any) -> Amount:
         return Amount(sum(cost(each.dense) for each in histories), sum(cost(each.rewritten) for each in histories))

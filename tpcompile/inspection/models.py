@@ -14,6 +14,10 @@ from torch import nn
 from tpcompile.capture.trace import default_inputs
 from tpcompile.checkpoint import huggingface
 
+_DEPTHS = {
+    "num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -46,15 +50,7 @@ class ModelSpec:
     def _from_config(self, dtype: torch.dtype | None) -> tuple[nn.Module, None]:
         config = huggingface.config_of(self.name)
         for key, value in list(vars(config).items()) if self.layers else ():
-            if key in (
-                "num_hidden_layers",
-                "n_layer",
-                "n_layers",
-                "num_layers",
-                "num_decoder_layers",
-                "encoder_layers",
-                "decoder_layers",
-            ):
+            if key in _DEPTHS:
                 setattr(config, key, self.layers)
             elif self.layers and key.endswith("layer_types") and isinstance(value, list):
                 setattr(config, key, (value * self.layers)[: self.layers])

@@ -17,21 +17,10 @@ from tpcompile.inspection.facts import Facts, collective_totals, cost_rows, huma
 WIDTH = 100
 _MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red")}
 #: What the short view keeps, beside collectives.
-_MAIN_OPS = [
-    "linear",
-    "addmm",
-    "mm",
-    "matmul",
-    "bmm",
-    "einsum",
-    "convolution",
-    "embedding",
-    "scaled_dot_product_attention",
-    "on_own_stream",
-    "head_loss",
-    "cross_entropy_loss",
-    "cross_entropy_rows",
-]
+_MAIN_OPS = {
+    "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
+    "on_own_stream", "head_loss", "cross_entropy_loss", "cross_entropy_rows",
+}  # fmt: skip
 
 
 def plain(report: Facts, full: bool, backward: bool) -> str:

@@ -14,7 +14,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from tpcompile import collectives
 from tpcompile.api import parallelize
-from tpcompile.capture.trace import Call, as_call
+from tpcompile.capture.trace import Arguments, as_arguments
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.runtime.calls import runtime_of
 
@@ -50,9 +50,13 @@ def verify(
     so that nothing is random. `options` are those of `parallelize`. Raises `MismatchError` on every rank.
     """
     if runtime_of(model) is not None:
-        raise ValueError("verify needs the dense model, and parallelizes a copy of it. Call it before parallelize.")
+        raise ValueError(
+            "verify needs the dense model, and parallelizes a copy of it. Arguments it before parallelize."
+        )
     axes, device = axes_of(mesh), device_of(mesh)
-    call = tree_map_only(Tensor, lambda t: collectives.broadcast(t.to(device), *axes.active), as_call(example_inputs))
+    call = tree_map_only(
+        Tensor, lambda t: collectives.broadcast(t.to(device), *axes.active), as_arguments(example_inputs)
+    )
     dense = copy.deepcopy(model).to(device).eval()
     for tensor in (*dense.parameters(), *dense.buffers()):
         tensor.data, tensor.grad = collectives.broadcast(tensor.detach(), *axes.active), None
@@ -90,7 +94,7 @@ def _floats(result: Any) -> Iterator[tuple[str, Tensor]]:
             yield keystr(path), leaf
 
 
-def _step(model: nn.Module, call: Call) -> dict[str, Tensor]:
+def _step(model: nn.Module, call: Arguments) -> dict[str, Tensor]:
     """Backward runs from the scalar outputs, or else from all, with the same weights on both sides."""
     outputs = dict(_floats(model(*call[0], **call[1])))
     differentiable = [tensor for tensor in outputs.values() if tensor.requires_grad]
@@ -102,7 +106,7 @@ def _step(model: nn.Module, call: Call) -> dict[str, Tensor]:
     return outputs
 
 
-def _module_outputs(model: nn.Module, call: Call) -> dict[tuple[str, str], Tensor]:
+def _module_outputs(model: nn.Module, call: Arguments) -> dict[tuple[str, str], Tensor]:
     """In the order in which the modules finish."""
     seen: list[tuple[str, Any]] = []
     for path, module in model.named_modules():

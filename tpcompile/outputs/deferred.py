@@ -19,7 +19,7 @@ from tpcompile.wrapper import Args, Kwargs, Wrapper
 
 
 @dataclass(eq=False)
-class Program:
+class Computation:
     """Computes the logits from hidden states and weights."""
 
     graph: Graph
@@ -35,8 +35,8 @@ def _writes(value: Any) -> int:
 
 
 class _Recipe:
-    def __init__(self, program: Program, inputs: tuple[Any, ...]) -> None:
-        self.program, self.inputs, self.writes = program, inputs, [_writes(value) for value in inputs]
+    def __init__(self, computation: Computation, inputs: tuple[Any, ...]) -> None:
+        self.computation, self.inputs, self.writes = computation, inputs, [_writes(value) for value in inputs]
         self.value: Tensor | None = None
 
     def compute(self, inputs: Any) -> Tensor:
@@ -45,8 +45,8 @@ class _Recipe:
                 "These logits fed a fused loss and are computed when read, but the weights have changed since. "
                 "Read them before optimizer.step(), or call parallelize with keep_logits=True."
             )
-        assert self.program.run is not None
-        return self.program.run(*inputs)[0]
+        assert self.computation.run is not None
+        return self.computation.run(*inputs)[0]
 
     def read(self) -> Tensor:
         if self.value is None:
@@ -60,12 +60,14 @@ class DeferredTensor(Wrapper):
 
     @staticmethod
     def __new__(cls, recipe: _Recipe, size: Any, device: torch.device) -> DeferredTensor:
-        self = Tensor._make_wrapper_subclass(cls, size, dtype=recipe.program.dtype, device=device)
+        self = Tensor._make_wrapper_subclass(cls, size, dtype=recipe.computation.dtype, device=device)
         self.recipe = recipe
         return self
 
     def computed(self) -> Tensor:
         """The logits, still split if the head is. Differentiable."""
+        if self._version or self._backward_hooks or self.retains_grad:  # computing them anew would go around these
+            return self.clone()
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
             return self.recipe.compute(self.recipe.inputs)
 
@@ -87,9 +89,11 @@ class DeferredTensor(Wrapper):
 
 class _Defer(Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, size: list[int], *inputs: Any) -> Tensor:
-        ctx.recipe = _Recipe(program, inputs)
-        return DeferredTensor(_Recipe(program, inputs), size, next(t for t in inputs if isinstance(t, Tensor)).device)
+    def forward(ctx: Any, computation: Computation, size: list[int], *inputs: Any) -> Tensor:
+        ctx.recipe = _Recipe(computation, inputs)
+        return DeferredTensor(
+            _Recipe(computation, inputs), size, next(t for t in inputs if isinstance(t, Tensor)).device
+        )
 
     @staticmethod
     @first_order
@@ -102,5 +106,5 @@ class _Defer(Function):
         return None, None, *(next(grads) if need else None for need in needs)
 
 
-def defer(program: Program, size: list[int], *inputs: Any) -> Tensor:
-    return _Defer.apply(program, size, *inputs)
+def defer(computation: Computation, size: list[int], *inputs: Any) -> Tensor:
+    return _Defer.apply(computation, size, *inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +15,7 @@ from tpcompile import collectives
 from tpcompile.layout import Axes, Axis
 from tpcompile.wrapper import Wrapper
 
-#: How many calls have their batches compared, unless `check_batches` asks for all.
-FIRST_CALLS = 2
+_FIRST_CALLS = 2
 Result = TypeVar("Result")
 
 
@@ -51,10 +51,30 @@ def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
             raise ValueError(f"Rank {rank} of the mesh has its parameters in another order than rank 0.")
 
 
-def require_same_batch(inputs: Mapping[str, Any], axis: Axis) -> None:
-    """tp peers must have the same tensors among their inputs, to within rounding."""
-    if axis.size == 1:
-        return
+@dataclass
+class BatchCheck:
+    """Compares the batches of tp peers: on the first calls, or on all."""
+
+    axis: Axis
+    always: bool
+    calls: int = 0
+
+    @property
+    def is_early(self) -> bool:
+        return self.calls < _FIRST_CALLS
+
+    @property
+    def is_due(self) -> bool:
+        return self.is_early or self.always
+
+    def run(self, inputs: Mapping[str, Any]) -> None:
+        if self.axis.size > 1:
+            _require_same_batch(inputs, self.axis)
+        self.calls += 1
+
+
+def _require_same_batch(inputs: Mapping[str, Any], axis: Axis) -> None:
+    """The tensors among the inputs must be the same, to within rounding."""
     tensors = {name: t for name, t in inputs.items() if isinstance(t, Tensor) and not isinstance(t, Wrapper)}
     prints = {name: _fingerprint(tensor) for name, tensor in tensors.items() if tensor.layout == torch.strided}
     first, *others = collectives.gather_objects(prints, Axes(axis))

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
 
-from tpcompile import dynamo, logits, randomness, scope
+from tpcompile import dynamo, logits, python_draws, randomness, scope
 from tpcompile.capture.trace import trace
 from tpcompile.outputs.split import SplitTensor
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import buffers, methods
-from tpcompile.runtime.agreement import FIRST_CALLS, require_same_batch
+from tpcompile.runtime.agreement import BatchCheck
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
@@ -39,9 +39,11 @@ class Runtime:
     #: By module class, so that the layers of a loop that is not captured share their compiled code.
     entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
     tracing: bool = False
-    checked_calls: int = 0
     compiling_calls: int = 0
     buffers_differ: bool = False
+
+    def __post_init__(self) -> None:
+        self.batches = BatchCheck(self.plan.setting.axes.tp, self.plan.setting.check_batches)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -78,19 +80,20 @@ class Runtime:
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """What comes before an outermost call."""
         setting = self.plan.setting
-        if self.checked_calls < FIRST_CALLS:
+        if self.batches.is_early:
             require_filled(self.model)
         # A submodule with nothing split over tp may be called on one rank alone.
-        if (self.checked_calls < FIRST_CALLS or setting.check_batches) and (module is self.model or _is_split(module)):
+        if self.batches.is_due and (module is self.model or _is_split(module)):
             named = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
             leaves = {
                 name + keystr(at): leaf for name, value in named.items() for at, leaf in tree_leaves_with_path(value)
             }
-            require_same_batch(leaves, setting.axes.tp)
-            self.checked_calls += 1
+            self.batches.run(leaves)
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
+        if self.plan.draws_in_python and setting.axes.tp.size > 1:
+            python_draws.take_first_ranks(setting.axes.tp, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
@@ -213,10 +216,7 @@ def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None)
         runtime.last_graphs = call.graphs
         runtime.compiling_calls += call.compiled
     if runtime.compiling_calls > limit:
-        call.notes.append(
-            f"More than {limit} calls have had to compile, which is Dynamo's recompile limit. They go on compiling, up "
-            f"to {dynamo.HARD_RECOMPILE_LIMIT} times. Run with TORCH_LOGS=recompiles to see what keeps changing."
-        )
+        call.notes.append(dynamo.recompile_limit_note(limit))
     fresh = dict.fromkeys(note for note in call.all_notes() if note not in runtime.reported)
     runtime.reported |= fresh
     scope.warn(list(fresh))

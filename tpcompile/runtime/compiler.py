@@ -40,8 +40,11 @@ class Backend:
             results_stay_split=scope.call is not None or broken,
             average_plain_weights=scope.call is None,
         )
-        if broken and setting.axes.active and scope.call is None:  # a call reports its own
-            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1)))
+        if setting.axes.active and scope.call is None:  # a call reports its own
+            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1) if broken else ()))
+            limit = dynamo.recompile_limit()
+            if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
+                scope.warn([dynamo.recompile_limit_note(limit)])
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]

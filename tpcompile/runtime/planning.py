@@ -30,6 +30,8 @@ class Plan:
     draws_in_training: bool = True
     draws_always: bool = True
     draws_scalars: bool = False
+    #: Whether it draws from `random` or NumPy.
+    draws_in_python: bool = True
     #: The buffers that forward changes; `None` until a trace has shown which.
     changed_buffers: set[str] | None = None
     #: Whether `no_sync` is in force.
@@ -46,6 +48,7 @@ class Plan:
         self.changed_buffers = {node.meta["input"].name for graph in graphs for node in buffers.changed_in(graph)}
         draws = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.draws_in_training = bool(draws)
+        self.draws_in_python = any(graph.output_node().meta["draws_in_python"] for graph in graphs)
         self.draws_scalars = any(not operands(node) and concrete(val(node).numel()) == 1 for node in draws)
         self.draws_always = any(
             op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node) for node in draws

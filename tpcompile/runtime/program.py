@@ -17,7 +17,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input
 from tpcompile.passes.setting import Setting
 from tpcompile.runtime import buffers
-from tpcompile.runtime.agreement import FIRST_CALLS, require_same_batch
+from tpcompile.runtime.agreement import BatchCheck
 
 
 @dataclass(eq=False)
@@ -32,19 +32,18 @@ class Program:
     changed: list[int]
     draws: bool
     ends_in_break: bool
-    calls: int = 0
+
+    def __post_init__(self) -> None:
+        self.batches = BatchCheck(self.setting.axes.tp, self.setting.check_batches)
 
     def __call__(self, *values: Any) -> Any:
         setting, by_user = self.setting, scope.call is None and not scope.in_backward()
         if scope.call is not None:
             scope.call.graphs.append(self.history)
         if by_user:
-            if self.calls < FIRST_CALLS or setting.check_batches:
-                data = {
-                    each.name: value for each, value in zip(self.inputs, values, strict=True) if each.kind == "data"
-                }
-                require_same_batch(data, setting.axes.tp)
-            self.calls += 1
+            if self.batches.is_due:
+                given = zip(self.inputs, values, strict=True)
+                self.batches.run({each.name: value for each, value in given if each.kind == "data"})
             buffers.take_first_ranks([values[index] for index in self.changed], setting.axes)
         stream = randomness.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
         # Autocast's casts are in the graph, and so are the losses that watched logits would look for.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -79,13 +80,18 @@ def _with_earlier_terms(rows: Tensor, parameter: ShardedTensor) -> Tensor:
     return earlier + rows
 
 
+@functools.cache
+def _identifier_bits(names: tuple[str, ...], device: torch.device) -> Tensor:
+    """Sums of bits, in any dtype, still tell zero from one."""
+    code = collectives.identifier(names, device)
+    return torch.cat([code & (1 << shift) for shift in range(IDENTIFIER_BITS // len(code))]) != 0
+
+
 def _over_replicas(piece: Tensor, names: tuple[str, ...], axes: Axes) -> Tensor:
     axis = axes.dp_replicate
     if axis.size == 1:
         return piece
-    # The identifier goes as bits, whose sums in any dtype still tell zero from one.
-    code = collectives.identifier(names, piece.device)
-    bits = torch.cat([code & (1 << shift) for shift in range(IDENTIFIER_BITS // len(code))]) != 0
+    bits = _identifier_bits(names, piece.device)
     mean, marks = collectives.mean_over(torch.cat([piece, bits]), axis).split([len(piece), len(bits)])
     what = f"this rank averages the gradient of {names[0]} while another averages a different block's"
     collectives.require_same(((marks != 0) == bits).all(), axis, what)

@@ -1,0 +1,229 @@
+"""A seeded generator of small models, from the ops that transformers are made of."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+HEAD = 3
+
+
+WIDTHS = [7, 12, 18, 24]
+
+
+def _heads(x):
+    return x.unflatten(-1, (-1, HEAD))
+
+
+def _attend(*qkv):
+    return F.scaled_dot_product_attention(*(_heads(x).transpose(1, 2) for x in qkv)).transpose(1, 2).flatten(2)
+
+
+def _written_out(q, k, v):
+    scores = torch.einsum("bthe,bshe->bhts", _heads(q), _heads(k)).softmax(-1)
+    return (scores @ _heads(v).transpose(1, 2)).transpose(1, 2).reshape(q.shape)
+
+
+def _in_place(a, b, c):
+    result = a * 1
+    result += b
+    result[:, 0] = c[:, 1]
+    return result
+
+
+def _through_a_view(a, b, c):
+    result = a * 1
+    view = result[..., 1:3]
+    result.mul_(2)
+    view.add_(1)
+    return result + view.sum(-1, keepdim=True)
+
+
+def _without_gradient(a, b, c):
+    result = a * 1
+    with torch.no_grad():
+        result.add_(b)
+    return result
+
+
+class _Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].square()  # not the derivative, so tracing through it would show
+
+
+def _rotated(q, k, v):
+    angles = torch.arange(q.shape[1], dtype=q.dtype)[:, None, None]
+    q, k = ((x * angles.cos() + x.roll(1, -1) * angles.sin()).flatten(2) for x in map(_heads, (q, k)))
+    return _attend(q, k, v)
+
+
+def _folded_heads(q, k, v):
+    rows, tokens, width = q.shape
+    q, k, v = (_heads(x).transpose(1, 2).reshape(-1, tokens, HEAD) for x in (q, k, v))
+    hidden = torch.ones(tokens, tokens, dtype=torch.bool).triu(1)
+    mixed = torch.bmm(torch.bmm(q, k.mT).masked_fill(hidden, -torch.inf).softmax(-1), v)
+    return mixed.view(rows, -1, tokens, HEAD).permute(0, 2, 1, 3).reshape(rows, tokens, width)
+
+
+def _one_kv_head(q, k, v):
+    k, v = (x[..., :HEAD].repeat(1, 1, q.shape[-1] // HEAD) for x in (k, v))
+    return _attend(q, k, v)
+
+
+ATTENTIONS = [_attend, _written_out, _rotated, _folded_heads, _one_kv_head]
+
+#: Steps with no weights, on three values of one width.
+MIXES = [
+    lambda a, b, c: a.tanh(),
+    lambda a, b, c: F.gelu(a),
+    lambda a, b, c: a + b,
+    lambda a, b, c: a + b + c,
+    lambda a, b, c: a * b.sigmoid(),
+    lambda a, b, c: torch.sub(a, b.cos(), alpha=2) - c,
+    lambda a, b, c: a + b.detach(),
+    lambda a, b, c: a - b.mean(-1, keepdim=True) + a.mean(1, keepdim=True),
+    lambda a, b, c: a.flatten(0, 1).softmax(-1).view_as(a),
+    lambda a, b, c: a.transpose(0, 1).sin().transpose(0, 1) + b[:, :1],
+    lambda a, b, c: torch.cat([-a[..., 2:], b[..., :2]], -1),
+    lambda a, b, c: torch.where(b > 0, a, c),
+    lambda a, b, c: a * (b.var(-1, keepdim=True) + 1).rsqrt(),
+    lambda a, b, c: F.normalize(a + 1, dim=-1, eps=0.1) + b.cumsum(1) / 4,
+    lambda a, b, c: a - b.logsumexp(-1, keepdim=True) + c.flip(-1),
+    lambda a, b, c: torch.stack([a, b], -1).flatten(2)[..., 1::2] + F.pad(c, (0, 0, 1, -1)),
+    lambda a, b, c: a.gather(1, torch.zeros_like(a, dtype=torch.long)) + b[:, [0]] + c.sum((1, 2), keepdim=True) / 50,
+    lambda a, b, c: (a @ b.mT / a.shape[-1]).tanh() @ c,
+    lambda a, b, c: _Cube.apply(a.sin()),
+    lambda a, b, c: F.relu(a + 0.1, inplace=True).clamp(max=2),
+    _in_place,
+    _through_a_view,
+    _without_gradient,
+]
+
+
+class Step(nn.Module):
+    """One random step from values of `width` to one of `self.width`."""
+
+    def __init__(self, rng, width, stream, linears):
+        super().__init__()
+        out, self.width = rng.choice([stream, stream, *WIDTHS]), width
+        kinds = ["linear"] * 4 + ["mix"] * 6 + ["adapter", "checkpoint", "norm", "norm", "scale", "mlp", "mlp", "fused"]
+        kinds += ["raw", "convolution", "prelu", "parallel", "experts", "normed weight", "positions"]
+        kinds += ["halves"] * (width % 2 == 0 and width > 4) + ["attention", "head norm"] * (width % HEAD == 0)
+        tied = [linear for linear in linears if linear.in_features == width]
+        self.kind = rng.choice(kinds + ["tied"] * bool(tied))
+        if self.kind in ("linear", "adapter", "checkpoint", "tied"):
+            self.linear = rng.choice(tied) if self.kind == "tied" else nn.Linear(width, out, rng.random() < 0.7)
+            self.width = self.linear.out_features
+            linears.append(self.linear)
+        if self.kind == "adapter":
+            self.down, self.up = nn.Linear(width, 2, bias=False), nn.Linear(2, out)
+        elif self.kind in ("norm", "head norm"):
+            self.norm = rng.choice([nn.LayerNorm, nn.RMSNorm])(width if self.kind == "norm" else HEAD, eps=1e-2)
+        elif self.kind == "scale":
+            self.scale = nn.Parameter(torch.randn(rng.choice([1, width])))
+        elif self.kind == "mlp":
+            self.gate, self.up, self.down = nn.Linear(width, out), nn.Linear(width, out), nn.Linear(out, width)
+        elif self.kind == "fused":
+            self.groups = rng.choice([1, 2, 3])
+            self.qkv, self.out = nn.Linear(width, 4 * self.groups * HEAD), nn.Linear(2 * self.groups * HEAD, width)
+        elif self.kind == "halves":
+            self.width = width // 2
+        elif self.kind == "raw":
+            self.matrix, self.width = nn.Parameter(torch.randn(width, out + 2) / 4), out
+        elif self.kind == "convolution":
+            self.inner = nn.Conv1d(width, width, 3, padding=1, groups=rng.choice([1, width]))
+        elif self.kind == "prelu":
+            self.inner = nn.PReLU(rng.choice([1, width]))
+        elif self.kind == "parallel":
+            self.inner = nn.ModuleList(
+                nn.Sequential(nn.Linear(width, size), nn.Tanh(), nn.Linear(size, width)) for size in (out, 9)
+            )
+        elif self.kind == "experts":
+            self.router, self.matrix = nn.Linear(width, 3), nn.Parameter(torch.randn(3, width, width) / 4)
+        elif self.kind == "normed weight":
+            self.inner, self.width = nn.utils.parametrizations.weight_norm(nn.Linear(width, out)), out
+        elif self.kind == "positions":
+            self.inner = nn.Embedding(8, width)
+        self.mix = rng.choice(ATTENTIONS if self.kind == "attention" else MIXES)
+
+    def forward(self, a, b, c):
+        if self.kind in ("linear", "tied"):
+            return self.linear(a)
+        if self.kind == "adapter":
+            return self.linear(a) + self.up(self.down(a)) * 0.5
+        if self.kind == "checkpoint":
+            return checkpoint(lambda x: self.linear(x.sin()), a, use_reentrant=False)
+        if self.kind in ("norm", "head norm"):
+            return self.norm(a) if self.kind == "norm" else self.norm(_heads(a)).flatten(2)
+        if self.kind == "scale":
+            return a * self.scale
+        if self.kind == "mlp":
+            return b + self.down(F.silu(self.gate(a)) * self.up(a))
+        if self.kind == "fused":
+            q, k, v = _heads(self.qkv(a)).transpose(1, 2).split([2 * self.groups, self.groups, self.groups], 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            return b + self.out(mixed.transpose(1, 2).flatten(2))
+        if self.kind == "halves":
+            return a.chunk(2, -1)[0] * a.chunk(2, -1)[1].tanh()
+        if self.kind == "raw":
+            return a @ self.matrix[:, 1:-1]
+        if self.kind == "convolution":
+            return self.inner(a.mT).mT
+        if self.kind == "prelu":
+            return self.inner(a.flatten(0, 1)).view_as(a)
+        if self.kind == "parallel":
+            return b + self.inner[0](a) * 0.5 - self.inner[1](a)
+        if self.kind == "experts":
+            return torch.einsum("bte,btf,efg->btg", self.router(a).softmax(-1), b, self.matrix)
+        if self.kind == "normed weight":
+            return self.inner(a)
+        if self.kind == "positions":
+            return a + self.inner(torch.arange(a.shape[1]))
+        return self.mix(a, b, c)
+
+
+class RandomModel(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        rng = random.Random(seed)
+        stream, self.words = rng.choice([6, 12]), rng.choice([13, 31])
+        self.table = nn.Embedding(self.words, stream, rng.choice([None, 0, self.words - 2]))
+        self.steps, self.sources = nn.ModuleList(), []
+        self.cap, self.smoothing = rng.choice([None, None, 3.0]), rng.choice([0.0, 0.0, 0.1])
+        self.register_buffer("classes", rng.choice([None, None, torch.linspace(0.5, 2, self.words)]))
+        #: The step before which the graph breaks.
+        self.breaks_at = None
+        widths, linears = [stream], []
+        for _ in range(rng.randint(4, 10)):
+            first = len(widths) - 1 if rng.random() < 0.8 else rng.randrange(len(widths))
+            alike = [index for index, width in enumerate(widths) if width == widths[first]]
+            self.sources.append((first, rng.choice(alike), rng.choice(alike)))
+            self.steps.append(Step(rng, widths[first], stream, linears))
+            widths.append(self.steps[-1].width)
+        self.out, self.head = nn.Linear(widths[-1], stream), nn.Linear(stream, self.words)
+        self.returned = rng.randrange(len(widths))
+        if rng.random() < 0.5:
+            self.head.weight = self.table.weight
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter is self.out.bias or rng.random() > 0.15)
+
+    def forward(self, x, y=None):
+        values = [self.table(x)]
+        for index, (step, (a, b, c)) in enumerate(zip(self.steps, self.sources, strict=True)):
+            if index == self.breaks_at:
+                torch._dynamo.graph_break()
+            values.append(step(values[a], values[b], values[c]))
+        logits = self.head(self.out(values[-1]))
+        logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+        return None if y is None else self.loss(logits, y), logits, values[self.returned]
+
+    def loss(self, logits, y):
+        return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, label_smoothing=self.smoothing)
