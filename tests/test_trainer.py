@@ -48,7 +48,8 @@ def _padded(rows):
 
 
 def _metrics(prediction):
-    return {"rows": len(prediction.predictions), "logit": float(prediction.predictions[:, 0, 0] @ range(ROWS * 2))}
+    rows = len(prediction.predictions)
+    return {"rows": rows, "logit": float(prediction.predictions[:, 0, 0] @ range(rows))}
 
 
 def _trainer(kind, model, folder, rows, **options):
@@ -123,6 +124,35 @@ def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_rank
     assert saved.keys() == expected.keys()
     for key, value in saved.items():
         assert_close(value, torch.from_numpy(expected[key]), key, 1e-4)
+
+
+BEST = {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "loss"}
+
+
+def _best_then_predict(kind, model, folder, rows, bf16):
+    """The highest loss counts as best, so that it is not the last."""
+    trainer = _trainer(kind, model, folder, rows, **BEST, greater_is_better=True, bf16=bf16)
+    trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return os.path.basename(trainer.state.best_model_checkpoint), losses, trainer.predict(_rows(7, 2)).predictions
+
+
+def _ours_best_then_predict(mesh, folder, bf16):
+    model = tpcompile.parallelize(_model(False), mesh, backend="eager", strict=True)
+    with _as_under_torchrun():
+        return _best_then_predict(tpcompile.hf.Trainer, model, folder, ROWS // mesh["dp"].size(), bf16)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("shape", "bf16"), [(BOTH, False), (TP2, True)], ids=mesh_id)
+def test_best_model_predictions_and_bf16(ranks, two_ranks, shape, bf16, tmp_path):
+    best, losses, predictions = _best_then_predict(transformers.Trainer, _model(False), tmp_path / "stock", ROWS, bf16)
+    assert best != "checkpoint-3"
+    for ours in (ranks if shape == BOTH else two_ranks).run(_ours_best_then_predict, shape, tmp_path / "ours", bf16):
+        assert ours[0] == best and ours[1] == pytest.approx(losses, rel=1e-2 if bf16 else 1e-4)
+        logits = torch.from_numpy(ours[2])
+        assert_close(logits, torch.from_numpy(predictions), "predictions", 5e-2 if bf16 else 1e-4)
+        assert torch.equal(logits, logits.bfloat16().float()) == bf16
 
 
 def _refusals(mesh, folder):
