@@ -141,5 +141,6 @@ def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting)
             if given and given.kind == "weight" and not given.sharded and needs_grad(source):
                 if source not in averaged:
                     with emit.graph.inserting_before(segment[0]):
-                        averaged[source] = emit.eager(val(source), averaging.average_gradient, source, setting.axes)
+                        arguments = source, setting.axes, given.name
+                        averaged[source] = emit.eager(val(source), averaging.average_gradient, *arguments)
                 node.replace_input_with(source, averaged[source])

@@ -62,7 +62,7 @@ def _ranks_with_different_lengths(mesh, backend):
         parity.assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("backend", [pytest.param("eager", marks=pytest.mark.wide), "inductor"])
 def test_dp_ranks_with_different_lengths(ranks, backend):
     ranks.run(_ranks_with_different_lengths, DP2, backend)
 

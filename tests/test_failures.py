@@ -13,7 +13,7 @@ import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
-from parity import BOTH, mesh_id, own_rows, pair
+from parity import BOTH, DP2, mesh_id, own_rows, pair
 from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
@@ -91,7 +91,7 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
 
 def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):
     """Left to itself, gloo would abort one of the processes."""
-    reports = _launch(tmp_path, parity.DP2, "eager", "branch", 2)
+    reports = _launch(tmp_path, DP2, "eager", "branch", 2)
     assert all("data axis" in message for *_, message in reports)
     assert any("a different block" in message for *_, message in reports)
 
@@ -123,6 +123,39 @@ def _replica_on_another_branch(mesh):
 
 def test_replica_on_another_branch(ranks):
     ranks.run(_replica_on_another_branch, (2, 1, 1))
+
+
+def _backward_through_another_head(mesh):
+    def build():
+        heads = torch.nn.ModuleList(torch.nn.Linear(plain.WIDTH, 3) for _ in range(2))
+        return plain.Function(lambda m, x: [head(x) for head in m.heads], heads=heads)
+
+    rank, x = dist.get_rank(), plain.batch()["x"]
+    _, model = pair(build, mesh, keep_weights=True)  # so that no gather in backward gives it away
+    whole = torch.compile(build(), backend="tpcompile_eager", options={"mesh": mesh})
+
+    def deferred():
+        with tpcompile.no_sync(model):
+            model(x)[rank].sum().backward()
+        model.heads[rank].weight.grad.norm()
+
+    def uncompiled():
+        outputs = [x @ head.weight.mul(1).T for head in model.heads]
+        outputs[rank].sum().backward()
+
+    for step in (
+        lambda: model(x)[rank].sum().backward(),
+        lambda: whole(x)[rank].sum().backward(),
+        lambda: model.heads[rank].weight.full_tensor(),
+        uncompiled,
+        deferred,
+    ):
+        with pytest.raises(tpcompile.CollectiveError, match=rf"data axis.*heads\.{rank}.*different block"):
+            step()
+
+
+def test_dp_ranks_never_mix_two_weights_of_one_size(ranks):
+    ranks.run(_backward_through_another_head, DP2)
 
 
 def _collectives_in_order(mesh):
@@ -163,6 +196,6 @@ def _long_run(mesh):
     assert schedule.get_last_lr() == pytest.approx([5e-4])
 
 
-@pytest.mark.parametrize("shape", [parity.DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
+@pytest.mark.parametrize("shape", [DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
 def test_500_steps_with_changing_lengths_level_off(ranks, shape):
     ranks.run(_long_run, shape)

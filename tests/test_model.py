@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
-from tpcompile.sharded import flat
+from tpcompile.sharded import flat, pieces
 
 
 def _described(model):
@@ -226,3 +226,32 @@ def _trace_leaves_nothing(mesh):
 @pytest.mark.parametrize("shape", [ONE, TP2], ids=parity.mesh_id)
 def test_planning_leaves_no_trace_on_the_model(ranks, shape):
     ranks.run(_trace_leaves_nothing, shape)
+
+
+def _swapped_and_noisy(mesh):
+    dense, model = pair(lambda: zoo.build("llama", layers=1), mesh)
+    for each, batch in ((dense, zoo.batch()), (model, parity.own_rows(zoo.batch(), mesh))):
+        each.losses, kept = [each(**batch).loss.detach()], [p.data for p in each.parameters()]
+        for parameter in each.parameters():  # as for evaluating with a moving average
+            parameter.data = parameter.data * 0.5
+        each.losses.append(each(**batch).loss.detach())
+        for parameter, data in zip(each.parameters(), kept, strict=True):
+            parameter.data = data
+        each(**batch).loss.backward()
+    assert_close(torch.stack(model.losses), torch.stack(dense.losses))
+    parity.assert_same_gradients(model, dense)
+    assert model.model.layers[0].self_attn.k_proj.weight.shard.layout.cut.is_shared == (mesh["tp"].size() == 4)
+    assert_close(*(torch.nn.utils.clip_grad_norm_(each.parameters(), 1) for each in (model, dense)))
+
+    torch.manual_seed(torch.distributed.get_rank())
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn(parameter.shape))
+        parameter.data = parameter.full_tensor() + torch.randn(parameter.shape)
+        assert torch.equal(parameter.piece, pieces.piece_of(parameter.full_tensor(), parameter.shard.layout))
+    return [parameter.full_tensor().tolist() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize("shape", [parity.TP4, (2, 1, 2)], ids=parity.mesh_id)
+def test_data_can_be_swapped_and_noise_keeps_replicas_equal(ranks, shape):
+    first, *others = ranks.run(_swapped_and_noisy, shape)
+    assert all(other == first for other in others)

@@ -1,6 +1,7 @@
 """What would train wrongly is refused by name, or made to behave as under DDP."""
 
 import copy
+import dataclasses
 import warnings
 
 import parity
@@ -8,6 +9,7 @@ import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from parity import BOTH, DP2, TP2, assert_close, measure, mesh_id, own_rows, pair
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -42,6 +44,29 @@ def _different_batches(mesh):
 
 def test_tp_peers_with_different_batches(ranks):
     ranks.run(_different_batches, TP2)
+
+
+@dataclasses.dataclass
+class _Batch:
+    x: torch.Tensor
+
+
+def _hidden_differences(mesh):
+    rank, x = mesh["tp"].get_local_rank(), plain.batch()["x"]
+    for batch, name in ((_Batch(x + rank), r"0\.x"), (transformers.BatchEncoding({"x": x + rank}), r"0\['x'\]")):
+        _, model = pair(lambda: plain.Function(lambda m, given: m.mlp(given.x), mlp=plain.gated()), mesh)
+        with pytest.raises(ValueError, match=f"different batches: argument {name} has different values"):
+            model(batch)
+    for backend in ("eager", None):
+        _, model = pair(plain.gated, mesh, backend=backend)
+        run = model if backend else torch.compile(model, backend="tpcompile_eager")
+        torch.manual_seed(rank)
+        with pytest.raises(ValueError, match=r"different losses .* the gradient of output.* has different values"):
+            nn.functional.dropout(run(x), 0.1).sum().backward()
+
+
+def test_batches_in_other_containers_and_differences_after_the_model(ranks):
+    ranks.run(_hidden_differences, TP2)
 
 
 def _different_models(mesh):

@@ -9,13 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from parity import DP2, TP2, assert_close, compare_step, compare_training, measure, mesh_id, own_rows, pair
+from torch import nn
 
 import tpcompile
 from tpcompile.passes import flat_shard
+from tpcompile.sharded import identifiers
 
 
 def _stack():
-    return plain.WithLoss(torch.nn.Sequential(*(plain.gated() for _ in range(3))))
+    return plain.WithLoss(nn.Sequential(*(plain.gated() for _ in range(3))))
 
 
 def _kept(mesh):
@@ -49,9 +51,9 @@ def test_reduce_scatter_runs_beside_the_next_blocks_backward(ranks):
 def _all_reduce_overlap(mesh):
     def build():
         body = plain.Function(lambda m, x: m.mlp(x * m.scale), mlp=plain.gated(), scale=plain.weight(plain.WIDTH))
-        body.mlp.gate, body.mlp.up = (torch.nn.Linear(plain.WIDTH, 51) for _ in range(2))  # ranks differ in size
-        body.mlp.down = torch.nn.Linear(51, plain.WIDTH)
-        return plain.WithLoss(torch.nn.Sequential(plain.gated(), body))
+        body.mlp.gate, body.mlp.up = (nn.Linear(plain.WIDTH, 51) for _ in range(2))  # ranks differ in size
+        body.mlp.down = nn.Linear(51, plain.WIDTH)
+        return plain.WithLoss(nn.Sequential(plain.gated(), body))
 
     dense, model = pair(build, mesh, backend="inductor")
     compare_step(mesh, dense, model, plain.batch())
@@ -66,17 +68,37 @@ def test_input_gradients_all_reduce_runs_beside_the_weight_gradients_product(ran
     assert first == second and first.startswith("mm(mm)")
 
 
+def _saved_for_backward(mesh):
+    """With one token, whatever is large is a weight."""
+
+    def block():
+        parts = {"gate": nn.Linear(96, 128), "up": nn.Linear(96, 128), "down": nn.Linear(128, 96)}
+        return plain.Function(lambda m, x: x + m.down(F.silu(m.gate(x)) * m.up(x)), **parts)
+
+    dense, model = pair(lambda: nn.Sequential(block(), block(), block()), mesh, backend="inductor")
+    x, saved = torch.ones(1, 96, requires_grad=True), []
+    model(x).sum().backward()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        model(x)
+    smallest = min(weight.nbytes for weight in dense.parameters() if weight.ndim == 2)
+    assert sum(tensor.nbytes >= smallest for tensor in saved) == 9
+    assert max(tensor.untyped_storage().nbytes() for tensor in saved) < smallest
+
+
+def test_inductor_keeps_no_gathered_weight_for_backward(ranks):
+    ranks.run(_saved_for_backward, DP2)
+
+
 def _large_table(mesh):
     ranks = mesh["dp"].size()
     with mock.patch.object(flat_shard, "_LARGE_PIECE", 1):
-        dense, model = pair(
-            lambda: torch.nn.Sequential(torch.nn.Embedding(131, 24), plain.gated(), torch.nn.Linear(24, 131)), mesh
-        )
+        dense, model = pair(lambda: nn.Sequential(nn.Embedding(131, 24), plain.gated(), nn.Linear(24, 131)), mesh)
         x = plain.text_batch(rows=6)["x"]
         for each, rows in ((dense, x), (model, own_rows(x, mesh))):
             backward = measure(each(rows).square().mean().backward)
     parity.assert_same_gradients(model, dense)
-    assert backward.counts == {"all_gather": 2, "all_to_all": 2 + 3 * (ranks - 1)}  # the table is not gathered again
+    assert backward.sized(ranks * identifiers.BITS, "all_to_all") == 1  # the table's, which has nothing to go with
+    assert backward.counts == {"all_gather": 2, "all_to_all": 3 + 3 * (ranks - 1)}  # the table is not gathered again
 
 
 def test_large_weights_travel_alone(ranks):

@@ -112,6 +112,7 @@ def _with_adapters(mesh, folder, options):
     assert (
         row_factor.requires_grad and 0.097 < row_factor.full_tensor().abs().max() <= 0.1
     )  # from the dense fan-in, 100
+    return [p.piece.tolist() for name, p in model.named_parameters() if "lora_A" in name and not p.shard.layout.cut]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,8 @@ def _with_adapters(mesh, folder, options):
 )
 def test_from_pretrained_starts_adapters_as_peft_does(ranks, tmp_path, options):
     randomized(zoo.build("llama", layers=1)).save_pretrained(tmp_path)
-    ranks.run(_with_adapters, TP2, tmp_path, options)
+    first, second = ranks.run(_with_adapters, TP2, tmp_path, options)
+    assert first and first == second  # the replicated factors, though the ranks have different seeds
 
 
 def _from_scratch(mesh):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +19,6 @@ from tpcompile.layout import Axes, Axis, Cut, Ranges
 
 _functional = torch.ops._c10d_functional
 _AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
-IDENTIFIER_BYTES = 16
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
 
@@ -169,21 +167,6 @@ def mean_over(tensor: Tensor, *axes: Axis) -> Tensor:
             require_same_size(tensor, axis)
             tensor = all_reduce(tensor, axis) / axis.size
     return tensor
-
-
-def require_same(same: Tensor, axis: Axis, what: str) -> None:
-    """Fail unless `same` is true. On an accelerator the host does not wait to find out."""
-    if not same.is_cpu:
-        torch._assert_async(same, str(CollectiveError(axis, what)))
-    elif not same:
-        raise CollectiveError(axis, what)
-
-
-@functools.cache
-def identifier(names: tuple[str, ...], device: torch.device) -> Tensor:
-    """Bytes to send along with a block. Blocks have equal sizes, so ranks on different branches would mix them."""
-    digest = hashlib.sha256(repr(names).encode()).digest()[:IDENTIFIER_BYTES]
-    return torch.tensor(list(digest), dtype=torch.uint8, device=device)
 
 
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:

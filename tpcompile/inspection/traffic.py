@@ -11,11 +11,10 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile import head_loss, loss, ops, randomness
-from tpcompile.collectives import IDENTIFIER_BYTES
 from tpcompile.inspection.costs import nbytes, sizes
 from tpcompile.layout import Axes, named
 from tpcompile.passes.graph import arg, args_of, needs_grad, operands, origin, val
-from tpcompile.sharded import averaging, flat
+from tpcompile.sharded import averaging, flat, identifiers
 from tpcompile.token_ops import gather_tokens, scatter_tokens
 
 
@@ -59,7 +58,7 @@ def _gathers(block: Node, only_for_backward: bool) -> Iterator[tuple[str, str, i
         if spec.regathered[index] or not only_for_backward
     }
     if sent:
-        yield "all-gather", "dp", IDENTIFIER_BYTES + sum(sent.values()) - sent.get(spec.alone, 0)
+        yield "all-gather", "dp", identifiers.BYTES + sum(sent.values()) - sent.get(spec.alone, 0)
     if spec.alone in sent:
         yield "all-gather", "dp", sent[spec.alone]
 
@@ -70,9 +69,11 @@ def _averages(gather: Node, used: list[int], axes: Axes) -> Iterator[tuple[str, 
     for index in used:
         layout = weights[index].meta["input"].layout
         counts[val(weights[index]).dtype, index == args_of(block)[0].alone] += layout.piece_numel
+    if counts:
+        counts[min(counts, key=lambda group: group[1])[0], False] += identifiers.BITS
     for (dtype, _), count in counts.items():
         yield "reduce-scatter", "dp", axes.dp.size * count * dtype.itemsize
-        yield "all-reduce", "dp_replicate", (count + averaging.IDENTIFIER_BITS) * dtype.itemsize
+        yield "all-reduce", "dp_replicate", count * dtype.itemsize
 
 
 def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str, str, int]]:
@@ -112,7 +113,8 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
     elif node not in visited:
         return
     elif node.target is averaging.average_gradient:
-        yield from (("all-reduce", axis.name, nbytes(val(node))) for axis in axes.data)
+        size = nbytes(val(node)) + identifiers.BITS * val(node).itemsize
+        yield from (("all-reduce", axis.name, size) for axis in axes.data)
     elif node.target is loss.global_mean:
         yield from (("all-reduce", axis.name, 2 * nbytes(val(node))) for axis in axes.data)
     elif node.target is scatter_tokens:

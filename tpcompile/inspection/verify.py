@@ -50,9 +50,7 @@ def verify(
     so that nothing is random. `options` are those of `parallelize`. Raises `MismatchError` on every rank.
     """
     if runtime_of(model) is not None:
-        raise ValueError(
-            "verify needs the dense model, and parallelizes a copy of it. Arguments it before parallelize."
-        )
+        raise ValueError("verify needs the dense model, and parallelizes a copy of it. Call it before parallelize.")
     axes, device = axes_of(mesh), device_of(mesh)
     call = tree_map_only(
         Tensor, lambda t: collectives.broadcast(t.to(device), *axes.active), as_arguments(example_inputs)

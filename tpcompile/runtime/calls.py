@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile import dynamo, logits, python_draws, randomness, scope
 from tpcompile.capture.trace import trace
 from tpcompile.outputs.split import SplitTensor
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import buffers, methods
-from tpcompile.runtime.agreement import BatchCheck
+from tpcompile.runtime.batches import BatchCheck
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
@@ -84,11 +84,7 @@ class Runtime:
             require_filled(self.model)
         # A submodule with nothing split over tp may be called on one rank alone.
         if self.batches.is_due and (module is self.model or _is_split(module)):
-            named = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
-            leaves = {
-                name + keystr(at): leaf for name, value in named.items() for at, leaf in tree_leaves_with_path(value)
-            }
-            self.batches.run(leaves)
+            self.batches.run({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
@@ -188,6 +184,7 @@ class Forward:
         leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
         if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.placement.vocabulary)}:
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
+        self.runtime.batches.watch(result)
         if stay:
             logits.watch(result, setting.axes, setting.vocabularies)
         return result

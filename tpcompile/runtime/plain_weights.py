@@ -19,6 +19,7 @@ from tpcompile.layout import Axes
 from tpcompile.passes.graph import is_pinned
 from tpcompile.passes.plan import plan
 from tpcompile.runtime import planning
+from tpcompile.sharded.averaging import whole_mean
 
 #: The weights that hold rank 0's values, and those that have a hook to average their gradient.
 _agreed, _averaged = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -32,19 +33,19 @@ def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
     in_graph = dict.fromkeys(value for value in values if type(value) is nn.Parameter)
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     modules = [frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module._call_impl.__code__]
-    around = dict.fromkeys(p for module in modules for p in module.parameters() if type(p) is nn.Parameter)
+    around = {p: name for module in modules for name, p in module.named_parameters() if type(p) is nn.Parameter}
     for weight in around | in_graph:
         if _agreed.get(weight) != axes:
             weight.data.copy_(collectives.broadcast(weight.detach(), *axes.active))
             _agreed[weight] = axes
         needs_hook = axes.data and weight.requires_grad and not (graph_averages and weight in in_graph)
         if needs_hook and weight not in _averaged:
-            _averaged[weight] = weight.register_hook(functools.partial(_mean, axes=axes))
+            _averaged[weight] = weight.register_hook(functools.partial(_mean, axes=axes, name=around.get(weight, "")))
 
 
 @torch.compiler.disable
-def _mean(grad: Tensor | None, axes: Axes) -> Tensor | None:
-    return None if grad is None else collectives.mean_over(grad, *axes.data)
+def _mean(grad: Tensor | None, axes: Axes, name: str) -> Tensor | None:
+    return None if grad is None else whole_mean(grad, axes, name)
 
 
 def plan_slices(graph: Graph, axes: Axes) -> None:

@@ -17,7 +17,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input
 from tpcompile.passes.setting import Setting
 from tpcompile.runtime import buffers
-from tpcompile.runtime.agreement import BatchCheck
+from tpcompile.runtime.batches import BatchCheck
 
 
 @dataclass(eq=False)
@@ -49,8 +49,10 @@ class Program:
         # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
         with stream, torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
             results = self.run(*values)
-        if by_user and not self.ends_in_break and not setting.keep_logits:
-            logits.watch(results, setting.axes, setting.vocabularies)
+        if by_user and not self.ends_in_break:
+            self.batches.watch(results)
+            if not setting.keep_logits:
+                logits.watch(results, setting.axes, setting.vocabularies)
         return results
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +13,7 @@ from torch.autograd import Function
 from tpcompile import collectives
 from tpcompile.layout import Axes
 from tpcompile.ops import first_order
-from tpcompile.sharded import Shard, ShardedTensor, pieces
-
-IDENTIFIER_BITS = 64
+from tpcompile.sharded import Shard, ShardedTensor, identifiers, pieces
 
 
 class Averaging:
@@ -32,7 +29,8 @@ class Averaging:
         plans = (parameter.shard.plan for parameter in parameters)
         self.deferred = bool(self.axes.data) and any(plan is not None and plan.defers_averaging for plan in plans)
         self.shards: dict[int, Shard] = {}
-        self.pending: list[tuple[list[int], collectives.Pending]] = []
+        #: The parameters in each collective, and the names that its identifier stands for.
+        self.pending: list[tuple[list[int], identifiers.Names, collectives.Pending]] = []
 
     def link(self) -> Tensor:
         """An empty tensor. The node that calls `start` takes it as an input, and so runs before the wait."""
@@ -50,20 +48,34 @@ class Averaging:
             if not self.axes.data:
                 self.shards[index] = Shard(rows[0].to(piece.dtype), layout)
             elif self.deferred:
-                self.shards[index] = Shard(torch.zeros_like(piece), layout, unaveraged=rows.to(piece.dtype))
+                self.shards[index] = Shard(
+                    torch.zeros_like(piece), layout, unaveraged=rows.to(piece.dtype), gradient_of=parameter.shard.name
+                )
             else:
                 together[piece.dtype, index == self.alone][index] = _with_earlier_terms(rows, parameter)
-        for (dtype, alone), parts in together.items():
-            joined = (torch.cat(list(parts.values()), 1) if len(parts) > 1 else next(iter(parts.values()))).to(dtype)
-            self.pending.append((list(parts), collectives.start_average_scatter(joined, self.axes.dp, alone)))
+        if together:
+            self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
+
+    def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
+        """The first collective carries the identifier of all. It is not a lone weight's, which would be copied."""
+        names = tuple(self.parameters[index].shard.name for *_, parts in groups for index in parts)
+        axis, device = self.axes.dp, self.parameters[0].device
+        for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
+            columns = list(parts.values())
+            if names:
+                columns.append(identifiers.as_bits(names, axis.size, columns[0].dtype if columns else dtype, device))
+            joined = (torch.cat(columns, 1) if len(columns) > 1 else columns[0]).to(dtype)
+            self.pending.append((list(parts), names, collectives.start_average_scatter(joined, axis, alone)))
+            names = ()
 
     def finish(self) -> list[Tensor | None]:
         shards, pending, self.shards, self.pending = self.shards, self.pending, {}, []
-        for indices, finish in pending:
-            own = [self.parameters[index].shard for index in indices]
-            mean = _over_replicas(finish(), tuple(shard.name for shard in own), self.axes)
-            parts = mean.split([shard.layout.piece_numel for shard in own])
-            shards |= {at: Shard(part, shard.layout) for at, part, shard in zip(indices, parts, own, strict=True)}
+        for indices, names, finish in pending:
+            mean, start = pieces.over_replicas(finish(), self.axes, names), 0
+            for index in indices:
+                layout = self.parameters[index].shard.layout
+                shards[index] = Shard(mean[start : start + layout.piece_numel], layout)
+                start += layout.piece_numel
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
 
 
@@ -80,24 +92,6 @@ def _with_earlier_terms(rows: Tensor, parameter: ShardedTensor) -> Tensor:
     return earlier + rows
 
 
-@functools.cache
-def _identifier_bits(names: tuple[str, ...], device: torch.device) -> Tensor:
-    """Sums of bits, in any dtype, still tell zero from one."""
-    code = collectives.identifier(names, device)
-    return torch.cat([code & (1 << shift) for shift in range(IDENTIFIER_BITS // len(code))]) != 0
-
-
-def _over_replicas(piece: Tensor, names: tuple[str, ...], axes: Axes) -> Tensor:
-    axis = axes.dp_replicate
-    if axis.size == 1:
-        return piece
-    bits = _identifier_bits(names, piece.device)
-    mean, marks = collectives.mean_over(torch.cat([piece, bits]), axis).split([len(piece), len(bits)])
-    what = f"this rank averages the gradient of {names[0]} while another averages a different block's"
-    collectives.require_same(((marks != 0) == bits).all(), axis, what)
-    return mean
-
-
 class _Wait(Function):
     @staticmethod
     def forward(ctx: Any, averaging: Averaging, *parameters: ShardedTensor) -> Tensor:
@@ -109,19 +103,25 @@ class _Wait(Function):
         return None, *ctx.averaging.finish()
 
 
+def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
+    """The mean gradient of a weight that is whole on every data rank."""
+    flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)[0]])
+    return pieces.over_replicas(collectives.mean_over(flat, axes.dp), axes, (name,))[: grad.numel()].view(grad.shape)
+
+
 class _Average(Function):
-    """For weights that are whole on every data rank. Forward: identity. Backward: all-reduce, to the mean."""
+    """Forward: identity. Backward: `whole_mean`."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, axes: Axes) -> Tensor:
-        ctx.axes = axes
+    def forward(ctx: Any, weight: Tensor, axes: Axes, name: str) -> Tensor:
+        ctx.axes, ctx.weight_name = axes, name
         return weight.view_as(weight)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return collectives.mean_over(grad, *ctx.axes.data), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return whole_mean(grad, ctx.axes, ctx.weight_name), None, None
 
 
-def average_gradient(weight: Tensor, axes: Axes) -> Tensor:
-    return _Average.apply(weight, axes)
+def average_gradient(weight: Tensor, axes: Axes, name: str) -> Tensor:
+    return _Average.apply(weight, axes, name)

@@ -106,12 +106,13 @@ def _is_part_of_model(tensors: list[Tensor]) -> bool:
     return scope.computing() and any(t.shard.name for t in sharded)
 
 
-def _to_piece(value: Any, layout: Layout) -> Any:
+def _to_piece(value: Any, layout: Layout, device: torch.device) -> Any:
     if isinstance(value, ShardedTensor):
         return value.shard.piece
-    if isinstance(value, Tensor) and value.ndim:
-        return pieces.piece_of(value.expand(layout.shape), layout)
-    return value
+    if not (isinstance(value, Tensor) and value.ndim):
+        return value
+    dense = value.expand(layout.shape)
+    return pieces.piece_of(dense, layout) if is_fake(value) else pieces.agreed_piece_of(dense, layout, device)
 
 
 def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -121,8 +122,9 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return on_dense(op, args, kwargs)
     if not written and _is_part_of_model(tensors):
         return on_dense(op, args, kwargs)
-    kwargs = {key: _to_piece(value, layout) for key, value in kwargs.items() if key != "memory_format"}
-    result = op(*(_to_piece(value, layout) for value in args), **kwargs)
+    device = (written or tensors)[0].device
+    kwargs = {key: _to_piece(value, layout, device) for key, value in kwargs.items() if key != "memory_format"}
+    result = op(*(_to_piece(value, layout, device) for value in args), **kwargs)
     if written:
         written[0].shard.writes += 1
         return written[0]
@@ -159,7 +161,8 @@ def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     def local(values: Any) -> Any:
         if not any(values is one for one in lists):
             return values.full_tensor() if isinstance(values, ShardedTensor) else values
-        return [t if layout is None else _to_piece(t, layout) for t, layout in zip(values, layouts, strict=True)]
+        each = zip(values, layouts, rows, strict=True)
+        return [t if layout is None else _to_piece(t, layout, row[0].device) for t, layout, row in each]
 
     results = op(*map(local, args), **kwargs)
     for tensor in written:
@@ -260,6 +263,7 @@ def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if accumulates and all(type(t) is ShardedTensor for t in args):
         total, terms = handler(op, args, kwargs), [s.unaveraged for s in waiting if s.unaveraged is not None]
         total.shard.unaveraged = terms[0] + terms[1] if len(terms) > 1 else terms[0]
+        total.shard.gradient_of = waiting[0].gradient_of
         return total
     for shard in waiting:  # so a gradient from under `no_sync` is right wherever it is read
         shard.settle()

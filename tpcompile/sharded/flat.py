@@ -18,7 +18,7 @@ from torch.autograd import Function
 from tpcompile import collectives, scope
 from tpcompile.layout import Axis
 from tpcompile.ops import first_order, require_first_order
-from tpcompile.sharded import ShardedTensor
+from tpcompile.sharded import ShardedTensor, identifiers
 from tpcompile.sharded.averaging import Averaging
 
 _order = itertools.count()
@@ -55,7 +55,7 @@ class Block:
         self.joined: list[int] = []
         self.filled = self.has_backward = False
         if spec.axis.size > 1:
-            self.identifier = collectives.identifier(tuple(shard.name for shard in self.shards), parameters[0].device)
+            self.names = tuple(shard.name for shard in self.shards)
             self._start(range(len(parameters)))
 
     def _rows(self, index: int) -> Tensor:
@@ -72,7 +72,8 @@ class Block:
         axis, alone = self.spec.axis, self.spec.alone
         parts = {index: _bytes(self.shards[index].piece.to(self.spec.dtypes[index])) for index in wanted}
         self.joined = [index for index in wanted if index != alone]
-        sent = torch.cat([self.identifier, *(parts[index] for index in self.joined)])
+        identifier = identifiers.as_bytes(self.names, self.shards[0].piece.device)
+        sent = torch.cat([identifier, *(parts[index] for index in self.joined)])
         self.pending = [collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis)]
         if alone in parts:
             self.pending.append(collectives.start_gather(parts[alone], self._rows(alone), axis, large=True))
@@ -80,10 +81,9 @@ class Block:
     def _finish(self) -> None:
         (joined, *others), self.pending, axis = self.pending, [], self.spec.axis
         received = joined()
-        rows = [received.new_empty(axis.size, len(self.identifier)), *map(self._rows, self.joined)]
+        rows = [received.new_empty(axis.size, identifiers.BYTES), *map(self._rows, self.joined)]
         torch.split_with_sizes_copy(received, [row.shape[1] for row in rows], dim=1, out=rows)
-        what = f"this rank gathers {self.shards[0].name} while another gathers a different block"
-        collectives.require_same((rows[0] == self.identifier).all(), axis, what)
+        identifiers.check_gathered(received, self.names, axis)
         for finish in others:
             finish()
         self.filled = True

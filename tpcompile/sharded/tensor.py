@@ -33,6 +33,8 @@ class Shard:
     from_meta: bool = False
     #: For a gradient from under `no_sync`: this rank's term of a mean that the piece still lacks, as `[dp, piece]`.
     unaveraged: Tensor | None = None
+    #: The name of that gradient's parameter.
+    gradient_of: str = ""
 
     @property
     def is_blank(self) -> bool:
@@ -42,11 +44,12 @@ class Shard:
     def settle(self) -> None:
         """Add what is not yet averaged to the piece. A collective, if there is any."""
         if self.unaveraged is not None:
-            self.piece, self.unaveraged = self.piece + pieces.averaged(self.unaveraged, self.layout), None
+            mean = pieces.averaged(self.unaveraged, self.layout, self.gradient_of)
+            self.piece, self.unaveraged = self.piece + mean, None
 
     def dense(self) -> Tensor:
         self.settle()
-        return pieces.dense_of(self.piece, name_of(self.layout))
+        return pieces.dense_of(self.piece, name_of(self.layout), self.name)
 
     def recut(self, layout: Layout) -> None:
         moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
@@ -91,8 +94,8 @@ class ShardedTensor(Wrapper):
             if grad is None or isinstance(grad, ShardedTensor):
                 return None
             require_first_order()
-            layout = state["shard"].layout
-            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout), layout))
+            layout, name = state["shard"].layout, state["shard"].name
+            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout, name), layout))
 
         self.register_hook(cut)
         self._averages_dense_gradients = True
@@ -108,15 +111,23 @@ class ShardedTensor(Wrapper):
                 f"Cannot give the sharded {self.shard.name or 'tensor'} of shape {tuple(self.shape)} data of shape "
                 f"{tuple(value.shape)}. Resize it before parallelize."
             )
-        self.cast_(value.dtype)
-        self.detach().copy_(value.detach())
+        if isinstance(value, ShardedTensor) and value.shard.layout == self.shard.layout:
+            value.shard.settle()
+            self._hold(value.piece, written=True)
+        else:
+            fresh = ShardedTensor(replace(self.shard, piece=torch.zeros_like(self.piece, dtype=value.dtype)))
+            self._hold(fresh.copy_(value.detach()).piece, written=True)  # type: ignore[attr-defined]
 
     def cast_(self, dtype: torch.dtype) -> None:
         if dtype != self.dtype:
-            # A shard of its own, because aliases such as a state dict keep the old dtype.
-            shard = replace(self.shard, piece=self.piece.to(dtype))
-            Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
-            self.shard = shard
+            self.shard.settle()
+            self._hold(self.piece.to(dtype), written=False)
+
+    def _hold(self, piece: Tensor, written: bool) -> None:
+        """In a shard of its own, because aliases, such as an earlier `.data` or a state dict, keep what they hold."""
+        shard = replace(self.shard, piece=piece, writes=self.shard.writes + written, unaveraged=None)
+        Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
+        self.shard = shard
 
     def describe(self) -> str:
         layout = self.shard.layout
