@@ -1,9 +1,11 @@
-"""Every snippet in the README and docs/ runs. Names that a page takes for granted are given here, at a tiny size."""
+"""The snippets in the README and docs/ run, at a tiny size. Names that a page takes for granted are given here."""
 
 import contextlib
 import re
 import shlex
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +15,7 @@ import transformers
 import zoo
 from click.testing import CliRunner
 from parity import BOTH
+from test_examples import TORCHRUN, run, tiny_pretrained
 from test_trainer import _as_under_torchrun
 
 import tpcompile
@@ -31,7 +34,7 @@ def _llama():
     return zoo.build("llama", layers=1)
 
 
-def _run_python(mesh, snippets, folder):
+def _run_python(mesh, snippets, folder, complete):
     batch, uncompiled = zoo.batch(padded=False), lambda *options: None
     given = {"torch": torch, "transformers": transformers, "tpcompile": tpcompile, "mesh": mesh}
     given |= {"batch": batch, "batches": [batch] * 2, "ids": batch["input_ids"]}
@@ -39,14 +42,15 @@ def _run_python(mesh, snippets, folder):
     eager = [mock.patch.object(module, "region_compiler", uncompiled) for module in (api, backend)]
     with contextlib.chdir(folder), _as_under_torchrun(), eager[0], eager[1]:
         for snippet in snippets:
-            exec(snippet.replace(PUBLISHED, "tiny"), given | {"model": _llama(), "dense": _llama()})
+            names = {} if complete else given | {"model": _llama(), "dense": _llama()}
+            exec(snippet.replace(PUBLISHED, "tiny"), names)
     return len(snippets)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if _snippets(page, "python")], ids=lambda page: page.name)
 def test_python_snippets_run(ranks, page, tmp_path):
     _llama().save_pretrained(tmp_path / "tiny")
-    assert all(ranks.run(_run_python, BOTH, _snippets(page, "python"), tmp_path))
+    assert all(ranks.run(_run_python, BOTH, _snippets(page, "python"), tmp_path, page.name == "README.md"))
 
 
 def _commands():
@@ -54,29 +58,79 @@ def _commands():
     return [shlex.split(line, comments=True) for line in lines if line]
 
 
-@pytest.mark.parametrize("command", [each for each in _commands() if each[:2] == ["tpcompile", "diff"]], ids=" ".join)
-def test_diff_commands_run(command, tmp_path):
-    zoo.build("llama", layers=1, num_attention_heads=8).config.save_pretrained(tmp_path)
-    with contextlib.chdir(tmp_path):
-        result = CliRunner().invoke(cli.main, ["diff", ".", *command[3:]])
-    assert result.exit_code == 0 and "all-" in result.output, result.output
+def _starting(*words):
+    return pytest.mark.parametrize("command", [c for c in _commands() if c[: len(words)] == list(words)], ids=" ".join)
 
 
-def test_other_commands_name_targets_scripts_and_flags_that_exist():
-    """They take minutes or many devices. test_examples.py and test_cli.py run the same programs at a tiny size."""
-    stock = {f"--{name}" for name in transformers.TrainingArguments.__dataclass_fields__}
+def _with(command, values):
+    return [values.get(before, word) for before, word in zip(["", *command], command, strict=False)]
+
+
+def _invoke(command, folder):
+    zoo.build("llama", layers=1, num_attention_heads=8).config.save_pretrained(folder)
+    with contextlib.chdir(folder):
+        result = CliRunner().invoke(cli.main, [command[1], ".", *command[3:]])
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+@_starting("tpcompile", "diff")
+def test_diff_commands(command, tmp_path):
+    assert "all-" in _invoke(command, tmp_path)
+
+
+@pytest.mark.wide
+@_starting("tpcompile", "verify")
+def test_verify_commands(command, tmp_path):
+    assert "equal the dense ones" in _invoke(command, tmp_path)
+
+
+@pytest.mark.wide
+@_starting("torchrun", "--nproc-per-node", "8", "examples/recipe.py")
+def test_recipe_commands(command, tmp_path):
+    tiny_pretrained(tmp_path / "base")
+    (tmp_path / "text").write_text("3 4 5 6 7 " * 100)
+    files = {"--model": tmp_path / "base", "--text": tmp_path / "text", "--output_dir": tmp_path / "out"}
+    result = run(*TORCHRUN, *_with(command, files)[3:], "--tokens", 16, "--max_steps", 2, "--backend", "eager")
+    assert result.returncode == 0 and list((tmp_path / "out").glob("*.safetensors")), result.stderr
+
+
+TWO_NODES = """
+import torch, tpcompile
+mesh = tpcompile.init_mesh(dp_replicate=2, tp=1)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+print(f"replica {mesh['dp_replicate'].get_local_rank()}: {tpcompile.verify(model, mesh, (torch.randn(3, 4),))}")
+"""
+
+
+@_starting("torchrun", "--nnodes")
+def test_launch_on_several_nodes_as_two_agents_on_loopback(command, tmp_path):
+    (script := tmp_path / "train.py").write_text(TWO_NODES)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    values = {"--nnodes": 2, "--nproc-per-node": 2, "--master-addr": "127.0.0.1", "--master-port": port}
+
+    def launch(node):
+        return run(*TORCHRUN[:2], *_with(command, values | {"--node-rank": node})[1:-1], script)
+
+    with ThreadPoolExecutor() as pool:
+        for node, agent in enumerate(pool.map(launch, range(2))):
+            assert agent.returncode == 0 and agent.stdout.count(f"replica {node}:") == 2, agent.stderr
+
+
+def test_long_commands_name_targets_scripts_and_flags_that_exist():
+    """They take minutes. test_examples.py runs the demo and the race at a tiny size."""
     for command in _commands():
-        script = next((word for word in command if re.fullmatch(r"(examples|benchmarks)/\w+\.py", word)), None)
         if command[0] == "make":
             assert subprocess.run(["make", "--dry-run", *command[1:]], cwd=ROOT, capture_output=True).returncode == 0
-        elif command[0] == "tpcompile":
-            cli.main.commands[command[1]].make_context(command[1], command[2:])
-        elif script:
+        elif script := next((word for word in command if re.fullmatch(r"benchmarks/\w+\.py", word)), None):
             source = (ROOT / script).read_text(encoding="utf-8")
-            flags = {word for word in command[command.index(script) :] if word.startswith("--")} - stock
-            assert all(re.search(rf"\b{flag[2:]}\b", source) for flag in flags), command
+            flags = [word for word in command[command.index(script) :] if word.startswith("--")]
+            assert all(f'"{flag}"' in source for flag in flags), command
         else:
-            assert command[0] == "torchrun" and command[-1] == "train.py", command
+            assert command[:2] in (["tpcompile", "diff"], ["tpcompile", "verify"], ["torchrun", "--nnodes"]) or (
+                "examples/recipe.py" in command
+            ), f"no test runs {command}"
 
 
 def test_links_lead_somewhere():

@@ -2,10 +2,8 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -81,7 +79,7 @@ def test_example_learns(example, fall):
     assert last < fall * first
 
 
-def _tiny_pretrained(folder):
+def tiny_pretrained(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(zoo.VOCABULARY)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
@@ -92,7 +90,7 @@ def _tiny_pretrained(folder):
     "flags", [["--lora", 4, "--tp", 2], pytest.param([], marks=pytest.mark.wide)], ids=["lora", "full"]
 )
 def test_recipe_trains_and_exports(tmp_path, flags):
-    _tiny_pretrained(tmp_path / "base")
+    tiny_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text("3 4 5 6 7 " * 100)
     files = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--output_dir", tmp_path / "out"]
     sizes = ["--tokens", 16, "--max_steps", 12, "--save_steps", 6, "--learning_rate", 0.01, "--backend", "eager"]
@@ -104,28 +102,6 @@ def test_recipe_trains_and_exports(tmp_path, flags):
         for folder in ("base", "out/merged" if flags else "out")
     )
     assert after < before - 0.2 and (tmp_path / "out" / "checkpoint-6").is_dir()
-
-
-@pytest.mark.wide
-def test_two_agents_launch_a_replicated_mesh(tmp_path):
-    """As on two nodes, each with a torchrun of its own."""
-    script = tmp_path / "train.py"
-    script.write_text(TWO_NODES)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = [*TORCHRUN[:2], "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    with ThreadPoolExecutor() as pool:
-        agents = list(pool.map(lambda node: run(*launch, f"--node-rank={node}", script), range(2)))
-    for node, agent in enumerate(agents):
-        assert agent.returncode == 0 and agent.stdout.count(f"replica {node}:") == 2, agent.stderr
-
-
-TWO_NODES = """
-import torch, tpcompile
-mesh = tpcompile.init_mesh(dp_replicate=2, tp=1)
-model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
-print(f"replica {mesh['dp_replicate'].get_local_rank()}: {tpcompile.verify(model, mesh, (torch.randn(3, 4),))}")
-"""
 
 
 @pytest.mark.parametrize(
