@@ -14,14 +14,15 @@ from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
 from tpcompile.passes.emitter import Emitter, copy_nodes
-from tpcompile.passes.graph import Opaque, is_eager, is_pinned, is_tensor, origin, val
+from tpcompile.passes.graph import Opaque, is_eager, is_pinned, is_tensor, op_name, origin, val
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rule_kinds import Dims
 from tpcompile.passes.rules import rule_for
 from tpcompile.passes.setting import Setting
 
-#: A run with no product in it and fewer nodes than this is not worth a compile.
-_FEW_NODES = 12
+#: A run with no product in it and fewer working nodes than this is not worth a compile.
+_FEW_NODES = 10
+_JOINS = ("cat", "constant_pad_nd")
 
 
 def regions(graph: Graph, setting: Setting) -> Graph:
@@ -30,7 +31,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     distinct: dict[str, _Region] = {}
     if setting.compile_region is not None:
         for nodes in _runs(graph, _place):
-            if len(nodes) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes):
+            if _is_worth_compiling(nodes):
                 call = _outline(graph, nodes, symbols)
                 key = _structure(call.meta["graph"])
                 call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"]))
@@ -45,6 +46,15 @@ def regions(graph: Graph, setting: Setting) -> Graph:
         inputs = [_fresh(val(node), is_pinned(node)) for node in region.module.graph.find_nodes(op="placeholder")]
         region.run = setting.compile_region(region.module, inputs)
     return graph
+
+
+def _is_worth_compiling(nodes: list[Node]) -> bool:
+    """The same on all tp ranks, because a compiled backward also runs the collectives of results that are not used.
+
+    So slicing, joining and padding do not count, of which each rank needs another amount.
+    """
+    working = [n for n in nodes if not getattr(n.target, "is_view", False) and op_name(n) not in _JOINS]
+    return len(working) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes)
 
 
 class _Region:

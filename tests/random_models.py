@@ -1,26 +1,50 @@
 """Seeded random models, compared with dense on random meshes and options.
 
-python tests/random_models.py FIRST_SEED COUNT [inductor]
+python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor]
 """
 
 import contextlib
 import random
 import sys
 import warnings
+from functools import partial
 from unittest import mock
 
 import parity
 import plain_models as plain
+import torch
+from functorch.compile import make_boxed_func
 from random_steps import RandomModel
 from ranks import Ranks
+from torch._inductor import compile_fx
 
 import tpcompile
 from tpcompile import head_loss, inductor
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
+#: Where the ranks' graphs differ most.
+UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
 
-def _compare(mesh, seed, compiled):
+def _interpreted(module, inputs, **options):
+    return make_boxed_func(module.forward)
+
+
+def _shortcuts(mode):
+    """Generating code takes half a minute for a model, so most models stop short of it.
+
+    With no mode, regions run as the passes leave them. `partitioned` adds AOTAutograd and Inductor's joint passes.
+    """
+    if mode != "inductor":
+        yield mock.patch.object(head_loss, "_compiled", lambda function, variant: function)
+    if mode == "partitioned":
+        yield torch.compiler.config.patch(force_disable_caches=True)
+        yield mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_interpreted))
+    elif mode is None:
+        yield mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward)
+
+
+def _compare(mesh, seed, mode):
     rng = random.Random(f"options {seed}")
     options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
     outside, reads_logits, reads_value, resizes, defers, outlined = (
@@ -38,10 +62,9 @@ def _compare(mesh, seed, compiled):
         return loss + (logits.sin().mean() if reads_logits else 0) + (value.sin().mean() if reads_value else 0)
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        if not compiled:  # an outlined model goes through every pass of that backend, and its regions run as they are
-            stack.enter_context(mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward))
-            stack.enter_context(mock.patch.object(head_loss, "_compiled", lambda function, variant: function))
-        backend = "inductor" if compiled or outlined else "eager"
+        for shortcut in _shortcuts(mode):
+            stack.enter_context(shortcut)
+        backend = "inductor" if mode or outlined else "eager"
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
         model.breaks_at = 2 if breaks else None
         for step in range(2):
@@ -57,9 +80,10 @@ def _compare(mesh, seed, compiled):
     return any(parameter.shard.layout.cut for name, parameter in model.named_parameters() if name.startswith("steps"))
 
 
-def check(ranks, seed, compiled=False):
+def check(ranks, seed, mode=None):
     """Returns whether a weight of the random steps was split."""
-    return ranks.run(_compare, random.Random(f"mesh {seed}").choice(MESHES), seed, compiled)[0]
+    meshes = UNEVEN if mode == "partitioned" else MESHES
+    return ranks.run(_compare, random.Random(f"mesh {seed}").choice(meshes), seed, mode)[0]
 
 
 if __name__ == "__main__":
@@ -68,7 +92,7 @@ if __name__ == "__main__":
     pool, first, count, split, failed = Ranks(), int(sys.argv[1]), int(sys.argv[2]), 0, []
     for seed in range(first, first + count):
         try:
-            split += random_models.check(pool, seed, sys.argv[3:] == ["inductor"])
+            split += random_models.check(pool, seed, *sys.argv[3:])
         except AssertionError as error:
             failed.append(seed)
             print(f"seed {seed} failed: {str(error)[-1500:]}", flush=True)

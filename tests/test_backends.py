@@ -182,3 +182,23 @@ def test_recomputation_repeats_dropout_in_inductor(ranks):
 def test_entry_points_are_registered():
     assert {"tpcompile", "tpcompile_eager"} <= set(torch.compiler.list_backends())
     assert torch._dynamo.lookup_backend("tpcompile").__module__.startswith(tpcompile.__name__)
+
+
+def _zeros_from_some_ranks(mesh):
+    """Of 3 KV heads on 4 ranks, one is shared. The ranks that do not hold it add zeros to its gradient."""
+
+    def attend(m, x):
+        q, k, v = m.qkv(x).unflatten(-1, (12, 3)).transpose(1, 2).split([6, 3, 3], 1)
+        return x + m.out(F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2))
+
+    def build():
+        parts = {"qkv": torch.nn.Linear(plain.WIDTH, 36), "out": torch.nn.Linear(18, plain.WIDTH)}
+        return plain.WithLoss(plain.Function(attend, **parts))
+
+    step = compare_step(mesh, *pair(build, mesh, backend="inductor"), plain.batch())
+    return step.forward.collectives, step.backward.collectives
+
+
+def test_compiled_ranks_that_send_only_zeros_keep_the_order(ranks):
+    first, *others = ranks.run(_zeros_from_some_ranks, parity.TP4)
+    assert all(other == first for other in others) and len(first[0]) == 1 and first[1]

@@ -15,6 +15,7 @@ from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 
 from tpcompile.dynamo import fake_mode
+from tpcompile.pinning import PinCollectives
 
 #: Start each collective as early, and wait for it as late, as the graph's edges allow. Weight gradients then run beside
 #: the input gradient's all-reduce. These two passes read no timings, and keep collectives in the graph's order.
@@ -47,7 +48,10 @@ def _source_digest() -> str:
 def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    communicates = any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes)
+    options = options or {}
+    if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
+        earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
+        options = _OVERLAP | options | {"joint_custom_post_pass": PinCollectives(earlier)}
     settings: Any = torch.compiler.config
     with (
         tracing(TracingContext(fake_mode())),
@@ -55,7 +59,7 @@ def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, An
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):
-        compiled: Any = compile_fx(module, inputs, config_patches=(_OVERLAP if communicates else {}) | (options or {}))
+        compiled: Any = compile_fx(module, inputs, config_patches=options)
     return compiled
 
 
