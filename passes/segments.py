@@ -15,7 +15,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from tpcompile import ops
-from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin, shape
 from tpcompile.passes.setting import Setting
 from tpcompile.passes.writes import written
 from tpcompile.token_ops import scatter_tokens
@@ -28,6 +28,7 @@ def segments(graph: Graph, setting: Setting) -> Graph:
     """Sets `meta["segment"]` to a number that rises along the graph."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node.target is not local_of]
     blocks, audiences = find_blocks(nodes), _audiences(graph)
+    main = _main_result(graph, audiences)
     keys: list[Hashable] = []
     for node in nodes:
         block = block_of(node, blocks)
@@ -40,11 +41,15 @@ def segments(graph: Graph, setting: Setting) -> Graph:
         else:
             keys.append(audiences[node] or (keys[-1] if keys and isinstance(keys[-1], frozenset) else frozenset()))
     joined = _inside_writes(nodes)
-    number, has_weight = 0, False
+    number, has_weight, was_aside = 0, False, False
     for index, node in enumerate(nodes):
         starts_glue = index and keys[index - 1] == frozenset() and isinstance(keys[index], frozenset) and not has_weight
-        if index and keys[index] != keys[index - 1] and index not in joined and not starts_glue:
+        # Even inside a block, weights that the main result does not depend on go apart.
+        aside = any(not served & main for served in audiences[node]) if needs_grad(node) else was_aside
+        starts = (keys[index] != keys[index - 1] and not starts_glue) or aside != was_aside
+        if index and starts and index not in joined:
             number, has_weight = number + 1, False
+        was_aside = aside
         has_weight |= _reads_weight(node)
         node.meta["segment"] = number
     _trim_checkpoints(nodes)
@@ -139,6 +144,17 @@ def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
         own = [reaches[node]] if is_weight(node) and needs_grad(node) and not is_raw else []
         audiences[node] = frozenset(own).union(*upstream)
     return audiences
+
+
+def _main_result(graph: Graph, audiences: dict[Node, frozenset[int]]) -> int:
+    """The bit of the result that backward most likely starts from: a scalar, or else the one with the most weights."""
+    served = [each for node in graph.nodes if is_weight(node) for each in audiences[node]]
+    likelihoods = {
+        1 << index: (not shape(node), sum(each >> index & 1 for each in served))
+        for index, node in enumerate(graph.output_node().all_input_nodes)
+        if needs_grad(node)
+    }
+    return max(likelihoods, key=likelihoods.__getitem__, default=-1)
 
 
 def _inside_writes(nodes: list[Node]) -> set[int]:

@@ -256,3 +256,21 @@ def _overrides(mesh):
 
 def test_overrides_force_and_forbid_cuts(ranks):
     ranks.run(_overrides, TP2)
+
+
+def _widths_change_behind_a_break(mesh):
+    def forward(m, x):
+        hidden = m.up(x)
+        torch._dynamo.graph_break()
+        return m.down(hidden + 1)
+
+    def build():
+        sizes = ({"up": nn.Linear(plain.WIDTH, size), "down": nn.Linear(size, plain.WIDTH)} for size in (10, 14))
+        return plain.WithLoss(nn.Sequential(*(plain.Function(forward, **parts) for parts in sizes)))
+
+    with pytest.warns(tpcompile.FallbackWarning, match="graph break"):
+        assert compare_step(mesh, *pair(build, mesh), plain.batch()).work_share < 0.6
+
+
+def test_one_frame_meets_split_values_of_two_widths(ranks):
+    ranks.run(_widths_change_behind_a_break, TP2)

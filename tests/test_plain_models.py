@@ -141,6 +141,25 @@ def test_head_whose_result_is_unused_gets_no_gradient(ranks, backend):
     ranks.run(_two_heads, TP2, backend)
 
 
+def _side_result_of_a_block(mesh):
+    def build():
+        blocks = [
+            plain.Function(lambda m, x: (m.side(x).tanh(), m.mlp(x)), side=nn.Linear(plain.WIDTH, 3), mlp=plain.gated())
+            for _ in range(2)
+        ]
+        return plain.Function(lambda m, x: [(y := m.blocks[0](x))[0], *m.blocks[1](y[1])], blocks=nn.ModuleList(blocks))
+
+    dense, model = pair(build, mesh, backend="inductor")
+    for each in (dense, model):
+        each(plain.batch()["x"])[2].sum().backward()
+    parity.assert_same_gradients(model, dense)
+    assert model.blocks[1].side.weight.grad is None
+
+
+def test_weight_in_a_block_that_serves_an_unused_result_gets_no_gradient(ranks):
+    ranks.run(_side_result_of_a_block, TP2)
+
+
 def _submodule(mesh):
     dense, model = pair(plain.LanguageModel, mesh, example_inputs=(plain.text_batch()["x"],))
     x = plain.batch()["x"]

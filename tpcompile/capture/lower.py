@@ -39,6 +39,8 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value")
         if isinstance(example, Tensor):
+            if given.split:  # Dynamo makes a size symbolic once it has changed, but a cut is of one size
+                guard_scalar(example.shape[given.split.cut.dim])
             value = stand_in(example).requires_grad_(example.requires_grad)
             values.append(stand_in(example))
             placeholder = recorder.add_input(value if example.is_leaf else value.clone(), given, values[-1])
