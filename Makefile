@@ -26,6 +26,7 @@ test-version:
 
 fuzz: $(VENV)/ready
 	$(BIN)/python tests/random_models.py 0 1000
+	$(BIN)/python tests/random_models.py 0 150 partitioned
 
 # These two install nothing and need no network. They use the machine's own torch, transformers and pytest.
 test-gpu:

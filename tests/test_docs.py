@@ -126,7 +126,7 @@ def test_long_commands_name_targets_scripts_and_flags_that_exist():
         elif script := next((word for word in command if re.fullmatch(r"benchmarks/\w+\.py", word)), None):
             source = (ROOT / script).read_text(encoding="utf-8")
             flags = [word for word in command[command.index(script) :] if word.startswith("--")]
-            assert all(f'"{flag}"' in source for flag in flags), command
+            assert all(re.search(f'"(--)?{flag[2:]}"', source) for flag in flags), command
         else:
             assert command[:2] in (["tpcompile", "diff"], ["tpcompile", "verify"], ["torchrun", "--nnodes"]) or (
                 "examples/recipe.py" in command

@@ -14,6 +14,7 @@ from torch import nn
 
 import tpcompile
 from tpcompile.layout import Pattern
+from tpcompile.sharded import identifiers
 
 ACTIVATION = ROWS * TOKENS * zoo.WIDTH
 
@@ -49,7 +50,8 @@ def test_adapters_on_every_linear(ranks, name, shape):
             assert step.forward.counts["all_reduce"] == 2 * layers + 1 + (dp > 1)
             assert step.work_share <= 0.62
         if dp > 1:  # frozen weights are not reduce-scattered
-            assert sum(size for kind, size in step.backward.collectives if kind == "all_to_all") == dp * step.trainable
+            sent = [size for kind, size in step.backward.collectives if kind == "all_to_all"]
+            assert sent == [dp * (step.trainable + identifiers.BITS)]
 
 
 VARIANTS = {

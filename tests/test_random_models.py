@@ -1,7 +1,14 @@
 """A quick run of the random models. `make fuzz` runs a thousand."""
 
+import pytest
 import random_models
 
 
 def test_random_models_give_the_dense_gradients(ranks):
     assert sum(random_models.check(ranks, seed) for seed in range(8)) >= 4
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("mode", ["partitioned", "inductor"])
+def test_compiled_random_models(ranks, mode):
+    assert sum(random_models.check(ranks, seed, mode) for seed in (9, 39)) == 2
