@@ -73,7 +73,11 @@ def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -
 
 def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
     """A mean over log-probabilities that come from elsewhere: a sum, over the sum of the same call on all -1."""
-    scores, rest = arg(node, "self"), (arg(node, "target"), arg(node, "weight"), 2, arg(node, "ignore_index"))
+    given = [arg(node, name) for name in ("self", "target", "weight")]
+    # As wide as in `_loss`, which a rank with other shapes may be running.
+    dtype = loss.work_dtype(*(each and val(each) for each in given))
+    scores, target, weight = (emit.cast(x, dtype) if x and val(x).is_floating_point() else x for x in given)
+    rest = (target, weight, 2, arg(node, "ignore_index"))
     if op_name(node) == "cross_entropy_loss":
         total = emit(node.target, scores, *rest, arg(node, "label_smoothing"))
     else:
@@ -83,4 +87,4 @@ def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
         count = emit(aten.full.default, [], rows, dtype=val(total).dtype, device=val(total).device)
     else:
         count = emit(aten.nll_loss_nd.default, emit(aten.full_like.default, scores, -1), *rest)
-    return emit.eager(val(total), loss.global_mean, total, count, setting.axes)
+    return emit.cast(emit.eager(val(total), loss.global_mean, total, count, setting.axes), val(node).dtype)

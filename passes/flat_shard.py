@@ -18,6 +18,7 @@ from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
     Opaque,
     Origin,
+    args_of,
     aten,
     is_cast,
     is_pinned,
@@ -50,7 +51,10 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         casts = {weight: _common_cast(users) if axis.size > 1 else None for weight, users in uses.items()}
         readers = [[u for user in users for u in user.users] if casts[w] else users for w, users in uses.items()]
         values = [val(casts[weight] or weight) for weight in uses]
-        regathered = tuple(not setting.keep_weights and any(map(_saves_weight, users)) for users in readers)
+        regathered = tuple(
+            not setting.keep_weights and any(_saves(user, weight) for user in users)
+            for weight, users in zip(uses, readers, strict=True)
+        )
         parameters = [operands(weight)[0] for weight in uses]
         spec = flat.BlockSpec(axis, tuple(value.dtype for value in values), regathered, _alone(parameters))
         with graph.inserting_before(last_gather.next if last_gather else segment[0]):
@@ -79,8 +83,14 @@ def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
     return {weight: uses[weight] for weight in sorted(uses, key=lambda w: operands(w)[0].meta["input"].name)}
 
 
-def _saves_weight(node: Node) -> bool:
-    """The fused loss has its gradients already, and a lookup's gradient does not depend on the table."""
+def _saves(node: Node, weight: Node) -> bool:
+    """The fused loss has its gradients already, and a lookup's gradient does not depend on the table.
+
+    It looks through a `copy`, whose place may depend on a rank's sizes.
+    """
+    if node.target is ops.copy_bucket and weight in operands(node):
+        items = [item for item in node.users if operands(node)[args_of(item)[1]] is weight]
+        return any(_saves(user, item) for item in items for user in item.users)
     return node.target not in (head_loss.head_loss, aten.embedding.default)
 
 

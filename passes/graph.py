@@ -208,3 +208,17 @@ def describe(node: Node) -> str:
     """The op and its place in the user's code, for messages."""
     where = origin(node).source
     return f"{node.target}" + (f" at {where}" if where else "")
+
+
+def steering_draws(graph: Graph) -> set[Node]:
+    """Single random numbers on which the model may branch, as in LayerDrop. All data ranks must draw them alike.
+
+    A draw for each row, as in DropPath, meets the batch. That tells it apart where a rank's batch has one row.
+    """
+    draws = [node for node in graph.nodes if is_random(node) and not operands(node)]
+    single = [node for node in draws if concrete(tensor_val(node).numel()) == 1]
+    apart = weight_only(graph) if single else set()
+    for node in reversed(graph.nodes) if single else ():
+        if any(user.op != "output" and user not in apart for user in node.users):
+            apart.discard(node)
+    return {node for node in single if not shape(node) or (len(shape(node)) == 1 and node in apart)}

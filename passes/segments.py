@@ -14,14 +14,15 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from tpcompile import ops
-from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin, shape
+from tpcompile import head_loss, loss, ops
+from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin
 from tpcompile.passes.setting import Setting
 from tpcompile.passes.writes import written
 from tpcompile.token_ops import scatter_tokens
 
 Path = tuple[ModuleCall, ...]
 _MOVES = (ops.reduce, ops.once, ops.copy, scatter_tokens)
+_LOSSES = (loss.global_mean, loss.cross_entropy_rows, head_loss.head_loss)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:
@@ -147,14 +148,16 @@ def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
 
 
 def _main_result(graph: Graph, audiences: dict[Node, frozenset[int]]) -> int:
-    """The bit of the result that backward most likely starts from: a scalar, or else the one with the most weights."""
-    served = [each for node in graph.nodes if is_weight(node) for each in audiences[node]]
-    likelihoods = {
-        1 << index: (not shape(node), sum(each >> index & 1 for each in served))
-        for index, node in enumerate(graph.output_node().all_input_nodes)
-        if needs_grad(node)
-    }
-    return max(likelihoods, key=likelihoods.__getitem__, default=-1)
+    """The bit of the result that backward most likely starts from: a cross-entropy, or else the one of most weights."""
+    reaches = served_results(graph)
+    of_losses = [reaches[node] for node in graph.nodes if node.target in _LOSSES]
+    of_weights = [each for node in graph.nodes if is_weight(node) for each in audiences[node]]
+    bits = [1 << index for index, node in enumerate(graph.output_node().all_input_nodes) if needs_grad(node)]
+
+    def likelihood(bit: int) -> tuple[bool, int]:
+        return any(each & bit for each in of_losses), sum(bool(each & bit) for each in of_weights)
+
+    return max(bits, key=likelihood, default=-1)
 
 
 def _inside_writes(nodes: list[Node]) -> set[int]:

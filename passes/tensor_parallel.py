@@ -23,7 +23,6 @@ from tpcompile.passes.emitter import Emitter
 from tpcompile.passes.graph import (
     Opaque,
     aten,
-    concrete,
     describe,
     is_pinned,
     is_random,
@@ -31,6 +30,7 @@ from tpcompile.passes.graph import (
     operands,
     remove_dead,
     shape,
+    steering_draws,
     val,
 )
 from tpcompile.passes.marks import concatenated
@@ -49,6 +49,7 @@ def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
 
 class _Rewrite(RankGraph):
     def run(self) -> Graph:
+        self.steering = steering_draws(self.dense) if self.setting.axes.data else set()
         for node in list(self.dense.nodes):
             if node.op == "call_function":
                 self._visit(node)
@@ -72,7 +73,7 @@ class _Rewrite(RankGraph):
         if value is None:
             why = f"{describe(node)} " + ("needs it whole" if rule or is_pinned(node) else "has no rule")
             value = Value(self.call(node, [self.whole(source, why) for source in sources]))
-            if is_random(node) and not sources and concrete(val(node).numel()) == 1 and self.setting.axes.data:
+            if node in self.steering:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), randomness.agreed_on_mesh, *arguments))
         elif is_pinned(node):

@@ -18,7 +18,8 @@ from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile.sharded import flat
+from tpcompile.layout import Axis
+from tpcompile.sharded import flat, identifiers
 
 TIMEOUT = timedelta(seconds=240)
 
@@ -150,7 +151,7 @@ def _backward_through_another_head(mesh):
         uncompiled,
         deferred,
     ):
-        with pytest.raises(tpcompile.CollectiveError, match=rf"data axis.*heads\.{rank}.*different block"):
+        with pytest.raises(tpcompile.CollectiveError, match=rf"data axis.*different block.*heads\.{rank}"):
             step()
 
 
@@ -199,3 +200,10 @@ def _long_run(mesh):
 @pytest.mark.parametrize("shape", [DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
 def test_500_steps_with_changing_lengths_level_off(ranks, shape):
     ranks.run(_long_run, shape)
+
+
+def test_message_for_a_device_assert_is_as_short_as_cuda_demands():
+    with mock.patch.object(torch, "_assert_async") as check:
+        identifiers.check_averaged(torch.empty(99, device="meta"), ("long_name." * 20,), Axis("dp", 2))
+    message = check.call_args.args[1]
+    assert len(message.encode()) < 255 and "data axis" in message and "different block" in message

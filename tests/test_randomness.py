@@ -206,3 +206,35 @@ def _masked_speech(mesh):
 
 def test_speech_model_masks_the_same_frames_on_tp_peers(ranks):
     ranks.run(_masked_speech, TP2)
+
+
+def _one_draw_for_each_row(mesh):
+    """As in DropPath. It is no draw that steers the model, though a batch may have one row."""
+
+    def forward(m, x):
+        return m.mlp(x * 0) * 0 + torch.rand(len(x), 1, 1) + torch.rand(len(x))[:, None, None]
+
+    _, model = pair(lambda: plain.Function(forward, mlp=plain.gated()), mesh)
+    torch.manual_seed(0)
+    draws = [model(plain.batch()["x"][:rows]) for rows in (1, 1 + dist.get_rank())]
+    return draws[0][0, 0, 0].item()
+
+
+def test_draws_for_a_batch_of_one_row_are_each_dp_ranks_own(ranks):
+    first, second = ranks.run(_one_draw_for_each_row, parity.DP2)
+    assert first != second
+
+
+def _one_rank_draws_beside_the_trace(mesh):
+    def forward(m, x):
+        if not torch.compiler.is_dynamo_compiling() and dist.get_rank():  # as a logger's thread might
+            random.random()
+        return m.mlp(x)
+
+    for options in ({}, {"example_inputs": (plain.batch()["x"],)}):
+        dense, model = pair(lambda: plain.Function(forward, mlp=plain.gated()), mesh, **options)
+        assert_close(model(plain.batch()["x"]).detach(), dense.mlp(plain.batch()["x"]).detach())
+
+
+def test_tp_peers_agree_on_whether_python_draws(ranks):
+    ranks.run(_one_rank_draws_beside_the_trace, TP2)

@@ -6,9 +6,11 @@ import parity
 import plain_models as plain
 import pytest
 import torch
+import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, ONE, TP2, TP3, assert_close, compare_training, mesh_id, own_rows, pair
 from ranks import wide
+from torch import nn
 
 import tpcompile
 
@@ -265,3 +267,64 @@ def _modes(mesh):
 
 def test_eval_no_grad_and_inference_mode_give_plain_logits(ranks):
     ranks.run(_modes, BOTH)
+
+
+def _dense_optimizer_state(mesh):
+    """State from before `parallelize` is plain, and stays so."""
+    for kind in (torch.optim.AdamW, torch.optim.Adagrad):
+        torch.manual_seed(0)
+        dense = parity.randomized(plain.WithLoss(plain.gated()))
+        model = copy.deepcopy(dense)
+        optimizers = [kind(each.parameters(), 0.1, eps=1e-3, fused=True) for each in (dense, model)]
+        for step in range(3):
+            if step == 1:
+                tpcompile.parallelize(model, mesh, backend="eager")
+            for each, optimizer in zip((dense, model), optimizers, strict=True):
+                each(**(own_rows(plain.batch(step), mesh) if step and each is model else plain.batch(step))).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        for ours, theirs in zip(model.parameters(), dense.parameters(), strict=True):
+            assert_close(ours, theirs.detach(), kind.__name__, 1e-4)
+
+
+def test_fused_optimizer_with_state_from_before_parallelize(ranks):
+    ranks.run(_dense_optimizer_state, BOTH)
+
+
+def _casts_inside_composite_ops(mesh):
+    """Autocast knows `nll_loss`, but not the op that calls it. On CUDA the same goes for `cross_entropy`."""
+
+    def forward(m, x):
+        scores = m.head(m.mlp(x)).flatten(0, 1).log_softmax(-1)
+        return F.nll_loss(scores, torch.zeros(len(scores), dtype=torch.long), reduction="sum")
+
+    dense, model = pair(lambda: plain.Function(forward, mlp=plain.gated(), head=nn.Linear(plain.WIDTH, 40)), mesh)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (each(plain.batch()["x"]).detach() for each in (model, dense))
+    assert_close(ours, theirs, "loss", 1e-2)
+    assert ours.dtype == torch.float32 and ours != ours.bfloat16()
+
+
+def test_autocast_inside_a_composite_op_is_kept(ranks):
+    ranks.run(_casts_inside_composite_ops, TP2)
+
+
+def _classes_are_tokens(mesh):
+    """A span loss. Only one rank's length changes, so one has a static graph and the other a dynamic one."""
+
+    def build():
+        def forward(m, x):
+            return F.cross_entropy(m.head(m.mlp(x))[..., 0], torch.ones(len(x), dtype=torch.long))
+
+        return plain.Function(forward, mlp=plain.gated(), head=nn.Linear(plain.WIDTH, 1)).bfloat16()
+
+    dense, model = pair(build, mesh)
+    for lengths in ((5, 5), (5, 7)):
+        inputs = [plain.batch(seed)["x"][:, :length].bfloat16() for seed, length in enumerate(lengths)]
+        loss = model(inputs[mesh["dp"].get_local_rank()])
+        loss.backward()
+        assert_close(loss.detach(), (sum(map(dense, inputs)) / 2).detach(), "loss", 1e-2)
+
+
+def test_static_and_dynamic_ranks_join_a_mean_in_one_dtype(ranks):
+    ranks.run(_classes_are_tokens, parity.DP2)

@@ -76,6 +76,7 @@ def parallelize(
     together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
     cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
     require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
+    plan.agree_on_python_draws()
     shard_parameters(model, plan)
     half = param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
     Runtime(model, plan, backend and Backend(setting), half).install()

@@ -81,6 +81,6 @@ class AgreeOnScalarDraws(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function is torch.rand and not torch.compiler.is_compiling() and result.numel() == 1:
+        if function is torch.rand and not torch.compiler.is_compiling() and result.shape in ((), (1,)):
             return agreed_on_mesh(result, self.axes, self.device)
         return result

@@ -15,7 +15,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.passes import kernels
@@ -123,6 +123,11 @@ class _Lowering(Interpreter):
             result = self._opaque(node.target, name, args, kwargs)
         else:
             result = super().run_node(node)
+            if isinstance(example, Tensor) and _misses_a_cast(result, example):
+                args, kwargs = tree_map_only(
+                    Tensor, lambda t: t.to(example.dtype) if t.is_floating_point() else t, (args, kwargs)
+                )
+                result = getattr(self, node.op)(node.target, args, kwargs)
         if result is None and self.recorder.graph._root.prev is last and not _SWITCHES.fullmatch(name):
             raise CannotCapture(f"it calls {name}")
         is_plain = isinstance(result, Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(result)
@@ -177,6 +182,13 @@ class _Lowering(Interpreter):
             opaque = replace(opaque, heads=kernels.of_function(args[0], args[1], args[2:]))
         self.recorder.add_call(opaque, values, {}, result)
         return result
+
+
+def _misses_a_cast(result: Any, example: Tensor) -> bool:
+    """Autocast may know only the parts of an op that is recorded whole, as with `cross_entropy` on CUDA."""
+    if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return False
+    return result.dtype != example.dtype and torch.is_autocast_enabled(result.device.type)
 
 
 def _requiring_grad(tensor: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ from tpcompile.wrapper import Wrapper
 _FIRST_CALLS = 2
 #: Relative to a tensor's norm. Gradients come from the user's own kernels, which need not repeat their rounding.
 _INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 2e-2
+#: Elements at a time. A gradient of logits may be most of the memory.
+_CHUNK = 2**20
 
 
 @dataclass
@@ -95,11 +97,14 @@ def _fingerprint(tensor: Tensor) -> tuple[tuple[int, ...], str | list[float]]:
     flat = tensor.detach().reshape(-1)
     if not (flat.is_floating_point() or flat.is_complex()):
         return tuple(tensor.shape), hashlib.sha256(flat.cpu().numpy().tobytes()).hexdigest()
-    # Masks hold the most negative number there is, which would drown the rest.
-    values = (flat.abs() if flat.is_complex() else flat).float().nan_to_num(1).clamp(-1e4, 1e4)
-    generator = torch.Generator(values.device).manual_seed(0)
-    weights = torch.rand(2, len(values), generator=generator, device=values.device) - 0.5
-    return tuple(tensor.shape), [values.norm().item(), *(weights * values).sum(1).tolist()]
+    generator, sums = torch.Generator(flat.device).manual_seed(0), flat.new_zeros(3, dtype=torch.float64)
+    for chunk in flat.split(_CHUNK):
+        # Masks hold the most negative number there is, which would drown the rest.
+        values = (chunk.abs() if chunk.is_complex() else chunk).double().nan_to_num(1).clamp(-1e4, 1e4)
+        weights = torch.rand(2, len(values), generator=generator, device=flat.device) - 0.5
+        sums += (torch.cat([values[None], weights]) * values).sum(1)
+    squares, *projections = sums.tolist()
+    return tuple(tensor.shape), [squares**0.5, *projections]
 
 
 def _difference(first: Any, second: Any, tolerance: float) -> str | None:

@@ -75,6 +75,7 @@ class Runtime:
         finally:
             self.tracing = False
         self.plan.adopt(graphs)
+        self.plan.agree_on_python_draws()
         self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -82,27 +83,28 @@ class Runtime:
         setting = self.plan.setting
         if self.batches.is_early:
             require_filled(self.model)
-        # A submodule with nothing split over tp may be called on one rank alone.
-        if self.batches.is_due and (module is self.model or _is_split(module)):
+        if self.batches.is_due and self._needs_peers(module):
             self.batches.run({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
-        if self.plan.draws_in_python and setting.axes.tp.size > 1:
+        if self.plan.draws_in_python and setting.axes.tp.size > 1 and self._needs_peers(module):
             python_draws.take_first_ranks(setting.axes.tp, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
+
+    def _needs_peers(self, module: nn.Module) -> bool:
+        """A submodule with nothing split over tp may be called on one rank alone."""
+        return module is self.model or any(
+            isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters()
+        )
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
         if type(module) not in self.entry_points:
             self.entry_points[type(module)] = dynamo.new_entry_point(functools.partial(self.backend))
         return self.entry_points[type(module)]
-
-
-def _is_split(module: nn.Module) -> bool:
-    return any(isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
 
 
 def runtime_of(model: nn.Module) -> Runtime | None:

@@ -9,8 +9,19 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from tpcompile.layout import Cut, Layout, Pattern
-from tpcompile.passes.graph import aten, concrete, heads_of, is_random, op_name, operands, shape, val, weight_only
+from tpcompile import collectives
+from tpcompile.layout import Axes, Cut, Layout, Pattern
+from tpcompile.passes.graph import (
+    aten,
+    concrete,
+    heads_of,
+    is_random,
+    op_name,
+    operands,
+    shape,
+    steering_draws,
+    weight_only,
+)
 from tpcompile.passes.plan import Decision, Override, plan
 from tpcompile.passes.setting import Setting
 from tpcompile.runtime import buffers
@@ -49,10 +60,14 @@ class Plan:
         draws = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.draws_in_training = bool(draws)
         self.draws_in_python = any(graph.output_node().meta["draws_in_python"] for graph in graphs)
-        self.draws_scalars = any(not operands(node) and concrete(val(node).numel()) == 1 for node in draws)
+        self.draws_scalars = any(map(steering_draws, graphs))
         self.draws_always = any(
             op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node) for node in draws
         )
+
+    def agree_on_python_draws(self) -> None:
+        """Another thread may have drawn during one rank's trace. A collective over tp."""
+        self.draws_in_python = any(collectives.gather_objects(self.draws_in_python, Axes(self.setting.axes.tp)))
 
     def needs_shared_stream(self, training: bool) -> bool:
         return self.draws_always or (self.draws_in_training and training)

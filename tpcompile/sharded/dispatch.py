@@ -153,9 +153,12 @@ def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     lists = [value for value in args if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)]
     rows, written = [list(row) for row in zip(*lists, strict=True)], _written(op, args, kwargs)
     layouts = [_common_layout(row, bool(written)) for row in rows]
+    # Such as an optimizer's dense state. A write to a piece of it would be lost.
+    written_whole = {id(tensor) for tensor in written if tensor.ndim and not isinstance(tensor, ShardedTensor)}
     for row, layout in zip(rows, layouts, strict=True):
         plain = not any(isinstance(tensor, ShardedTensor | ShardedView) for tensor in row)
-        if not plain and (layout is None or (written and not isinstance(row[0], ShardedTensor))):
+        writes_whole = written and (not isinstance(row[0], ShardedTensor) or written_whole.intersection(map(id, row)))
+        if not plain and (layout is None or writes_whole):
             return on_dense(op, args, kwargs)
 
     def local(values: Any) -> Any:

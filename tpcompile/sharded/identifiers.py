@@ -17,6 +17,8 @@ from tpcompile.layout import Axis
 Names = tuple[str, ...]
 #: Its length in a gather, and in a mean.
 BYTES, BITS = 16, 64
+#: CUDA refuses an assert with a longer message, even one that holds.
+_CUDA_MESSAGE_LENGTH = 254
 
 
 @functools.cache
@@ -45,8 +47,8 @@ def check_averaged(mean: Tensor, names: Names, axis: Axis) -> None:
 
 def _require(same: Tensor, axis: Axis, doing: str) -> None:
     """On an accelerator the host does not wait to find out."""
-    error = CollectiveError(axis, f"this rank {doing} while another has a different block")
+    error = CollectiveError(axis, f"another rank has a different block while this one {doing}")
     if not same.is_cpu:
-        torch._assert_async(same, str(error))
+        torch._assert_async(same, ascii(str(error))[1:-1][:_CUDA_MESSAGE_LENGTH])
     elif not same:
         raise error
