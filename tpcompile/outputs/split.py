@@ -71,6 +71,7 @@ class SplitTensor(Wrapper):
         return self
 
     @property
+    @torch.compiler.disable  # Dynamo's own code reads it for a symbolic size, and would compile it into calling itself
     def local(self) -> Tensor:
         return (self.part.part_of(self.part.dense()) if self.part.is_dense else self.part.local).contiguous()
 
