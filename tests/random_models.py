@@ -53,7 +53,8 @@ def _compare(mesh, seed, mode):
     rows, data_ranks = rng.choice([1, 2, 3]), mesh.size() // mesh["tp"].size()
     if rng.random() < 0.25:  # any plan must give the right numbers
         names = [name for name, p in RandomModel(seed).named_parameters() if p.ndim == 2 and min(p.shape) >= 4]
-        options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in rng.sample(names, 2)}
+        chosen = rng.sample(names, min(2, len(names)))
+        options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in chosen}
     breaks = rng.random() < 0.1 and data_ranks == 1  # behind a break, a mean loss is each dp rank's own
 
     def loss_of(model, batch):
