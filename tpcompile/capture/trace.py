@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -179,12 +180,12 @@ def _quiet() -> Iterator[None]:
 @contextlib.contextmanager
 def _as_if_compiling() -> Iterator[None]:
     """Models then take the paths that they will take under Dynamo, which avoid reading data."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        with torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = before
+    if torch.__version__ >= "2.13":
+        session = torch.compiler._compile_session_context()
+    else:
+        session = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    with session, torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
+        yield
 
 
 def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Graph]:
