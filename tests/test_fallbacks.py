@@ -145,7 +145,7 @@ def _skipping_rank(mesh):
         )
 
     _, model = pair(build, mesh)
-    with pytest.raises(tpcompile.CollectiveError, match=r"data axis.*layers\.[01]\..*different block"):
+    with pytest.raises(tpcompile.CollectiveError, match=r"data axis.*different block.*layers\.[01]\."):
         model(plain.batch()["x"])
 
 
