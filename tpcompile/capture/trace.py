@@ -181,7 +181,7 @@ def _quiet() -> Iterator[None]:
 def _as_if_compiling() -> Iterator[None]:
     """Models then take the paths that they will take under Dynamo, which avoid reading data."""
     if torch.__version__ >= "2.13":
-        session = torch.compiler._compile_session_context()
+        session: Any = torch.compiler._compile_session_context()
     else:
         session = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
     with session, torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
