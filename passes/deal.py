@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tpcompile.layout import Cut, even_widths
+from tpcompile.layout import Cut, aligned_widths
 from tpcompile.passes.forest import Forest
 from tpcompile.passes.match import Matches, Product, WeightDim
 
@@ -16,7 +16,7 @@ class Refused(Exception):
 
 
 def _evenly(count: int, parts: int) -> np.ndarray:
-    return np.repeat(np.arange(parts), even_widths(count, parts))
+    return np.repeat(np.arange(parts), aligned_widths(count, parts))
 
 
 def deal(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[dict[str, Cut], int]:

@@ -7,6 +7,7 @@ segment's gather starts early, so two segments' weights are alive. With dp=1 the
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch._ops import OpOverload
@@ -21,7 +22,6 @@ from tpcompile.passes.graph import (
     args_of,
     aten,
     is_cast,
-    is_pinned,
     is_tensor,
     local_of,
     needs_grad,
@@ -31,9 +31,11 @@ from tpcompile.passes.graph import (
     remove_dead,
     val,
 )
+from tpcompile.passes.narrow_weights import narrow_dtype, read_narrow
 from tpcompile.passes.segments import by_segment
 from tpcompile.passes.setting import Setting
 from tpcompile.sharded import averaging, flat
+from tpcompile.sharded.staging import BlockSpec
 
 #: From this many elements on, copying a piece takes longer than starting a collective for it.
 _LARGE_PIECE = 2**21
@@ -41,34 +43,32 @@ _LARGE_PIECE = 2**21
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
     emit, axis = Emitter(graph), setting.axes.dp
-    block = last_gather = None
-    for segment in list(by_segment(graph)):
-        if setting.average_plain_weights and setting.axes.data:
-            _average_plain_weights(emit, segment, setting)
-        uses = _weight_uses(segment)
-        if not uses:
-            continue
-        casts = {weight: _common_cast(users) if axis.size > 1 else None for weight, users in uses.items()}
-        readers = [[u for user in users for u in user.users] if casts[w] else users for w, users in uses.items()]
-        values = [val(casts[weight] or weight) for weight in uses]
-        regathered = tuple(
-            not setting.keep_weights and any(_saves(user, weight) for user in users)
-            for weight, users in zip(uses, readers, strict=True)
-        )
+    block = last_prefetch = last_gather = None
+    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.data else ():
+        _average_plain_weights(emit, segment, setting)
+    weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
+    for segment, uses in weighted:
+        narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if axis.size > 1}
+        values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
+        regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
         parameters = [operands(weight)[0] for weight in uses]
-        spec = flat.BlockSpec(axis, tuple(value.dtype for value in values), regathered, _alone(parameters))
+        layouts = tuple(parameter.meta["input"].layout for parameter in parameters)
+        dtypes, is_last = tuple(value.dtype for value in values), segment is weighted[-1][0]
+        spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(parameters), is_last)
+        # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
+        with graph.inserting_before(last_prefetch or segment[0]):
+            block = emit.eager((), flat.new_block, spec, block, *parameters)
         with graph.inserting_before(last_gather.next if last_gather else segment[0]):
-            block = emit.eager((), flat.prefetch, spec, block, *parameters)
+            last_prefetch = emit.eager(None, flat.prefetch, block)
         with graph.inserting_before(segment[0]):
             slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters))
         last_gather = slices[-1]
         _place_with(operands(last_gather)[0], segment[0])
         for (weight, users), local in zip(uses.items(), slices, strict=True):
             for user in users:
-                if casts[weight]:
-                    user.replace_all_uses_with(local)
-                else:
-                    user.replace_input_with(weight, local)
+                user.replace_input_with(weight, local)
+            if narrow.get(weight):
+                read_narrow(users)
         if axis.size > 1:
             _release(graph, block, segment, slices)
     return remove_dead(graph)
@@ -83,28 +83,27 @@ def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
     return {weight: uses[weight] for weight in sorted(uses, key=lambda w: operands(w)[0].meta["input"].name)}
 
 
-def _saves(node: Node, weight: Node) -> bool:
-    """The fused loss has its gradients already, and a lookup's gradient does not depend on the table.
+def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
+    """Whether backward may read the weight. The fused loss has its gradients already, and a lookup's needs no table.
 
-    It looks through a `copy`, whose place may depend on a rank's sizes.
+    It looks through casts and transposes, and through a `copy`, whose place may depend on a rank's sizes.
     """
-    if node.target is ops.copy_bucket and weight in operands(node):
-        items = [item for item in node.users if operands(node)[args_of(item)[1]] is weight]
-        return any(_saves(user, item) for item in items for user in item.users)
-    return node.target not in (head_loss.head_loss, aten.embedding.default)
+
+    def saves(node: Node) -> bool:
+        if node.target is ops.copy_bucket:
+            items = [item for item in node.users if operands(node)[args_of(item)[1]] is weight]
+            return any(_is_saved(item, item.users) for item in items)
+        if is_cast(node) or op_name(node) == "transpose":
+            return _is_saved(node, node.users)
+        return node.target not in (head_loss.head_loss, aten.embedding.default)
+
+    return any(map(saves, users))
 
 
 def _alone(parameters: list[Node]) -> int | None:
     sizes = [parameter.meta["input"].layout.piece_numel for parameter in parameters]
     largest = max(sizes)
     return sizes.index(largest) if largest >= max(_LARGE_PIECE, 0.9 * sum(sizes)) else None
-
-
-def _common_cast(users: list[Node]) -> Node | None:
-    """A weight that is only ever cast down, as under autocast, is gathered in the narrow dtype."""
-    if all(is_cast(user) and val(user).dtype == val(users[0]).dtype and not is_pinned(user) for user in users):
-        return users[0] if val(users[0]).itemsize < val(operands(users[0])[0]).itemsize else None
-    return None
 
 
 def _may_alias(node: Node) -> bool:

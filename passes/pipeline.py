@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch.fx import Graph
 
 from tpcompile.outputs import deferred
-from tpcompile.passes.attention_masks import attention_masks
+from tpcompile.passes.attention_masks import attention_masks, attention_strides
 from tpcompile.passes.bucket_copies import bucket_copies
 from tpcompile.passes.cross_entropy import cross_entropy
 from tpcompile.passes.emitter import copy_nodes
@@ -48,6 +48,7 @@ REWRITE: Sequence[Pass] = (
     merge_reduces,
     place_copies,
     sequence_parallel,
+    attention_strides,
     segments,
     bucket_copies,
     flat_shard,
@@ -60,7 +61,7 @@ REWRITE: Sequence[Pass] = (
 SHOWN = [
     each.__name__
     for each in (*PREPARE[1:], *REWRITE)
-    if each not in (deferred_logits, segments, fuse_siblings, regions)
+    if each not in (deferred_logits, attention_strides, segments, fuse_siblings, regions)
 ]
 
 

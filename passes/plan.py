@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch.fx import Graph
 
-from tpcompile.layout import Axes, Cut, Layout, Pattern, VocabLayout
+from tpcompile.layout import Axes, Cut, Layout, Pattern, VocabLayout, aligned_widths
 from tpcompile.passes.deal import Refused, deal
 from tpcompile.passes.match import Matches, Product, match
 
@@ -138,7 +138,7 @@ class _Planner:
         if indexed and not sizes:
             sizes.add(max(size for source, size in indexed if source == min(indexed)[0]))
         sizes |= {len(c[0].ids) for c in heads if _passes(c, "loss") and len(c[0].ids) ** 2 >= c[0].numel}
-        layouts = {size: VocabLayout.even(size, self.ranks) for size in sizes if size >= self.ranks}
+        layouts = {size: VocabLayout(aligned_widths(size, self.ranks)) for size in sizes if size >= self.ranks}
         for name, layout in self.vocabularies.items():
             if layout.size not in shapes[name][:2]:
                 raise ValueError(f"overrides give {name}, of shape {shapes[name]}, a vocabulary of size {layout.size}.")

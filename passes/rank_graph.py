@@ -46,8 +46,8 @@ class RankGraph:
         #: Dense nodes in their other kind, so that each is moved once.
         self.wholes: dict[Node, Node] = {}
         self.copies: dict[Node, Value] = {}
-        #: Weights with a padded vocabulary, padding included.
-        self.padded: dict[Node, Node] = {}
+        #: Weights with a padded vocabulary, and their casts: the slice with its padding, and every rank's length.
+        self.padded: dict[Node, tuple[Node, tuple[int, ...]]] = {}
         #: For a value made of weights alone, those that are cut.
         self.cut_weights: dict[Node, list[Node]] = {}
         for node in dense.find_nodes(op="placeholder"):
@@ -87,7 +87,7 @@ class RankGraph:
             elif cut.is_shared and needs_grad(local):
                 local = self.move.collective(ops.copy, local, cut)
             elif given.sharded and given.layout.padded:
-                self.padded[node] = local
+                self.padded[node] = local, given.layout.padded
                 local = self.emit(aten.slice.Tensor, local, 0, 0, cut.widths[self.axis.rank])
             self.values[node] = Value(local, value.owners)
         return self.values[node]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -14,11 +16,13 @@ from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
 from tpcompile.passes.emitter import Emitter, copy_nodes
-from tpcompile.passes.graph import Opaque, is_eager, is_pinned, is_tensor, op_name, origin, val
+from tpcompile.passes.graph import Opaque, is_eager, is_pinned, is_random, is_tensor, op_name, origin, val
 from tpcompile.passes.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rule_kinds import Dims
 from tpcompile.passes.rules import rule_for
+from tpcompile.passes.segments import by_segment, saves_nothing, sums_over_tp
 from tpcompile.passes.setting import Setting
+from tpcompile.pinning import Recompute
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
 _FEW_NODES = 10
@@ -28,13 +32,15 @@ _JOINS = ("cat", "constant_pad_nd")
 def regions(graph: Graph, setting: Setting) -> Graph:
     """Each outlined node keeps its graph in `meta["graph"]`."""
     symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
-    distinct: dict[str, _Region] = {}
+    distinct: dict[Any, _Region] = {}
     if setting.compile_region is not None:
+        recomputed = _take_over_checkpoints(graph)
         for nodes in _runs(graph, _place):
             if _is_worth_compiling(nodes):
+                recompute = recomputed.get(nodes[0].meta["segment"])
                 call = _outline(graph, nodes, symbols)
-                key = _structure(call.meta["graph"])
-                call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"]))
+                key = _structure(call.meta["graph"]), recompute
+                call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"], recompute))
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if "segment" in node.meta else None):
         call = _outline(graph, nodes, symbols)
         body: Any = as_module(call.meta["graph"]).forward
@@ -44,8 +50,35 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     for region in distinct.values():
         assert setting.compile_region is not None
         inputs = [_fresh(val(node), is_pinned(node)) for node in region.module.graph.find_nodes(op="placeholder")]
-        region.run = setting.compile_region(region.module, inputs)
+        region.run = setting.compile_region(region.module, inputs, region.recompute)
     return graph
+
+
+def _take_over_checkpoints(graph: Graph) -> dict[int, Recompute]:
+    """Find the checkpoints that are one region each, by segment, and clear their nodes' mark.
+
+    The compiler recomputes those itself. It then repeats only what backward reads, which spares a block's last
+    product, and can run the gradient's collectives beside the rest. Others need torch's checkpoint around them, which
+    also repeats random draws.
+    """
+    sizes, found = Counter(origin(node).checkpoint for node in graph.nodes), {}
+    for nodes in by_segment(graph):
+        number = origin(nodes[0]).checkpoint
+        inside = list(itertools.takewhile(lambda node: origin(node).checkpoint == number, nodes))  # noqa: B023
+        tail = nodes[len(inside) :]
+        if number is None or len(inside) != sizes[number] or not all(map(saves_nothing, tail)):
+            continue
+        if _is_worth_compiling(nodes) and all(map(_is_repeatable, nodes)):
+            found[nodes[0].meta["segment"]] = Recompute(sum(map(sums_over_tp, tail)))
+            for node in inside:
+                node.meta["origin"] = replace(origin(node), checkpoint=None)
+    return found
+
+
+def _is_repeatable(node: Node) -> bool:
+    writes = is_pinned(node) or any(map(is_pinned, node.all_input_nodes))
+    updates_statistics = "batch_norm" in op_name(node) or op_name(node) == "instance_norm"
+    return not (writes or updates_statistics or is_eager(node) or is_random(node) or isinstance(node.target, Opaque))
 
 
 def _is_worth_compiling(nodes: list[Node]) -> bool:
@@ -62,8 +95,8 @@ class _Region:
 
     __name__ = "region"
 
-    def __init__(self, graph: Graph) -> None:
-        self.module = as_module(graph)
+    def __init__(self, graph: Graph, recompute: Recompute | None) -> None:
+        self.module, self.recompute = as_module(graph), recompute
         self.run: Callable[..., Any] = self.module.forward
 
     def __call__(self, *args: Any) -> Any:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from tpcompile import head_loss, loss, ops
-from tpcompile.passes.graph import ModuleCall, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.passes.graph import ModuleCall, arg, is_eager, is_pinned, local_of, needs_grad, op_name, origin
 from tpcompile.passes.setting import Setting
 from tpcompile.passes.writes import written
 from tpcompile.token_ops import scatter_tokens
@@ -53,18 +53,48 @@ def segments(graph: Graph, setting: Setting) -> Graph:
         was_aside = aside
         has_weight |= _reads_weight(node)
         node.meta["segment"] = number
+    if setting.sequence_parallel:
+        _pass_on_last_sums(list(by_segment(graph)))
     _trim_checkpoints(nodes)
     return graph
 
 
+def saves_nothing(node: Node) -> bool:
+    """Whether the node's backward needs nothing from forward."""
+    return not is_pinned(node) and (node.target in _MOVES or op_name(node) in ("add", "reshape", "_to_copy"))
+
+
+def sums_over_tp(node: Node) -> bool:
+    return node.target is ops.reduce or (node.target is scatter_tokens and arg(node, "summed"))
+
+
+def _tail(nodes: list[Node]) -> list[Node]:
+    """What ends a block and saves nothing: its last all-reduce and residual add."""
+    return list(itertools.takewhile(saves_nothing, reversed(nodes)))[::-1]
+
+
 def _trim_checkpoints(nodes: list[Node]) -> None:
-    """A block's last all-reduce and residual add save nothing for backward, so they need not run again."""
+    """A checkpoint's tail need not run again."""
     for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
-        for node in reversed(list(members)) if checkpoint is not None else ():
-            saves_nothing = node.target in _MOVES or op_name(node) in ("add", "reshape", "_to_copy")
-            if is_pinned(node) or not saves_nothing:
-                break
+        for node in _tail(list(members)) if checkpoint is not None else ():
             node.meta["origin"] = replace(origin(node), checkpoint=None)
+
+
+def _pass_on_last_sums(members: list[list[Node]]) -> None:
+    """Give a segment's last reduce-scatter to the next segment, unless either is a checkpoint.
+
+    Its backward is an all-gather. All of this segment's backward would wait for that, where the next segment has weight
+    gradients to compute meanwhile.
+    """
+    for own, following in itertools.pairwise(members):
+        tail = list(itertools.dropwhile(lambda node: not sums_over_tp(node), _tail(own)))
+        if not tail or tail[0].target is not scatter_tokens or any(map(is_eager, tail)):
+            continue
+        is_plain = all(origin(node).checkpoint is None for node in (tail[0], following[0]))
+        readers = {user for node in tail for user in node.users}
+        if is_plain and readers <= {*tail, *following} and not any(map(_reads_weight, tail)):
+            for node in tail:
+                node.meta["segment"] = following[0].meta["segment"]
 
 
 def by_segment(graph: Graph) -> Iterator[list[Node]]:

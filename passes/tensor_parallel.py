@@ -24,6 +24,7 @@ from tpcompile.passes.graph import (
     Opaque,
     aten,
     describe,
+    is_cast,
     is_pinned,
     is_random,
     op_name,
@@ -82,6 +83,9 @@ class _Rewrite(RankGraph):
             value = Value(self._with_strides_of(val(node), self.whole(node, why)))
         if is_pinned(node):
             value.node.meta["pinned"] = node.meta["pinned"]
+        elif is_cast(node) and sources[0] in self.padded:  # the loss takes a padded head as it is, also under autocast
+            rows, widths = self.padded[sources[0]]
+            self.padded[node] = self.call(node, [rows]), widths
         self.values[node] = value
         value.node.meta.setdefault("kind", "replicated" if value.owners is None else "split")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from tpcompile.layout import Cut, Layout
+from tpcompile.layout import Cut
 from tpcompile.passes import ownership
 from tpcompile.passes.graph import arg, aten, describe, operands, shape
 from tpcompile.passes.rank_graph import RankGraph
@@ -25,10 +25,8 @@ def lookup(rank: RankGraph, node: Node) -> Value | None:
     cut, emit = _vocabulary_cut(rank, table, 0), rank.emit
     if cut is None or (table not in rank.padded and not all(cut.widths)):
         return None
-    rows, ids = (
-        rank.padded.get(table, rank.value(table).node),
-        rank.whole(ids, f"{describe(node)} indexes with it"),
-    )
+    rows = rank.padded[table][0] if table in rank.padded else rank.value(table).node
+    ids = rank.whole(ids, f"{describe(node)} indexes with it")
     start, width = sum(cut.widths[: rank.axis.rank]), cut.widths[rank.axis.rank]
 
     def outside(low: int, high: int) -> Node:
@@ -50,9 +48,9 @@ def loss(rank: RankGraph, node: Node, class_dims: Sequence[int | None]) -> Value
     cut = next((cut for cut in cuts.values() if cut), None)
     if cut is None:
         return None
-    layouts: list[Layout] = [source.meta["input"].layout for source in cuts if source in rank.padded]
+    padded = [rank.padded[source][1] for source in cuts if source in rank.padded]
     # The kernel needs a column on each rank, so a rank without classes gets one of padding.
-    widths = list(layouts[0].padded or ()) if layouts else [max(1, width) for width in cut.widths]
+    widths = list(padded[0]) if padded else [max(1, width) for width in cut.widths]
     parts = []
     for source, dim in zip(sources, class_dims, strict=True):
         same_cut = dim is not None and (own := cuts[source]) is not None and own.ranges == cut.ranges
@@ -61,7 +59,7 @@ def loss(rank: RankGraph, node: Node, class_dims: Sequence[int | None]) -> Value
         if dim is None:  # hidden states get one term of their gradient from each rank
             parts.append(rank.part(source, ownership.everywhere(rank.axis.size, shape(whole)), gather=True))
         elif same_cut and source in rank.padded:
-            parts.append(rank.padded[source])
+            parts.append(rank.padded[source][0])
         else:
             wanted = ownership.of_cut(Cut(dim, cut.size, cut.ranges), shape(source))
             part, missing = (

@@ -128,7 +128,7 @@ def _alive(mesh, training):
 
     def counting(block):
         finish(block)
-        blocks[block.order] = [weakref.ref(buffer.untyped_storage()) for buffer in block.buffers.values()]
+        blocks[block.order] = [weakref.ref(buffer._storage) for buffer in block.buffers]
         peaks.append(alive())
 
     def alive():

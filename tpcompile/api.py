@@ -15,7 +15,7 @@ from tpcompile import dynamo
 from tpcompile.capture.trace import as_arguments, default_inputs, trace
 from tpcompile.mesh import axes_of, device_of
 from tpcompile.passes.plan import Override
-from tpcompile.passes.setting import Setting
+from tpcompile.passes.setting import Setting, as_half
 from tpcompile.runtime import refusals
 from tpcompile.runtime.agreement import require_agreement, together
 from tpcompile.runtime.calls import Runtime
@@ -71,15 +71,15 @@ def parallelize(
         "check_batches": check_batches,
     }
     require_agreement(options | flags | refusals.description(model), axes)
-    setting = Setting(axes, device, compile_region=region_compiler(axes) if backend == "inductor" else None, **flags)
+    compile_region = region_compiler(axes) if backend == "inductor" else None
+    setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
     cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
     require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
     plan.agree_on_python_draws()
     shard_parameters(model, plan)
-    half = param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
-    Runtime(model, plan, backend and Backend(setting), half).install()
+    Runtime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
     return model
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,10 @@ from tpcompile.layout import Axes, Axis, Cut, Ranges
 
 _functional = torch.ops._c10d_functional
 _AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
+#: Errors of a device or an allocator that torch gives no class of their own.
+_DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
+#: torch 2.14 deprecates the second name, which is the only one in 2.11.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
 
@@ -35,9 +40,13 @@ class CollectiveError(RuntimeError):
 
 @contextlib.contextmanager
 def on_axis(axis: Axis) -> Iterator[None]:
+    """Raise a collective's failure as `CollectiveError`. Device errors, like lack of memory, stay as they are."""
     try:
         yield
     except RuntimeError as error:
+        is_unspecific = type(error) is RuntimeError and not _DEVICE_ERROR.search(str(error))
+        if not (is_unspecific or isinstance(error, dist.DistError)):
+            raise
         raise CollectiveError(axis, str(error).partition("\n")[0]) from error
 
 
@@ -117,14 +126,19 @@ def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pen
     return finish
 
 
-def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
-    """Start sending to the rank `step` ahead. Of gloo's collectives only this one makes no copies of its own."""
+def _start_message(sent: Tensor, receiver: int, received: Tensor, sender: int, axis: Axis) -> Any:
+    """Start sending to one rank and receiving from one. Of gloo's collectives only this one makes no copies."""
 
-    def only(peer: int) -> list[int]:
-        return [len(sent) * (rank == peer % axis.size) for rank in range(axis.size)]
+    def only(peer: int, tensor: Tensor) -> list[int]:
+        return [len(tensor) * (rank == peer % axis.size) for rank in range(axis.size)]
 
-    sizes = only(axis.rank - step), only(axis.rank + step)
+    sizes = only(sender, received), only(receiver, sent)
     return dist.all_to_all_single(received, sent, *sizes, process_group(axis), async_op=True)
+
+
+def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
+    """Start sending to the rank `step` ahead."""
+    return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
 
 
 def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:
@@ -148,7 +162,7 @@ def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pend
     with on_axis(axis):
         if not _is_gloo(rows, axis):
             mean = torch.empty_like(rows[0])
-            work = dist.reduce_scatter_tensor(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
+            work = _reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
             return _awaiting(axis, [work], lambda: mean)
         if not large:
             received = torch.empty_like(rows)
@@ -161,12 +175,16 @@ def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pend
     )
 
 
-def mean_over(tensor: Tensor, *axes: Axis) -> Tensor:
-    for axis in axes:
-        if axis.size > 1:
-            require_same_size(tensor, axis)
-            tensor = all_reduce(tensor, axis) / axis.size
-    return tensor
+def start_average(tensor: Tensor, axis: Axis) -> Pending:
+    """Overwrite a contiguous tensor with its mean over the ranks."""
+    if axis.size == 1:
+        return lambda: tensor
+    require_same_size(tensor, axis)
+    sums = _is_gloo(tensor, axis)
+    with on_axis(axis):
+        op = dist.ReduceOp.SUM if sums else dist.ReduceOp.AVG
+        work = dist.all_reduce(tensor, op, process_group(axis), async_op=True)
+    return _awaiting(axis, [work], lambda: tensor.div_(axis.size) if sums else tensor)
 
 
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
@@ -188,17 +206,19 @@ def broadcast_from_host(tensor: Tensor, axis: Axis, device: torch.device) -> Ten
 
 
 def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
-    """On the mesh's first rank, the vector of the rank at `sender`. Other ranks get anything."""
+    """On the mesh's first rank, the vector of the rank at `sender`. Other ranks get anything.
+
+    It is an all-to-all with one message, because NCCL would open a communicator for each pair that uses `send`.
+    """
     for axis, source, takes_part in (
         (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
         (axes.tp, sender.tp.rank, axes.dp.rank == 0),
     ):
         if source and takes_part and numel and axes.dp_replicate.rank == 0:
+            sent = tensor if axis.rank == source else tensor[:0]
+            tensor = tensor.new_empty(numel if axis.rank == 0 else 0)
             with on_axis(axis):
-                if axis.rank == source:
-                    dist.send(tensor, group=process_group(axis), group_dst=0)
-                elif axis.rank == 0:
-                    dist.recv(tensor := tensor.new_empty(numel), group=process_group(axis), group_src=source)
+                _start_message(sent, 0, tensor, source, axis).wait()
     return tensor
 
 

@@ -12,17 +12,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils._pytree import tree_map_only
 
-from tpcompile import loss
+from tpcompile import collectives, loss
 from tpcompile.dynamo import with_own_code
 from tpcompile.layout import Axis, VocabLayout, name_of
-from tpcompile.mesh import axis_of
+from tpcompile.mesh import axis_of, require_native
 from tpcompile.ops import copy, define, first_order
 
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12
+#: A chunk's target, the class weights, this rank's columns and the smoothing.
+_Labels = tuple[Tensor, Tensor | None, loss.Columns, float]
 
 
 def chunk_rows(device: torch.device) -> int:
@@ -39,14 +43,21 @@ def _finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[T
     return capped * tail[1], (1 - capped * capped) * (tail[0] * tail[1])
 
 
-def _statistics(raw: Tensor, tail: Sequence[float], *operands: Any) -> Tensor:
-    return loss.row_statistics(_finished(raw, tail, loss.work_dtype(raw, operands[1]))[0], *operands)
+def _statistics(raw: Tensor, tail: Sequence[float], labels: _Labels) -> Tensor:
+    return loss.row_statistics(_finished(raw, tail, loss.work_dtype(raw, labels[1]))[0], *labels)
 
 
-def _overwrite_with_gradient(raw: Tensor, tail: Sequence[float], *operands: Any) -> None:
-    logits, slope = _finished(raw, tail, loss.work_dtype(raw, operands[1]))
-    scale = operands[-1]
-    raw.copy_(torch.where(scale[:, None] == 0, 0, loss.logits_gradient(logits, *operands) * slope))
+def _finish_chunk(
+    raw: Tensor, tail: Sequence[float], labels: _Labels, statistics: Tensor, counts: Tensor, totals: Tensor,
+    headroom: float | None,
+) -> None:  # fmt: skip
+    """Add the chunk's loss and normalizer to `totals`. With `headroom`, overwrite `raw` with its scaled gradient."""
+    values, normalizers, lse, sums = loss.combine(statistics, counts)
+    totals += torch.stack([values.sum(), normalizers.sum()])
+    if headroom is not None:
+        logits, slope = _finished(raw, tail, loss.work_dtype(raw, labels[1]))
+        gradient = loss.logits_gradient(logits, *labels, lse, sums, counts * headroom) * slope
+        raw.copy_(torch.where(counts[:, None], gradient, 0))
 
 
 @functools.cache
@@ -54,12 +65,12 @@ def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
     """Compiled once for each variant, so that variants share no recompile limit."""
     compiled = torch.compile(with_own_code(function, function.__name__), fullgraph=True)
 
-    def run(raw: Tensor, *operands: Any) -> Any:
+    def run(raw: Tensor, tail: Sequence[float], labels: _Labels, *rest: Any) -> Any:
         # Views would bring guards on their bases, and the last chunk has fewer rows.
-        raw, operands = raw.data, tuple(t.data if isinstance(t, Tensor) else t for t in operands)
-        for tensor in (raw, operands[1], *operands[5:]):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(raw, *operands)
+        raw, labels, rest = tree_map_only(Tensor, lambda tensor: tensor.data, (raw, labels, rest))
+        for tensor, dim in zip((raw, labels[0], *rest), (0, 0, 2, 0), strict=False):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return compiled(raw, tail, labels, *rest)
 
     return run
 
@@ -69,17 +80,32 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0)
     if total.dtype == left.dtype:
         total.addmm_(left, right, alpha=alpha)
     elif left.is_cuda:
-        total.add_(torch.mm(left, right, out_dtype=total.dtype), alpha=alpha)
+        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, out=total)
     elif left.dtype == torch.float16:
         total.addmm_(left.float(), right.float(), alpha=alpha)
     else:
         total.add_(left @ right, alpha=alpha)
 
 
-def _blank_results(operands: list[Tensor], needed: list[bool], weight: Tensor | None) -> list[Tensor]:
-    dtype = loss.work_dtype(*operands, weight)
-    gradients = [t.new_zeros(t.shape, dtype=loss.work_dtype(t)) for t, n in zip(operands, needed, strict=True) if n]
-    return [operands[0].new_zeros((), dtype=dtype), operands[0].new_zeros((), dtype=dtype), *gradients]
+def _width_multiple(device: torch.device) -> int:
+    """cuBLAS runs its fast kernels only on sizes that are multiples of 16 bytes."""
+    return 1 if device.type == "cpu" else 8
+
+
+def _panels(head: Tensor, padded: int) -> list[tuple[slice, Tensor]]:
+    """The head as blocks of rows whose counts are aligned, each with its columns of the padded logits.
+
+    Only the last few rows are copied to be padded, because a head may take gigabytes.
+    """
+    body = len(head) - len(head) % _width_multiple(head.device)
+    panels = [(slice(0, body), head[:body])] if body else []
+    if body < len(head):
+        panels.append((slice(body, padded), F.pad(head[body:], (0, 0, 0, padded - len(head)))))
+    return panels
+
+
+def _blank_gradient(operand: Tensor, length: int) -> Tensor:
+    return operand.new_zeros((length, *operand.shape[1:]), dtype=loss.work_dtype(operand))
 
 
 @torch.library.custom_op("tpcompile::head_loss_and_gradients", mutates_args=())
@@ -92,48 +118,52 @@ def _loss_and_gradients(
     `operands` is `hidden, head, hidden, head, ...`, whose products are added, and last a bias if there is one.
     """
     axis, columns = Axis("tp", len(widths), rank, group), loss.columns_of(widths, classes, rank)
-    total, count, *rest = results = _blank_results(operands, needed, weight)
-    gradients = dict(zip((index for index, need in enumerate(needed) if need), rest, strict=True))
-    first, pairs = operands[0], range(0, len(operands) - 1, 2)
-    statistics, overwrite_with_gradient = _statistics, _overwrite_with_gradient
+    first, pairs, width = operands[0], range(0, len(operands) - 1, 2), widths[rank]
+    padded = width + -width % _width_multiple(first.device)
+    gradients = {
+        index: _blank_gradient(operand, padded if index - 1 in pairs else len(operand))
+        for index, operand in enumerate(operands)
+        if needed[index]
+    }
+    heads = {index: _panels(operands[index + 1].to(first.dtype), padded) for index in pairs}
+    totals = first.new_zeros(2, dtype=loss.work_dtype(*operands, weight))
+    weight = None if weight is None else F.pad(weight, (0, padded - width))
+    statistics, finish_chunk = _statistics, _finish_chunk
     if compile:
-        variant = (first.dtype, first.device, widths[rank], columns, tuple(tail), smoothing, weight is None)
-        statistics, overwrite_with_gradient = (
-            _compiled(statistics, variant),
-            _compiled(overwrite_with_gradient, variant),
-        )
+        variant = (first.dtype, first.device, padded, columns, tuple(tail), smoothing, weight is None, axis.size)
+        statistics, finish_chunk = _compiled(statistics, variant), _compiled(finish_chunk, variant)
     headroom = _FP16_HEADROOM if first.dtype == torch.float16 else 1.0
     step = chunk_rows(first.device)
-    scratch = first.new_empty(min(step, len(first)), widths[rank])
+    scratch = first.new_empty(min(step, len(first)), padded)
     for start in range(0, len(first), step):
         rows = slice(start, start + step)
         counts = valid[rows]
-        hiddens = {index: torch.where(counts[:, None], operands[index][rows], 0) for index in pairs}
-        raw = torch.mm(hiddens[0], operands[1].T, out=scratch[: len(counts)])
-        for index in pairs[1:]:
-            raw.addmm_(hiddens[index].to(raw.dtype), operands[index + 1].T.to(raw.dtype))
-        if len(operands) % 2:
-            raw += operands[-1]
-        labels = (target[rows], weight, columns, smoothing)
-        values, normalizers, lse, sums = loss.combine(statistics(raw, tail, *labels), counts, axis)
-        total += values.sum()
-        count += normalizers.sum()
-        if gradients:
-            overwrite_with_gradient(raw, tail, *labels, lse, sums, counts * headroom)
+        hiddens = {index: torch.where(counts[:, None], operands[index][rows], 0).to(first.dtype) for index in pairs}
+        raw = scratch[: len(counts)]
         for index in pairs:
-            if index in gradients:
-                _add_product(gradients[index][rows], raw, operands[index + 1].to(raw.dtype), 1 / headroom)
-            if index + 1 in gradients:
-                _add_product(gradients[index + 1], raw.T, hiddens[index].to(raw.dtype), 1 / headroom)
+            for own, panel in heads[index]:
+                raw[:, own].addmm_(hiddens[index], panel.T, beta=int(index > 0))
+        if len(operands) % 2:
+            raw[:, :width] += operands[-1]
+        labels = (target[rows], weight, columns, smoothing)
+        every_rank = collectives.all_gather(statistics(raw, tail, labels), axis)
+        finish_chunk(raw, tail, labels, every_rank, counts, totals, headroom if gradients else None)
+        for index in pairs:
+            for own, panel in heads[index]:
+                if index in gradients:
+                    _add_product(gradients[index][rows], raw[:, own], panel, 1 / headroom)
+                if index + 1 in gradients:
+                    _add_product(gradients[index + 1][own], raw[:, own].T, hiddens[index], 1 / headroom)
         if len(operands) % 2 and needed[-1]:
             bias = gradients[len(operands) - 1]
-            bias.add_(raw.sum(0, dtype=bias.dtype), alpha=1 / headroom)
-    return results
+            bias.add_(raw[:, :width].sum(0, dtype=bias.dtype), alpha=1 / headroom)
+    return [totals[0].clone(), totals[1].clone(), *(each[: len(operands[at])] for at, each in gradients.items())]
 
 
 @_loss_and_gradients.register_fake
 def _(operands: list[Tensor], needed: list[bool], target: Tensor, weight: Tensor | None, *rest: Any) -> list[Tensor]:
-    return _blank_results(operands, needed, weight)
+    totals = [operands[0].new_empty((), dtype=loss.work_dtype(*operands, weight)) for _ in range(2)]
+    return totals + [_blank_gradient(t, t.shape[0]) for t, need in zip(operands, needed, strict=True) if need]
 
 
 class _HeadLoss(Function):
@@ -226,6 +256,7 @@ def vocab_parallel_linear_cross_entropy(
     )
     if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
         hidden, head = (tensor.to(torch.get_autocast_dtype(hidden.device.type)) for tensor in (hidden, head))
+    require_native(hidden.dtype, hidden.device, "hidden")
     rows = hidden.reshape(target.numel(), hidden.shape[-1])
     operands = [copy(rows, *_copy_arguments(axis.size, axis.rank, axis.group)) if axis.size > 1 else rows, head]
     tail = [float(logit_scale)] if soft_cap is None else [logit_scale / soft_cap, float(soft_cap)]

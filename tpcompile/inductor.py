@@ -15,14 +15,10 @@ from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 
 from tpcompile.dynamo import fake_mode
-from tpcompile.pinning import PinCollectives
+from tpcompile.overlap import beside_products
+from tpcompile.pinning import PinCollectives, Recompute
 
-#: Start each collective as early, and wait for it as late, as the graph's edges allow. Weight gradients then run beside
-#: the input gradient's all-reduce. These two passes read no timings, and keep collectives in the graph's order.
-_OVERLAP = {
-    "reorder_for_compute_comm_overlap": True,
-    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
-}
+_OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
 
 
 def require_compiler(device: torch.device) -> None:
@@ -41,21 +37,27 @@ def require_compiler(device: torch.device) -> None:
 @functools.cache
 def _source_digest() -> str:
     """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    package = Path(__file__).parent  # in a checkout `passes` is a link, which `rglob` does not follow
+    sources = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def compile_region(module: GraphModule, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
+def compile_region(
+    module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Inductor's code for one region. With `recompute`, it saves only its inputs for backward."""
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
     if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
-        options = _OVERLAP | options | {"joint_custom_post_pass": PinCollectives(earlier)}
+        options = _OVERLAP | options | {"joint_custom_post_pass": PinCollectives(earlier, recompute)}
     settings: Any = torch.compiler.config
+    partitioner: Any = torch._functorch.config
     with (
         tracing(TracingContext(fake_mode())),
         no_python_dispatcher(),
+        partitioner.patch({} if recompute is None else {"activation_memory_budget": 0.0}),
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):

@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 Ranges = tuple[tuple[int, int], ...]
+#: Shares of `_WIDE` or more come in multiples of `_GRAIN`, which leaves ranks at most 3% apart.
+_GRAIN, _WIDE = 8, 256
 
 
 class Pattern(enum.StrEnum):
@@ -58,7 +60,7 @@ class Axes(_Value):
         """The active axes along which ranks hold different pieces."""
         return tuple(axis for axis in (self.tp, self.dp) if axis.size > 1)
 
-    @property
+    @cached_property
     def data(self) -> tuple[Axis, ...]:
         """The active axes along which ranks get different batches."""
         return tuple(axis for axis in (self.dp, self.dp_replicate) if axis.size > 1)
@@ -83,6 +85,14 @@ class Axes(_Value):
 
 def even_widths(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def aligned_widths(total: int, parts: int) -> list[int]:
+    """Nearly equal widths. Wide ones are multiples of 8, all but the last, as a GPU's fast products need."""
+    if total // parts < _WIDE:
+        return even_widths(total, parts)
+    *widths, last = (_GRAIN * count for count in even_widths(total // _GRAIN, parts))
+    return [*widths, last + total % _GRAIN]
 
 
 def ranges_of(mask: np.ndarray) -> Ranges:
@@ -119,7 +129,7 @@ class Cut(_Value):
 
     @classmethod
     def even(cls, dim: int, size: int, ranks: int) -> Cut:
-        return cls.from_widths(dim, size, even_widths(size, ranks))
+        return cls.from_widths(dim, size, aligned_widths(size, ranks))
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -138,7 +148,7 @@ class Cut(_Value):
     def widths(self) -> tuple[int, ...]:
         return tuple(length(ranges) for ranges in self.ranges)
 
-    @property
+    @cached_property
     def is_shared(self) -> bool:
         return sum(self.widths) > self.size
 

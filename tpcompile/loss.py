@@ -83,9 +83,9 @@ def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, column
     return torch.stack([shift, exponentials, total, dot, normalizer]).double()
 
 
-def combine(statistics: Tensor, valid: Tensor, axis: Axis) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
-    shift, exponentials, total, dot, normalizer = collectives.all_gather(statistics, axis).unbind(1)
+    shift, exponentials, total, dot, normalizer = statistics.unbind(1)
     lse = (shift + exponentials.log()).logsumexp(0)
     values = (_times(total, lse - shift) - dot).sum(0)
     return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)
@@ -125,7 +125,7 @@ class _Rows(Function):
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         dtype = work_dtype(logits, target, weight)
         statistics = row_statistics(logits.to(dtype), target, weight, columns, smoothing)
-        values, normalizers, lse, total = combine(statistics, valid, axis)
+        values, normalizers, lse, total = combine(collectives.all_gather(statistics, axis), valid)
         ctx.save_for_backward(logits, target, weight, valid, lse, total)
         ctx.columns, ctx.smoothing = columns, smoothing
         normalizers = (valid if target.is_floating_point() else normalizers).to(dtype)

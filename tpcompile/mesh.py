@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tpcompile.layout import Axes, Axis
 
 _ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
+#: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
+_GPU_TIMEOUT = timedelta(minutes=10)
 
 
 def init_mesh(
@@ -26,7 +28,8 @@ def init_mesh(
     Args:
         dp_replicate: above 1, the mesh is `(dp_replicate, dp, tp)`: that many copies of the sharded model, each on
             neighbouring ranks, such as those of one node.
-        timeout: bounds the wait in each collective.
+        timeout: bounds the wait in each collective. By default it is that of the process group, if you have started
+            one, and else 10 minutes with GPUs and 30 without.
     """
     for name, size in (("dp", dp), ("tp", tp), ("dp_replicate", dp_replicate)):
         if (size is not None or name == "dp_replicate") and (not isinstance(size, int) or size < 1):
@@ -50,10 +53,16 @@ def init_mesh(
         mesh = init_device_mesh("cuda", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, backend))
     else:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
-    if timeout is not None:
+    if timeout := timeout or _timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
         for group in mesh.get_all_groups():
             dist.distributed_c10d._set_pg_timeout(timeout, group)
     return mesh
+
+
+def _timeout_of_world(device: torch.device) -> timedelta | None:
+    """`None` for a backend that has no time-out, such as torch's fake one."""
+    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+    return backend.options._timeout if backend.name() in ("gloo", "nccl") else None
 
 
 def _start_process_group(timeout: timedelta | None) -> None:
@@ -67,6 +76,7 @@ def _start_process_group(timeout: timedelta | None) -> None:
             )
         torch.cuda.set_device(local_rank)
         backend = "cpu:gloo,cuda:nccl"  # seeds travel between the hosts, so that no host waits for its GPU
+        timeout = timeout or _GPU_TIMEOUT
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend, timeout=timeout)
     else:
@@ -107,3 +117,20 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+
+
+@torch.compiler.assume_constant_result
+def _lacks_bf16(device: torch.device) -> str:
+    """The name of a GPU that can only emulate bf16, as those before Ampere do. Empty for any other device."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0):
+        return ""
+    return torch.cuda.get_device_name(device)
+
+
+def require_native(dtype: torch.dtype | None, device: torch.device, what: str) -> None:
+    """Refuse bf16 on a GPU without it. Inductor would not compile it, and cuBLAS has no bf16 product with fp32 sums."""
+    if dtype == torch.bfloat16 and (name := _lacks_bf16(device)):
+        raise ValueError(
+            f"{what} is bfloat16, which this GPU ({name}) lacks: it needs compute capability 8.0, as from the A100 on. "
+            "Keep the weights in float32, and use param_dtype=torch.float16 with a GradScaler."
+        )

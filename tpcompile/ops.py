@@ -180,6 +180,26 @@ class _Once(Function):
         return grad, None
 
 
+class _WideEmbedding(Function):
+    """A lookup in a table that was gathered in a narrow dtype. The rows, and the sums of their gradients, are wide."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.options, ctx.dtype = (table.shape[0], padding, by_frequency), table.dtype
+        return torch.embedding(table, ids).to(dtype)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        summed = torch.ops.aten.embedding_dense_backward(grad, *ctx.saved_tensors, *ctx.options)
+        return summed.to(ctx.dtype), None, None, None, None
+
+
+wide_embedding = define(
+    "wide_embedding(Tensor table, Tensor ids, int padding, bool by_frequency, ScalarType dtype) -> Tensor",
+    _WideEmbedding.apply,
+)
 copy = define(
     "copy(Tensor tensor, str cut, str axis) -> Tensor",
     lambda tensor, cut, axis: _Copy.apply(named(axis), [named(cut)], tensor)[0],

@@ -7,6 +7,7 @@ from backward to forward, run it in both, or merge it with its twin, and do so o
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +16,23 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node, map_arg
 
 
+@dataclass(frozen=True)
+class Recompute:
+    """Says that a region is an activation checkpoint: its backward runs its forward again."""
+
+    #: How many collectives at the end of forward are not run again.
+    skipped_collectives: int
+
+
 @torch.library.custom_op("tpcompile::after", mutates_args=())
 def _after(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
     """A copy that a compiler cannot make before `others` exist, or take for another."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.clone()
 
 
 @_after.register_fake
 def _(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
-    return tensor.new_empty(tensor.shape)
+    return torch.empty_like(tensor)
 
 
 def _is_collective(node: Node) -> bool:
@@ -31,10 +40,17 @@ def _is_collective(node: Node) -> bool:
     return is_functional and node.target is not torch.ops._c10d_functional.wait_tensor.default
 
 
-def pin_collectives(graph: Graph) -> None:
+def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> Node:
+    with reader.graph.inserting_before(reader):
+        held = reader.graph.call_function(torch.ops.tpcompile.after.default, (source, others, serial))
+    held.meta = {**reader.meta, "val": torch.empty_like(source.meta["val"])}
+    return held
+
+
+def pin_collectives(graph: Graph, recompute: Recompute | None = None) -> None:
     """On the joint graph of forward and backward, just before it is cut in two."""
     tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
-    downstream = set(tangents)
+    downstream, in_forward = set(tangents), []
     # Two nodes have one number if they are the same op on the same operands.
     numbers: dict[Node, int] = {}
     spellings: dict[str, int] = {}
@@ -48,27 +64,40 @@ def pin_collectives(graph: Graph) -> None:
         in_backward = bool(tangents) and node.meta.get("partitioner_tag") != "is_forward"
         if numbers[node] != serial or (in_backward and node not in downstream):
             source = node.all_input_nodes[0]
-            with graph.inserting_before(node):
-                held = graph.call_function(torch.ops.tpcompile.after.default, (source, tangents[:in_backward], serial))
-            held.meta = {**node.meta, "val": source.meta["val"].new_empty(source.meta["val"].shape)}
-            node.replace_input_with(source, held)
+            node.replace_input_with(source, _held_back(source, node, tangents[:in_backward], serial))
             numbers[node] = serial
         if in_backward:
             downstream.add(node)
         elif tangents:
-            node.meta["partitioner_tag"] = "must_be_in_forward"
+            in_forward.append(node)
+    repeated = 0 if recompute is None else max(0, len(in_forward) - recompute.skipped_collectives)
+    for node in in_forward[repeated:]:
+        node.meta["partitioner_tag"] = "must_be_in_forward"
+    if repeated:
+        _repeat_first(in_forward[:repeated], tangents)
+
+
+def _repeat_first(collectives: list[Node], tangents: list[Node]) -> None:
+    """Have backward begin with all these, in their order. Else a rank would repeat each if and when it needs it."""
+    if readers := [user for tangent in tangents for user in tangent.users]:
+        first = min(readers)
+        tangent = next(source for source in first.all_input_nodes if source in tangents)
+        held = _held_back(tangent, first, [wait for node in collectives for wait in node.users], -1)
+        tangent.replace_all_uses_with(held, lambda user: user is not held)
 
 
 class PinCollectives(CustomGraphPass):
     """Inductor has one place for a last joint pass. `earlier` is what the user had put there."""
 
-    def __init__(self, earlier: Callable[[Graph], None] | list[Any] | None) -> None:
+    def __init__(self, earlier: Callable[[Graph], None] | list[Any] | None, recompute: Recompute | None) -> None:
         self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
+        self.recompute = recompute
 
     def __call__(self, graph: Graph) -> None:
-        for each in (*self.earlier, pin_collectives):
+        for each in self.earlier:
             each(graph)
+        pin_collectives(graph, self.recompute)
 
     def uuid(self) -> str | None:
         """The cache's tag follows our source. `None` turns the cache off."""
-        return None if self.earlier else "tpcompile"
+        return None if self.earlier else f"tpcompile {self.recompute}"

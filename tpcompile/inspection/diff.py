@@ -59,7 +59,7 @@ def short_path(path: str) -> str:
 
 
 def _is_shown(node: Node) -> bool:
-    return node.op == "call_function" and node.target not in (operator.getitem, flat.prefetch, local_of)
+    return node.op == "call_function" and node.target not in (operator.getitem, flat.new_block, flat.prefetch, local_of)
 
 
 def _shown_inputs(node: Node) -> list[Node]:

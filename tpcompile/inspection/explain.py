@@ -17,7 +17,7 @@ from tpcompile.inspection.report import Report
 from tpcompile.layout import Axes, Axis
 from tpcompile.passes import pipeline
 from tpcompile.passes.plan import Override
-from tpcompile.passes.setting import Setting
+from tpcompile.passes.setting import Setting, as_half
 from tpcompile.runtime.calls import runtime_of
 from tpcompile.runtime.overrides import resolve
 from tpcompile.runtime.planning import Plan
@@ -61,9 +61,10 @@ def explain(
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
     axes = Axes(Axis("tp", tp), Axis("dp", dp))
-    setting = Setting(axes, torch.device("cpu"), sequence_parallel=sequence_parallel, keep_weights=keep_weights)
+    flags: dict[str, Any] = {"sequence_parallel": sequence_parallel, "keep_weights": keep_weights}
+    setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), **flags)
     plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
-    autocast = torch.autocast("cpu", param_dtype, enabled=param_dtype in (torch.bfloat16, torch.float16))
+    autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         with autocast:
             graph, guessed = trace_step(model, call, setting.device)

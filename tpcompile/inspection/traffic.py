@@ -51,12 +51,8 @@ def collectives_of(graph: Graph, axes: Axes, device: torch.device) -> dict[Node,
 
 
 def _gathers(block: Node, only_for_backward: bool) -> Iterator[tuple[str, str, int]]:
-    spec, _, *weights = args_of(block)
-    sent = {
-        index: weight.meta["input"].layout.piece_numel * spec.dtypes[index].itemsize
-        for index, weight in enumerate(weights)
-        if spec.regathered[index] or not only_for_backward
-    }
+    spec = args_of(block)[0]
+    sent = {at: size for at, size in enumerate(spec.piece_bytes) if spec.regathered[at] or not only_for_backward}
     if sent:
         yield "all-gather", "dp", identifiers.BYTES + sum(sent.values()) - sent.get(spec.alone, 0)
     if spec.alone in sent:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile import dynamo, logits, python_draws, randomness, scope
 from tpcompile.capture.trace import trace
+from tpcompile.collectives import CollectiveError
 from tpcompile.outputs.split import SplitTensor
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import buffers, methods
@@ -32,7 +33,6 @@ class Runtime:
     plan: Plan
     #: `None` leaves compiling to the user.
     backend: Backend | None
-    param_dtype: torch.dtype | None
     #: The fallbacks that it has warned of.
     reported: dict[str, None] = field(default_factory=dict)
     last_graphs: list[History] = field(default_factory=list)
@@ -116,6 +116,13 @@ class AddedParameterError(RuntimeError):
     pass
 
 
+#: Errors that the user may want to catch, and that Dynamo would wrap if they strike while it compiles.
+_RAISED_AS_THEY_ARE = (
+    scope.FallbackError, AddedParameterError, ValueError, CollectiveError, torch.OutOfMemoryError,
+    torch.AcceleratorError,
+)  # fmt: skip
+
+
 class Forward:
     """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
 
@@ -129,9 +136,10 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
-            if not self.is_root or self.runtime.param_dtype is None:  # the model may turn autocast off inside
+            setting = self.runtime.plan.setting
+            if not self.is_root or setting.param_dtype is None:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
-            with torch.autocast(self.runtime.plan.setting.device.type, self.runtime.param_dtype):
+            with torch.autocast(setting.device.type, setting.param_dtype):
                 return self.inner(*args, **kwargs)
         if self.runtime.tracing:
             return self.inner(*args, **kwargs)
@@ -151,7 +159,7 @@ class Forward:
             try:
                 result = self.runtime.entry_point(self.module)(self.inner, args, kwargs)
             except Exception as error:
-                if isinstance(cause := dynamo.cause_of(error), scope.FallbackError | AddedParameterError | ValueError):
+                if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
                     raise cause from None
                 raise
             return self._finished(result, outermost)
@@ -172,8 +180,8 @@ class Forward:
                     stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
                 if plan.draws_scalars and setting.axes.data:
                     stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
-                if runtime.param_dtype is not None:
-                    stack.enter_context(torch.autocast(setting.device.type, runtime.param_dtype))
+                if setting.param_dtype is not None:
+                    stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
             return stack.pop_all(), outermost and not recomputing
 
     @torch.compiler.disable

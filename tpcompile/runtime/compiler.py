@@ -14,6 +14,7 @@ from tpcompile import dynamo, scope
 from tpcompile.capture import lower
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.layout import Axes
+from tpcompile.mesh import require_native
 from tpcompile.outputs.split import SplitTensor
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input, is_random
@@ -33,6 +34,7 @@ class Backend:
         return self.__name__
 
     def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
+        _require_native_dtypes(module)
         broken = dynamo.ends_in_break(module)
         setting = replace(
             self.setting,
@@ -72,6 +74,14 @@ class Backend:
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         scope.note(setting.notes)
         return Program(program.forward, setting, history, inputs, changed, draws, broken)
+
+
+def _require_native_dtypes(module: GraphModule) -> None:
+    """`parallelize` checks the weights, but the model may be cast later, or run under the user's own autocast."""
+    for graph in (each.graph for each in module.modules() if isinstance(each, GraphModule)):
+        for node in graph.nodes:
+            if isinstance(value := node.meta.get("example_value"), torch.Tensor):
+                require_native(value.dtype, value.device, "A value in the model")
 
 
 def _input(node: Node, value: Any, axes: Axes) -> Input:

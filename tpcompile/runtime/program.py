@@ -16,6 +16,7 @@ from tpcompile.layout import Axes, Axis
 from tpcompile.passes import pipeline
 from tpcompile.passes.graph import Input
 from tpcompile.passes.setting import Setting
+from tpcompile.pinning import Recompute
 from tpcompile.runtime import buffers
 from tpcompile.runtime.batches import BatchCheck
 
@@ -63,8 +64,15 @@ def region_compiler(axes: Axes, options: dict[str, Any] | None = None) -> Callab
 class _CompiledRegion:
     """Inductor's code for one region. Its collectives are all over tp, which their errors must say."""
 
-    def __init__(self, axis: Axis, options: dict[str, Any] | None, module: GraphModule, inputs: list[Any]) -> None:
-        self.axis, self.run = axis, inductor.compile_region(module, inputs, options)
+    def __init__(
+        self,
+        axis: Axis,
+        options: dict[str, Any] | None,
+        module: GraphModule,
+        inputs: list[Any],
+        recompute: Recompute | None,
+    ) -> None:
+        self.axis, self.run = axis, inductor.compile_region(module, inputs, recompute, options)
         self.backward_names_axis = axis.size == 1
 
     def __call__(self, *args: Any) -> Any:

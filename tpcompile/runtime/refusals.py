@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from tpcompile import inductor
+from tpcompile.mesh import require_native
 from tpcompile.scope import listed
 from tpcompile.sharded import ShardedTensor
 
@@ -56,7 +57,9 @@ def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None
     _check_model(model)
     if backend not in ("inductor", "eager", None):
         raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
+    require_native(param_dtype, device, "param_dtype")
     for name, parameter in model.named_parameters():
+        require_native(parameter.dtype, device, name)
         if param_dtype not in (None, torch.bfloat16, torch.float16, parameter.dtype) and parameter.is_floating_point():
             raise ValueError(
                 f"param_dtype must be bfloat16, float16 or {name}'s own {parameter.dtype}, not {param_dtype}."

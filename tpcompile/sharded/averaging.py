@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,30 +11,42 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile import collectives
-from tpcompile.layout import Axes
+from tpcompile.layout import Axes, Axis
 from tpcompile.ops import first_order
 from tpcompile.sharded import Shard, ShardedTensor, identifiers, pieces
 
+#: The parameters in a collective, the names that its identifier stands for, if it has one, and the wait for it.
+_Sent = tuple[list[int], identifiers.Names, collectives.Pending]
+
 
 class Averaging:
-    """One block's gradients, on their way from its backward to its parameters: one reduce-scatter for each dtype.
+    """One block's gradients, on their way from its backward to its parameters.
 
-    The wait is an autograd node of its own, made when the block is prefetched. Autograd runs nodes in reverse order of
-    creation, so the block before this one runs its backward meanwhile, whatever a rank's shapes or timings are.
+    For each dtype that takes a reduce-scatter over dp, and then an all-reduce over dp_replicate. Each wait is an
+    autograd node of its own. Autograd runs nodes in reverse order of creation, so whatever forward ran since a wait was
+    made runs its backward beside the collective, whatever a rank's shapes or timings are.
     """
 
-    def __init__(self, parameters: Sequence[ShardedTensor], alone: int | None) -> None:
+    def __init__(
+        self, parameters: Sequence[ShardedTensor], alone: int | None, checks: Mapping[Axis, identifiers.Checks]
+    ) -> None:
+        """Makes the wait for the last collective."""
         self.parameters, self.alone = parameters, alone
         self.axes = parameters[0].shard.layout.axes
+        #: One for each collective that a gradient goes through.
+        self.checks = [checks[axis] for axis in self.axes.data]
         plans = (parameter.shard.plan for parameter in parameters)
         self.deferred = bool(self.axes.data) and any(plan is not None and plan.defers_averaging for plan in plans)
         self.shards: dict[int, Shard] = {}
-        #: The parameters in each collective, and the names that its identifier stands for.
-        self.pending: list[tuple[list[int], identifiers.Names, collectives.Pending]] = []
+        self.pending: list[_Sent] = []
+        self._link: Tensor | None = None
+        if len(self.checks) > 1:
+            self._link = _Wait.apply(self.finish, *parameters)
 
     def link(self) -> Tensor:
-        """An empty tensor. The node that calls `start` takes it as an input, and so runs before the wait."""
-        return _Wait.apply(self, *self.parameters)
+        """Make the wait for the first collective. The node that calls `start` takes this empty tensor as an input."""
+        last, self._link = self._link, None
+        return _Wait.apply(self.finish, *self.parameters) if last is None else _Wait.apply(self._pass_on, last)
 
     def start(self, grads: Sequence[Tensor | None]) -> None:
         """`grads` are those of the tp slices."""
@@ -43,16 +55,16 @@ class Averaging:
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
             if grad is None:
                 continue
-            piece, layout = parameter.piece, parameter.shard.layout
-            rows = pieces.padded_rows(grad.reshape(-1), layout)
-            if not self.axes.data:
-                self.shards[index] = Shard(rows[0].to(piece.dtype), layout)
+            shard, flat = parameter.shard, grad.reshape(-1)
+            if not self.checks:
+                self.shards[index] = Shard(flat.to(shard.piece.dtype), shard.layout)
             elif self.deferred:
+                rows = pieces.padded_rows(flat, shard.layout).to(shard.piece.dtype)
                 self.shards[index] = Shard(
-                    torch.zeros_like(piece), layout, unaveraged=rows.to(piece.dtype), gradient_of=parameter.shard.name
+                    torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
                 )
             else:
-                together[piece.dtype, index == self.alone][index] = _with_earlier_terms(rows, parameter)
+                together[shard.piece.dtype, index == self.alone][index] = _with_earlier_terms(flat, parameter)
         if together:
             self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
 
@@ -61,25 +73,51 @@ class Averaging:
         names = tuple(self.parameters[index].shard.name for *_, parts in groups for index in parts)
         axis, device = self.axes.dp, self.parameters[0].device
         for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
-            columns = list(parts.values())
+            vectors = list(parts.values())
             if names:
-                columns.append(identifiers.as_bits(names, axis.size, columns[0].dtype if columns else dtype, device))
-            joined = (torch.cat(columns, 1) if len(columns) > 1 else columns[0]).to(dtype)
-            self.pending.append((list(parts), names, collectives.start_average_scatter(joined, axis, alone)))
+                narrow = max(vectors, key=Tensor.numel).dtype if vectors else dtype
+                vectors.append(identifiers.as_bits(names, axis.size, narrow, device))
+            if alone:  # replicas average in place, and the gradient is autograd's
+                layout = self.parameters[next(iter(parts))].shard.layout
+                rows = pieces.padded_rows(vectors[0], layout).to(dtype, copy=axis.size == 1)
+            else:
+                rows = pieces.packed_rows(vectors, axis.size, dtype)
+            if names:
+                self.checks[0].before("average", rows.nbytes)
+            if axis.size > 1:
+                pending = collectives.start_average_scatter(rows, axis, alone)
+            else:
+                pending = collectives.start_average(rows[0], self.axes.dp_replicate)
+            self.pending.append((list(parts), names, pending))
             names = ()
 
+    def _arrived(self, stage: int) -> Iterator[tuple[list[int], identifiers.Names, Tensor]]:
+        pending, self.pending = self.pending, []
+        for indices, names, wait in pending:
+            mean = wait()
+            if names:
+                self.checks[stage].averaged(mean, names)
+            yield indices, names, mean
+
+    def _pass_on(self) -> list[Tensor | None]:
+        """Wait for the means over dp, and start those over dp_replicate."""
+        for indices, names, mean in self._arrived(0):
+            if names:
+                self.checks[1].before("average", mean.nbytes)
+            self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate)))
+        return [torch.empty(0, device=self.parameters[0].device)]
+
     def finish(self) -> list[Tensor | None]:
-        shards, pending, self.shards, self.pending = self.shards, self.pending, {}, []
-        for indices, names, finish in pending:
-            mean, start = pieces.over_replicas(finish(), self.axes, names), 0
-            for index in indices:
-                layout = self.parameters[index].shard.layout
-                shards[index] = Shard(mean[start : start + layout.piece_numel], layout)
-                start += layout.piece_numel
+        """Wait for the last collective, and return each parameter's gradient."""
+        shards, self.shards = self.shards, {}
+        for indices, names, mean in self._arrived(-1):
+            layouts = [self.parameters[index].shard.layout for index in indices]
+            parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(names)])
+            shards.update(zip(indices, map(Shard, parts, layouts), strict=True))
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
 
 
-def _with_earlier_terms(rows: Tensor, parameter: ShardedTensor) -> Tensor:
+def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:
     """Take along what `no_sync` left in `.grad`, unless this backward may not be adding to `.grad`."""
     grad = parameter.grad if parameter.is_leaf else None
     if (
@@ -87,26 +125,30 @@ def _with_earlier_terms(rows: Tensor, parameter: ShardedTensor) -> Tensor:
         or grad.shard.unaveraged is None
         or not torch.autograd._is_checkpoint_valid()
     ):
-        return rows
+        return flat
     earlier, grad.shard.unaveraged = grad.shard.unaveraged, None
-    return earlier + rows
+    return (earlier + pieces.padded_rows(flat, parameter.shard.layout)).view(-1)
 
 
 class _Wait(Function):
+    """Forward: an empty tensor. Backward: `wait`, which gives the gradients of `inputs`."""
+
     @staticmethod
-    def forward(ctx: Any, averaging: Averaging, *parameters: ShardedTensor) -> Tensor:
-        ctx.averaging = averaging
-        return torch.empty(0, device=parameters[0].device)
+    def forward(ctx: Any, wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor:
+        ctx.wait = wait
+        return torch.empty(0, device=inputs[0].device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.averaging.finish()
+        return None, *ctx.wait()
 
 
 def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
     """The mean gradient of a weight that is whole on every data rank."""
-    flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)[0]])
-    return pieces.over_replicas(collectives.mean_over(flat, axes.dp), axes, (name,))[: grad.numel()].view(grad.shape)
+    flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)])
+    for axis in axes.data:
+        flat = pieces.checked_mean(flat, axis, name)
+    return flat[: grad.numel()].view(grad.shape)
 
 
 class _Average(Function):

@@ -7,12 +7,13 @@ again. So a sharded model is right before any pass runs, and the passes only rem
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map_only
@@ -26,12 +27,10 @@ from tpcompile.wrapper import Args, Kwargs
 aten = torch.ops.aten
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+def _tensors(values: Any) -> list[Tensor]:
+    """The tensors among an op's arguments, whose lists hold no lists."""
+    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [value for each in lists for value in each if isinstance(value, Tensor)]
 
 
 @functools.cache
@@ -41,7 +40,7 @@ def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
 
 
 def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    return list(_tensors(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op)))
+    return _tensors(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op))
 
 
 def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -116,7 +115,7 @@ def _to_piece(value: Any, layout: Layout, device: torch.device) -> Any:
 
 
 def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensors, written = list(_tensors([*args, *kwargs.values()])), _written(op, args, kwargs)
+    tensors, written = _tensors([*args, *kwargs.values()]), _written(op, args, kwargs)
     layout = _common_layout(tensors, bool(written))
     if layout is None or not all(isinstance(t, ShardedTensor) for t in written):
         return on_dense(op, args, kwargs)
@@ -148,26 +147,42 @@ def _new_like(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return op(like.piece, *args[1:], **kwargs)
 
 
-def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A `_foreach_*` or fused optimizer op: elementwise across lists. Plain tensors may stand among sharded ones."""
-    lists = [value for value in args if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)]
-    rows, written = [list(row) for row in zip(*lists, strict=True)], _written(op, args, kwargs)
-    layouts = [_common_layout(row, bool(written)) for row in rows]
+def _row_layouts(lists: list[Any], written: list[Tensor]) -> list[Layout | None] | None:
+    """For each place in the lists, its tensors' layout, or `None` if they are plain. `None` if some must gather."""
     # Such as an optimizer's dense state. A write to a piece of it would be lost.
     written_whole = {id(tensor) for tensor in written if tensor.ndim and not isinstance(tensor, ShardedTensor)}
-    for row, layout in zip(rows, layouts, strict=True):
+    layouts = []
+    for row in zip(*lists, strict=True):
+        layouts.append(_common_layout(list(row), bool(written)))
         plain = not any(isinstance(tensor, ShardedTensor | ShardedView) for tensor in row)
         writes_whole = written and (not isinstance(row[0], ShardedTensor) or written_whole.intersection(map(id, row)))
-        if not plain and (layout is None or writes_whole):
-            return on_dense(op, args, kwargs)
+        if not plain and (layouts[-1] is None or writes_whole):
+            return None
+    return layouts
 
-    def local(values: Any) -> Any:
-        if not any(values is one for one in lists):
+
+def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A `_foreach_*` or fused optimizer op: elementwise across lists. Plain tensors may stand among sharded ones."""
+    lists = {at: each for at, each in enumerate(args) if isinstance(each, list | tuple) and each and is_tensor(each[0])}
+    first, written = next(iter(lists.values())), _written(op, args, kwargs)
+    shards = {at: [t.shard for t in each] for at, each in lists.items() if set(map(type, each)) == {ShardedTensor}}
+    columns = [[shard.layout for shard in each] for each in shards.values()]
+    # What an optimizer passes is told apart list by list, which is much quicker than tensor by tensor.
+    is_usual = min(lists) in shards and all(column == columns[0] for column in columns)
+    is_usual &= all(type(t) is Tensor and not t.ndim for at in lists.keys() - shards.keys() for t in lists[at])
+    layouts = columns[0] if is_usual else _row_layouts(list(lists.values()), written)
+    if layouts is None:
+        return on_dense(op, args, kwargs)
+
+    def local(at: int, values: Any) -> Any:
+        if at not in lists:
             return values.full_tensor() if isinstance(values, ShardedTensor) else values
-        each = zip(values, layouts, rows, strict=True)
-        return [t if layout is None else _to_piece(t, layout, row[0].device) for t, layout, row in each]
+        if is_usual:
+            return [shard.piece for shard in shards[at]] if at in shards else values
+        each = zip(values, layouts, first, strict=True)
+        return [t if layout is None else _to_piece(t, layout, like.device) for t, layout, like in each]
 
-    results = op(*map(local, args), **kwargs)
+    results = op(*itertools.starmap(local, enumerate(args)), **kwargs)
     for tensor in written:
         if isinstance(tensor, ShardedTensor):
             tensor.shard.writes += 1
@@ -184,12 +199,16 @@ def _with_defaults(args: Args, *defaults: Any) -> Args:
 
 def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
     """Each tensor's norm, with one collective per mesh axis for all of them."""
-    wide = torch.float64 if torch.float64 in (dtype, *(t.dtype for t in tensors)) else torch.float32
-    parts = [pieces.counted(tensor.piece, tensor.shard.layout) for tensor in tensors]
-    local = torch.stack(torch._foreach_norm([p if p.numel() else p.new_zeros(1) for p in parts], order, wide)).double()
+    shards = [tensor.shard for tensor in tensors]
+    stored, dtypes = {shard.piece.dtype for shard in shards}, [dtype or shard.piece.dtype for shard in shards]
+    wide = torch.float64 if torch.float64 in (dtype, *stored) else torch.float32
+    zeros = {kind: shards[0].piece.new_zeros(1, dtype=kind) for kind in stored}
+    parts = [zeros[s.piece.dtype] if (part := pieces.counted(s.piece, s.layout)) is None else part for s in shards]
+    local = torch.stack(torch._foreach_norm(parts, order, wide)).double()
     for axis in tensors[0].shard.layout.axes.sharding:
         local = torch.linalg.vector_norm(collectives.all_gather(local, axis), order, 0)
-    return [norm.to(dtype or tensor.dtype, copy=True) for norm, tensor in zip(local, tensors, strict=True)]
+    norms = {kind: local.to(kind).unbind() for kind in set(dtypes)}
+    return [norms[kind][index] for index, kind in enumerate(dtypes)]
 
 
 def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -199,10 +218,15 @@ def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return _norms([tensor], order, kwargs.get("dtype"))[0]
 
 
+def _on_one_mesh(first: ShardedTensor, second: ShardedTensor) -> bool:
+    axes = first.shard.layout.axes
+    return axes is second.shard.layout.axes or axes == second.shard.layout.axes
+
+
 def _each_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors, order, dtype = _with_defaults(args, None, 2, kwargs.get("dtype"))
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    if order <= 0 or len({tensor.shard.layout.axes for tensor in sharded}) > 1:
+    if order <= 0 or any(not _on_one_mesh(tensor, sharded[0]) for tensor in sharded):
         return on_dense(op, args, kwargs)
     norms = iter(_norms(sharded, order, dtype))
     return [
@@ -229,7 +253,6 @@ def _new_filled(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 Handler = Callable[[OpOverload, Args, Kwargs], Any]
 _handlers: dict[OpOverload, Handler] = {
-    aten.detach.default: lambda op, args, kwargs: ShardedTensor(args[0].shard),
     aten.is_same_size.default: lambda op, args, kwargs: args[0].shape == args[1].shape,
     aten._to_copy.default: _to_copy,
     aten.linalg_vector_norm.default: _norm,
@@ -258,9 +281,11 @@ def _choose_handler(op: OpOverload) -> Handler:
 
 
 def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    if op is aten.detach.default:  # autograd does this to every gradient
+        return ShardedTensor(args[0].shard)
     handler = _handlers.get(op) or _handlers.setdefault(op, _choose_handler(op))
     waiting = [t.shard for t in _tensors(args) if type(t) is ShardedTensor and t.shard.unaveraged is not None]
-    if not waiting or op is aten.detach.default:
+    if not waiting:
         return handler(op, args, kwargs)
     accumulates = op in (aten.add.Tensor, aten.add_.Tensor) and scope.in_backward() and not kwargs
     if accumulates and all(type(t) is ShardedTensor for t in args):

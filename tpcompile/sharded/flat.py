@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,97 +19,71 @@ from tpcompile.layout import Axis
 from tpcompile.ops import first_order, require_first_order
 from tpcompile.sharded import ShardedTensor, identifiers
 from tpcompile.sharded.averaging import Averaging
+from tpcompile.sharded.staging import BlockSpec, Buffer, start_filling
 
 _order = itertools.count()
 #: Blocks that the backward in progress has refilled or begun to refill.
 _refilled: list[Block] = []
 
 
-@dataclass(frozen=True)
-class BlockSpec:
-    axis: Axis
-    #: The dtype in which each weight is gathered.
-    dtypes: tuple[torch.dtype, ...]
-    #: Whether each is freed after forward and gathered again. The others live as long as autograd holds them.
-    regathered: tuple[bool, ...]
-    #: A weight that is most of the block, such as a table. It travels by itself, and so needs no staging copies.
-    alone: int | None = None
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)
-
-
 class Block:
-    """One run of one block. Making it starts its all-gather."""
+    """One run of one block. Making it, and then `prefetch`, each make one of the waits of its `Averaging`."""
 
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
         self.spec, self.previous, self.order = spec, previous, next(_order)
         self.shards = [parameter.shard for parameter in parameters]
-        self.writes = [shard.writes for shard in self.shards]
-        self.averaging = Averaging(parameters, spec.alone)
-        self.link: Tensor | None = self.averaging.link()
-        self.buffers: dict[int, Tensor] = {}
+        self.names = tuple(shard.name for shard in self.shards)
+        #: For each data axis. The blocks of one graph share them.
+        self.checks: dict[Axis, identifiers.Checks] = (
+            previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.data}
+        )
+        self.averaging = Averaging(parameters, spec.alone, self.checks)
+        self.link: Tensor | None = None
+        #: Those that this block frees and refills, once forward is over.
+        self.buffers: list[Buffer] = []
         self.pending: list[collectives.Pending] = []
-        self.joined: list[int] = []
         self.filled = self.has_backward = False
-        if spec.axis.size > 1:
-            self.names = tuple(shard.name for shard in self.shards)
-            self._start(range(len(parameters)))
 
-    def _rows(self, index: int) -> Tensor:
-        """A weight's buffer as `[dp, bytes]`, with memory behind it."""
-        piece, ranks = self.shards[index].piece, self.spec.axis.size
-        if index not in self.buffers:
-            self.buffers[index] = piece.new_empty(ranks * len(piece), dtype=self.spec.dtypes[index])
-        elif not self.buffers[index].untyped_storage().nbytes():
-            self.buffers[index].untyped_storage().resize_(self.buffers[index].nbytes)
-        # Through `.data`, because autograd has saved the buffer and must not see a write.
-        return _bytes(self.buffers[index].data).view(ranks, -1)
+    def prefetch(self) -> None:
+        """Start the all-gather."""
+        self.writes = [shard.writes for shard in self.shards]
+        self.link = self.averaging.link()
+        if self.spec.axes.dp.size > 1:
+            self.buffers = [Buffer(self.spec, group, self.shards[0].piece.device) for group in self.spec.groups]
+            self._start()
 
-    def _start(self, wanted: Sequence[int]) -> None:
-        axis, alone = self.spec.axis, self.spec.alone
-        parts = {index: _bytes(self.shards[index].piece.to(self.spec.dtypes[index])) for index in wanted}
-        self.joined = [index for index in wanted if index != alone]
-        identifier = identifiers.as_bytes(self.names, self.shards[0].piece.device)
-        sent = torch.cat([identifier, *(parts[index] for index in self.joined)])
-        self.pending = [collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis)]
-        if alone in parts:
-            self.pending.append(collectives.start_gather(parts[alone], self._rows(alone), axis, large=True))
+    def _start(self) -> None:
+        pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
+        self.pending = start_filling(self.buffers, pieces, self.names, self.spec, self.checks[axis])
 
     def _finish(self) -> None:
-        (joined, *others), self.pending, axis = self.pending, [], self.spec.axis
-        received = joined()
-        rows = [received.new_empty(axis.size, identifiers.BYTES), *map(self._rows, self.joined)]
-        torch.split_with_sizes_copy(received, [row.shape[1] for row in rows], dim=1, out=rows)
-        identifiers.check_gathered(received, self.names, axis)
-        for finish in others:
+        pending, self.pending = self.pending, []
+        for finish in pending:
             finish()
         self.filled = True
 
     def _free(self) -> None:
-        for finish in self.pending:
-            finish()
-        self.pending, self.filled = [], False
-        for buffer in self.buffers.values():
-            buffer.untyped_storage().resize_(0)
+        self._finish()
+        self.filled = False
+        for buffer in self.buffers:
+            buffer.free()
 
     def slices(self) -> list[Tensor]:
         """Each weight's tp slice."""
-        if self.spec.axis.size == 1:
-            flat = [shard.piece.detach().to(dtype) for shard, dtype in zip(self.shards, self.spec.dtypes, strict=True)]
-        else:
-            self._finish()
-            flat = [self.buffers[index] for index in range(len(self.shards))]
-        layouts = [shard.layout for shard in self.shards]
-        return [t[: at.slice_numel].view(at.slice_shape()).detach() for t, at in zip(flat, layouts, strict=True)]
+        if self.spec.axes.dp.size == 1:
+            return [
+                shard.piece.view(shape).detach() for shard, shape in zip(self.shards, self.spec.shapes, strict=True)
+            ]
+        self._finish()
+        if self.spec.is_last:
+            self.checks[self.spec.axes.dp].run()
+        slices = {index: weight for buffer in self.buffers for index, weight in buffer.weights().items()}
+        return [slices[index] for index in range(len(self.shards))]
 
     def release(self, results: Sequence[Tensor]) -> None:
         # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
         recomputing = scope.in_backward()
-        self.buffers = {
-            at: buffer for at, buffer in self.buffers.items() if self.spec.regathered[at] and not recomputing
-        }
+        self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not recomputing]
         self._free()
         # A later write to a view would detach a hook on the view itself, so its base is hooked too.
         for tensor in (*results, *(result._base for result in results)) if self.buffers else ():
@@ -120,7 +93,7 @@ class Block:
 
     def _request(self) -> None:
         if not self.filled and not self.pending:
-            self._start(sorted(self.buffers))
+            self._start()
             _refilled.append(self)
 
     @torch.compiler.disable
@@ -130,11 +103,21 @@ class Block:
         require_first_order()
         self.check_unchanged()
         _free_from(self.order + 1)
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _free_from(self.order, self.previous))
+        self.clean_up_after_backward()
         self._request()
         self._finish()
         if self.previous is not None and self.previous.has_backward:
             self.previous._request()
+
+    def clean_up_after_backward(self) -> None:
+        """Backward may end at this block. Then it and the one before it are freed, and all identifiers compared."""
+
+        def clean_up() -> None:
+            _free_from(self.order, self.previous)
+            for checks in self.checks.values():
+                checks.run()
+
+        torch.autograd.Variable._execution_engine.queue_callback(clean_up)
 
     def check_unchanged(self) -> None:
         for shard, writes in zip(self.shards, self.writes, strict=True):
@@ -167,12 +150,20 @@ class _Gather(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.block.check_unchanged()
         _free_from(ctx.block.order)
+        if ctx.block.checks:
+            ctx.block.clean_up_after_backward()
         ctx.block.averaging.start([g if trains else None for g, trains in zip(grads, ctx.trainable, strict=True)])
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
 
 
-def prefetch(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
+def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
+    if _refilled and not scope.in_backward():  # a backward has failed, as for lack of memory, and the user goes on
+        _free_from(0)
     return Block(spec, previous, *parameters)
+
+
+def prefetch(block: Block) -> None:
+    block.prefetch()
 
 
 def flat_gather(block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:

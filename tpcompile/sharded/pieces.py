@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tpcompile import collectives
-from tpcompile.layout import Axes, Cut, Layout, named
+from tpcompile.layout import Axis, Cut, Layout, named
 from tpcompile.sharded import identifiers
 
 
@@ -20,10 +22,14 @@ def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
     return dense.reshape(-1)
 
 
+def _as_rows(vector: Tensor, ranks: int, width: int) -> Tensor:
+    missing = ranks * width - vector.numel()
+    return (F.pad(vector, (0, missing)) if missing else vector).view(ranks, width)
+
+
 def padded_rows(flat: Tensor, layout: Layout) -> Tensor:
     """A flattened tp slice as `[dp, piece]`."""
-    missing = layout.axes.dp.size * layout.piece_numel - flat.numel()
-    return (F.pad(flat, (0, missing)) if missing else flat).view(layout.axes.dp.size, layout.piece_numel)
+    return _as_rows(flat, layout.axes.dp.size, layout.piece_numel)
 
 
 def piece_of(dense: Tensor, layout: Layout) -> Tensor:
@@ -34,21 +40,34 @@ def piece_of(dense: Tensor, layout: Layout) -> Tensor:
     return piece
 
 
-def over_replicas(piece: Tensor, axes: Axes, names: identifiers.Names) -> Tensor:
-    """From a mean over dp to the mean over both data axes. With `names`, it ends with their identifier."""
-    if names:
-        identifiers.check_averaged(piece, names, axes.dp)
-    mean = collectives.mean_over(piece, axes.dp_replicate)
-    if names:
-        identifiers.check_averaged(mean, names, axes.dp_replicate)
+def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Tensor:
+    """`[ranks, n]` in `dtype`: side by side, each vector cut into one piece for each rank."""
+    vectors = [vector for vector in vectors if vector.numel()]
+    widths = [-(-vector.numel() // ranks) for vector in vectors]
+    main = max(vectors, key=Tensor.numel)
+    rows = main.new_empty(ranks, sum(widths), dtype=dtype)
+    # One kernel pads, joins and casts vectors of one dtype. The others, such as norms' under autocast, follow.
+    alike = [vector if vector.dtype == main.dtype else main.new_empty(vector.shape) for vector in vectors]
+    torch._chunk_cat(alike, 0, ranks, out=rows)
+    for vector, start, width in zip(vectors, itertools.accumulate(widths, initial=0), widths, strict=False):
+        if vector.dtype != main.dtype:
+            rows.narrow(1, start, width).copy_(_as_rows(vector, ranks, width))
+    return rows
+
+
+def checked_mean(vector: Tensor, axis: Axis, name: str) -> Tensor:
+    """Overwrite a vector that ends with the identifier of `name` with its mean over a data axis."""
+    mean = collectives.start_average(vector, axis)()
+    identifiers.check_averaged(mean, (name,), axis)
     return mean
 
 
 def averaged(rows: Tensor, layout: Layout, name: str) -> Tensor:
     """This rank's piece of the mean, over the data axes, of a weight's gradient that is given as `[dp, piece]`."""
-    sent = torch.cat([rows, identifiers.as_bits((name,), len(rows), rows.dtype, rows.device)], 1)
-    mean = over_replicas(collectives.start_average_scatter(sent, layout.axes.dp)(), layout.axes, (name,))
-    return mean[: layout.piece_numel]
+    bits = identifiers.as_bits((name,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
+    mean = collectives.start_average_scatter(torch.cat([rows, bits], 1), layout.axes.dp)()
+    identifiers.check_averaged(mean, (name,), layout.axes.dp)
+    return checked_mean(mean, layout.axes.dp_replicate, name)[: layout.piece_numel]
 
 
 def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
@@ -68,19 +87,22 @@ def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tens
 
 
 @functools.cache
-def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor:
-    return torch.tensor(cut.primary[rank][cut.mask[rank]], device=device)
+def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor | bool:
+    """Which of its indices a rank counts: all, none, or those marked."""
+    primary = cut.primary[rank][cut.mask[rank]]
+    return torch.tensor(primary, device=device) if primary.any() and not primary.all() else bool(primary.all())
 
 
-def counted(piece: Tensor, layout: Layout) -> Tensor:
-    """The elements of the piece that this rank counts in a sum over tp and dp."""
+def counted(piece: Tensor, layout: Layout) -> Tensor | None:
+    """The elements of the piece that this rank counts in a sum over tp and dp, if there are any."""
     (start, stop), cut, rank = layout.span, layout.cut, layout.axes.tp.rank
-    real = piece[: stop - start]
-    if cut is None:
-        return real if rank == 0 else real[:0]
-    if not cut.is_shared:
+    primary = rank == 0 if cut is None else not cut.is_shared or _primary(cut, rank, piece.device)
+    if primary is False or start == stop:
+        return None
+    real = piece if stop - start == layout.piece_numel else piece[: stop - start]
+    if primary is True:
         return real
-    primary = _primary(cut, rank, piece.device)
+    assert cut is not None
     index = torch.arange(start, stop, device=piece.device) // math.prod(layout.shape[cut.dim + 1 :]) % len(primary)
     return torch.where(primary[index], real, 0)
 
@@ -95,7 +117,7 @@ def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
         sent = torch.cat([identifiers.as_bytes((name,), piece.device), piece.contiguous().view(torch.uint8)])
         collectives.require_same_size(sent, axis)
         rows = collectives.all_gather(sent, axis)
-        identifiers.check_gathered(rows, (name,), axis)
+        identifiers.check_gathered(rows[:, : identifiers.BYTES], (name,), axis)
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
     part = piece[: math.prod(shape)].view(shape)
     if layout.cut is not None:

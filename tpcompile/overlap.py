@@ -1,0 +1,44 @@
+"""The order of a compiled region's kernels: each collective runs beside a matrix product, where the graph has one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import comms
+from torch._inductor.utils import contains_collective, contains_wait
+
+
+def beside_products(nodes: list[Any]) -> list[Any]:
+    """Reorder Inductor's scheduler nodes. It reads no timings, and keeps collectives in the graph's order.
+
+    Each collective starts as early, and is waited for as late, as the graph's edges allow. Weight gradients then run
+    beside the input gradient's all-reduce or reduce-scatter. That leaves none for the all-gather that follows under
+    sequence parallelism, so a collective with no product takes the last one of the collective before it.
+    """
+    order = comms.sink_waits(comms.raise_comms(nodes))
+    earlier: list[Any] = []
+    for wait in [node for node in order if contains_wait(node)]:
+        start = max(at for at, node in enumerate(order) if contains_collective(node) and _precedes(node, wait))
+        products = list(filter(_is_product, order[start : order.index(wait)]))
+        if not products and len(earlier) > 1:
+            order = _postponed(order, earlier[-1], wait)
+        earlier = products
+    return order
+
+
+def _is_product(node: Any) -> bool:
+    name = getattr(node.node, "python_kernel_name", None) or ""
+    return name.endswith((".mm", ".addmm", ".bmm", ".baddbmm"))
+
+
+def _precedes(first: Any, second: Any) -> bool:
+    return any(name in second.ancestors for name in first.get_operation_names())
+
+
+def _postponed(order: list[Any], product: Any, wait: Any) -> list[Any]:
+    """With the product, and what reads it, just before `wait`, unless a collective needs them sooner."""
+    end = order.index(wait)
+    moved = [node for node in order[: end + 1] if node is product or _precedes(product, node)]
+    if any(contains_collective(node) or contains_wait(node) for node in moved):
+        return order
+    return [node for node in order[:end] if node not in moved] + moved + order[end:]
