@@ -61,7 +61,7 @@ def segments(graph: Graph, setting: Setting) -> Graph:
 
 def saves_nothing(node: Node) -> bool:
     """Whether the node's backward needs nothing from forward."""
-    return not is_pinned(node) and (node.target in _MOVES or op_name(node) in ("add", "reshape", "_to_copy"))
+    return not is_pinned(node) and (node.target in _MOVES or op_name(node) in ("add", "reshape", "expand", "_to_copy"))
 
 
 def sums_over_tp(node: Node) -> bool:

@@ -19,7 +19,7 @@ from ranks import Ranks
 from torch._inductor import compile_fx
 
 import tpcompile
-from tpcompile import head_loss, inductor
+from tpcompile import head_loss, inductor, layout
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 #: Where the ranks' graphs differ most.
@@ -56,6 +56,7 @@ def _compare(mesh, seed, mode):
         chosen = rng.sample(names, min(2, len(names)))
         options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in chosen}
     breaks = rng.random() < 0.1 and data_ranks == 1  # behind a break, a mean loss is each dp rank's own
+    aligns = rng.random() < 0.4  # as at real sizes, on a GPU
 
     def loss_of(model, batch):
         loss, logits, value = model(batch["x"], None if outside else batch["y"])
@@ -65,6 +66,9 @@ def _compare(mesh, seed, mode):
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         for shortcut in _shortcuts(mode):
             stack.enter_context(shortcut)
+        if aligns:
+            stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
+            stack.enter_context(mock.patch.object(head_loss, "_width_multiple", lambda device: 4))
         backend = "inductor" if mode or outlined else "eager"
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
         model.breaks_at = 2 if breaks else None

@@ -214,13 +214,16 @@ class RandomModel(nn.Module):
             self.head.weight = self.table.weight
         for parameter in self.parameters():
             parameter.requires_grad_(parameter is self.out.bias or rng.random() > 0.15)
+        share = rng.choice([0, 0, 0.7])
+        self.checkpointed = [rng.random() < share for _ in self.steps]
 
     def forward(self, x, y=None):
         values = [self.table(x)]
         for index, (step, (a, b, c)) in enumerate(zip(self.steps, self.sources, strict=True)):
             if index == self.breaks_at:
                 torch._dynamo.graph_break()
-            values.append(step(values[a], values[b], values[c]))
+            inputs = values[a], values[b], values[c]
+            values.append(checkpoint(step, *inputs, use_reentrant=False) if self.checkpointed[index] else step(*inputs))
         logits = self.head(self.out(values[-1]))
         logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
         return None if y is None else self.loss(logits, y), logits, values[self.returned]

@@ -19,8 +19,8 @@ DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 BACKEND = "eager" if DEVICE == "cpu" else "inductor"
 
 
-def _llama():
-    return zoo.build("llama", layers=1, head_dim=32, use_cache=False)
+def _llama(kv_heads=2):
+    return zoo.build("llama", layers=1, head_dim=32, num_key_value_heads=kv_heads, use_cache=False)
 
 
 def _batch(seed=0, padded=True):
@@ -46,9 +46,11 @@ def one_rank():
     dist.destroy_process_group()
 
 
-def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(one_rank):
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(one_rank, kv_heads):
+    """One KV head is what each rank of an 8B has at tp=8. Repeating it gives a view, where two heads give a copy."""
     assert one_rank.device_type == DEVICE and ("nccl" in dist.get_backend_config()) == (DEVICE == "cuda")
-    dense, model = pair(_llama, one_rank, backend=BACKEND, param_dtype=torch.bfloat16)
+    dense, model = pair(lambda: _llama(kv_heads), one_rank, backend=BACKEND, param_dtype=torch.bfloat16)
     batch, optimizer = _batch(padded=False), torch.optim.AdamW(model.parameters(), 0, fused=True)
     with torch.autocast(DEVICE, torch.bfloat16):
         dense.to(DEVICE)(**batch).loss.backward()
@@ -69,10 +71,14 @@ def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(o
     parity.assert_same_gradients(model, dense, 0.08)  # bf16 has 8 bits
 
 
-def _sharing_the_device(mesh, options):
+def _on_one_device(mesh):
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
-    mesh = DeviceMesh(DEVICE, mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
+    return DeviceMesh(DEVICE, mesh.mesh, mesh_dim_names=mesh.mesh_dim_names)
+
+
+def _sharing_the_device(mesh, options):
+    mesh = _on_one_device(mesh)
     dense, model = pair(_llama, mesh, backend=BACKEND, **options)
     parity.compare_training(mesh, dense.to(DEVICE), model, [_batch(seed) for seed in range(2)])
     assert sum(parameter.piece.numel() for parameter in model.parameters()) < 0.52 * dense.num_parameters()
@@ -81,3 +87,18 @@ def _sharing_the_device(mesh, options):
 @pytest.mark.parametrize(("shape", "options"), [(TP2, {}), (TP2, {"sequence_parallel": True}), (DP2, {})], ids=mesh_id)
 def test_two_gloo_ranks_on_one_device_train_like_dense(two_ranks, shape, options):
     two_ranks.run(_sharing_the_device, shape, options)
+
+
+def _checkpointed_in_bf16(mesh):
+    mesh, batch = _on_one_device(mesh), _batch(padded=False)
+    dense, model = pair(_llama, mesh, backend=BACKEND, param_dtype=torch.bfloat16, sequence_parallel=True)
+    model.gradient_checkpointing_enable()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        dense.to(DEVICE).train()(**batch).loss.backward()
+    model.train()(**batch).loss.backward()
+    assert masks_of(model) == ["causal"]
+    parity.assert_same_gradients(model, dense, 0.08)
+
+
+def test_recipes_options_with_one_kv_head_for_each_rank(two_ranks):
+    two_ranks.run(_checkpointed_in_bf16, TP2)

@@ -123,7 +123,7 @@ def test_long_commands_name_targets_scripts_and_flags_that_exist():
     for command in _commands():
         if command[0] == "make":
             assert subprocess.run(["make", "--dry-run", *command[1:]], cwd=ROOT, capture_output=True).returncode == 0
-        elif script := next((word for word in command if re.fullmatch(r"benchmarks/\w+\.py", word)), None):
+        elif script := next((w for w in command if re.fullmatch(r"(benchmarks/\w+|examples/finetune)\.py", w)), None):
             source = (ROOT / script).read_text(encoding="utf-8")
             flags = [word for word in command[command.index(script) :] if word.startswith("--")]
             assert all(re.search(f'"(--)?{flag[2:]}"', source) for flag in flags), command

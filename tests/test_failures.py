@@ -14,10 +14,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from parity import BOTH, DP2, mesh_id, own_rows, pair
+from ranks import TIMEOUT_S
 from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
+from tpcompile import collectives
 from tpcompile.layout import Axis
 from tpcompile.sharded import flat, identifiers
 
@@ -111,6 +113,31 @@ def _one_rank_stays_away(mesh):
 
 def test_time_out(ranks):
     ranks.run(_one_rank_stays_away, BOTH)
+
+
+def _inherited_time_out(mesh):
+    groups = tpcompile.init_mesh(2, 2).get_all_groups()
+    return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+
+
+def test_mesh_takes_the_time_out_of_the_users_process_group(ranks):
+    assert ranks.run(_inherited_time_out, BOTH) == [{timedelta(seconds=TIMEOUT_S)}] * 4
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), torch.OutOfMemoryError),
+        (torch.AcceleratorError("CUDA error: an illegal memory access"), torch.AcceleratorError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), RuntimeError),
+        (dist.DistBackendError("NCCL error: unhandled CUDA error"), tpcompile.CollectiveError),
+        (RuntimeError("Connection closed by peer"), tpcompile.CollectiveError),
+    ],
+)
+def test_device_errors_in_a_collective_keep_their_class(error, raised):
+    with pytest.raises(RuntimeError) as caught, collectives.on_axis(Axis("dp", 2)):
+        raise error
+    assert caught.type is raised
 
 
 def _replica_on_another_branch(mesh):

@@ -1,5 +1,7 @@
 """The public vocab-parallel losses, against `F.cross_entropy` and against the formula in fp64."""
 
+from unittest import mock
+
 import parity
 import pytest
 import torch
@@ -283,3 +285,28 @@ def _fused(mesh, dtype, frozen, scale):
 )
 def test_fused_head_takes_three_products_and_one_collective_a_chunk(ranks, shape, dtype, frozen, scale):
     ranks.run(_fused, shape, dtype, frozen, scale)
+
+
+def _padded_for_a_gpu(mesh):
+    """One rank has fewer columns than the multiple, one a whole number of them, and one some more."""
+    torch.manual_seed(0)
+    vocab, rank = VocabLayout([5, 16, 21], 40), dist.get_rank()
+    hidden, head, bias = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in [(300, 6), (40, 6), 40])
+    labels, weight = torch.randint(40, (300,)), torch.rand(40, dtype=torch.float64)
+    expected = F.cross_entropy((F.linear(hidden, head, bias) / 3).tanh() * 3, labels, weight, label_smoothing=0.1)
+    own = hidden, columns(head, vocab, rank, 0, dim=0), columns(bias, vocab, rank, 0)
+    options = {"bias": own[2], "weight": columns(weight, vocab, rank), "soft_cap": 3, "label_smoothing": 0.1}
+    with mock.patch.object(head_loss, "_width_multiple", lambda device: 8):
+        forward = parity.measure(
+            lambda: vocab_parallel_linear_cross_entropy(*own[:2], labels, vocab, mesh.get_group("tp"), **options)
+        )
+    assert forward.work == 3 * 300 * 6 * [8, 16, 24][rank]
+    assert_close(forward.result.detach(), expected.detach(), "loss", 1e-12)
+    first, *split = torch.autograd.grad(expected, (hidden, head, bias))
+    wanted = first, *(columns(each, vocab, rank, 0, dim=0) for each in split)
+    for ours, theirs in zip(torch.autograd.grad(forward.result, own), wanted, strict=True):
+        assert_close(ours, theirs, "gradient", 1e-12)
+
+
+def test_columns_that_pad_a_product_count_in_nothing(ranks):
+    ranks.run(_padded_for_a_gpu, TP3)

@@ -8,10 +8,13 @@ import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from parity import DP2, TP2, assert_close, compare_step, compare_training, measure, mesh_id, own_rows, pair
 from torch import nn
 
 import tpcompile
+from tpcompile.layout import aligned_widths
 from tpcompile.passes import flat_shard
 from tpcompile.sharded import identifiers
 
@@ -164,3 +167,24 @@ def _replicas(mesh, folder):
 def test_dp_replicate_trains_saves_and_draws_like_dp(ranks, shape, tmp_path):
     masks = ranks.run(_replicas, shape, tmp_path)
     assert len(set(masks)) == 4 // shape[-1]
+
+
+def _all_reduce_of_replicas_overlap(mesh):
+    _, model = pair(_stack, mesh)
+    loss = model(**own_rows(plain.batch(), mesh))
+    names = {"c10d::alltoall_base_": "S", "c10d::allreduce_": "R", "_WaitBackward": ")", "SiluBackward0": "work"}
+    return _order_of(loss.backward, names).removeprefix("R")  # the loss's own
+
+
+def test_all_reduce_over_replicas_runs_beside_the_block_after_next(ranks):
+    """S starts a block's reduce-scatter. The wait for that starts its all-reduce, R."""
+    assert set(ranks.run(_all_reduce_of_replicas_overlap, (2, 2, 1))) == {"workS" + "workS)R" + "workS))R" + ")R))"}
+
+
+@given(total=st.integers(1, 200_000), parts=st.integers(1, 64))
+def test_wide_shares_are_multiples_of_eight_and_nearly_equal(total, parts):
+    *widths, last = aligned_widths(total, parts)
+    wide = total // parts >= 256
+    assert sum(widths) + last == total and len(widths) == parts - 1
+    assert max([*widths, last]) - min([*widths, last]) <= (8 if wide else 1)
+    assert not wide or all(width % 8 == 0 for width in widths)

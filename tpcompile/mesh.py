@@ -15,6 +15,8 @@ from tpcompile.layout import Axes, Axis
 _ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
 #: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
 _GPU_TIMEOUT = timedelta(minutes=10)
+#: torch 2.14 has the first name, and deprecates the second.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 def init_mesh(
@@ -55,7 +57,7 @@ def init_mesh(
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
     if timeout := timeout or _timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
         for group in mesh.get_all_groups():
-            dist.distributed_c10d._set_pg_timeout(timeout, group)
+            _set_timeout(timeout, group)
     return mesh
 
 
