@@ -3,10 +3,12 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+MOCK_VENV := .venv-mock-gpu
+ON_MOCK_GPU := $(MOCK_VENV)/bin/python tests/mock_gpu/launch.py
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
 
-.PHONY: demo test test-wide test-gpu test-version fuzz race lint
+.PHONY: demo test test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz race lint mock-gpu-environment
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
@@ -27,6 +29,17 @@ test-version:
 fuzz: $(VENV)/ready
 	$(BIN)/python tests/random_models.py 0 1000
 	$(BIN)/python tests/random_models.py 0 150 partitioned
+
+# torch's CUDA code on a mock of the device. It needs Linux, and installs a CUDA build of torch, about 6 GB.
+# A long traceback would print tensors, whose values are garbage there.
+test-mock-gpu: mock-gpu-environment
+	$(ON_MOCK_GPU) -m pytest tests/mock_gpu --tb=short $(ARGS)
+
+race-mock-gpu: mock-gpu-environment
+	$(ON_MOCK_GPU) benchmarks/mock_step.py $(ARGS)
+
+mock-gpu-environment:
+	$(MAKE) $(MOCK_VENV)/ready VENV=$(MOCK_VENV) TORCH=2.14.1
 
 # These two install nothing and need no network. They use the machine's own torch, transformers and pytest.
 test-gpu:

@@ -95,13 +95,20 @@ def launch(arguments: argparse.Namespace) -> int:
     return subprocess.call([*torchrun, *local, *sys.argv], env=threads | dict(os.environ))
 
 
+def param_dtype(device: str) -> torch.dtype | None:
+    """bf16 on a GPU that has it, and fp16 on an older one, such as a T4."""
+    if device != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
 def build(arguments: argparse.Namespace, mesh: Any) -> Any:
     lora = None
     if arguments.lora:
         import peft
 
         lora = peft.LoraConfig(r=arguments.lora, target_modules="all-linear", task_type="CAUSAL_LM")
-    options = {"backend": arguments.backend, "param_dtype": torch.bfloat16 if mesh.device_type == "cuda" else None}
+    options = {"backend": arguments.backend, "param_dtype": param_dtype(mesh.device_type)}
     if arguments.model == "tiny":
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY))
         return tpcompile.parallelize(peft.get_peft_model(model, lora) if lora else model, mesh, **options)
@@ -125,13 +132,18 @@ def train(arguments: argparse.Namespace) -> None:
     ids = tokenize(arguments, tokenizer)
     torch.manual_seed(0)
     model = build(arguments, mesh).train()
-    say(f"{arguments.model}, on {len(ids):,} tokens of text\n{tpcompile.summary(model)}\n", flush=True)
+    dtype = param_dtype(mesh.device_type) or torch.float32
+    say(f"{arguments.model} in {dtype}, on {len(ids):,} tokens of text\n{tpcompile.summary(model)}\n", flush=True)
 
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(
         trainable, arguments.lr or (1e-3 if arguments.lora or not tokenizer else 1e-4), fused=True
     )
-    done = tpcompile.load(arguments.resume, model, optimizer)["step"] if arguments.resume else 0
+    scaler = torch.amp.GradScaler(mesh.device_type, enabled=dtype == torch.float16)
+    resumed = tpcompile.load(arguments.resume, model, optimizer) if arguments.resume else {"step": 0}
+    if resumed.get("scaler"):
+        scaler.load_state_dict(resumed["scaler"])
+    done = resumed["step"]
     split = len(ids) - max(arguments.tokens, len(ids) // 20)
     training, held_out, dp = ids[:split], ids[split:], mesh["dp"].size()
 
@@ -146,7 +158,7 @@ def train(arguments: argparse.Namespace) -> None:
 
         order = itertools.islice(indices(), skip * arguments.batch, None)
         while True:
-            yield rows[list(itertools.islice(order, arguments.batch))].to(mesh.device_type)
+            yield rows[list(itertools.islice(order, arguments.batch))].to(mesh.device_type, non_blocking=True)
 
     def loss_on(batch: torch.Tensor) -> torch.Tensor:
         return model(input_ids=batch, labels=batch, use_cache=False).loss
@@ -154,9 +166,11 @@ def train(arguments: argparse.Namespace) -> None:
     losses, since = [], time.perf_counter()
     for step, batch in zip(range(done + 1, arguments.steps + 1), batches(training, done), strict=False):
         loss = loss_on(batch)
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         losses.append(loss.detach())
         if step in (done + 1, arguments.steps) or step % 5 == 0:
@@ -172,7 +186,8 @@ def train(arguments: argparse.Namespace) -> None:
     dist.all_gather_object(peaks, peak_megabytes(mesh.device_type))
     say("peak memory per rank: " + ", ".join(f"{peak:,.0f} MB" for peak in peaks))
     if arguments.save:
-        tpcompile.save(arguments.save, model, optimizer, {"step": max(done, arguments.steps)})
+        progress = {"step": max(done, arguments.steps), "scaler": scaler.state_dict()}
+        tpcompile.save(arguments.save, model, optimizer, progress)
         say(f"saved to {arguments.save}")
     if arguments.export:
         tpcompile.export(arguments.export, model)

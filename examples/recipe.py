@@ -22,12 +22,15 @@ class Options:
     tp: int = field(default=1, metadata={"help": "tensor-parallel ranks; the others are data-parallel"})
     dp_replicate: int = field(default=1, metadata={"help": "copies of the sharded model, usually one for each node"})
     lora: int | None = field(default=None, metadata={"help": "train only adapters of this rank"})
+    checkpointing: bool = field(default=True, metadata={"help": "recompute each block in backward"})
     backend: str = field(default="inductor", metadata={"choices": ["inductor", "eager"]})
 
 
 def main() -> None:
     parser = transformers.HfArgumentParser((Options, transformers.TrainingArguments))
     parser.set_defaults(use_cpu=not torch.cuda.is_available(), per_device_train_batch_size=1, logging_steps=10)
+    # With the stock settings of these two, the host waits for the GPU in every step.
+    parser.set_defaults(logging_nan_inf_filter=False, accelerator_config={"non_blocking": True})
     known, _ = transformers.HfArgumentParser(Options, add_help=False).parse_known_args()
     mesh = tpcompile.init_mesh(tp=known.tp, dp_replicate=known.dp_replicate)  # before the arguments start a group
     options, arguments = parser.parse_args_into_dataclasses()
@@ -42,18 +45,20 @@ def main() -> None:
     rows = [{"input_ids": row, "labels": row} for row in ids.unfold(0, options.tokens, options.tokens)]
 
     transformers.set_seed(arguments.seed)
+    half = torch.float16 if arguments.fp16 else torch.bfloat16
     model = tpcompile.from_pretrained(
         options.model,
         mesh,
         options.lora,
         # A frozen base can stay in bf16. Weights that train need fp32, or small updates would round away.
-        dtype=torch.bfloat16 if options.lora else torch.float32,
-        param_dtype=torch.bfloat16,
+        dtype=half if options.lora else torch.float32,
+        param_dtype=half,
         sequence_parallel=True,
         backend=options.backend,
     )
-    model.gradient_checkpointing_enable()
-    model.disable_input_require_grads()  # only reentrant checkpoints need it, and it breaks the graph
+    if options.checkpointing:
+        model.gradient_checkpointing_enable()
+        model.disable_input_require_grads()  # only reentrant checkpoints need it, and it breaks the graph
 
     trainer = tpcompile.hf.Trainer(
         model, arguments, transformers.default_data_collator, rows, processing_class=tokenizer

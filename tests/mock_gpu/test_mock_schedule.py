@@ -1,0 +1,78 @@
+"""Overlap, launches and memory of a rank with an 8B's widths."""
+
+import pytest
+import torch
+from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, traced, training_step
+
+import tpcompile
+
+LAYERS, MIB = 4, 2**20
+#: A rank's part of the table or the head over 8 ranks, in bf16.
+TABLE = 128_256 * 4096 * 2 // 8
+
+
+def _trace(checkpointing=False, layers=LAYERS, sequence_parallel=False, **sizes):
+    with mesh_of(**sizes) as mesh:
+        model = llama(LLAMA_8B, checkpointing, num_hidden_layers=layers)
+        trace = steady(training_step(parallelized(model, mesh, sequence_parallel=sequence_parallel)), text(tokens=4096))
+    assert not trace.unaligned
+    return trace
+
+
+def _overlapped(sent):
+    return [each.beside > 0 for each in sent]
+
+
+def test_collectives_over_both_data_axes_run_beside_other_blocks():
+    """Exposed is only what has no product before it in forward, or after it in backward."""
+    trace = _trace(dp=8, dp_replicate=2)
+    table, *blocks, head = trace.sent("all_gather", MIB)[: LAYERS + 2]
+    assert table.bytes == head.bytes == TABLE
+    assert _overlapped([*blocks, head]) == [False] + [True] * LAYERS
+    assert _overlapped(trace.sent("all_gather", MIB)[LAYERS + 2 :]) == [False] + [True] * (LAYERS - 1)
+    assert _overlapped(trace.sent("reduce_scatter", MIB)) == [True] * LAYERS + [False] * 2
+    assert _overlapped(trace.sent("all_reduce", MIB)) == [True] * (LAYERS - 1) + [False] * 3
+
+
+@pytest.mark.wide
+def test_all_reduce_runs_beside_the_next_block_without_sharding():
+    assert _overlapped(_trace(dp_replicate=2).sent("all_reduce", MIB)) == [True] * LAYERS + [False] * 2
+
+
+@pytest.mark.wide
+def test_all_reduces_of_backward_run_beside_weight_gradients():
+    backward = _trace(tp=8).sent("all_reduce", MIB)[2 * LAYERS + 1 :]
+    assert _overlapped(backward) == [False] + [True] * 2 * LAYERS  # the first is the fused head's
+
+
+@pytest.mark.wide
+def test_sequence_parallel_backward_runs_beside_weight_gradients():
+    trace = _trace(tp=8, sequence_parallel=True)
+    gathers, scatters = (trace.sent(kind, MIB)[2 * LAYERS + 1 :] for kind in ("all_gather", "reduce_scatter"))
+    assert _overlapped(gathers) == [False] + [True] * (2 * LAYERS - 1) + [False]  # the ends are the head's and table's
+    assert _overlapped(scatters) == [False] + [True] * 2 * LAYERS
+
+
+def test_checkpointed_sequence_parallel_block_repeats_no_last_product_and_overlaps_its_gradients():
+    trace = _trace(tp=8, sequence_parallel=True, checkpointing=True)
+    assert trace.counts["product"] == LAYERS * (5 + 4 + 2 * 5) + 2 * 3  # q, k and v are one product; the head's chunks
+    gathers = trace.sent("all_gather", MIB)[2 * LAYERS + 1 :]
+    assert _overlapped(gathers) == [False, False, True, True] * LAYERS + [False]  # two repeat forward's
+
+
+@pytest.mark.wide
+def test_launches_for_each_block_over_dp():
+    shallow, deep = (_trace(dp=8, layers=layers).counts["kernel"] for layers in (2, 4))
+    assert deep - shallow <= 2 * 35
+
+
+def test_fused_loss_holds_one_gradient_of_the_head_and_one_chunk():
+    hidden, head = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="cuda") for rows in (4096, 128_257))
+    hidden, head, vocab = hidden.requires_grad_(), head.requires_grad_(), tpcompile.VocabLayout([128_257])
+    arguments = hidden, head, text(tokens=4096)["labels"][0], vocab, None
+    tpcompile.vocab_parallel_linear_cross_entropy(*arguments, compile=True)
+    before = torch.cuda.memory_allocated()
+    with traced() as trace:
+        tpcompile.vocab_parallel_linear_cross_entropy(*arguments, compile=True)
+    assert trace.peak_bytes - before < 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
+    assert trace.counts["product"] > 0 and not trace.unaligned
