@@ -45,15 +45,33 @@ def _select(tensor: Tensor, dim: int, index: int) -> Any:
     return aten.slice.Tensor(tensor, dim, index % size, index % size + 1).squeeze(dim)
 
 
+def _known_number(tensor: Tensor) -> Any:
+    """The one element of a tensor that the graph itself has made from a number. Else `None`."""
+    constant = getattr(tensor, "constant", None)
+    if constant is None or constant.numel() != 1:
+        return None
+    with torch.utils._python_dispatch._disable_current_modes():
+        return constant.item()
+
+
+def _to_copy(tensor: Tensor, *, dtype: torch.dtype | None = None, device: Any = None, **options: Any) -> Any:
+    """Make a known number on the device. Copying it there, as a sliding-window cache does, makes the host wait."""
+    if (
+        device in (None, tensor.device)
+        or dtype not in (None, tensor.dtype)
+        or (number := _known_number(tensor)) is None
+    ):
+        return NotImplemented
+    return aten.full.default(tensor.shape, number, dtype=tensor.dtype, device=device)
+
+
 def _index(tensor: Tensor, indices: Sequence[Any]) -> Any:
     """`x[..., [k], :]` is a slice."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     dim, index = given[0]
-    constant = getattr(index, "constant", None)
-    if len(given) > 1 or constant is None or index.shape != (1,) or index.dtype != torch.int64:
+    position = _known_number(index)
+    if len(given) > 1 or position is None or index.shape != (1,) or index.dtype != torch.int64:
         return NotImplemented
-    with torch.utils._python_dispatch._disable_current_modes():
-        position = constant.item()
     return tensor.select(dim, position).unsqueeze(dim).clone()
 
 
@@ -109,6 +127,7 @@ _TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten.split_with_sizes.default: _split,
     aten.unbind.int: lambda tensor, dim=0: [tensor.select(dim, index) for index in range(tensor.shape[dim])],
     aten.select.int: _select,
+    aten._to_copy.default: _to_copy,
     aten.index.Tensor: _index,
     aten.cat.default: _cat,
     aten.stack.default: lambda tensors, dim=0: torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim),
