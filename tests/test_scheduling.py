@@ -173,12 +173,13 @@ def _all_reduce_of_replicas_overlap(mesh):
     _, model = pair(_stack, mesh)
     loss = model(**own_rows(plain.batch(), mesh))
     names = {"c10d::alltoall_base_": "S", "c10d::allreduce_": "R", "_WaitBackward": ")", "SiluBackward0": "work"}
-    return _order_of(loss.backward, names).removeprefix("R")  # the loss's own
+    return _order_of(loss.backward, names).removeprefix("RR")  # the loss's own
 
 
 def test_all_reduce_over_replicas_runs_beside_the_block_after_next(ranks):
     """S starts a block's reduce-scatter. The wait for that starts its all-reduce, R."""
-    assert set(ranks.run(_all_reduce_of_replicas_overlap, (2, 2, 1))) == {"workS" + "workS)R" + "workS))R" + ")R))"}
+    order = "workS" + "work)RS" + "work)R)S" + ")R))"
+    assert set(ranks.run(_all_reduce_of_replicas_overlap, (2, 2, 1))) == {order}
 
 
 @given(total=st.integers(1, 200_000), parts=st.integers(1, 64))

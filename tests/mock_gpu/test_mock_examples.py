@@ -81,7 +81,7 @@ def recipe_step(folder, flags):
     """The recipe on 8 GPUs with an 8B's shape. Only its weight files are neither read nor written."""
     llama(LLAMA_8B).config.save_pretrained(folder)
     files, watcher = _recipe_files(folder, 128 * 4096), _TraceThirdStep()
-    command = ["recipe.py", *files, "--max_steps", 3, "--save_strategy", "no", "--disable_tqdm", *flags]
+    command = ["recipe.py", *files, "--max_steps", 3, "--save_strategy", "no", "--disable_tqdm", True, *flags]
     with (
         as_first_rank(8),
         mock.patch.object(sys, "argv", list(map(str, command))),
@@ -93,7 +93,7 @@ def recipe_step(folder, flags):
     ):
         (folder / "out" / "merged").mkdir(parents=True)
         try:
-            runpy.run_path(ROOT / "examples" / "recipe.py", run_name="__main__")
+            runpy.run_path(str(ROOT / "examples" / "recipe.py"), run_name="__main__")
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
     return watcher.resting, watcher.trace

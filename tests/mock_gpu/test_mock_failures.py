@@ -52,7 +52,9 @@ def test_training_goes_on_after_backward_has_run_out_of_memory():
         step = training_step(model)
         step(text())
         resting, loss = torch.cuda.memory_allocated(), model(**text()).loss
-        with _room_for(GIB), pytest.raises(torch.OutOfMemoryError):
+        last_block = model.model.layers[-1].mlp.up_proj.weight  # its gradient arrives while earlier blocks are gathered
+        too_much = last_block.register_hook(lambda _: torch.empty(20 * GIB, dtype=torch.uint8, device="cuda"))
+        with too_much, _room_for(10 * GIB), pytest.raises(torch.OutOfMemoryError):
             loss.backward()
         del loss
         step(text())
