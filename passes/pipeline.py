@@ -7,23 +7,23 @@ from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
 
-from tpcompile.outputs import deferred
-from tpcompile.passes.attention_masks import attention_masks, attention_strides
-from tpcompile.passes.bucket_copies import bucket_copies
-from tpcompile.passes.cross_entropy import cross_entropy
-from tpcompile.passes.emitter import copy_nodes
-from tpcompile.passes.flat_shard import flat_shard
-from tpcompile.passes.fuse_head import fuse_head
-from tpcompile.passes.fuse_siblings import fuse_siblings
-from tpcompile.passes.merge_reduces import merge_reduces
-from tpcompile.passes.module import as_module
-from tpcompile.passes.normalize import normalize
-from tpcompile.passes.place_copies import place_copies
-from tpcompile.passes.regions import regions
-from tpcompile.passes.segments import segments
-from tpcompile.passes.sequence_parallel import sequence_parallel
-from tpcompile.passes.setting import Setting
-from tpcompile.passes.tensor_parallel import tensor_parallel
+from tpcompile.passes.ir.emitter import copy_nodes
+from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.parallel.merge_reduces import merge_reduces
+from tpcompile.passes.parallel.place_copies import place_copies
+from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
+from tpcompile.passes.parallel.tensor_parallel import tensor_parallel
+from tpcompile.passes.prepare.attention_masks import attention_masks, attention_strides
+from tpcompile.passes.prepare.cross_entropy import cross_entropy
+from tpcompile.passes.prepare.fuse_head import fuse_head
+from tpcompile.passes.prepare.normalize import normalize
+from tpcompile.passes.schedule.bucket_copies import bucket_copies
+from tpcompile.passes.schedule.flat_shard import flat_shard
+from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
+from tpcompile.passes.schedule.regions import regions
+from tpcompile.passes.schedule.segments import segments
+from tpcompile.tensors import deferred
 
 #: A pass may change the graph that it is given. It runs in the fake mode of the graph's values.
 Pass = Callable[[Graph, Setting], Graph]

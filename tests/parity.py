@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
-from tpcompile.sharded import stored_bytes
+from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
 ROWS, TOKENS = 4, 11

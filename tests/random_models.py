@@ -19,7 +19,9 @@ from ranks import Ranks
 from torch._inductor import compile_fx
 
 import tpcompile
-from tpcompile import head_loss, inductor, layout
+from tpcompile.compat import inductor
+from tpcompile.distributed import layout
+from tpcompile.ops import head_loss
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 #: Where the ranks' graphs differ most.

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tpcompile.layout import Axes, Axis, Cut, Layout
+from tpcompile.distributed.layout import Axes, Axis, Cut, Layout
 
 
 def random_cut(random, dim, size, ranks, shared):

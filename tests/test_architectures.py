@@ -11,7 +11,7 @@ from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP3, TP4, assert_close, compare
 from ranks import wide
 
 import tpcompile
-from tpcompile.sharded import stored_bytes
+from tpcompile.tensors.sharded import stored_bytes
 
 #: Activation-sized all-reduces each way: for each layer, and outside the layers (the table's, or the head's).
 USUAL = (2, 1)

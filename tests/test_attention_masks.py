@@ -9,7 +9,7 @@ import zoo
 from parity import ONE, TP2, assert_close, pair
 
 import tpcompile
-from tpcompile.passes.graph import arg, aten
+from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.runtime.calls import runtime_of
 
 

@@ -13,7 +13,7 @@ from parity import BOTH, DP2, TP2, assert_close, compare_step, compare_training,
 from torch._dynamo.utils import counters
 
 import tpcompile
-from tpcompile import inductor
+from tpcompile.compat import inductor
 
 
 def _through_inductor(mesh):

@@ -9,9 +9,9 @@ from parity import DP2, TP2, assert_close, measure, own_rows, pair
 from torch import nn
 
 import tpcompile
-from tpcompile.passes.graph import arg, aten, shape
+from tpcompile.distributed import identifiers
+from tpcompile.passes.ir.graph import arg, aten, shape
 from tpcompile.runtime.calls import runtime_of
-from tpcompile.sharded import identifiers
 
 #: bf16 has 8 bits.
 BF16 = 0.08

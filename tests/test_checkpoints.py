@@ -23,7 +23,7 @@ from torch.distributed.checkpoint import filesystem
 import tpcompile
 from tpcompile.checkpoint import state as checkpoint
 from tpcompile.runtime import planning
-from tpcompile.sharded import boxes, pieces
+from tpcompile.tensors import boxes, pieces
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 

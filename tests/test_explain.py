@@ -14,9 +14,10 @@ from test_lora import adapted
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import tpcompile
-from tpcompile import ops
-from tpcompile.passes import pipeline, rules
-from tpcompile.sharded import stored_bytes
+from tpcompile.ops import pairs
+from tpcompile.passes import pipeline
+from tpcompile.passes.rules import table
+from tpcompile.tensors.sharded import stored_bytes
 
 GLOO = {
     "all-reduce": "all_reduce",
@@ -154,10 +155,10 @@ def _verify(mesh):
         plain.Function(lambda m, x: m.b(m.a(x)), a=plain.gated(), b=plain.mlp(torch.nn.Softmax(-1))),
         (plain.batch()["x"],),
     )
-    wrong_rule = mock.patch.dict(rules._rules, {torch.ops.aten.softmax: rules._pointwise})
+    wrong_rule = mock.patch.dict(table._rules, {torch.ops.aten.softmax: table._pointwise})
     with wrong_rule, pytest.raises(tpcompile.MismatchError, match=r"b\.1 is the first module that differs: its output"):
         tpcompile.verify(model, mesh, x)
-    no_sum = mock.patch.object(ops, "_sum_together", lambda tensors, axis: tensors)
+    no_sum = mock.patch.object(pairs, "_sum_together", lambda tensors, axis: tensors)
     with no_sum, pytest.raises(tpcompile.MismatchError, match=r"the gradient of b\.0\.(weight|bias)") as caught:
         tpcompile.verify(model, mesh, x)
     assert caught.value.module == "b.0"

@@ -19,9 +19,9 @@ from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile import collectives
-from tpcompile.layout import Axis
-from tpcompile.sharded import flat, identifiers
+from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed.layout import Axis
+from tpcompile.ops import flat
 
 TIMEOUT = timedelta(seconds=240)
 

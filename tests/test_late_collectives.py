@@ -20,9 +20,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tpcompile import collectives, head_loss
-from tpcompile.passes import flat_shard
-from tpcompile.sharded import identifiers
+from tpcompile.distributed import collectives, identifiers
+from tpcompile.ops import head_loss
+from tpcompile.passes.schedule import flat_shard
 
 
 class _Late:

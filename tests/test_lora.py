@@ -13,8 +13,8 @@ from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP4, assert_close, compare_step
 from torch import nn
 
 import tpcompile
-from tpcompile.layout import Pattern
-from tpcompile.sharded import identifiers
+from tpcompile.distributed import identifiers
+from tpcompile.distributed.layout import Pattern
 
 ACTIVATION = ROWS * TOKENS * zoo.WIDTH
 

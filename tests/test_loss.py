@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import ONE, TP2, TP3, TP4, assert_close, mesh_id
 
-from tpcompile import VocabLayout, head_loss, vocab_parallel_cross_entropy, vocab_parallel_linear_cross_entropy
+from tpcompile import VocabLayout, vocab_parallel_cross_entropy, vocab_parallel_linear_cross_entropy
+from tpcompile.ops import head_loss
 
 
 def columns(dense, vocab, rank, fill=torch.nan, dim=-1):

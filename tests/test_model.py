@@ -15,7 +15,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
-from tpcompile.sharded import flat, pieces
+from tpcompile.ops import flat
+from tpcompile.tensors import pieces
 
 
 def _described(model):

@@ -6,10 +6,11 @@ import pytest
 import test_training
 from parity import BOTH, TP2
 
-from tpcompile import loss
-from tpcompile.passes import ownership, tensor_parallel
-from tpcompile.passes.graph import aten, operands, shape
-from tpcompile.passes.values import Mover, Value
+from tpcompile.ops import loss
+from tpcompile.passes.ir.graph import aten, operands, shape
+from tpcompile.passes.parallel import tensor_parallel
+from tpcompile.passes.parallel.values import Mover, Value
+from tpcompile.passes.rules import ownership
 
 
 def _no_copy(self, node):

@@ -62,7 +62,7 @@ def test_wheel_holds_one_name_and_runs_without_the_extras(repository, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"tpcompile"}
     sources = {path.relative_to(ROOT).as_posix() for path in (ROOT / "tpcompile").rglob("*.py")}
-    assert sources | {"tpcompile/py.typed", "tpcompile/passes/plan.py"} <= set(names)
+    assert sources | {"tpcompile/py.typed", "tpcompile/passes/planner/plan.py"} <= set(names)
     _install_and_train(wheel, tmp_path, EXTRAS)
 
 

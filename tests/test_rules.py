@@ -12,14 +12,15 @@ from strategies import random_cut
 from torch._subclasses import FakeTensorMode
 
 from tpcompile.capture.recorder import Recorder, stand_in
-from tpcompile.collectives import take
-from tpcompile.layout import Axes, Split
-from tpcompile.mesh import axes_of
-from tpcompile.outputs import split
-from tpcompile.passes import pipeline, rules
-from tpcompile.passes.graph import Input, aten
-from tpcompile.passes.module import as_module
-from tpcompile.passes.setting import Setting
+from tpcompile.distributed.collectives import take
+from tpcompile.distributed.layout import Axes, Split
+from tpcompile.distributed.mesh import axes_of
+from tpcompile.passes import pipeline
+from tpcompile.passes.ir.graph import Input, aten
+from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.rules import table
+from tpcompile.tensors import split
 
 
 def _write(x):
@@ -230,5 +231,5 @@ def test_every_rule_has_a_case():
             graph = dense_graph(function, tensors, [Input("x")] * len(tensors))
             graph = pipeline.run(pipeline.PREPARE, graph, Setting(Axes(), torch.device("cpu")))
         seen |= {getattr(node.target, "overloadpacket", None) for node in graph.nodes}
-    names = {getattr(op, "overloadpacket", op) for op in rules._rules}
+    names = {getattr(op, "overloadpacket", op) for op in table._rules}
     assert {op.__name__ for op in names - seen if not str(op).startswith("tests.")} == ELSEWHERE

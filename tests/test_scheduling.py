@@ -14,9 +14,9 @@ from parity import DP2, TP2, assert_close, compare_step, compare_training, measu
 from torch import nn
 
 import tpcompile
-from tpcompile.layout import aligned_widths
-from tpcompile.passes import flat_shard
-from tpcompile.sharded import identifiers
+from tpcompile.distributed import identifiers
+from tpcompile.distributed.layout import aligned_widths
+from tpcompile.passes.schedule import flat_shard
 
 
 def _stack():

@@ -8,18 +8,18 @@ from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
 from tpcompile.checkpoint.state import load, save
 from tpcompile.checkpoint.weights import from_pretrained, load_weights
-from tpcompile.collectives import CollectiveError
-from tpcompile.data import sampler
-from tpcompile.head_loss import vocab_parallel_linear_cross_entropy
+from tpcompile.distributed.collectives import CollectiveError
+from tpcompile.distributed.context import FallbackError, FallbackWarning
+from tpcompile.distributed.data import sampler
+from tpcompile.distributed.layout import VocabLayout
+from tpcompile.distributed.mesh import init_mesh
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report
 from tpcompile.inspection.verify import MismatchError, verify
-from tpcompile.layout import VocabLayout
-from tpcompile.logits import local_logits, split_logits, token_log_probs
-from tpcompile.loss import LossTerms, vocab_parallel_cross_entropy
-from tpcompile.mesh import init_mesh
-from tpcompile.passes.rules import register_rule
-from tpcompile.scope import FallbackError, FallbackWarning
+from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
+from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
+from tpcompile.passes.rules.table import register_rule
+from tpcompile.runtime.logits import local_logits, split_logits, token_log_probs
 
 __all__ = [
     "CollectiveError",

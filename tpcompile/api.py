@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile import dynamo
 from tpcompile.capture.trace import as_arguments, default_inputs, trace
-from tpcompile.mesh import axes_of, device_of
-from tpcompile.passes.plan import Override
-from tpcompile.passes.setting import Setting, as_half
+from tpcompile.compat import dynamo
+from tpcompile.distributed.agreement import require_agreement, together
+from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.passes.ir.setting import Setting, as_half
+from tpcompile.passes.planner.overrides import resolve
+from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime import refusals
-from tpcompile.runtime.agreement import require_agreement, together
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
-from tpcompile.runtime.overrides import resolve
 from tpcompile.runtime.planning import Plan, plan_of, uncompiled
 from tpcompile.runtime.program import region_compiler
 from tpcompile.runtime.sharding import shard_parameters
-from tpcompile.sharded import ShardedTensor, stored_bytes
+from tpcompile.tensors.sharded import ShardedTensor, stored_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tpcompile import inductor, scope
-from tpcompile.mesh import axes_of, device_of
-from tpcompile.passes.setting import Setting
+from tpcompile.compat import inductor
+from tpcompile.distributed import context
+from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import planning
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.program import region_compiler
-from tpcompile.sharded import ShardedTensor
+from tpcompile.tensors.sharded import ShardedTensor
 
 _FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
 
@@ -42,8 +43,8 @@ def _from_options(
             raise ValueError(f"options['mesh'] is {mesh}, but {sharded.shard.name} was parallelized over another mesh.")
     elif mesh is not None:
         setting = Setting(axes_of(mesh), device_of(mesh))
-    elif scope.call is not None:
-        setting = Setting(scope.call.axes, scope.call.device)
+    elif context.call is not None:
+        setting = Setting(context.call.axes, context.call.device)
     else:
         raise ValueError('The tpcompile backends need a mesh: torch.compile(..., options={"mesh": mesh}).')
     if not compiles:

@@ -10,8 +10,8 @@ from rehearsal import GIB, LLAMA_8B, as_first_rank, llama, mesh_of, parallelized
 from test_examples import run
 
 import tpcompile
-from tpcompile import collectives
-from tpcompile.mesh import axes_of
+from tpcompile.distributed import collectives
+from tpcompile.distributed.mesh import axes_of
 
 
 def _timeouts(mesh):

@@ -18,9 +18,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.passes import kernels
-from tpcompile.passes.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
-from tpcompile.passes.rules import is_pointwise
+from tpcompile.passes.ir import kernels
+from tpcompile.passes.ir.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
+from tpcompile.passes.rules.table import is_pointwise
 
 _TORCH = os.path.dirname(torch.__file__)
 #: Calls that record no op, and whose effect the recording either holds or can do without.

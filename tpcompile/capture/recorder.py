@@ -24,8 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.decompositions import decompose
-from tpcompile.passes.emitter import new_call
-from tpcompile.passes.graph import Input, Origin, aten
+from tpcompile.passes.ir.emitter import new_call
+from tpcompile.passes.ir.graph import Input, Origin, aten
 
 
 class CannotCapture(Exception):

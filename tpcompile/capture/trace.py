@@ -32,11 +32,11 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile import python_draws
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.distributed import python_rng
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, ModuleCall, Origin, aten, source_line
-from tpcompile.passes.setting import Setting
+from tpcompile.passes.ir.graph import Input, ModuleCall, Origin, aten, source_line
+from tpcompile.passes.ir.setting import Setting
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -243,7 +243,7 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
             module.training = True
             for table in (module._parameters, module._buffers):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with _as_if_compiling(), python_draws.fixed() as has_drawn, recorder.recording():
+        with _as_if_compiling(), python_rng.fixed() as has_drawn, recorder.recording():
             results = model.forward(*args, **kwargs)
             draws = has_drawn()
         for name, buffer in model.named_buffers():

@@ -16,13 +16,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tpcompile import collectives
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
-from tpcompile.layout import Axes
+from tpcompile.distributed import collectives
+from tpcompile.distributed.agreement import together
+from tpcompile.distributed.layout import Axes
 from tpcompile.runtime import planning
-from tpcompile.runtime.agreement import together
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.sharded import ShardedTensor, boxes
+from tpcompile.tensors import boxes
+from tpcompile.tensors.sharded import ShardedTensor
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tpcompile.scope import listed
+from tpcompile.distributed.context import listed
 
 
 def require_same_tensors(where: str, missing: list[str], extra: list[str], misshapen: list[str]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile import collectives
+from tpcompile.distributed import collectives
+from tpcompile.distributed.context import listed
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import blank_parameters
-from tpcompile.scope import listed
 
 
 def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = None) -> None:

@@ -20,14 +20,14 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.optim import Optimizer
 
-from tpcompile import collectives
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers
-from tpcompile.layout import Axes
+from tpcompile.distributed import collectives
+from tpcompile.distributed.agreement import together
+from tpcompile.distributed.layout import Axes
 from tpcompile.runtime import planning
-from tpcompile.runtime.agreement import together
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.sharded import ShardedTensor
+from tpcompile.tensors.sharded import ShardedTensor
 
 FORMAT = 1
 _DATA = "data-" + "[0-9a-f]" * 32

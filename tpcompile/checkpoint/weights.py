@@ -17,9 +17,10 @@ from tpcompile.api import parallelize
 from tpcompile.checkpoint import huggingface
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
+from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
-from tpcompile.runtime.agreement import together
-from tpcompile.sharded import ShardedTensor, boxes
+from tpcompile.tensors import boxes
+from tpcompile.tensors.sharded import ShardedTensor
 
 
 @dataclass(frozen=True)

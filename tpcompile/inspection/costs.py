@@ -14,11 +14,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile import head_loss, loss, ops, randomness
-from tpcompile.passes.graph import arg, aten, is_eager, operands, origin, val
-from tpcompile.passes.rule_kinds import Dims
-from tpcompile.passes.rules import rule_for
-from tpcompile.sharded import flat
+from tpcompile.distributed import rng
+from tpcompile.ops import flat, head_loss, loss, pairs
+from tpcompile.passes.ir.graph import arg, aten, is_eager, operands, origin, val
+from tpcompile.passes.rules.kinds import Dims
+from tpcompile.passes.rules.table import rule_for
 
 
 def _number(size: Any) -> Any:
@@ -49,7 +49,7 @@ def matrix_work(graph: Graph) -> int:
     for node in (node for node in graph.nodes if node.op == "call_function"):
         shapes = [sizes(value) for operand in operands(node) if isinstance(value := val(operand), Tensor)]
         attends = aten.scaled_dot_product_attention.default
-        if node.target is attends or (node.target is randomness.on_own_stream and node.args[2] is attends):
+        if node.target is attends or (node.target is rng.on_own_stream and node.args[2] is attends):
             total += math.prod(shapes[0][:-1]) * shapes[1][-2] * (shapes[0][-1] + shapes[2][-1])
         elif node.target is head_loss.head_loss:
             parts = [sizes(val(part)) for part in arg(node, "operands")]
@@ -89,7 +89,7 @@ def activation_bytes(graph: Graph) -> int:
                     (node.args, node.kwargs), lambda each: values[each] if isinstance(each, Node) else _number(each)
                 ),
             )
-            if target is randomness.on_own_stream:
+            if target is rng.on_own_stream:
                 target, args = args[2], args[3:]
             elif node.op == "placeholder" or is_eager(node):
                 values[node] = map_aggregate(val(node), blank)
@@ -104,7 +104,7 @@ def activation_bytes(graph: Graph) -> int:
                     for part in filter(lambda part: part.requires_grad, args[0]):
                         save(torch.empty_like(part, dtype=loss.work_dtype(part)))
                 continue
-            elif target in (ops.copy, ops.copy_bucket, ops.once, ops.leave):  # views when they really run
+            elif target in (pairs.copy, pairs.copy_bucket, pairs.once, pairs.leave):  # views when they really run
                 values[node] = args[0]
                 continue
             recomputed = origin(node).checkpoint

@@ -14,9 +14,9 @@ from torch.fx import Graph, Node
 
 from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
-from tpcompile.passes.graph import local_of, op_name, origin, tensor_val
-from tpcompile.passes.segments import block_of, find_blocks
-from tpcompile.sharded import flat
+from tpcompile.ops import flat
+from tpcompile.passes.ir.graph import local_of, op_name, origin, tensor_val
+from tpcompile.passes.schedule.segments import block_of, find_blocks
 
 _DTYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
 

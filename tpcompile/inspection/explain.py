@@ -10,16 +10,16 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
-from tpcompile import dynamo
 from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
+from tpcompile.compat import dynamo
+from tpcompile.distributed.layout import Axes, Axis
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
-from tpcompile.layout import Axes, Axis
 from tpcompile.passes import pipeline
-from tpcompile.passes.plan import Override
-from tpcompile.passes.setting import Setting, as_half
+from tpcompile.passes.ir.setting import Setting, as_half
+from tpcompile.passes.planner.overrides import resolve
+from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.calls import runtime_of
-from tpcompile.runtime.overrides import resolve
 from tpcompile.runtime.planning import Plan
 
 

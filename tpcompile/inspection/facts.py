@@ -11,15 +11,15 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
-from tpcompile import python_draws
+from tpcompile.distributed import python_rng
+from tpcompile.distributed.layout import Pattern
 from tpcompile.inspection import costs
 from tpcompile.inspection.diff import Section, diff
 from tpcompile.inspection.traffic import Collective, collectives_of
-from tpcompile.layout import Pattern
-from tpcompile.passes.graph import op_name, origin
+from tpcompile.passes.ir.graph import op_name, origin
 from tpcompile.passes.pipeline import History
-from tpcompile.passes.rule_kinds import Dims, Reshape, Slice
-from tpcompile.passes.rules import rule_for
+from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
+from tpcompile.passes.rules.table import rule_for
 from tpcompile.runtime.planning import Plan
 
 
@@ -85,7 +85,7 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
     if axes.tp.size > 1 and plan.needs_shared_stream(model.training):
         sent.insert(0, Collective("forward", "broadcast", "tp", 8))
     if axes.tp.size > 1 and plan.draws_in_python:
-        sent.insert(0, Collective("forward", "broadcast", "tp", python_draws.STATE_BYTES))
+        sent.insert(0, Collective("forward", "broadcast", "tp", python_rng.STATE_BYTES))
 
     def total(cost: Any) -> Amount:
         return Amount(sum(cost(each.dense) for each in histories), sum(cost(each.rewritten) for each in histories))

@@ -17,7 +17,7 @@ class Report(Facts):
 
     def html(self) -> str:
         """One page that needs no network."""
-        from tpcompile.inspection import page  # only the page needs igraph
+        from tpcompile.inspection import page
 
         return page.render(self)
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from tpcompile import head_loss, loss, ops, randomness
+from tpcompile.distributed import identifiers, rng
+from tpcompile.distributed.layout import Axes, named
 from tpcompile.inspection.costs import nbytes, sizes
-from tpcompile.layout import Axes, named
-from tpcompile.passes.graph import arg, args_of, needs_grad, operands, origin, val
-from tpcompile.sharded import averaging, flat, identifiers
-from tpcompile.token_ops import gather_tokens, scatter_tokens
+from tpcompile.ops import averaging, flat, head_loss, loss, pairs
+from tpcompile.ops.tokens import gather_tokens, scatter_tokens
+from tpcompile.passes.ir.graph import arg, args_of, needs_grad, operands, origin, val
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ def _averages(gather: Node, used: list[int], axes: Axes) -> Iterator[tuple[str, 
 
 def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str, str, int]]:
     row_bytes = loss.STATISTICS * torch.float64.itemsize
-    if node.target is ops.reduce:
+    if node.target is pairs.reduce:
         yield "all-reduce", "tp", nbytes(val(node))
-    elif node.target is ops.gather:
+    elif node.target is pairs.gather:
         cut = named(arg(node, "cut"))
         yield "all-gather", "tp", nbytes(val(node)) // cut.size * max(cut.widths)
     elif node.target is scatter_tokens and arg(node, "summed"):
@@ -90,7 +90,7 @@ def _forward(node: Node, axes: Axes, device: torch.device) -> Iterator[tuple[str
         yield from (("all-gather", "tp", row_bytes * min(step, rows - start)) for start in range(0, rows, step))
     elif node.target is loss.global_mean:
         yield from (("all-reduce", axis.name, 2 * nbytes(val(node))) for axis in axes.data)
-    elif node.target is randomness.agreed_on_mesh:
+    elif node.target is rng.agreed_on_mesh:
         yield from (("broadcast", axis.name, nbytes(val(node))) for axis in axes.data)
     elif node.target is flat.flat_gather:
         yield from _gathers(operands(node)[0], only_for_backward=False)
@@ -117,10 +117,10 @@ def _backward(node: Node, axes: Axes, visited: set[Node]) -> Iterator[tuple[str,
         yield "all-gather", "tp", nbytes(val(node))
     elif node.target is gather_tokens and arg(node, "summed"):
         yield "reduce-scatter", "tp", axes.tp.size * nbytes(val(operands(node)[0]))
-    elif node.target in (ops.copy, ops.copy_bucket):
+    elif node.target in (pairs.copy, pairs.copy_bucket):
         by_dtype: Counter[torch.dtype] = Counter()
-        cuts = [named(arg(node, "cut"))] if node.target is ops.copy else named(arg(node, "cuts"))
-        for index in [0] if node.target is ops.copy else used:
+        cuts = [named(arg(node, "cut"))] if node.target is pairs.copy else named(arg(node, "cuts"))
+        for index in [0] if node.target is pairs.copy else used:
             tensor, cut = val(operands(node)[index]), cuts[index]
             shared = 1 if cut is None else int((cut.mask.sum(0) > 1).sum())
             by_dtype[tensor.dtype] += nbytes(tensor) // (1 if cut is None else cut.widths[axes.tp.rank]) * shared

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
-from tpcompile import collectives
 from tpcompile.api import parallelize
 from tpcompile.capture.trace import Arguments, as_arguments
-from tpcompile.mesh import axes_of, device_of
+from tpcompile.distributed import collectives
+from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.runtime.calls import runtime_of
 
 #: Relative to a tensor's largest element, for the narrowest dtype in use.

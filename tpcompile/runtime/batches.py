@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile import collectives
-from tpcompile.layout import Axes, Axis
-from tpcompile.wrapper import Wrapper
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.tensors.wrapper import Wrapper
 
 _FIRST_CALLS = 2
 #: Relative to a tensor's norm. Gradients come from the user's own kernels, which need not repeat their rounding.

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from tpcompile import collectives
-from tpcompile.layout import Axes
-from tpcompile.passes.graph import arg, is_pinned
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes
+from tpcompile.passes.ir.graph import arg, is_pinned
 
 
 def changed_in(graph: Graph) -> list[Node]:

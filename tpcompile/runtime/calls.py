@@ -12,17 +12,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tpcompile import dynamo, logits, python_draws, randomness, scope
 from tpcompile.capture.trace import trace
-from tpcompile.collectives import CollectiveError
-from tpcompile.outputs.split import SplitTensor
+from tpcompile.compat import dynamo
+from tpcompile.distributed import context, python_rng, rng
+from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.passes.pipeline import History
-from tpcompile.runtime import buffers, methods
+from tpcompile.runtime import buffers, logits, methods
 from tpcompile.runtime.batches import BatchCheck
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.sharded import ShardedTensor
+from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors.split import SplitTensor
 
 
 @dataclass(eq=False)
@@ -89,7 +90,7 @@ class Runtime:
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.draws_in_python and setting.axes.tp.size > 1 and self._needs_peers(module):
-            python_draws.take_first_ranks(setting.axes.tp, setting.device)
+            python_rng.take_first_ranks(setting.axes.tp, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
@@ -118,7 +119,7 @@ class AddedParameterError(RuntimeError):
 
 #: Errors that the user may want to catch, and that Dynamo would wrap if they strike while it compiles.
 _RAISED_AS_THEY_ARE = (
-    scope.FallbackError, AddedParameterError, ValueError, CollectiveError, torch.OutOfMemoryError,
+    context.FallbackError, AddedParameterError, ValueError, CollectiveError, torch.OutOfMemoryError,
     torch.AcceleratorError,
 )  # fmt: skip
 
@@ -168,18 +169,18 @@ class Forward:
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
         """What to close after the call, and whether the user gets its result."""
         runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.plan.setting
-        outermost, recomputing = scope.call is None, scope.in_backward()
+        outermost, recomputing = context.call is None, context.in_backward()
         with contextlib.ExitStack() as stack:
             if recomputing:
-                stack.enter_context(randomness.marked_shared(self.found_stream_shared))
+                stack.enter_context(rng.marked_shared(self.found_stream_shared))
             else:
-                self.found_stream_shared = randomness.is_shared
+                self.found_stream_shared = rng.is_shared
             if outermost:
                 stack.enter_context(_call_scope(runtime, None if recomputing else (self.module, args, kwargs)))
                 if plan.needs_shared_stream(self.module.training):
-                    stack.enter_context(randomness.shared_stream(setting.axes, setting.device))
+                    stack.enter_context(rng.shared_stream(setting.axes, setting.device))
                 if plan.draws_scalars and setting.axes.data:
-                    stack.enter_context(randomness.AgreeOnScalarDraws(setting.axes, setting.device))
+                    stack.enter_context(rng.AgreeOnScalarDraws(setting.axes, setting.device))
                 if setting.param_dtype is not None:
                     stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
             return stack.pop_all(), outermost and not recomputing
@@ -208,17 +209,17 @@ def _close(stack: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None) -> Iterator[None]:
     setting, limit = runtime.plan.setting, dynamo.recompile_limit()
-    call = scope.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters)
+    call = context.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters)
     with dynamo.settings(limit_is_error=bool(setting.axes.data)):
         if users_call:
             runtime.prepare(*users_call)
-        scope.call, breaks = call, dynamo.count_breaks()
+        context.call, breaks = call, dynamo.count_breaks()
         try:
             yield
         finally:
-            scope.call = None
+            context.call = None
     if setting.axes.active:
-        call.notes[:0] = map(scope.graph_break, dynamo.breaks_since(breaks))
+        call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
     if users_call:
         runtime.last_graphs = call.graphs
         runtime.compiling_calls += call.compiled
@@ -226,7 +227,7 @@ def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None)
         call.notes.append(dynamo.recompile_limit_note(limit))
     fresh = dict.fromkeys(note for note in call.all_notes() if note not in runtime.reported)
     runtime.reported |= fresh
-    scope.warn(list(fresh))
+    context.warn(list(fresh))
 
 
 dynamo.never_compile_frame(Forward.__call__)

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tpcompile import dynamo, scope
 from tpcompile.capture import lower
 from tpcompile.capture.recorder import CannotCapture
-from tpcompile.layout import Axes
-from tpcompile.mesh import require_native
-from tpcompile.outputs.split import SplitTensor
+from tpcompile.compat import dynamo
+from tpcompile.distributed import context
+from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.mesh import require_native
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input, is_random
-from tpcompile.passes.module import as_module
-from tpcompile.passes.setting import Setting
+from tpcompile.passes.ir.graph import Input, is_random
+from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import buffers, plain_weights, planning
 from tpcompile.runtime.program import Program
-from tpcompile.sharded import ShardedTensor
+from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors.split import SplitTensor
 
 
 @dataclass(eq=False)
@@ -39,14 +40,14 @@ class Backend:
         setting = replace(
             self.setting,
             notes=[],
-            results_stay_split=scope.call is not None or broken,
-            average_plain_weights=scope.call is None,
+            results_stay_split=context.call is not None or broken,
+            average_plain_weights=context.call is None,
         )
-        if setting.axes.active and scope.call is None:  # a call reports its own
-            setting.notes.extend(map(scope.graph_break, dynamo.breaks_since(-1) if broken else ()))
+        if setting.axes.active and context.call is None:  # a call reports its own
+            setting.notes.extend(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
             limit = dynamo.recompile_limit()
             if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
-                scope.warn([dynamo.recompile_limit_note(limit)])
+                context.warn([dynamo.recompile_limit_note(limit)])
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
@@ -61,9 +62,9 @@ class Backend:
             return _uncaptured(module, values, str(reason), setting)
         if planning.settle(graph, values):
             dynamo.restart()
-        if scope.call is not None:
-            scope.call.check_parameters()
-            scope.call.compiled = True
+        if context.call is not None:
+            context.call.check_parameters()
+            context.call.compiled = True
         elif setting.axes.active:
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
@@ -72,7 +73,7 @@ class Backend:
         setting.vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
-        scope.note(setting.notes)
+        context.note(setting.notes)
         return Program(program.forward, setting, history, inputs, changed, draws, broken)
 
 
@@ -99,8 +100,8 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
 
 def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
     """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
-    if scope.call is None:
+    if context.call is None:
         plain_weights.adopt(values, setting.axes, graph_averages=False)
     note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
-    scope.note([*setting.notes, note])
+    context.note([*setting.notes, note])
     return module.forward

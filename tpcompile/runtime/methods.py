@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile import randomness
-from tpcompile.passes.setting import Setting
-from tpcompile.sharded import ShardedTensor
+from tpcompile.distributed import rng
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.tensors.sharded import ShardedTensor
 
 
 def install(module: nn.Module, setting: Setting) -> None:
@@ -27,7 +27,7 @@ def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwar
     """tp peers sample the same tokens, and dp ranks go on until the last has finished."""
     if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
-    with randomness.shared_stream(setting.axes, setting.device):
+    with rng.shared_stream(setting.axes, setting.device):
         return inner(*args, **kwargs)
 
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.fx import Graph
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tpcompile import collectives
-from tpcompile.layout import Axes
-from tpcompile.passes.graph import is_pinned
-from tpcompile.passes.plan import plan
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes
+from tpcompile.ops.averaging import whole_mean
+from tpcompile.passes.ir.graph import is_pinned
+from tpcompile.passes.planner.plan import plan
 from tpcompile.runtime import planning
-from tpcompile.sharded.averaging import whole_mean
 
 #: The weights that hold rank 0's values, and those that have a hook to average their gradient.
 _agreed, _averaged = WeakIdKeyDictionary(), WeakIdKeyDictionary()

@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from tpcompile import collectives
-from tpcompile.layout import Axes, Cut, Layout, Pattern
-from tpcompile.passes.graph import (
+from tpcompile.distributed import collectives
+from tpcompile.distributed.agreement import require_agreement
+from tpcompile.distributed.layout import Axes, Cut, Layout, Pattern
+from tpcompile.passes.ir.graph import (
     aten,
     concrete,
     heads_of,
@@ -22,11 +23,10 @@ from tpcompile.passes.graph import (
     steering_draws,
     weight_only,
 )
-from tpcompile.passes.plan import Decision, Override, plan
-from tpcompile.passes.setting import Setting
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.planner.plan import Decision, Override, plan
 from tpcompile.runtime import buffers
-from tpcompile.runtime.agreement import require_agreement
-from tpcompile.sharded import Shard, ShardedTensor
+from tpcompile.tensors.sharded import Shard, ShardedTensor
 
 
 @dataclass(eq=False)

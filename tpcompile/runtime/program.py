@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from tpcompile import collectives, inductor, logits, randomness, scope
-from tpcompile.layout import Axes, Axis
+from tpcompile.compat import inductor
+from tpcompile.compat.joint_graph import Recompute
+from tpcompile.distributed import collectives, context, rng
+from tpcompile.distributed.layout import Axes, Axis
 from tpcompile.passes import pipeline
-from tpcompile.passes.graph import Input
-from tpcompile.passes.setting import Setting
-from tpcompile.pinning import Recompute
-from tpcompile.runtime import buffers
+from tpcompile.passes.ir.graph import Input
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.runtime import buffers, logits
 from tpcompile.runtime.batches import BatchCheck
 
 
@@ -38,15 +39,15 @@ class Program:
         self.batches = BatchCheck(self.setting.axes.tp, self.setting.check_batches)
 
     def __call__(self, *values: Any) -> Any:
-        setting, by_user = self.setting, scope.call is None and not scope.in_backward()
-        if scope.call is not None:
-            scope.call.graphs.append(self.history)
+        setting, by_user = self.setting, context.call is None and not context.in_backward()
+        if context.call is not None:
+            context.call.graphs.append(self.history)
         if by_user:
             if self.batches.is_due:
                 given = zip(self.inputs, values, strict=True)
                 self.batches.run({each.name: value for each, value in given if each.kind == "data"})
             buffers.take_first_ranks([values[index] for index in self.changed], setting.axes)
-        stream = randomness.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
+        stream = rng.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
         # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
         with stream, torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
             results = self.run(*values)

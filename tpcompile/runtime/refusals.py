@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from tpcompile import inductor
-from tpcompile.mesh import require_native
-from tpcompile.scope import listed
-from tpcompile.sharded import ShardedTensor
+from tpcompile.compat import inductor
+from tpcompile.distributed.context import listed
+from tpcompile.distributed.mesh import require_native
+from tpcompile.tensors.sharded import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
 

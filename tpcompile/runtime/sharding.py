@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile import collectives
-from tpcompile.layout import Axes
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes
 from tpcompile.runtime.planning import Plan
-from tpcompile.sharded import Shard, ShardedTensor, pieces
+from tpcompile.tensors import pieces
+from tpcompile.tensors.sharded import Shard, ShardedTensor
 
 
 @torch.no_grad()

@@ -1,0 +1,41 @@
+"""What a pass is given beside the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from tpcompile.compat.joint_graph import Recompute
+from tpcompile.distributed.layout import Axes
+
+
+@dataclass(frozen=True)
+class Setting:
+    axes: Axes
+    device: torch.device
+    strict: bool = False
+    check_batches: bool = False
+    keep_logits: bool = False
+    keep_weights: bool = False
+    sequence_parallel: bool = False
+    #: The two-byte dtype in which the model is to be gathered and multiplied, if any.
+    param_dtype: torch.dtype | None = None
+    #: Whether code of ours receives the results, so that every split one may stay split.
+    results_stay_split: bool = True
+    #: Whether plain weights have their gradients averaged over dp.
+    average_plain_weights: bool = False
+    #: Compiles a region, given fake inputs. `None` runs the graph as it is.
+    compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
+    #: The sizes of the model's vocabularies. A result of such a width is taken for logits.
+    vocabularies: set[int] = field(default_factory=set)
+    #: Where passes report fallbacks.
+    notes: list[str] = field(default_factory=list)
+
+
+def as_half(param_dtype: torch.dtype | None) -> torch.dtype | None:
+    """`Setting.param_dtype` for the user's option, which may also name the weights' own dtype."""
+    return param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None

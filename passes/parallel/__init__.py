@@ -1,0 +1,1 @@
+"""Passes that split the work: Megatron-style tensor and sequence parallelism."""

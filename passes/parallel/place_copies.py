@@ -1,0 +1,100 @@
+"""Move each `copy` to where its backward all-reduce is cheapest.
+
+Every path from a replicated value into rank-local work must cross one `copy`, but any place on the path will do. So the
+cheapest set of copies is a minimum cut. For a column adapter it is the input, which the base layer copies anyway, and
+A's weight.
+"""
+
+from __future__ import annotations
+
+import networkx as nx
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from tpcompile.distributed.layout import name_of
+from tpcompile.ops import pairs
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import concrete, is_eager, is_pinned, is_tensor, needs_grad, shape, val, weight_only
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.parallel.merge_reduces import after_reduce
+from tpcompile.passes.parallel.values import Mover
+from tpcompile.passes.schedule.segments import block_of, find_blocks, is_weight
+
+#: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
+_TOKENS = 4096
+_LATENCY = 4_000_000
+
+
+def is_copy(node: Node) -> bool:
+    return node.target is pairs.copy and node.args[1] == name_of(None)
+
+
+def _consumers(node: Node) -> list[Node]:
+    return [user for user in node.users if needs_grad(user)]
+
+
+def place_copies(graph: Graph, setting: Setting) -> Graph:
+    weights, residual = weight_only(graph), after_reduce(graph)
+    movable: dict[Node, None] = {}
+    for node in reversed(graph.nodes):
+        plain = isinstance(node.target, OpOverload) and node.target.namespace == "aten" and is_tensor(node)
+        if plain and needs_grad(node) and node.meta.get("kind") == "replicated" and node not in residual:
+            users = _consumers(node)
+            untouched = not is_pinned(node) and not any(map(is_pinned, node.all_input_nodes))
+            if untouched and all(is_copy(user) or user in movable for user in users):
+                movable[node] = None
+    copies = [node for node in graph.nodes if is_copy(node)]
+    local = _cheapest(movable, copies, weights) if movable and copies else set()
+
+    emit, blocks = Emitter(graph), find_blocks(list(graph.nodes))
+    move = Mover(emit, setting.axes.tp)
+    for node in list(graph.nodes):
+        if node.op == "output":
+            continue
+        own = [user for user in node.users if is_copy(user)]
+        if node in local:
+            node.meta["kind"] = "split"
+            target = node
+            if (output := graph.output_node()) in node.users:
+                with graph.inserting_before(output):
+                    emit.like = None
+                    output.replace_input_with(node, emit.eager(val(node), pairs.leave, node, *move.names(None)))
+        elif needs_grad(node) and (users := [user for user in node.users if user in local] + own):
+            # A copy goes with the block that reads it. One that many read, like an encoder's result, belongs to none.
+            readers = [reader for user in users for reader in (user.users if user in own else [user])]
+            is_shared = len({block_of(reader, blocks) for reader in readers}) > 1
+            stays = is_shared and node.op != "placeholder" and not is_eager(node)
+            emit.like = node if stays else min(users)
+            with graph.inserting_before(node.next if stays else min(users)):
+                target = move.copied(node).node
+            for user in users:
+                if user not in own:
+                    user.replace_input_with(node, target)
+        for copy in own:
+            copy.replace_all_uses_with(target)
+            graph.erase_node(copy)
+    return graph
+
+
+def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node]) -> set[Node]:
+    """The nodes that should become rank-local."""
+    network = nx.DiGraph()
+    network.add_nodes_from(["replicated", "local"])
+    network.add_edges_from((("replicated", node) for node in movable), capacity=1)  # of equal cuts, move the least
+    for consumer in (*movable, *copies):
+        end = consumer if consumer in movable else "local"
+        for source in filter(needs_grad, consumer.all_input_nodes):
+            network.add_edge(source, (source, "copy"), capacity=_cost(source, weights))
+            network.add_edge((source, "copy"), end)
+            if source not in movable:
+                network.add_edge("replicated", source)
+            elif consumer in movable:
+                network.add_edge(consumer, source)
+    local = nx.minimum_cut(network, "replicated", "local")[1][1]
+    return {node for node in movable if node in local}
+
+
+def _cost(node: Node, weights: set[Node]) -> int:
+    if node in weights:  # a weight itself joins its block's bucket
+        return (concrete(val(node).numel()) or _TOKENS) + (_TOKENS if is_weight(node) else _LATENCY // 4)
+    return _LATENCY + _TOKENS * ((concrete(shape(node)[-1]) or _TOKENS) if shape(node) else 0)

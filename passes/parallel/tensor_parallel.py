@@ -1,0 +1,218 @@
+"""Rewrite the dense graph into one rank's graph.
+
+The weights' layouts say what is split, and the rules carry that forward. Only the forward graph is rewritten; autograd
+derives the backward from the ops in `tpcompile.ops`. Every path from a replicated value into rank-local work crosses
+exactly one `copy`. Whatever the layouts are, the result is right: where no rule fits, the operand is gathered.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Graph, Node
+
+from tpcompile.distributed import rng
+from tpcompile.distributed.layout import Pattern, ranges_of
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    aten,
+    describe,
+    is_cast,
+    is_pinned,
+    is_random,
+    op_name,
+    operands,
+    remove_dead,
+    shape,
+    steering_draws,
+    val,
+)
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.parallel import statistics, vocabulary
+from tpcompile.passes.parallel.rank_graph import RankGraph
+from tpcompile.passes.parallel.values import Value, draw_by_rank
+from tpcompile.passes.rules import ownership
+from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules.marks import concatenated
+from tpcompile.passes.rules.meet import Meeting, meet
+from tpcompile.passes.rules.table import rule_for
+from tpcompile.tensors import deferred
+
+
+def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
+    """Each node of the result has `meta["kind"]`: "replicated", "split" or "partial"."""
+    return remove_dead(_Rewrite(graph, setting).run())
+
+
+class _Rewrite(RankGraph):
+    def run(self) -> Graph:
+        self.steering = steering_draws(self.dense) if self.setting.axes.data else set()
+        for node in list(self.dense.nodes):
+            if node.op == "call_function":
+                self._visit(node)
+        return self.finish()
+
+    def _visit(self, node: Node) -> None:
+        self.emit.like = node
+        sources = operands(node)
+        if node in self.weight_only:
+            self.cut_weights[node] = [weight for source in sources for weight in self.cut_weights.get(source, [])]
+        if node.target is deferred.defer:  # it keeps the weights themselves, for later
+            raw = [
+                self.inputs[s] if s.meta.get("input") and not s.meta["input"].split else self.whole(s) for s in sources
+            ]
+            self.values[node] = Value(self.call(node, raw))
+            return
+        value, rule = None, None
+        if any(self.owners(source) for source in sources):
+            rule = rule_for(node)
+            value = self._split(node, rule)
+        if value is None:
+            why = f"{describe(node)} " + ("needs it whole" if rule or is_pinned(node) else "has no rule")
+            value = Value(self.call(node, [self.whole(source, why) for source in sources]))
+            if node in self.steering:
+                arguments = (value.node, self.setting.axes, self.setting.device)
+                value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))
+        elif is_pinned(node):
+            why = f"the result of {describe(node)} is written in place"
+            self.values[node] = value
+            value = Value(self._with_strides_of(val(node), self.whole(node, why)))
+        if is_pinned(node):
+            value.node.meta["pinned"] = node.meta["pinned"]
+        elif is_cast(node) and sources[0] in self.padded:  # the loss takes a padded head as it is, also under autocast
+            rows, widths = self.padded[sources[0]]
+            self.padded[node] = self.call(node, [rows]), widths
+        self.values[node] = value
+        value.node.meta.setdefault("kind", "replicated" if value.owners is None else "split")
+
+    def _with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
+        """Strides decide which later reshapes alias this memory."""
+        order = list(like.dim_order())
+        dense = self.emit(
+            aten.clone.default, self.emit(aten.permute.default, node, order), memory_format=torch.contiguous_format
+        )
+        return self.emit(aten.permute.default, dense, np.argsort(order).tolist())
+
+    def _split(self, node: Node, rule: Rule | None) -> Value | None:
+        """The op on split operands, or `None` if they must be gathered."""
+        first = self.value(operands(node)[0])
+        match rule:
+            case Reshape() if node.target is operator.getitem:
+                return Value(self.call(node, [first.node]), first.owners)
+            case Reshape() | Slice():
+                return self._rearranged(node, rule, first)
+            case Concatenate(dim, dims):
+                return self._concatenated(node, dim) or self._labelled(node, dims)
+            case Lookup(dims):
+                return vocabulary.lookup(self, node) or self._labelled(node, dims)
+            case Loss(class_dims):
+                return vocabulary.loss(self, node, class_dims)
+            case Dims():
+                return self._labelled(node, rule)
+        return None
+
+    def _rearranged(self, node: Node, rule: Reshape | Slice, source: Value) -> Value | None:
+        assert source.owners is not None
+        owners = carried(node, rule, source.owners)
+        if owners is None or not ownership.is_boxes(owners):
+            return None
+        if isinstance(rule, Reshape):
+            return Value(self.move.reshape(source.node, ownership.local_shape(owners, self.axis.rank)), owners)
+        if rule.dim not in source.owners.dims:
+            return Value(self.call(node, [source.node]), owners)
+        spread = source.owners.spread(rule.dim)
+        assert spread is not None
+        has = ownership.held(spread, rule.dim)[self.axis.rank]
+        keep = np.zeros_like(has)
+        keep[rule.span] = True
+        if ownership.has_idle_rank(owners) and len(source.owners.dims) + len(owners.dims) != 2:
+            return None
+        return Value(self.move.take(source.node, rule.dim, ranges_of(keep[has])), owners)
+
+    def _concatenated(self, node: Node, dim: int) -> Value | None:
+        parts = operands(node)
+        each = [self.owners(part) or ownership.everywhere(self.axis.size, shape(part)) for part in parts]
+        if not any(dim in marks.dims for marks in each) or (owners := concatenated(each, dim, shape(node))) is None:
+            return None
+        return Value(self.call(node, [self.part(p, marks) for p, marks in zip(parts, each, strict=True)]), owners)
+
+    def _meeting(self, node: Node, rule: Dims) -> tuple[Meeting, set[int]] | None:
+        """With the operands that must be gathered first, because they are split differently from the one that leads."""
+        sources = operands(node)
+        owners, shapes = [self.owners(source) for source in sources], [shape(source) for source in sources]
+        if meeting := meet(rule, owners, shapes, shape(node)):
+            return meeting, set()
+        split_ones = [index for index, marks in enumerate(owners) if marks is not None]
+        for leader in sorted(split_ones, key=lambda at: (not self.cut_weights.get(sources[at]), at == rule.addend)):
+            only = [marks if index == leader else None for index, marks in enumerate(owners)]
+            if any(marks and marks.dims for marks in only) and (meeting := meet(rule, only, shapes, shape(node))):
+                return meeting, set(split_ones) - {leader}
+        return None
+
+    def _labelled(self, node: Node, rule: Dims) -> Value | None:
+        sources = operands(node)
+        cut_labels = {rule.operands[at][dim] for at, s in enumerate(sources) if (o := self.owners(s)) for dim in o.dims}
+        if cut_labels & rule.normalized:
+            return self._with_sums(
+                node, [dim for dim, label in enumerate(rule.operands[0]) if label in rule.normalized]
+            )
+        found = self._meeting(node, rule)
+        if found is None:
+            return None
+        meeting, gathered = found
+        target = node.target
+        if isinstance(target, Opaque) and target.first_head is not None:
+            cut = ownership.as_cut(meeting.result) if meeting.result else None
+            if cut is None or any(len(ranges) != 1 for ranges in cut.ranges):
+                return None
+            node.target = replace(target, first_head=cut.ranges[self.axis.rank][0][0])
+        for index in sorted(gathered):
+            self.whole(sources[index], f"{describe(node)} meets operands that are split differently")
+        if meeting.result is None:
+            return self._summed(node, rule, meeting, gathered)
+        parts = [self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources)]
+        changes: dict[str, Any] = {}
+        if op_name(node) == "expand":
+            changes["size"] = ownership.local_shape(meeting.result, self.axis.rank)
+        local = self.call(node, parts, **changes)
+        if is_random(node) and meeting.result.dims:
+            draw_by_rank(local, self.setting)
+        value = Value(local, meeting.result)
+        weights = [weight.meta["input"].layout for source in sources for weight in self.cut_weights.get(source, [])]
+        if node not in self.weight_only and any(layout.pattern is Pattern.LONE for layout in weights):
+            local.meta["kind"] = "split"
+            return Value(self.move.gathered(value))
+        return value
+
+    def _summed(self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int]) -> Value:
+        """A sum over a cut dimension. A bias joins after the all-reduce, so it counts once."""
+        sources = operands(node)
+        factors = [
+            self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources) if at != rule.addend
+        ]
+        if rule.addend is None:
+            return Value(self.reduced(self.call(node, factors)))
+        addend = self.whole(sources[rule.addend], f"{describe(node)} adds it after a sum")
+        if node.target is aten.addmm.default:
+            partial = self.emit(aten.mm.default, *factors)
+        else:
+            partial = self.call(node, [*factors, addend], bias=None)
+            trailing = len(rule.result) - 1 - rule.result.index("out")
+            addend = self.move.reshape(addend, [*shape(addend), *[1] * trailing]) if trailing else addend
+        return Value(self.emit(aten.add.Tensor, self.reduced(partial), addend))
+
+    def _with_sums(self, node: Node, dims: list[int]) -> Value:
+        before = node.prev
+        with self.dense.inserting_before(node):
+            result = statistics.with_sums(Emitter(self.dense, node), node, dims)
+        while before is not result:
+            before = before.next
+            if node in self.weight_only:
+                self.weight_only.add(before)
+            self._visit(before)
+        return self.values[result]

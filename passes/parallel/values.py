@@ -1,0 +1,106 @@
+"""The values of a rank's graph, and the nodes that change one's kind."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from tpcompile.distributed import rng
+from tpcompile.distributed.layout import Axis, Cut, Ranges, name_of, ranges_of
+from tpcompile.ops import pairs
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import Size, aten, concrete, needs_grad, shape
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.rules import ownership
+from tpcompile.passes.rules.marks import Marks, aligned
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node of the rank's graph. It is replicated if it has no owners, and else split."""
+
+    node: Node
+    owners: Marks | None = None
+
+
+class Mover:
+    def __init__(self, emit: Emitter, axis: Axis) -> None:
+        self.emit, self.axis = emit, axis
+
+    def collective(self, op: Callable[..., object], node: Node, *cut: Cut | None) -> Node:
+        return self.emit(op, node, *self.names(*cut))
+
+    def names(self, *cut: Cut | None) -> list[str]:
+        return [*map(name_of, cut), name_of(self.axis)]
+
+    def copied(self, node: Node) -> Value:
+        """A replicated value as a split one that every rank holds."""
+        owners = ownership.everywhere(self.axis.size, shape(node))
+        return Value(self.collective(pairs.copy, node, None) if needs_grad(node) else node, owners)
+
+    def take(self, node: Node, dim: int, ranges: Ranges) -> Node:
+        if len(ranges) == 1 and ranges[0] == (0, concrete(shape(node)[dim])):
+            return node
+        steps = {b[0] - a[0] for a, b in itertools.pairwise(ranges)}
+        if len(steps) == 1 and all(stop - start == 1 for start, stop in ranges):
+            return self.emit(aten.slice.Tensor, node, dim, ranges[0][0], ranges[-1][1], steps.pop())
+        parts = [self.emit(aten.slice.Tensor, node, dim, start, stop) for start, stop in ranges or ((0, 0),)]
+        return parts[0] if len(parts) == 1 else self.emit(aten.cat.default, parts, dim)
+
+    def reshape(self, node: Node, sizes: list[Size]) -> Node:
+        return self.emit(aten.reshape.default, node, sizes)
+
+    def narrowed(self, value: Value, wanted: Marks) -> Node:
+        """The part of a split value that `wanted` gives this rank. It must hold that part already."""
+        assert value.owners is not None
+        pair = aligned([value.owners, wanted])
+        assert pair is not None
+        node = value.node
+        for dim in pair[1].dims:
+            keep = ownership.held(pair[1], dim)[self.axis.rank]
+            has = np.broadcast_to(ownership.held(pair[0], dim)[self.axis.rank], keep.shape)
+            if (keep == has).all():
+                continue
+            inner, sizes = pair[1].inner[dim], list(shape(node))
+            outer = wanted.shape[dim] // (len(keep) * inner)
+            if concrete(outer) == 1 and isinstance(inner, int):
+                node = self.take(node, dim, ranges_of(keep[has].repeat(inner)))
+            else:
+                node = self.reshape(node, [*sizes[:dim], outer, int(has.sum()), inner, *sizes[dim + 1 :]])
+                node = self.take(node, dim + 1, ranges_of(keep[has]))
+                node = self.reshape(node, [*sizes[:dim], outer * int(keep.sum()) * inner, *sizes[dim + 1 :]])
+        return node
+
+    def gathered(self, value: Value) -> Node:
+        owners, node = value.owners, value.node
+        if owners is None:
+            return node
+        if not owners.dims:
+            return self.collective(pairs.leave, node, None) if needs_grad(node) else node
+        if cut := ownership.as_cut(owners):
+            return self.collective(pairs.gather, node, cut)
+        # Write each dimension as outer × n × inner, and make the n's one dimension.
+        counts = [int(ownership.held(owners, dim)[self.axis.rank].sum()) for dim in range(len(owners.shape))]
+        full = owners.array.shape[1:]
+        outers = [size // (n * inner) for size, n, inner in zip(owners.shape, full, owners.inner, strict=True)]
+        factors = [size for triple in zip(outers, counts, owners.inner, strict=True) for size in triple]
+        order = [*range(1, len(factors), 3), *(dim for dim in range(len(factors)) if dim % 3 != 1)]
+        rest = [factors[dim] for dim in order[len(full) :]]
+        node = self.emit(aten.permute.default, self.reshape(node, factors), order)
+        node = self.reshape(node, [math.prod(counts), math.prod(rest)])
+        node = self.collective(pairs.gather, node, Cut.from_mask(0, owners.array.reshape(self.axis.size, -1)))
+        node = self.emit(aten.permute.default, self.reshape(node, [*full, *rest]), np.argsort(order).tolist())
+        return self.reshape(node, list(owners.shape))
+
+
+def draw_by_rank(node: Node, setting: Setting) -> None:
+    """Have a random op on a split value draw from this rank's own stream."""
+    op: Any = node.target
+    node.args = (setting.axes.tp.rank, setting.device, op, *node.args)
+    node.target, node.meta["eager"] = rng.on_own_stream, True

@@ -1,0 +1,288 @@
+"""Find what can be split, by following features through the graph.
+
+Each output feature of a product with a weight gets an id. Ids that meet are merged. The next product with a weight
+ends the *component*, and the classes of ids that remain are its *units*: neurons or heads. No names are read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import networkx as nx
+import numpy as np
+from torch.fx import Graph, Node
+
+from tpcompile.passes.ir.graph import aten, concrete, describe, is_pinned, op_name, operands, shape, val, weight_only
+from tpcompile.passes.planner.forest import Forest
+from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules.marks import Marks, aligned, concatenated
+from tpcompile.passes.rules.table import rule_for
+
+#: A weight's name and one of its dimensions.
+WeightDim = tuple[str, int]
+_KEEPS_IDS = {
+    "clone", "_to_copy", "expand", "transpose", "permute", "cat", "clamp", "masked_fill", "where", "remainder",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Index `indices[i]` of a weight's dimension is used with feature `ids[i]`."""
+
+    weight: WeightDim
+    indices: np.ndarray
+    ids: np.ndarray
+    role: str
+
+
+@dataclass
+class Product:
+    """A product with a weight, and what happens to the features that it starts."""
+
+    node: Node
+    number: int
+    ids: np.ndarray
+    #: The size of its weight.
+    numel: int
+    #: A bit for each product upstream, itself included.
+    upstream: int
+    bindings: list[Binding] = field(default_factory=list)
+    #: The products that end these features, with the ids that reach each.
+    ends: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    #: Ids that several others meet, beside those others: a KV head and its query heads.
+    sharing: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    #: The ops that need all these features at once, and whether each has a rule.
+    blocks: list[tuple[str, bool]] = field(default_factory=list)
+    #: What the features pass through: "attention", "norm", "loss", "add", or any other "work".
+    passes: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Matches:
+    products: list[Product]
+    #: The products whose features meet.
+    components: list[list[Product]]
+    units: Forest
+    #: Tables whose rows are looked up by the batch, with the input that holds the ids, if they come straight from one.
+    tables: list[tuple[WeightDim, int | None]]
+    shapes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class _Flow:
+    ids: Marks
+    start: Product
+    #: Whether the value is still the product's result, at most scaled, cast or reshaped.
+    bare: bool = False
+
+
+def match(graph: Graph) -> Matches:
+    walk = _Walk(graph)
+    for node in graph.nodes:
+        walk.visit(node)
+    groups = defaultdict(list)
+    for product in walk.products:
+        product.bindings = [b for b in product.bindings if b.role != "follows" or b.weight not in walk.needed_whole]
+        groups[walk.joined[product.number]].append(product)
+    return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes)
+
+
+class _Walk:
+    def __init__(self, graph: Graph) -> None:
+        self.weight_only = weight_only(graph)
+        self.units, self.joined = Forest(), nx.utils.UnionFind()
+        self.products: list[Product] = []
+        self.tables: list[tuple[WeightDim, int | None]] = []
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.flows: dict[Node, _Flow] = {}
+        #: For a value made of weights, which index of each weight each of its elements comes from.
+        self.positions: dict[Node, dict[WeightDim, Marks]] = defaultdict(dict)
+        #: For an integer value that is an input's ids, rearranged or clamped, that input's number.
+        self.ids_of: dict[Node, int] = {}
+        self.upstream: dict[Node, int] = {}
+        #: Weights that an op with no rule reads. Cutting a bias or a scale saves too little to gather it there.
+        self.needed_whole: set[WeightDim] = set()
+
+    def visit(self, node: Node) -> None:
+        self.upstream[node] = 0
+        for source in node.all_input_nodes:
+            self.upstream[node] |= self.upstream[source]
+        if node.op == "placeholder":
+            self._input(node)
+        elif node.op == "call_function":
+            rule = rule_for(node)
+            self._follow_ids(node, rule)
+            if node in self.weight_only:
+                self._follow_positions(node, rule)
+            elif flow := self._follow_features(node, rule):
+                if is_pinned(node):
+                    flow.start.blocks.append((f"a write in place after {describe(node)}", True))
+                else:
+                    self.flows[node] = flow
+
+    def _input(self, node: Node) -> None:
+        given, value = node.meta["input"], val(node)
+        if given.kind == "weight":
+            self.shapes[given.name] = sizes = tuple(int(size) for size in value.shape)
+            for dim, size in enumerate(sizes):
+                if size > 1:
+                    self.positions[node][given.name, dim] = Marks.along(dim, np.arange(size)[None], sizes)
+        elif given.kind == "data" and hasattr(value, "dtype") and not value.is_floating_point():
+            self.ids_of[node] = len(self.upstream)
+
+    def _follow_ids(self, node: Node, rule: Rule | None) -> None:
+        sources = [self.ids_of[source] for source in node.all_input_nodes if source in self.ids_of]
+        if sources and (isinstance(rule, Reshape | Slice) or op_name(node) in _KEEPS_IDS):
+            self.ids_of[node] = min(sources)
+        if isinstance(rule, Lookup):
+            table, ids = operands(node)
+            if ids not in self.weight_only:
+                self.tables += [(at, self.ids_of.get(ids)) for at, m in self.positions[table].items() if m.dims == [0]]
+
+    def _follow_positions(self, node: Node, rule: Rule | None) -> None:
+        for index, operand in enumerate(operands(node)):
+            for weight, marks in self.positions[operand].items():
+                if (moved := carried(node, rule, marks, index)) is not None and moved.dims:
+                    self.positions[node].setdefault(weight, moved)
+                elif rule is None:
+                    self.needed_whole.add(weight)
+
+    def _follow_features(self, node: Node, rule: Rule | None) -> _Flow | None:
+        flows = {index: self.flows[operand] for index, operand in enumerate(operands(node)) if operand in self.flows}
+        match rule:
+            case Dims(product=True) if self._weight_operand(node, rule) is not None:
+                return self._weight_product(node, rule, flows)
+            case _ if not flows:
+                return None
+            case Reshape() | Slice() if (ids := carried(node, rule, flows[0].ids)) is not None:
+                return replace(flows[0], ids=ids)
+            case Concatenate(dim) if (
+                len(flows) == len(operands(node))
+                and any(dim in f.ids.dims for f in flows.values())
+                and (ids := concatenated([flow.ids for flow in flows.values()], dim, shape(node)))
+            ):
+                self.joined.union(*(flow.start.number for flow in flows.values()))
+                return _Flow(ids, flows[0].start)
+            case Concatenate(_, dims) | Lookup(dims) | (Dims() as dims):
+                return self._through(node, dims, flows)
+            case Loss():
+                for flow in flows.values():
+                    if len(np.unique(self.units.find(flow.ids.array))) == len(flow.start.ids):
+                        flow.start.passes.add("loss")
+                return None
+        for flow in flows.values():
+            flow.start.blocks.append((describe(node), rule is not None or is_pinned(node)))
+        return None
+
+    def _weight_operand(self, node: Node, rule: Dims) -> int | None:
+        if rule.attention:
+            return None
+        weights = [i for i, operand in enumerate(operands(node)) if self.positions[operand] and i != rule.addend]
+        return weights[-1] if weights else None
+
+    def _weight_product(self, node: Node, rule: Dims, flows: dict[int, _Flow]) -> _Flow | None:
+        index = self._weight_operand(node, rule)
+        assert index is not None
+        weight, labels = operands(node)[index], rule.operands[index]
+        factors = {at: flow for at, flow in flows.items() if at != rule.addend}
+        if any(rule.operands[at][dim] in rule.result for at, flow in factors.items() for dim in flow.ids.dims):
+            return self._through(node, rule, flows)  # a weight for each head, or one that mixes tokens
+        number = len(self.products)
+        for at, flow in factors.items():
+            flow.start.ends.append((number, flow.ids.array.ravel()))
+            if all(rule.operands[at][dim] is not None and rule.operands[at][dim] in labels for dim in flow.ids.dims):
+                self._bind(weight, flow.ids.relabel(rule.operands[at], labels, shape(weight)), flow.start, "row")
+        others = {label for at, each in enumerate(rule.operands) if at not in (index, rule.addend) for label in each}
+        counts = [
+            concrete(size) or 1 if label is not None and label in labels and label not in others else 1
+            for label, size in zip(rule.result, shape(node), strict=True)
+        ]
+        self.upstream[node] |= 1 << number
+        numel = math.prod(concrete(size) or 1 for size in shape(weight))
+        product = Product(node, number, self.units.add(math.prod(counts)), numel, self.upstream[node])
+        self.products.append(product)
+        ids = Marks(product.ids.reshape(1, *counts), (1,) * len(counts), shape(node))
+        self._bind_operands(node, rule, ids, product, "column")
+        return _Flow(ids, product, bare=True)
+
+    def _through(self, node: Node, rule: Dims, flows: dict[int, _Flow]) -> _Flow | None:
+        """An op that neither starts nor ends features."""
+        arriving = []
+        for index, flow in flows.items():
+            ids, labels = self._current(flow.ids), rule.operands[index]
+            lost = [dim for dim in ids.dims if labels[dim] is None or labels[dim] not in rule.result]
+            normalized = [dim for dim in ids.dims if labels[dim] in rule.normalized]
+            if rule.product:  # attention: only batch dimensions, which every factor has, can be cut
+                flow.start.passes.add("attention")
+                factors = [each for at, each in enumerate(rule.operands[:2]) if at != rule.addend]
+                by_weight = self._weight_operand(node, rule) is not None
+                lost = [
+                    dim for dim in ids.dims if dim in lost or not (by_weight or all(labels[dim] in f for f in factors))
+                ]
+            elif (lost or normalized) and len({*lost, *normalized}) == len(ids.dims):
+                if any(labels[dim] is None for dim in lost):
+                    flow.start.blocks.append((describe(node), True))
+                    continue
+                flow.start.passes.add("norm")
+                if lost:
+                    continue
+                normalized = []
+            ids = self._merged_along(ids, [*lost, *normalized])
+            arriving.append(replace(flow, ids=ids.relabel(labels, rule.result, shape(node))))
+        if not arriving:
+            return None
+        result = arriving[0]
+        for flow in arriving[1:]:
+            result = self._meet(node, result, flow)
+        self._bind_operands(node, rule, result.ids, result.start, "follows")
+        scaled = op_name(node) in ("mul", "div") and len(flows) == 1
+        if scaled or op_name(node) in ("_to_copy", "clone", "dropout", "transpose", "permute"):
+            return result
+        for flow in arriving:
+            flow.start.passes.add("add" if flow.bare and node.target is aten.add.Tensor else "work")
+        return replace(result, bare=False)
+
+    def _current(self, ids: Marks) -> Marks:
+        return ids.holding(self.units.find(ids.array))
+
+    def _merged_along(self, ids: Marks, dims: list[int]) -> Marks:
+        for dim in dims:
+            self.units.union(ids.array, ids.array.take([0], dim + 1))
+        return self._current(ids) if dims else ids
+
+    def _meet(self, node: Node, first: _Flow, second: _Flow) -> _Flow:
+        pair = aligned([self._current(first.ids), self._current(second.ids)])
+        if pair is None or (pair[0].dims and pair[1].dims and not set(pair[0].dims) & set(pair[1].dims)):
+            first, second = sorted((first, second), key=lambda flow: -flow.ids.array.size)
+            second.start.blocks.append((describe(node), True))
+            return first
+        self.joined.union(first.start.number, second.start.number)
+        left, right = (array.ravel() for array in np.broadcast_arrays(pair[0].array, pair[1].array))
+        if np.array_equal(left, right):
+            return first
+        pairs, lefts, rights = (len(np.unique(ids)) for ids in (left * len(self.units) + right, left, right))
+        if pairs == lefts > rights:
+            first.start.sharing.append((right, left))
+            return first
+        if pairs == rights > lefts:
+            first.start.sharing.append((left, right))
+            return second
+        self.units.union(left, right)
+        return first
+
+    def _bind_operands(self, node: Node, rule: Dims, ids: Marks, product: Product, role: str) -> None:
+        for index, operand in enumerate(operands(node)):
+            for weight, marks in self.positions[operand].items():
+                if (moved := carried(node, rule, marks, index)) is not None:
+                    self._bind_marks(weight, moved, ids, product, role)
+
+    def _bind(self, operand: Node, ids: Marks, product: Product, role: str) -> None:
+        for weight, marks in self.positions[operand].items():
+            self._bind_marks(weight, marks, ids, product, role)
+
+    def _bind_marks(self, weight: WeightDim, positions: Marks, ids: Marks, product: Product, role: str) -> None:
+        if set(positions.dims) & set(ids.dims) and (pair := aligned([positions, ids])):
+            indices, features = (array.ravel() for array in np.broadcast_arrays(pair[0].array, pair[1].array))
+            product.bindings.append(Binding(weight, indices, features, role))

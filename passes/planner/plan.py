@@ -1,0 +1,197 @@
+"""Choose the components to split. Greedy, linear in the graph, and the same on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch.fx import Graph
+
+from tpcompile.distributed.layout import Axes, Cut, Layout, Pattern, VocabLayout, aligned_widths
+from tpcompile.passes.planner.assign import Refused, deal
+from tpcompile.passes.planner.match import Matches, Product, match
+
+Override = Literal["column", "row", "replicate"] | VocabLayout
+Component = Sequence[Product]
+
+#: A lone linear costs two collectives. It pays if both its sides are this wide, or if it is this much of the model.
+_PAYING_WIDTH = 1024
+_PAYING_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What the plan does with one weight over tp."""
+
+    reason: str
+    cut: Cut | None = None
+    pattern: Pattern | None = None
+    #: "column", "row", "vocabulary", "replicated", or "follows" for a weight that is cut with the features it meets.
+    role: str = "replicated"
+    padded: tuple[int, ...] | None = None
+
+    def layout(self, shape: Sequence[int], axes: Axes) -> Layout:
+        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern)
+
+
+def plan(
+    graph: Graph, ranks: int, overrides: Mapping[str, Override] = {}, fixed: Mapping[str, Decision] = {}
+) -> dict[str, Decision]:
+    """A decision for each weight that the graph reads. Those in `fixed` were decided on an earlier graph."""
+    matches = match(graph)
+    overrides = {name: wish for name, wish in overrides.items() if name in matches.shapes and name not in fixed}
+    forbidden = {name: Decision("overrides keep it whole") for name, wish in overrides.items() if wish == "replicate"}
+    vocabularies = {name: wish for name, wish in overrides.items() if isinstance(wish, VocabLayout)}
+    decisions = _Planner(matches, ranks, {**fixed, **forbidden}, vocabularies).run()
+    forced = {
+        name: _forced(name, wish, matches, ranks)
+        for name, wish in overrides.items()
+        if wish in ("column", "row") and decisions[name].role != wish
+    }
+    if forced:
+        decisions = _Planner(matches, ranks, {**fixed, **forbidden, **forced}, vocabularies).run()
+    return decisions
+
+
+def _forced(name: str, role: Override, matches: Matches, ranks: int) -> Decision:
+    sizes = matches.shapes[name]
+    dims = [b.weight[1] for p in matches.products for b in p.bindings if b.weight[0] == name and b.role == "column"]
+    out = dims[0] if dims else int(any(table == (name, 0) for table, _ in matches.tables))
+    dim = out if role == "column" else int(out == 0)
+    if dim >= len(sizes) or ranks == 1:
+        return Decision("overrides cut its layer by rows, so it is added once")
+    if sizes[dim] < ranks:
+        raise ValueError(f"overrides cut {name} by {role}s, but it has {sizes[dim]} of them for tp={ranks}.")
+    return Decision("overrides force the cut", Cut.even(dim, sizes[dim], ranks), Pattern.LONE, str(role))
+
+
+def _weights(component: Component, role: str) -> list[str]:
+    return [binding.weight[0] for product in component for binding in product.bindings if binding.role == role]
+
+
+def _passes(component: Component, what: str) -> bool:
+    return any(what in product.passes for product in component)
+
+
+def _loops(component: Component) -> bool:
+    """Whether one of its starts lies downstream of one of its ends."""
+    ends = sum({1 << number for product in component for number, _ in product.ends})
+    return any(product.upstream & ends for product in component)
+
+
+class _Planner:
+    def __init__(
+        self, matches: Matches, ranks: int, fixed: Mapping[str, Decision], vocabularies: Mapping[str, VocabLayout]
+    ) -> None:
+        self.matches, self.ranks, self.vocabularies = matches, ranks, vocabularies
+        self.decisions = {name: decision for name, decision in fixed.items() if name in matches.shapes}
+        #: Why a weight has not been cut so far.
+        self.reasons: dict[str, str] = {}
+        self.adapters: set[str] = set()
+
+    def run(self) -> dict[str, Decision]:
+        if self.ranks > 1:
+            components = [c for c in self.matches.components if not self._is_adapter(c)]
+            self._vocabulary([c for c in components if not any(product.ends for product in c)])
+            for component in sorted(components, key=self._priority):
+                try:
+                    self._accept(component)
+                except Refused as refusal:
+                    self.reasons.update(dict.fromkeys(_weights(component, "column"), str(refusal)))
+            self._lone_linears(components)
+        default = "it is not a weight of a product that is split" if self.ranks > 1 else "tp is 1"
+        decisions = {}
+        for name in self.matches.shapes:
+            decision = self.decisions.get(name) or Decision(self.reasons.get(name, default))
+            if name in self.adapters and decision.pattern is not Pattern.VOCABULARY:
+                decision = Decision("an adapter follows its base layer", decision.cut, Pattern.LORA, decision.role)
+            decisions[name] = decision
+        return decisions
+
+    def _is_adapter(self, component: Component) -> bool:
+        """Two linears with a thin middle and nothing between them, whose result is added to something."""
+        first, *others = component
+        ends = [self.matches.products[number] for number, _ in first.ends]
+        width = len(first.ids)
+        if others or first.passes or first.blocks or not ends or not all("add" in end.passes for end in ends):
+            return False
+        if width * width >= max(first.numel, *(end.numel for end in ends)):
+            return False
+        self.adapters.update(_weights([first, *ends], "column"))
+        return True
+
+    def _priority(self, component: Component) -> tuple[bool, bool, bool, int]:
+        ends = {number for product in component for number, _ in product.ends}
+        size = sum(product.numel for product in (*component, *(self.matches.products[number] for number in ends)))
+        blocked = any(product.blocks for product in component)
+        return _loops(component), _passes(component, "norm") and not _passes(component, "attention"), blocked, -size
+
+    def _vocabulary(self, open_ended: Sequence[Component]) -> None:
+        """The table that the input indexes, heads of the same width, and a loss's classes."""
+        shapes, tables = self.matches.shapes, self.matches.tables
+        rows = {table: shapes[table[0]][table[1]] for table, _ in tables}
+        indexed = [(source, rows[table]) for table, source in tables if source is not None]
+        heads = [c for c in open_ended if len({len(product.ids) for product in c}) == 1]
+        widths = {len(c[0].ids) for c in heads}
+        sizes = {size for size in rows.values() if size in widths}
+        if indexed and not sizes:
+            sizes.add(max(size for source, size in indexed if source == min(indexed)[0]))
+        sizes |= {len(c[0].ids) for c in heads if _passes(c, "loss") and len(c[0].ids) ** 2 >= c[0].numel}
+        layouts = {size: VocabLayout(aligned_widths(size, self.ranks)) for size in sizes if size >= self.ranks}
+        for name, layout in self.vocabularies.items():
+            if layout.size not in shapes[name][:2]:
+                raise ValueError(f"overrides give {name}, of shape {shapes[name]}, a vocabulary of size {layout.size}.")
+            layouts[layout.size] = layout
+        bound = [b.weight for c in heads if len(c[0].ids) in layouts for product in c for b in product.bindings]
+        straight = [table for table, source in tables if source is not None or rows[table] in widths]
+        for name, dim in (*straight, *bound, *((name, 0) for name in self.vocabularies)):
+            if shapes[name][dim] in layouts:
+                layout = layouts[shapes[name][dim]]
+                padded = layout.widths if dim == 0 and sum(layout.widths) > layout.size else None
+                reason = f"a vocabulary of {layout.size}"
+                self.decisions.setdefault(
+                    name, Decision(reason, layout.cut(dim), Pattern.VOCABULARY, "vocabulary", padded)
+                )
+
+    def _accept(self, component: Component) -> None:
+        if not any(product.ends for product in component):
+            blocks = [op for product in component for op, _ in product.blocks]
+            raise Refused(f"{blocks[0]} needs all its features" if blocks else "no later product ends its features")
+        if _loops(component) and _passes(component, "norm"):
+            raise Refused("it writes to the residual stream")
+        cuts, units = deal(component, self.matches, self.ranks)
+        clashes = [name for name, cut in cuts.items() if name in self.decisions and self.decisions[name].cut != cut]
+        starts = set(_weights(component, "column"))
+        if any(self.decisions[name].cut for name in clashes) or starts & set(cuts) <= set(clashes):
+            raise Refused(f"{(clashes or sorted(starts))[0]} is laid out differently for another use")
+        pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
+        ends = set(_weights(component, "row"))
+        for name, cut in cuts.items():
+            role = "column" if name in starts else "row" if name in ends else "follows"
+            self.decisions.setdefault(name, Decision(f"{units} {unit}", cut, pattern, role))
+        for name in starts - set(cuts):
+            self.decisions.setdefault(name, Decision("every rank needs all of it", pattern=pattern))
+
+    def _lone_linears(self, components: Sequence[Component]) -> None:
+        total = sum(product.numel for product in self.matches.products)
+        nothing_else = not any(
+            self.decisions[name].cut for name in _weights(self.matches.products, "column") if name in self.decisions
+        )
+        for component in components:
+            # An op with no rule gathers its operand. The linear before it is cut all the same, and the gather reported.
+            ruleless = not _loops(component) and any(not ruled for p in component for _, ruled in p.blocks)
+            for product in component:
+                bindings, width = [b for b in product.bindings if b.role == "column"], len(product.ids)
+                names = {binding.weight[0] for binding in bindings}
+                pays = min(width, product.numel // width) >= _PAYING_WIDTH or product.numel >= _PAYING_SHARE * total
+                if names & (self.decisions.keys() | self.adapters) or not (pays or nothing_else or ruleless):
+                    continue
+                if width >= self.ranks and all(
+                    self.matches.shapes[b.weight[0]][b.weight[1]] == width for b in bindings
+                ):
+                    for name, dim in (binding.weight for binding in bindings):
+                        cut, pattern = Cut.even(dim, width, self.ranks), Pattern.MLP if ruleless else Pattern.LONE
+                        self.decisions[name] = Decision(
+                            self.reasons.get(name, "it stands alone"), cut, pattern, "column"
+                        )

@@ -1,0 +1,141 @@
+"""Keep flash attention, which takes no mask, and spare it the repeated heads of grouped-query attention.
+
+Under a compiler, transformers cannot see that a batch is not packed, so it writes the causal mask out and repeats
+grouped heads. Where a mask is provably causal, or hides nothing, it goes again, and so do the repeats.
+"""
+
+from __future__ import annotations
+
+import sympy
+import torch
+from torch.backends import cuda
+from torch.fx import Graph, Node
+
+from tpcompile.ops import pairs
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import (
+    arg,
+    aten,
+    concrete,
+    is_cast,
+    is_pinned,
+    needs_grad,
+    op_name,
+    operands,
+    remove_dead,
+    shape,
+    val,
+)
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.prepare import formulas
+from tpcompile.passes.rules.marks import same, same_shape
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+
+
+def attention_masks(graph: Graph, setting: Setting) -> Graph:
+    kinds: dict[Node, bool | None] = {}
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        mask, causal = arg(node, "attn_mask"), arg(node, "is_causal")
+        if is_pinned(node) or (mask is not None and causal):
+            continue
+        if mask is not None:
+            causal = kinds[mask] if mask in kinds else kinds.setdefault(mask, _is_causal(mask))
+        if causal is not None:
+            with graph.inserting_before(node):
+                _without_mask(Emitter(graph, node), node, causal)
+    return remove_dead(graph)
+
+
+def attention_strides(graph: Graph, setting: Setting) -> Graph:
+    """On a GPU, write out an operand of attention that may be broadcast, such as the one KV head of a rank.
+
+    torch predicts wrong strides for its gradient under flash attention, and Inductor's code then fails an assertion.
+    """
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        on_gpu = val(node).is_cuda and needs_grad(node)
+        for operand in filter(_may_be_broadcast, dict.fromkeys(operands(node)[:3]) if on_gpu else ()):
+            with graph.inserting_before(node):
+                written = Emitter(graph, node)(aten.clone.default, operand, memory_format=torch.contiguous_format)
+            written.meta["kind"] = node.meta["kind"]
+            node.replace_input_with(operand, written)
+    return graph
+
+
+def _may_be_broadcast(node: Node) -> bool:
+    """It follows the views back, because a fake value has the strides that it had before its `copy` was moved."""
+    dims = zip(shape(node), val(node).stride(), strict=True)
+    if any(concrete(stride) == 0 and concrete(size) != 1 for size, stride in dims):
+        return True
+    is_view = getattr(node.target, "is_view", False) or node.target in (pairs.copy, pairs.leave)
+    return is_view and _may_be_broadcast(operands(node)[0])
+
+
+def _is_causal(mask: Node) -> bool | None:
+    """True if it shows each query the keys up to its own place, False if it shows all, and else `None`."""
+    *batch, place, gap = (sympy.Dummy(integer=True, nonnegative=True) for _ in range(max(2, len(shape(mask)))))
+    try:
+        earlier = formulas.element(mask, [*batch, place + gap, place])
+        later = formulas.element(mask, [*batch, place, place + gap + 1])
+    except formulas.Unknown:
+        return None
+    if val(mask).dtype != torch.bool or earlier is not sympy.true:
+        return None
+    return {sympy.false: True, sympy.true: False}.get(later)
+
+
+def _without_mask(emit: Emitter, node: Node, causal: bool) -> None:
+    query, key, value = operands(node)[:3]
+    grouped, sources = arg(node, "enable_gqa"), [_before_repeat(each) for each in (key, value)]
+    if (
+        sources[0]
+        and sources[1]
+        and same_shape(shape(sources[0]), shape(sources[1]))
+        and _takes_groups(query, key, value)
+    ):
+        key, value = (emit.cast(emit(aten.squeeze.dim, each, 2), val(query).dtype) for each in sources if each)
+        grouped = True
+    elif arg(node, "attn_mask") is None:
+        return
+    options = {"scale": arg(node, "scale"), "enable_gqa": grouped}
+    node.replace_all_uses_with(emit(_ATTENTION, query, key, value, None, arg(node, "dropout_p"), causal, **options))
+
+
+def _takes_groups(query: Node, key: Node, value: Node) -> bool:
+    """Whether a fused kernel takes grouped heads here. On a GPU only flash does, and else all scores are stored."""
+    if len(shape(query)) != 4 or not same(shape(key)[1], shape(query)[1]):
+        return False
+    if not val(query).is_cuda:
+        return bool(val(query).is_cpu)
+    # Small stand-ins, because asking about the real sizes would add guards.
+    size = concrete(shape(query)[-1]) if same(shape(query)[-1], shape(value)[-1]) else None
+    heads, shared = (val(query).new_empty(1, count, 8, size or 0, requires_grad=needs_grad(query)) for count in (2, 1))
+    return size is not None and cuda.can_use_flash_attention(
+        cuda.SDPAParams(heads, shared, shared, None, 0, False, True)
+    )
+
+
+def _before_repeat(node: Node) -> Node | None:
+    """The `[batch, heads, 1, tokens, size]` whose heads this value repeats, before any casts."""
+    node = _before_copies(node)
+    if op_name(node) != "reshape" or len(shape(node)) != 4:
+        return None
+    if op_name(spread := _before_copies(operands(node)[0])) != "expand":
+        return None
+    source = operands(spread)[0]
+    if len(shape(source)) != 5 or concrete(shape(source)[2]) != 1 or any(map(is_pinned, (node, spread, source))):
+        return None
+    batch, heads, _, tokens, size = shape(source)
+    repeats = shape(spread)[2]
+    expected = ((spread, (batch, heads, repeats, tokens, size)), (node, (batch, heads * repeats, tokens, size)))
+    return source if all(same_shape(shape(each), sizes) for each, sizes in expected) else None
+
+
+def _before_copies(node: Node) -> Node:
+    """Look through clones, and through casts that lose nothing which a later cast would keep."""
+    narrowest = val(node).dtype
+    while not is_pinned(node) and (is_cast(node) or op_name(node) == "clone"):
+        if torch.promote_types(val(node).dtype, narrowest) != val(node).dtype:
+            break
+        node = operands(node)[0]
+    return node

@@ -1,0 +1,38 @@
+"""The first pass: give every node its fake value, and remove in-place ops where nothing can tell."""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node, map_arg
+
+from tpcompile.passes.ir.graph import aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.prepare.writes import remove_writes
+
+
+def normalize(graph: Graph, setting: Setting) -> Graph:
+    for node in graph.nodes:
+        if node.target is aten.detach.default and _is_fresh(source := operands(node)[0]):
+            node.replace_all_uses_with(source)  # torch detaches what a factory such as `zeros_like` returns
+            graph.erase_node(node)
+        elif node.op == "call_function" and "val" not in node.meta:
+            args, kwargs = map_arg((node.args, node.kwargs), val)
+            node.meta["val"] = node.target(*args, **kwargs)
+    remove_writes(graph)
+    _share_casts(graph)
+    return remove_dead(graph)
+
+
+def _is_fresh(node: Node) -> bool:
+    return node.op == "call_function" and len(node.users) == 1 and not needs_grad(node) and not val(node)._is_view()
+
+
+def _share_casts(graph: Graph) -> None:
+    """Autocast casts an input once for each linear that reads it. One cast lets them share one `copy`."""
+    first: dict[tuple[object, ...], Node] = {}
+    results = set(graph.output_node().all_input_nodes)
+    for node in graph.nodes:
+        if is_cast(node) and not is_pinned(node) and not is_pinned(node.args[0]) and node not in results:
+            key = (node.args[0], val(node).dtype, origin(node).checkpoint)
+            # A weight is cast where it is used, so that no cast outlives its block.
+            if node.args[0].op != "placeholder" or node.args[0].meta["input"].kind != "weight":
+                node.replace_all_uses_with(first.setdefault(key, node))

@@ -1,0 +1,128 @@
+"""Rewrite in-place ops as ordinary ones, also where they write through slices, reshapes and transposes.
+
+Memory that must really be written, such as an input's, is *pinned*: `meta["pinned"]` is one number on all its aliases.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import arg, aten, is_tensor, op_name, operands, shape, val
+
+_RESHAPES = ("reshape", "squeeze", "unsqueeze")
+
+
+def written(node: Node) -> list[Node]:
+    found: list[Node] = []
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        for index, argument in enumerate(node.target._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                map_arg(node.args[index] if index < len(node.args) else node.kwargs.get(argument.name), found.append)
+    return found
+
+
+def remove_writes(graph: Graph) -> None:
+    aliases: dict[StorageWeakRef, list[Node]] = defaultdict(list)
+    writes: dict[StorageWeakRef, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if is_tensor(node):
+            aliases[StorageWeakRef(val(node).untyped_storage())].append(node)
+        for target in written(node):
+            writes[StorageWeakRef(val(target).untyped_storage())].append(node)
+    for number, (storage, nodes) in enumerate(writes.items()):
+        root, *others = aliases[storage]
+        replayable = all(node in nodes or getattr(node.target, "is_view", False) for node in others)
+        if root.op != "placeholder" and replayable and all(_can_remove(node, root) for node in nodes):
+            _remove(graph, root, others, set(nodes))
+        else:
+            for node in (root, *others, *nodes):
+                node.meta["pinned"] = number
+
+
+def _out_of_place(node: Node) -> OpOverload | None:
+    name = op_name(node)
+    assert isinstance(node.target, OpOverload)
+    if node.target.namespace != "aten" or not name.endswith("_") or written(node) != list(node.args[:1]):
+        return None
+    twin = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
+    if twin is None or torch.Tag.nondeterministic_seeded in twin.tags:
+        return None
+    same_arguments = [a.name for a in twin._schema.arguments] == [a.name for a in node.target._schema.arguments]
+    return twin if same_arguments else None
+
+
+def _can_remove(write: Node, root: Node) -> bool:
+    if _out_of_place(write) is None:
+        return False
+    view = write
+    while view is not root:
+        invertible = op_name(view) in (*_RESHAPES, "transpose", "permute") or (
+            op_name(view) == "slice" and arg(view, "step") == 1
+        )
+        if not invertible and not written(view):
+            return False
+        view = operands(view)[0]
+    return True
+
+
+def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> None:
+    """Each write makes a new version of the root, from which later readers take their views again."""
+    emit, members = Emitter(graph), {root, *others}
+    parents = {node: operands(node)[0] for node in others}
+    current = {root: root}
+
+    def now(member: Node) -> Node:
+        if member not in current:
+            parent = now(parents[member])
+            current[member] = (
+                parent if member in writes else emit(member.target, parent, *member.args[1:], **member.kwargs)
+            )
+        return current[member]
+
+    readers = {user for member in members for user in member.users} - (members - writes)
+    for node in sorted(readers):
+        emit.like = node
+        with graph.inserting_before(node):
+            args, kwargs = map_arg(
+                (node.args, node.kwargs), lambda source: now(source) if source in members else source
+            )
+            if node not in writes:
+                node.args, node.kwargs = args, kwargs
+                continue
+            if op_name(node) == "copy_":
+                source = emit(aten._to_copy.default, args[1], dtype=val(node).dtype, device=val(node).device)
+                value = emit(aten.clone.default, emit(aten.expand.default, source, list(shape(node))))
+            else:
+                value = emit.cast(emit(_out_of_place(node), *args, **kwargs), val(node).dtype)
+            versions, view = {}, node
+            while view is not root:
+                versions[view] = value
+                value = value if view in writes else _written_back(emit, view, value, now(parents[view]))
+                view = parents[view]
+            current = versions | {root: value}
+    for node in reversed(others):
+        graph.erase_node(node)
+
+
+def _written_back(emit: Emitter, view: Node, value: Node, parent: Node) -> Node:
+    """`parent`, with `value` in the place that `view` shows."""
+    if op_name(view) in _RESHAPES:
+        return emit(aten.reshape.default, value, list(shape(parent)))
+    if op_name(view) == "transpose":
+        return emit(aten.transpose.int, value, *view.args[1:])
+    if op_name(view) == "permute":
+        order = [dim % len(shape(view)) for dim in arg(view, "dims")]
+        return emit(aten.permute.default, value, [order.index(dim) for dim in range(len(order))])
+    dim, start, end = (arg(view, name) for name in ("dim", "start", "end"))
+    if isinstance(shape(view)[dim], int) and shape(view)[dim] == 0:
+        return parent
+    before = [] if start is None else [emit(aten.slice.Tensor, parent, dim, None, start)]
+    after = [] if end is None else [emit(aten.slice.Tensor, parent, dim, end, None)]
+    parts = [part for part in (*before, value, *after) if not isinstance(size := shape(part)[dim], int) or size]
+    return emit(aten.cat.default, parts, dim) if len(parts) > 1 else value

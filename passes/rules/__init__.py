@@ -1,0 +1,1 @@
+"""What each op does to dimensions, and how sharding moves through it."""

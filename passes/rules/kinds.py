@@ -1,0 +1,76 @@
+"""What a rule can say about an op, and how marks follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from tpcompile.passes.ir.graph import shape
+from tpcompile.passes.rules.marks import Labels, Marks
+
+
+@dataclass(frozen=True)
+class Dims:
+    """Labels as in einsum, for each tensor operand and the result.
+
+    `None` is a dimension that must stay whole. A label that the result lacks is summed over.
+    """
+
+    operands: tuple[Labels, ...]
+    result: Labels
+    #: Whether the operands are multiplied, as in a matrix product.
+    product: bool = False
+    #: The operand that is added after the sum: a bias.
+    addend: int | None = None
+    #: Labels that the op takes a statistic over. `statistics` can write it with sums.
+    normalized: frozenset[Hashable] = frozenset()
+    #: Whether it is a whole attention, in which no operand counts as a weight.
+    attention: bool = False
+
+
+class Reshape:
+    """The same elements in the same order."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    dim: int
+    span: slice
+
+
+@dataclass(frozen=True)
+class Concatenate:
+    dim: int
+    #: The rule where the operands are not cut along `dim`.
+    otherwise: Dims
+
+
+@dataclass(frozen=True)
+class Lookup:
+    #: The rule where the table is not cut by rows.
+    otherwise: Dims
+
+
+@dataclass(frozen=True)
+class Loss:
+    #: For each tensor operand, its dimension of classes.
+    class_dims: tuple[int | None, ...]
+
+
+Rule = Dims | Reshape | Slice | Concatenate | Lookup | Loss
+
+
+def carried(node: Node, rule: Rule | None, marks: Marks, operand: int = 0) -> Marks | None:
+    """One operand's marks on the result, if every dimension on which they vary arrives there."""
+    match rule:
+        case Reshape():
+            return marks.reshaped(shape(node))
+        case Slice(dim, span):
+            return marks.sliced(dim, span, shape(node))
+        case Concatenate(_, dims) | Lookup(dims) | (Dims() as dims):
+            labels = dims.operands[operand]
+            if all(labels[dim] is not None and labels[dim] in dims.result for dim in marks.dims):
+                return marks.relabel(labels, dims.result, shape(node))
+    return None

@@ -1,0 +1,379 @@
+"""What each op does to dimensions. The matcher and the rewrite both read these rules, and know no op but through them.
+
+A rule that does not apply returns `None`, and the op then gets whole operands.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Node
+
+from tpcompile.ops import head_loss, loss
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    arg,
+    args_of,
+    aten,
+    concrete,
+    heads_of,
+    op_name,
+    operands,
+    shape,
+    tensor_val,
+    val,
+)
+from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice
+from tpcompile.passes.rules.marks import Labels, same
+
+_Maker = TypeVar("_Maker", bound=Callable[[Node], Rule | None])
+_rules: dict[Any, Callable[[Node], Rule | None]] = {}
+
+
+def rule_for(node: Node) -> Rule | None:
+    target = node.target
+    if heads := heads_of(node):
+        return _kernel(node, heads.dims)
+    if target is operator.getitem and heads_of(source := operands(node)[0]) and isinstance(rule_for(source), Dims):
+        return Dims((_kernel_result(source, 0),), _kernel_result(source, args_of(node)[1]))
+    if isinstance(target, Opaque):
+        return _pointwise(node) if target.pointwise else None
+    if not isinstance(target, OpOverload):
+        return Reshape() if target is operator.getitem and hasattr(val(node), "shape") else None
+    if target._schema.is_mutable:
+        return None
+    rule = _rule_of(target)
+    return rule(node) if rule else None
+
+
+def _rule_of(op: OpOverload) -> Callable[[Node], Rule | None] | None:
+    return _rules.get(op) or _rules.get(op.overloadpacket) or (_pointwise if torch.Tag.pointwise in op.tags else None)
+
+
+def is_pointwise(op: Any) -> bool:
+    """Whether the op works element by element, and draws no random numbers."""
+    return (
+        isinstance(op, OpOverload) and _rule_of(op) is _pointwise and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+
+
+def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> None:
+    """Tell the compiler how an op of your own treats dimensions, so that split values can pass through it.
+
+    `signature` is written as for einsum, with one term for each tensor argument: `"...f,f->...f"`. The op must give
+    the right part of its result when it is given parts of its operands. `_` is a dimension that must stay whole. A
+    letter that the result lacks is one that the op sums over, linearly.
+    """
+    op = getattr(op, "_opoverload", op)
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise TypeError(
+            f"register_rule needs a torch op, such as torch.ops.mylib.myop or a custom_op, but got {op!r}. "
+            "Plain Python functions are traced, and need no rule."
+        )
+    term = r"[a-zA-Z_]*(\.\.\.)?[a-zA-Z_]*"
+    if not re.fullmatch(f"{term}(,{term})*->{term}", signature.replace(" ", "")):
+        raise ValueError(f"{signature!r} is not a signature. Write one term per tensor argument, as in '...f,f->...f'.")
+
+    def rule(node: Node) -> Dims:
+        dims = _from_equation(node, signature, product=False)
+        if dims is None:
+            shapes = [tuple(shape(operand)) for operand in operands(node)]
+            raise ValueError(f"The rule {signature!r} does not fit {op}, which maps {shapes} to {tuple(shape(node))}.")
+        return dims
+
+    _rules[op] = rule
+
+
+def _for(names: str) -> Callable[[_Maker], _Maker]:
+    def register(rule: _Maker) -> _Maker:
+        _rules.update({getattr(aten, name): rule for name in names.split()})
+        return rule
+
+    return register
+
+
+def _ndim(node: Node) -> int:
+    return int(tensor_val(node).ndim)
+
+
+def _right(count: int) -> tuple[int, ...]:
+    """Labels that count from the right, as broadcasting does."""
+    return tuple(range(-count, 0))
+
+
+def _except(labels: Labels, whole: Any) -> Labels:
+    whole = {dim % len(labels) for dim in whole} if labels else ()
+    return tuple(None if dim in whole else label for dim, label in enumerate(labels))
+
+
+def _as_list(dims: Any, ndim: int) -> list[int]:
+    if isinstance(dims, int):
+        return [dims % max(ndim, 1)]
+    return [dim % max(ndim, 1) for dim in dims or range(ndim)]
+
+
+@_for(
+    """_to_copy detach expand dropout native_dropout zeros_like ones_like full_like empty_like rand_like randn_like
+    bernoulli where masked_fill selu celu elu hardswish hardsigmoid hardtanh hardshrink softshrink threshold softplus
+    leaky_relu relu6 mish silu gelu log_sigmoid square rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose
+    special_expit special_erf special_ndtr fill copy"""
+)
+def _pointwise(node: Node) -> Dims:
+    return Dims(tuple(_right(_ndim(operand)) for operand in operands(node)), _right(_ndim(node)))
+
+
+@_for("prelu")
+def _prelu(node: Node) -> Dims:
+    labels = _right(_ndim(node))
+    return Dims((labels, labels[1:2] if _ndim(arg(node, "weight")) and len(labels) > 1 else (None,)), labels)
+
+
+@_for("reshape squeeze unsqueeze")
+def _reshape(node: Node) -> Reshape:
+    return Reshape()
+
+
+@_for("transpose permute")
+def _permute(node: Node) -> Dims:
+    ndim = _ndim(node)
+    order = list(range(ndim)) if op_name(node) == "transpose" else [dim % ndim for dim in arg(node, "dims")]
+    if op_name(node) == "transpose" and ndim:
+        first, second = arg(node, "dim0"), arg(node, "dim1")
+        order[first], order[second] = order[second], order[first]
+    return Dims((tuple(range(ndim)),), tuple(order))
+
+
+@_for("slice")
+def _slice(node: Node) -> Slice | Dims:
+    dim, bounds = arg(node, "dim") % _ndim(node), [arg(node, name) for name in ("start", "end", "step")]
+    if any(bound is not None and concrete(bound) is None for bound in bounds):
+        return _along(node, [dim])
+    return Slice(dim, slice(*(bound if bound is None else concrete(bound) for bound in bounds)))
+
+
+@_for("cat")
+def _cat(node: Node) -> Concatenate | None:
+    if any(_ndim(part) != _ndim(node) for part in operands(node)):
+        return None
+    return Concatenate(arg(node, "dim") % _ndim(node), _along(node, [arg(node, "dim")]))
+
+
+def _along(node: Node, whole: Any) -> Dims:
+    """An op that mixes elements along the dimensions `whole`, and keeps the rest."""
+    labels = _except(_right(_ndim(node)), whole)
+    return Dims(tuple(labels if _ndim(t) == len(labels) else (None,) * _ndim(t) for t in operands(node)), labels)
+
+
+@_for("softmax _softmax _safe_softmax log_softmax _log_softmax cumsum cumprod logcumsumexp sort argsort topk")
+def _along_dim(node: Node) -> Dims:
+    return _along(node, [arg(node, "dim")])
+
+
+@_for("flip roll")
+def _along_dims(node: Node) -> Dims:
+    return _along(node, _as_list(arg(node, "dims"), _ndim(node)))
+
+
+@_for("tril triu")
+def _triangle(node: Node) -> Dims:
+    return _along(node, [-2, -1])
+
+
+@_for("pad constant_pad_nd")
+def _pad(node: Node) -> Dims:
+    sizes = arg(node, "pad")
+    return _along(node, [-1 - index // 2 for index, size in enumerate(sizes) if concrete(size) != 0])
+
+
+@_for("repeat")
+def _repeat(node: Node) -> Dims:
+    repeated = [dim for dim, count in enumerate(arg(node, "repeats")) if concrete(count) != 1]
+    labels = _except(_right(_ndim(node)), repeated)
+    return Dims((labels[len(labels) - _ndim(arg(node, "self")) :],), labels)
+
+
+@_for("view_as_complex view_as_real")
+def _complex(node: Node) -> Dims:
+    source, result = _ndim(operands(node)[0]), _ndim(node)
+    labels = (*range(min(source, result)), None)
+    return Dims((labels[:source],), labels[:result])
+
+
+@_for("select")
+def _select(node: Node) -> Dims:
+    labels = _except(_right(_ndim(node) + 1), [arg(node, "dim")])
+    return Dims((labels,), tuple(label for label in labels if label is not None))
+
+
+@_for("index_select")
+def _index_select(node: Node) -> Dims:
+    labels = _except(_right(_ndim(node)), [arg(node, "dim")])
+    return Dims((labels, (None,) * _ndim(arg(node, "index"))), labels)
+
+
+@_for("gather")
+def _gather(node: Node) -> Dims:
+    sizes = zip(shape(arg(node, "self")), shape(node), strict=False)
+    return _along(node, [arg(node, "dim"), *(dim for dim, (a, b) in enumerate(sizes) if concrete(a - b) != 0)])
+
+
+@_for("index")
+def _index(node: Node) -> Dims | None:
+    indices = arg(node, "indices")
+    given = [dim for dim, index in enumerate(indices) if index is not None]
+    if given != list(range(given[0], given[-1] + 1)) or any(val(indices[d]).dtype == torch.bool for d in given):
+        return None
+    labels = _except(_right(_ndim(arg(node, "self"))), given)
+    picked = (None,) * (_ndim(node) - len(labels) + len(given))
+    result = (*labels[: given[0]], *picked, *labels[given[-1] + 1 :])
+    return Dims((labels, *((None,) * _ndim(indices[dim]) for dim in given)), result)
+
+
+def _reduced(node: Node) -> tuple[Labels, list[int], Labels]:
+    labels = _right(_ndim(operands(node)[0]))
+    dims = _as_list(arg(node, "dim"), len(labels))
+    kept = _except(labels, dims)
+    return labels, dims, kept if _ndim(node) == len(labels) else tuple(label for label in kept if label is not None)
+
+
+@_for("sum")
+def _sum(node: Node) -> Dims:
+    labels, _, result = _reduced(node)
+    return Dims((labels,), result)
+
+
+@_for("mean var std linalg_vector_norm linalg_norm norm")
+def _statistic(node: Node) -> Dims | None:
+    labels, dims, result = _reduced(node)
+    order = arg(node, "ord") if op_name(node) != "norm" else arg(node, "p")
+    if order not in (None, 2) or (op_name(node) == "linalg_norm" and order and len(dims) > 1) or not labels:
+        return _reduce_whole(node)
+    return Dims((labels,), result, normalized=frozenset(labels[dim] for dim in dims))
+
+
+@_for("amax amin max min argmax argmin logsumexp any all prod var_mean std_mean")
+def _reduce_whole(node: Node) -> Dims:
+    if len(operands(node)) > 1:  # max(a, b)
+        return _pointwise(node)
+    labels, dims, result = _reduced(node)
+    return Dims((_except(labels, dims),), result)
+
+
+@_for("layer_norm rms_norm")
+def _norm(node: Node) -> Dims:
+    dims = _pointwise(node)
+    return Dims(dims.operands, dims.result, normalized=frozenset(_right(len(arg(node, "normalized_shape")))))
+
+
+def _product(node: Node, left: Labels, right: Labels, result: Labels, addend: Labels = ()) -> Dims:
+    if len(operands(node)) == 2:
+        return Dims((left, right), result, product=True)
+    return Dims((left, right, addend), result, product=True, addend=2)
+
+
+@_for("linear")
+def _linear(node: Node) -> Dims | None:
+    batch, bias = _right(_ndim(node) - 1), arg(node, "bias")
+    if _ndim(arg(node, "weight")) != 2 or (bias is not None and _ndim(bias) != 1):
+        return None
+    return _product(node, (*batch, "in"), ("out", "in"), (*batch, "out"), ("out",))
+
+
+@_for("addmm")
+def _addmm(node: Node) -> Dims:
+    addend = ("row", "out")[2 - _ndim(arg(node, "self")) :]
+    return Dims((addend, ("row", "in"), ("in", "out")), ("row", "out"), product=True, addend=0)
+
+
+@_for("matmul mm bmm mv dot")
+def _matmul(node: Node) -> Dims:
+    left, right = (_ndim(operand) for operand in operands(node))
+    row, out = ("row",)[: left - 1], ("out",)[: right - 1]
+    batch = _right(max(left, right) - 2)
+    return _product(node, (*_right(left - 2), *row, "in"), (*_right(right - 2), "in", *out), (*batch, *row, *out))
+
+
+@_for("convolution")
+def _convolution(node: Node) -> Dims | None:
+    if arg(node, "groups") != 1 or arg(node, "transposed"):
+        return None
+    space = (None,) * (_ndim(node) - 2)
+    return _product(node, ("batch", "in", *space), ("out", "in", *space), ("batch", "out", *space), ("out",))
+
+
+def _from_equation(node: Node, equation: str, product: bool) -> Dims | None:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    terms, tensors = [*left.split(","), right], [*operands(node), node]
+    if len(terms) != len(tensors):
+        return None
+    labels = []
+    for term, tensor in zip(terms, tensors, strict=True):
+        before, dots, after = term.partition("...")
+        middle = _right(_ndim(tensor) - len(before) - len(after)) if dots else ()
+        labels.append(tuple(None if label == "_" else label for label in (*before, *middle, *after)))
+        named = [label for label in labels[-1] if label is not None]
+        if len(labels[-1]) != _ndim(tensor) or len(set(named)) != len(named):
+            return None
+    return Dims(tuple(labels[:-1]), labels[-1], product=product)
+
+
+@_for("einsum")
+def _einsum(node: Node) -> Dims | None:
+    return _from_equation(node, arg(node, "equation"), product=len(operands(node)) > 1)
+
+
+@_for("scaled_dot_product_attention")
+def _attention(node: Node) -> Dims:
+    def labels(tensor: Node) -> Labels:
+        return (*_right(_ndim(tensor) - 2), None, None)[-_ndim(tensor) :] if _ndim(tensor) else ()
+
+    return Dims(tuple(map(labels, operands(node))), labels(node), product=True, attention=True)
+
+
+def _heads_at(dim: int | None, ndim: int) -> Labels:
+    return tuple("heads" if dim is not None and at == dim % ndim else None for at in range(ndim))
+
+
+def _kernel_result(node: Node, index: int) -> Labels:
+    """A result is shaped like the query, or is a number for each head and token, or has no heads."""
+    heads, query = heads_of(node), shape(operands(node)[0])
+    assert heads is not None and heads.dims[0] is not None
+    sizes = (val(node)[index] if isinstance(val(node), tuple | list) else val(node)).shape
+    dim = {len(query): heads.dims[0], len(query) - 1: -2}.get(len(sizes))
+    return _heads_at(dim if dim is not None and same(sizes[dim], query[heads.dims[0]]) else None, len(sizes))
+
+
+def _kernel(node: Node, dims: tuple[int | None, ...]) -> Dims | None:
+    used = [args_of(user)[1] for user in node.users if user.target is operator.getitem]
+    if any("heads" not in _kernel_result(node, index) for index in (0, *used)):
+        return None
+    labels = tuple(_heads_at(dim, _ndim(operand)) for dim, operand in zip(dims, operands(node), strict=True))
+    return Dims(labels, _kernel_result(node, 0), product=True, attention=True)
+
+
+@_for("embedding")
+def _embedding(node: Node) -> Lookup | Dims:
+    ids = (None,) * _ndim(arg(node, "indices"))
+    dims = Dims(((None, "feature"), ids), (*ids, "feature"))
+    return dims if arg(node, "scale_grad_by_freq") else Lookup(dims)
+
+
+def _rows_loss(node: Node) -> Loss:
+    logits, target = _ndim(arg(node, "logits")), _ndim(arg(node, "target"))
+    weight = () if arg(node, "weight") is None else (0,)
+    return Loss((logits - 1, logits - 1 if target == logits else None, *weight, None))
+
+
+def _head_loss(node: Node) -> Loss:
+    count, weight = len(arg(node, "operands")), () if arg(node, "weight") is None else (0,)
+    return Loss((*(None, 0) * (count // 2), *(0,) * (count % 2), None, *weight, None))
+
+
+_rules.update({loss.cross_entropy_rows: _rows_loss, head_loss.head_loss: _head_loss})

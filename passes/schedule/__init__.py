@@ -1,0 +1,1 @@
+"""Passes that order the work: blocks, FSDP-style gathers, recomputation and compiled regions."""

@@ -1,0 +1,154 @@
+"""Flat sharding: each segment gathers its weights over dp just before it runs, and frees them after.
+
+One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. The next
+segment's gather starts early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from tpcompile.ops import averaging, flat, head_loss, pairs
+from tpcompile.ops.staging import BlockSpec
+from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    Origin,
+    args_of,
+    aten,
+    is_cast,
+    is_tensor,
+    local_of,
+    needs_grad,
+    op_name,
+    operands,
+    origin,
+    remove_dead,
+    val,
+)
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.schedule.narrow_weights import narrow_dtype, read_narrow
+from tpcompile.passes.schedule.segments import by_segment
+from tpcompile.tensors import deferred
+
+#: From this many elements on, copying a piece takes longer than starting a collective for it.
+_LARGE_PIECE = 2**21
+
+
+def flat_shard(graph: Graph, setting: Setting) -> Graph:
+    emit, axis = Emitter(graph), setting.axes.dp
+    block = last_prefetch = last_gather = None
+    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.data else ():
+        _average_plain_weights(emit, segment, setting)
+    weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
+    for segment, uses in weighted:
+        narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if axis.size > 1}
+        values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
+        regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
+        parameters = [operands(weight)[0] for weight in uses]
+        layouts = tuple(parameter.meta["input"].layout for parameter in parameters)
+        dtypes, is_last = tuple(value.dtype for value in values), segment is weighted[-1][0]
+        spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(parameters), is_last)
+        # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
+        with graph.inserting_before(last_prefetch or segment[0]):
+            block = emit.eager((), flat.new_block, spec, block, *parameters)
+        with graph.inserting_before(last_gather.next if last_gather else segment[0]):
+            last_prefetch = emit.eager(None, flat.prefetch, block)
+        with graph.inserting_before(segment[0]):
+            slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters))
+        last_gather = slices[-1]
+        _place_with(operands(last_gather)[0], segment[0])
+        for (weight, users), local in zip(uses.items(), slices, strict=True):
+            for user in users:
+                user.replace_input_with(weight, local)
+            if narrow.get(weight):
+                read_narrow(users)
+        if axis.size > 1:
+            _release(graph, block, segment, slices)
+    return remove_dead(graph)
+
+
+def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
+    uses: dict[Node, list[Node]] = {}
+    for node in segment:
+        for source in node.all_input_nodes:
+            if source.target is local_of:
+                uses.setdefault(source, []).append(node)
+    return {weight: uses[weight] for weight in sorted(uses, key=lambda w: operands(w)[0].meta["input"].name)}
+
+
+def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
+    """Whether backward may read the weight. The fused loss has its gradients already, and a lookup's needs no table.
+
+    It looks through casts and transposes, and through a `copy`, whose place may depend on a rank's sizes.
+    """
+
+    def saves(node: Node) -> bool:
+        if node.target is pairs.copy_bucket:
+            items = [item for item in node.users if operands(node)[args_of(item)[1]] is weight]
+            return any(_is_saved(item, item.users) for item in items)
+        if is_cast(node) or op_name(node) == "transpose":
+            return _is_saved(node, node.users)
+        return node.target not in (head_loss.head_loss, aten.embedding.default)
+
+    return any(map(saves, users))
+
+
+def _alone(parameters: list[Node]) -> int | None:
+    sizes = [parameter.meta["input"].layout.piece_numel for parameter in parameters]
+    largest = max(sizes)
+    return sizes.index(largest) if largest >= max(_LARGE_PIECE, 0.9 * sum(sizes)) else None
+
+
+def _may_alias(node: Node) -> bool:
+    if isinstance(node.target, OpOverload) and node.target.namespace == "aten":
+        return node.target.is_view or op_name(node) == "dropout"
+    return isinstance(node.target, Opaque) or node.target in (
+        operator.getitem,
+        pairs.copy,
+        pairs.copy_bucket,
+        pairs.leave,
+        pairs.once,
+    )
+
+
+def _release(graph: Graph, block: Node, segment: list[Node], slices: list[Node]) -> None:
+    inside, aliases, end = set(segment), set(slices), segment[-1].next
+    for node in segment:
+        if _may_alias(node) and aliases.intersection(node.all_input_nodes):
+            aliases.add(node)
+    results = []
+    with graph.inserting_before(end):
+        for node in (*slices, *segment):
+            if is_tensor(node) and set(node.users) - inside:
+                if node in aliases:  # it would outlive the memory that it views
+                    kept = Emitter(graph, segment[-1])(aten.clone.default, node, memory_format=torch.preserve_format)
+                    inside.add(kept)
+                    node.replace_all_uses_with(kept, lambda user: user not in inside)
+                    node = kept
+                results += [node] if needs_grad(node) else []
+        _place_with(Emitter(graph).eager(None, flat.release, block, *results), segment[-1])
+
+
+def _place_with(node: Node, member: Node) -> None:
+    """Show the node in the member's block, though it is outside the block's checkpoint."""
+    node.meta["origin"] = Origin(origin(member).modules)
+
+
+def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting) -> None:
+    """For the backend on a model that was not parallelized."""
+    averaged: dict[Node, Node] = {}
+    for node in segment:
+        for source in node.all_input_nodes if node.target is not deferred.defer else ():
+            given = source.meta.get("input")
+            if given and given.kind == "weight" and not given.sharded and needs_grad(source):
+                if source not in averaged:
+                    with emit.graph.inserting_before(segment[0]):
+                        arguments = source, setting.axes, given.name
+                        averaged[source] = emit.eager(val(source), averaging.average_gradient, *arguments)
+                node.replace_input_with(source, averaged[source])

@@ -1,0 +1,59 @@
+"""Which weights are gathered over dp in a narrower dtype than they are stored in, and the graph that reads them so.
+
+That halves the traffic. It also keeps autocast's copy of the weight from being saved for backward, where nothing could
+free it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node, map_arg
+
+from tpcompile.ops import pairs
+from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pinned, op_name, operands, val
+
+_VIEWS = ("transpose", "permute", "reshape", "squeeze", "unsqueeze", "slice", "detach")
+
+
+def _views_and_readers(users: list[Node]) -> tuple[list[Node], list[Node]]:
+    """The views of a weight that has these users, in graph order, and the other nodes that read it or them."""
+    views, readers, frontier = [], [], list(users)
+    while frontier:
+        node = frontier.pop()
+        if op_name(node) in _VIEWS and not is_pinned(node):
+            views.append(node)
+            frontier += node.users
+        else:
+            readers.append(node)
+    return sorted(views), readers
+
+
+def narrow_dtype(weight: Node, users: list[Node], param_dtype: torch.dtype | None) -> torch.dtype | None:
+    """The dtype to which these users cast the weight, or its views, if that is all they do with it.
+
+    Autocast leaves lookups alone, so those count as such a cast only under `param_dtype`.
+    """
+
+    def wanted(reader: Node) -> torch.dtype | None:
+        if reader.target is aten.embedding.default:
+            return param_dtype if val(weight).dtype == torch.float32 else None
+        keeps_layout = is_cast(reader) and val(reader).stride() == val(operands(reader)[0]).stride()
+        return val(reader).dtype if keeps_layout and not is_pinned(reader) else None
+
+    dtype, *others = {wanted(reader) for reader in _views_and_readers(users)[1]}
+    return dtype if dtype is not None and not others and dtype.itemsize < val(weight).itemsize else None
+
+
+def read_narrow(users: list[Node]) -> None:
+    """Remove the casts after users that now get the weight in its `narrow_dtype`."""
+    views, readers = _views_and_readers(users)
+    for view in views:
+        assert callable(view.target)
+        args, kwargs = map_arg((view.args, view.kwargs), val)
+        view.meta["val"] = view.target(*args, **kwargs)
+    for reader in readers:
+        if reader.target is aten.embedding.default:
+            options = (arg(reader, name) for name in ("weight", "indices", "padding_idx", "scale_grad_by_freq"))
+            reader.args, reader.kwargs, reader.target = (*options, val(reader).dtype), {}, pairs.wide_embedding
+        else:
+            reader.replace_all_uses_with(operands(reader)[0])

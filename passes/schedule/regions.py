@@ -1,0 +1,180 @@
+"""The last pass: hand each distinct run of nodes to the compiler once, and wrap checkpointed segments."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.node import map_aggregate
+from torch.utils.checkpoint import checkpoint
+
+from tpcompile.compat.joint_graph import Recompute
+from tpcompile.passes.ir.emitter import Emitter, copy_nodes
+from tpcompile.passes.ir.graph import Opaque, is_eager, is_pinned, is_random, is_tensor, op_name, origin, val
+from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.rules.kinds import Dims
+from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.schedule.segments import by_segment, saves_nothing, sums_over_tp
+
+#: A run with no product in it and fewer working nodes than this is not worth a compile.
+_FEW_NODES = 10
+_JOINS = ("cat", "constant_pad_nd")
+
+
+def regions(graph: Graph, setting: Setting) -> Graph:
+    """Each outlined node keeps its graph in `meta["graph"]`."""
+    symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
+    distinct: dict[Any, _Region] = {}
+    if setting.compile_region is not None:
+        recomputed = _take_over_checkpoints(graph)
+        for nodes in _runs(graph, _place):
+            if _is_worth_compiling(nodes):
+                recompute = recomputed.get(nodes[0].meta["segment"])
+                call = _outline(graph, nodes, symbols)
+                key = _structure(call.meta["graph"]), recompute
+                call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"], recompute))
+    for nodes in _runs(graph, lambda node: origin(node).checkpoint if "segment" in node.meta else None):
+        call = _outline(graph, nodes, symbols)
+        body: Any = as_module(call.meta["graph"]).forward
+        call.args = (body, *call.args)
+    # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
+    bind_sizes(graph)
+    for region in distinct.values():
+        assert setting.compile_region is not None
+        inputs = [_fresh(val(node), is_pinned(node)) for node in region.module.graph.find_nodes(op="placeholder")]
+        region.run = setting.compile_region(region.module, inputs, region.recompute)
+    return graph
+
+
+def _take_over_checkpoints(graph: Graph) -> dict[int, Recompute]:
+    """Find the checkpoints that are one region each, by segment, and clear their nodes' mark.
+
+    The compiler recomputes those itself. It then repeats only what backward reads, which spares a block's last
+    product, and can run the gradient's collectives beside the rest. Others need torch's checkpoint around them, which
+    also repeats random draws.
+    """
+    sizes, found = Counter(origin(node).checkpoint for node in graph.nodes), {}
+    for nodes in by_segment(graph):
+        number = origin(nodes[0]).checkpoint
+        inside = list(itertools.takewhile(lambda node: origin(node).checkpoint == number, nodes))  # noqa: B023
+        tail = nodes[len(inside) :]
+        if number is None or len(inside) != sizes[number] or not all(map(saves_nothing, tail)):
+            continue
+        if _is_worth_compiling(nodes) and all(map(_is_repeatable, nodes)):
+            found[nodes[0].meta["segment"]] = Recompute(sum(map(sums_over_tp, tail)))
+            for node in inside:
+                node.meta["origin"] = replace(origin(node), checkpoint=None)
+    return found
+
+
+def _is_repeatable(node: Node) -> bool:
+    writes = is_pinned(node) or any(map(is_pinned, node.all_input_nodes))
+    updates_statistics = "batch_norm" in op_name(node) or op_name(node) == "instance_norm"
+    return not (writes or updates_statistics or is_eager(node) or is_random(node) or isinstance(node.target, Opaque))
+
+
+def _is_worth_compiling(nodes: list[Node]) -> bool:
+    """The same on all tp ranks, because a compiled backward also runs the collectives of results that are not used.
+
+    So slicing, joining and padding do not count, of which each rank needs another amount.
+    """
+    working = [n for n in nodes if not getattr(n.target, "is_view", False) and op_name(n) not in _JOINS]
+    return len(working) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes)
+
+
+class _Region:
+    """The target of every call to one distinct region."""
+
+    __name__ = "region"
+
+    def __init__(self, graph: Graph, recompute: Recompute | None) -> None:
+        self.module, self.recompute = as_module(graph), recompute
+        self.run: Callable[..., Any] = self.module.forward
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(*args)
+
+
+def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
+    def without_autocast(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
+        with torch._C._DisableAutocast():
+            return run(*args)
+
+    return checkpoint(without_autocast, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+
+
+def _place(node: Node) -> tuple[int, int | None] | None:
+    return None if is_eager(node) or "segment" not in node.meta else (node.meta["segment"], origin(node).checkpoint)
+
+
+def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return iter([list(nodes) for value, nodes in itertools.groupby(calls, key) if value is not None])
+
+
+def _fresh(value: Any, written: bool) -> Any:
+    """A fake input that aliases nothing. Autograd forbids writes to a leaf."""
+    if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
+        return value
+    if not isinstance(value, torch.Tensor):  # Inductor would use a size's first name, though a guard has renamed it
+        return value.node.shape_env.create_symintnode(value.node.expr, hint=value.node.hint)
+    blank = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+    return blank.requires_grad_(value.requires_grad).clone() if written else blank.requires_grad_(value.requires_grad)
+
+
+def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -> Node:
+    """Move `nodes` into a graph of their own, and put one call in their place. The caller completes that call."""
+    inside = set(nodes)
+    sources = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
+    results = [node for node in nodes if set(node.users) - inside]
+    sizes: list[Any] = [val(source) for source in sources if is_tensor(source)]
+    for node in nodes:
+        map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a) if isinstance(a, SYMBOLIC) else None)
+    used = {symbol for size in sizes for symbol in free_symbols(size)}
+    inputs = list(dict.fromkeys([*(node for symbol, node in symbols.items() if symbol in used), *sources]))
+    inner = Graph()
+    copies = {
+        node: Emitter(inner).placeholder(
+            f"input_{index}", {key: node.meta[key] for key in ("val", "pinned") if key in node.meta}
+        )
+        for index, node in enumerate(inputs)
+    }
+    copy_nodes(inner, nodes, copies)
+    inner.output(tuple(copies[node] for node in results))
+    emit = Emitter(graph, nodes[0])
+    with graph.inserting_before(nodes[0]):
+        call = emit.eager([val(node) for node in results], _recomputed, *inputs)
+        call.meta["graph"] = inner
+        for node, item in zip(results, emit.items(call), strict=True):
+            if is_pinned(node):
+                item.meta["pinned"] = node.meta["pinned"]
+            node.replace_all_uses_with(item, lambda user: user not in inside)
+    for node in reversed(nodes):
+        graph.erase_node(node)
+    return call
+
+
+def _structure(graph: Graph) -> str:
+    """Equal for two regions that one compiled function can serve."""
+    numbers = {node: index for index, node in enumerate(graph.nodes)}
+
+    def spelled(node: Node) -> Any:
+        if node.op == "placeholder":
+            value = val(node)
+            return (
+                (value.dtype, value.device, value.shape, value.stride(), value.requires_grad)
+                if is_tensor(node)
+                else value
+            )
+        target = (node.target.code, node.target.first_head) if isinstance(node.target, Opaque) else node.target
+        return target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
+
+    return repr([spelled(node) for node in graph.nodes])

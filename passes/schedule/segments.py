@@ -1,0 +1,202 @@
+"""Cut the graph into *segments*: the model's blocks, and what lies between them.
+
+A segment's weights are gathered together, its small gradients are summed together, and it is compiled by itself.
+Nothing here depends on sizes, so dp ranks with different batches find the same segments.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from tpcompile.ops import head_loss, loss, pairs
+from tpcompile.ops.tokens import scatter_tokens
+from tpcompile.passes.ir.graph import ModuleCall, arg, is_eager, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.prepare.writes import written
+
+Path = tuple[ModuleCall, ...]
+_MOVES = (pairs.reduce, pairs.once, pairs.copy, scatter_tokens)
+_LOSSES = (loss.global_mean, loss.cross_entropy_rows, head_loss.head_loss)
+
+
+def segments(graph: Graph, setting: Setting) -> Graph:
+    """Sets `meta["segment"]` to a number that rises along the graph."""
+    nodes = [node for node in graph.nodes if node.op == "call_function" and node.target is not local_of]
+    blocks, audiences = find_blocks(nodes), _audiences(graph)
+    main = _main_result(graph, audiences)
+    keys: list[Hashable] = []
+    for node in nodes:
+        block = block_of(node, blocks)
+        if origin(node).checkpoint is not None:
+            keys.append(origin(node).checkpoint)
+        elif block is not None and (blocks[block] or _reads_weight(node)):
+            keys.append(block)
+        elif keys and isinstance(keys[-1], tuple) and not blocks[keys[-1]] and not _reads_weight(node):
+            keys.append(keys[-1])  # an activation goes with the layer before it
+        else:
+            keys.append(audiences[node] or (keys[-1] if keys and isinstance(keys[-1], frozenset) else frozenset()))
+    joined = _inside_writes(nodes)
+    number, has_weight, was_aside = 0, False, False
+    for index, node in enumerate(nodes):
+        starts_glue = index and keys[index - 1] == frozenset() and isinstance(keys[index], frozenset) and not has_weight
+        # Even inside a block, weights that the main result does not depend on go apart.
+        aside = any(not served & main for served in audiences[node]) if needs_grad(node) else was_aside
+        starts = (keys[index] != keys[index - 1] and not starts_glue) or aside != was_aside
+        if index and starts and index not in joined:
+            number, has_weight = number + 1, False
+        was_aside = aside
+        has_weight |= _reads_weight(node)
+        node.meta["segment"] = number
+    if setting.sequence_parallel:
+        _pass_on_last_sums(list(by_segment(graph)))
+    _trim_checkpoints(nodes)
+    return graph
+
+
+def saves_nothing(node: Node) -> bool:
+    """Whether the node's backward needs nothing from forward."""
+    return not is_pinned(node) and (node.target in _MOVES or op_name(node) in ("add", "reshape", "expand", "_to_copy"))
+
+
+def sums_over_tp(node: Node) -> bool:
+    return node.target is pairs.reduce or (node.target is scatter_tokens and arg(node, "summed"))
+
+
+def _tail(nodes: list[Node]) -> list[Node]:
+    """What ends a block and saves nothing: its last all-reduce and residual add."""
+    return list(itertools.takewhile(saves_nothing, reversed(nodes)))[::-1]
+
+
+def _trim_checkpoints(nodes: list[Node]) -> None:
+    """A checkpoint's tail need not run again."""
+    for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
+        for node in _tail(list(members)) if checkpoint is not None else ():
+            node.meta["origin"] = replace(origin(node), checkpoint=None)
+
+
+def _pass_on_last_sums(members: list[list[Node]]) -> None:
+    """Give a segment's last reduce-scatter to the next segment, unless either is a checkpoint.
+
+    Its backward is an all-gather. All of this segment's backward would wait for that, where the next segment has weight
+    gradients to compute meanwhile.
+    """
+    for own, following in itertools.pairwise(members):
+        tail = list(itertools.dropwhile(lambda node: not sums_over_tp(node), _tail(own)))
+        if not tail or tail[0].target is not scatter_tokens or any(map(is_eager, tail)):
+            continue
+        is_plain = all(origin(node).checkpoint is None for node in (tail[0], following[0]))
+        readers = {user for node in tail for user in node.users}
+        if is_plain and readers <= {*tail, *following} and not any(map(_reads_weight, tail)):
+            for node in tail:
+                node.meta["segment"] = following[0].meta["segment"]
+
+
+def by_segment(graph: Graph) -> Iterator[list[Node]]:
+    numbered = [node for node in graph.nodes if "segment" in node.meta]
+    return (list(nodes) for _, nodes in itertools.groupby(numbered, lambda node: node.meta["segment"]))
+
+
+def is_weight(node: Node) -> bool:
+    return node.target is local_of or (node.op == "placeholder" and node.meta["input"].kind == "weight")
+
+
+def _reads_weight(node: Node) -> bool:
+    return any(map(is_weight, node.all_input_nodes))
+
+
+def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
+    modules = origin(node).modules
+    return next((modules[:end] for end in range(1, len(modules) + 1) if modules[:end] in blocks), None)
+
+
+def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
+    """The calls that are members of a list or have a twin, unless they hold such a run themselves.
+
+    Each maps to whether it has submodules.
+    """
+    children: dict[Path, dict[Path, None]] = defaultdict(dict)
+    for modules in {origin(node).modules: None for node in nodes}:
+        for end in range(len(modules)):
+            children[modules[:end]][modules[: end + 1]] = None
+
+    def is_listed(call: Path) -> bool:
+        return re.search(r"(^|\W)\d+\W*$", call[-1].path) is not None
+
+    def twins(calls: list[Path]) -> list[Path]:
+        counts = Counter(call[-1].cls for call in calls)
+        return [call for call in calls if counts[call[-1].cls] > 1 and call in children]
+
+    def holds_run(call: Path) -> bool:
+        inner = list(children.get(call, ()))
+        return bool(twins([each for each in inner if is_listed(each)])) or any(map(holds_run, inner))
+
+    def holds_list(call: Path) -> bool:
+        return any((is_listed(each) and each in children) or holds_list(each) for each in children.get(call, ()))
+
+    blocks = {}
+    for calls in map(list, children.values()):
+        repeated = twins(calls)
+        for call in calls:
+            if not holds_run(call) if is_listed(call) else call in repeated and not holds_list(call):
+                blocks[call] = call in children
+    return blocks
+
+
+def served_results(graph: Graph) -> dict[Node, int]:
+    """For each value, a bit for each result whose gradient reaches it."""
+    results = {node: 1 << index for index, node in enumerate(graph.output_node().all_input_nodes)}
+    reaches: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        reaches[node] = results.get(node, 0)
+        for user in filter(needs_grad, node.users):
+            reaches[node] |= reaches[user]
+    return reaches
+
+
+def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
+    """For each value, the sets of results that the weights upstream of it serve.
+
+    A compiled region gives zeros to a weight that only an unused result depends on, where dense gives `None`. So
+    weights that serve different results, like two heads on one trunk, must not share a region.
+    """
+    reaches = served_results(graph)
+    for weight in graph.find_nodes(op="call_function", target=local_of):  # deferred logits read the weight itself
+        reaches[weight] |= reaches[weight.args[0]]
+    audiences: dict[Node, frozenset[int]] = {}
+    for node in graph.nodes:
+        upstream = [audiences[source] for source in node.all_input_nodes] if needs_grad(node) else []
+        is_raw = node.op == "placeholder" and node.meta["input"].sharded
+        own = [reaches[node]] if is_weight(node) and needs_grad(node) and not is_raw else []
+        audiences[node] = frozenset(own).union(*upstream)
+    return audiences
+
+
+def _main_result(graph: Graph, audiences: dict[Node, frozenset[int]]) -> int:
+    """The bit of the result that backward most likely starts from: a cross-entropy, or else the one of most weights."""
+    reaches = served_results(graph)
+    of_losses = [reaches[node] for node in graph.nodes if node.target in _LOSSES]
+    of_weights = [each for node in graph.nodes if is_weight(node) for each in audiences[node]]
+    bits = [1 << index for index, node in enumerate(graph.output_node().all_input_nodes) if needs_grad(node)]
+
+    def likelihood(bit: int) -> tuple[bool, int]:
+        return any(each & bit for each in of_losses), sum(bool(each & bit) for each in of_weights)
+
+    return max(bits, key=likelihood, default=-1)
+
+
+def _inside_writes(nodes: list[Node]) -> set[int]:
+    """Where a cut would part an alias from a write to its memory."""
+    first: dict[int, int] = {}
+    inside: set[int] = set()
+    for index, node in enumerate(nodes):
+        if is_pinned(node):
+            start = first.setdefault(node.meta["pinned"], index)
+            if written(node):
+                inside.update(range(start + 1, index + 1))
+    return inside

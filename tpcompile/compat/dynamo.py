@@ -1,0 +1,173 @@
+"""Running Dynamo. With `capture` and `inductor`, it holds most of the private torch APIs that we use."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config
+from torch._guards import CompileContext, TracingContext
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from tpcompile.tensors.wrapper import Wrapper
+
+#: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
+_HARD_RECOMPILE_LIMIT = 1024
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Dynamo keeps its caches and its recompile count by code object."""
+    return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+
+
+def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled `(function, args, kwargs) -> result`."""
+    return torch.compile(with_own_code(_call, f"call_{id(backend):x}"), backend=backend)
+
+
+def never_compile_frame(function: Callable[..., Any]) -> None:
+    """Dynamo may still inline the function, and still compiles what it calls."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def recompile_limit() -> int:
+    return int(config.recompile_limit)
+
+
+def recompile_limit_note(limit: int) -> str:
+    return (
+        f"Compiling has reached Dynamo's recompile limit of {limit}. It goes on, up to {_HARD_RECOMPILE_LIMIT} times "
+        "for one function. Run with TORCH_LOGS=recompiles to see what keeps changing."
+    )
+
+
+def _raised_limits(limit_is_error: bool) -> dict[str, Any]:
+    return {
+        "recompile_limit": max(config.recompile_limit, _HARD_RECOMPILE_LIMIT),
+        "accumulated_recompile_limit": max(config.accumulated_recompile_limit, _HARD_RECOMPILE_LIMIT),
+        "fail_on_recompile_limit_hit": limit_is_error or config.fail_on_recompile_limit_hit,
+    }
+
+
+def raise_limits_if_reached(limit_is_error: bool) -> bool:
+    """For the user's own `torch.compile`, whose calls `settings` cannot enclose. So the change is for the process.
+
+    After its last compile Dynamo would run the function as it is, and no graph would average its gradients.
+    """
+    compile_id = CompileContext.current_compile_id()
+    count = 1 + ((compile_id and compile_id.frame_compile_id) or 0)
+    reached = count >= min(config.recompile_limit, config.accumulated_recompile_limit)
+    for name, value in _raised_limits(limit_is_error).items() if reached else ():
+        setattr(config, name, value)
+    return reached
+
+
+@contextlib.contextmanager
+def settings(limit_is_error: bool) -> Iterator[None]:
+    """What Dynamo needs to capture a model in one graph. It holds for our calls only."""
+    logging_functions = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    changes = {
+        "ignore_logging_functions": config.ignore_logging_functions | logging_functions,
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+        "specialize_float": True,
+        "use_lamba_guard_for_object_aliasing": False,  # there is one for each module, and Python ones are slow
+        **_raised_limits(limit_is_error),
+    }
+    fast_path, thresholds = torch.backends.mha.get_fastpath_enabled(), gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
+    torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
+    try:
+        with config.patch(changes), _without_config_log():
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _without_config_log() -> contextlib.AbstractContextManager[Any]:
+    """Before 2.13, torch cannot write `ignore_logging_functions` to its metrics, and prints a traceback per compile."""
+    if torch.__version__ >= "2.13":
+        return contextlib.nullcontext()
+    return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
+
+
+def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    """transformers adds its hooks for `output_hidden_states` and the like inside the call, which breaks the graph."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    options = getattr(getattr(model, "config", None), "__dict__", {}) | kwargs
+    if capturing and any("output_" in key and value is True for key, value in options.items()):
+        for module in model.modules():
+            if getattr(module, "_can_record_outputs", None) and hasattr(type(module), "base_model_prefix"):
+                capturing.maybe_install_capturing_hooks(module)
+
+
+def fake_mode() -> Any:
+    return TracingContext.get().fake_mode
+
+
+@contextlib.contextmanager
+def running_passes() -> Iterator[None]:
+    """Autocast's casts are in the graph. Some C++ kernels, like `linear`'s in torch 2.11, would fix symbolic sizes."""
+    with torch._C._DisableAutocast(), enable_python_dispatcher():
+        yield
+
+
+def restart() -> NoReturn:
+    """Have Dynamo trace the frame again, because its inputs have changed. No other restart passes through a backend."""
+    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
+
+
+def ends_in_break(module: GraphModule) -> bool:
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason is not None and reason.graph_break
+
+
+def count_breaks() -> int:
+    return len(torch._dynamo.utils.graph_break_reasons)
+
+
+def breaks_since(count: int) -> list[str]:
+    """Where and why Dynamo has broken a graph since `count_breaks` gave `count`."""
+    return [
+        (f"at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno} " if each.user_stack else "")
+        + f"({each.reason.strip().splitlines()[0]})"
+        for each in torch._dynamo.utils.graph_break_reasons[count:]
+    ]
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    """What a backend raised, if Dynamo has wrapped it in `error`."""
+    return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
+
+
+def _let_flex_attention_capture_wrappers() -> None:
+    """Its fake kernel refuses tensor subclasses, such as a sharded weight that a score function reads."""
+    kernels = flex_attention.python_key_table
+    kernel = kernels[FakeTensorMode]
+
+    def on_dense(mode: FakeTensorMode, *args: Any) -> Any:
+        with mode:
+            args = tree_map_only(Wrapper, lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device), args)
+        return kernel(mode, *args)
+
+    kernels[FakeTensorMode] = on_dense
+
+
+_let_flex_attention_capture_wrappers()

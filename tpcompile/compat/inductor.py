@@ -1,0 +1,75 @@
+"""Running Inductor on one region."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dispatch.python import no_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch.fx import GraphModule
+
+from tpcompile.compat.dynamo import fake_mode
+from tpcompile.compat.joint_graph import PinCollectives, Recompute
+from tpcompile.compat.overlap import beside_products
+
+_OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
+
+
+def require_compiler(device: torch.device) -> None:
+    if device.type == "cpu":
+        from torch._inductor import cpp_builder, exc
+
+        try:
+            cpp_builder.get_cpp_compiler()
+        except exc.InvalidCxxCompiler as error:
+            raise RuntimeError(
+                "Inductor needs a C++ compiler on the CPU, and none was found. Install g++ or name one in CXX, "
+                "or use backend='eager', which splits the model without compiling it."
+            ) from error
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
+    package = Path(__file__).parent  # in a checkout `passes` is a link, which `rglob` does not follow
+    sources = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def compile_region(
+    module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Inductor's code for one region. With `recompute`, it saves only its inputs for backward."""
+    from torch._inductor.compile_fx import compile_fx
+
+    options = options or {}
+    if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
+        earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
+        options = _OVERLAP | options | {"joint_custom_post_pass": PinCollectives(earlier, recompute)}
+    settings: Any = torch.compiler.config
+    partitioner: Any = torch._functorch.config
+    with (
+        tracing(TracingContext(fake_mode())),
+        no_python_dispatcher(),
+        partitioner.patch({} if recompute is None else {"activation_memory_budget": 0.0}),
+        settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
+        torch._subclasses.fake_tensor.unset_fake_temporarily(),
+    ):
+        compiled: Any = compile_fx(module, inputs, config_patches=options)
+    return compiled
+
+
+def decorate_backward(results: Sequence[Any], decorator: Callable[..., Any]) -> bool:
+    """Wrap the backward of the compiled region that gave `results`, for all its calls. False if it has none."""
+    tensors = (tensor if tensor._base is None else tensor._base for tensor in results if torch.is_tensor(tensor))
+    for function in (getattr(tensor.grad_fn, "_forward_cls", None) for tensor in tensors):
+        if function is not None and function.__name__ == "CompiledFunction":
+            function.backward = staticmethod(decorator(function.backward))
+            return True
+    return False

@@ -1,0 +1,256 @@
+"""Collectives over one axis of the mesh, and the slicing that goes with them. Nothing here is differentiable."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from tpcompile.distributed import ledger
+from tpcompile.distributed.layout import Axes, Axis, Cut, Ranges
+
+_functional = torch.ops._c10d_functional
+_AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
+#: Errors of a device or an allocator that torch gives no class of their own.
+_DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
+#: torch 2.14 deprecates the second name, which is the only one in 2.11.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+#: A collective that has started. Calling it waits, and gives the result.
+Pending = Callable[[], Tensor]
+
+
+class CollectiveError(RuntimeError):
+    """A collective failed, or the ranks did not agree on which one to run."""
+
+    def __init__(self, axis: Axis, what: str) -> None:
+        super().__init__(
+            f"A collective on the {_AXIS_NAMES[axis.name]} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
+            f"{what}. Every rank must be alive and run the same calls in the same order."
+        )
+
+
+@contextlib.contextmanager
+def on_axis(axis: Axis) -> Iterator[None]:
+    """Raise a collective's failure as `CollectiveError`. Device errors, like lack of memory, stay as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_unspecific = type(error) is RuntimeError and not _DEVICE_ERROR.search(str(error))
+        if not (is_unspecific or isinstance(error, dist.DistError)):
+            raise
+        raise CollectiveError(axis, str(error).partition("\n")[0]) from error
+
+
+@contextlib.contextmanager
+def among_other_work(axis: Axis) -> Iterator[None]:
+    """`on_axis` for compiled code, whose other errors pass as they are."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        with on_axis(axis):
+            raise
+
+
+def process_group(axis: Axis) -> dist.ProcessGroup:
+    return _resolve_process_group(axis.group)  # type: ignore[arg-type]
+
+
+def _has_backend(axis: Axis, device: str, backend: str = "") -> bool:
+    return f"{device}:{backend}" in dist.get_backend_config(process_group(axis))
+
+
+def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
+    """For a CPU tensor it needs no process group, of which `explain` has none."""
+    return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
+
+
+def require_same_size(tensor: Tensor, axis: Axis) -> None:
+    """Before a collective over a data axis, whose ranks may have taken different branches."""
+    if axis.size > 1 and _has_backend(axis, tensor.device.type, "gloo"):
+        with on_axis(axis):
+            size = ledger.first_size(process_group(axis), tensor.nbytes)
+        if size != tensor.nbytes:
+            raise CollectiveError(
+                axis, f"this rank sends {tensor.nbytes} bytes, and another a different block of {size}"
+            )
+
+
+def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
+    if axis.size == 1:
+        return tensor
+    with on_axis(axis):
+        return _functional.wait_tensor(_functional.all_reduce(tensor.contiguous(), op, axis.group))
+
+
+def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
+    """Every rank's tensor, stacked on a new first dimension."""
+    if axis.size == 1:
+        return tensor[None]
+    if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
+        return all_gather(tensor.cpu(), axis).to(tensor.device)
+    with on_axis(axis):
+        pending = _functional.all_gather_into_tensor(tensor.contiguous().view(-1), axis.size, axis.group)
+        return _functional.wait_tensor(pending).view(axis.size, *tensor.shape)
+
+
+def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
+    """The sum over the ranks of this rank's row of `rows`, which is `[ranks, ...]`."""
+    with on_axis(axis):
+        if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
+            ones = [1] * axis.size
+            return _functional.wait_tensor(
+                _functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group)
+            ).sum(0)
+        pending = _functional.reduce_scatter_tensor(rows.contiguous(), "sum", axis.size, axis.group)
+        return _functional.wait_tensor(pending)[0]
+
+
+def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pending:
+    def finish() -> Tensor:
+        with on_axis(axis):
+            for work in works:
+                work.wait()
+        return result()
+
+    return finish
+
+
+def _start_message(sent: Tensor, receiver: int, received: Tensor, sender: int, axis: Axis) -> Any:
+    """Start sending to one rank and receiving from one. Of gloo's collectives only this one makes no copies."""
+
+    def only(peer: int, tensor: Tensor) -> list[int]:
+        return [len(tensor) * (rank == peer % axis.size) for rank in range(axis.size)]
+
+    sizes = only(sender, received), only(receiver, sent)
+    return dist.all_to_all_single(received, sent, *sizes, process_group(axis), async_op=True)
+
+
+def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
+    """Start sending to the rank `step` ahead."""
+    return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
+
+
+def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:
+    """Fill `rows`, which is `[ranks, n]`, with every rank's vector."""
+    require_same_size(part, axis)
+    with on_axis(axis):
+        if large and _is_gloo(part, axis):
+            works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
+            rows[axis.rank] = part
+        else:
+            works = [process_group(axis)._allgather_base(rows.view(-1), part)]
+    return _awaiting(axis, works, lambda: rows)
+
+
+def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pending:
+    """The mean over the ranks of this rank's row of `rows`, which is `[ranks, n]`."""
+    if axis.size == 1:
+        return lambda: rows[0]
+    require_same_size(rows, axis)
+    rows, group = rows.contiguous(), process_group(axis)
+    with on_axis(axis):
+        if not _is_gloo(rows, axis):
+            mean = torch.empty_like(rows[0])
+            work = _reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
+            return _awaiting(axis, [work], lambda: mean)
+        if not large:
+            received = torch.empty_like(rows)
+            work = dist.all_to_all_single(received, rows, group=group, async_op=True)
+            return _awaiting(axis, [work], lambda: received.mean(0))
+        terms = {step: torch.empty_like(rows[0]) for step in range(1, axis.size)}
+        works = [_shifted(rows[(axis.rank + step) % axis.size], term, axis, step) for step, term in terms.items()]
+    return _awaiting(
+        axis, works, lambda: functools.reduce(Tensor.add_, [*terms.values(), rows[axis.rank]]).div_(axis.size)
+    )
+
+
+def start_average(tensor: Tensor, axis: Axis) -> Pending:
+    """Overwrite a contiguous tensor with its mean over the ranks."""
+    if axis.size == 1:
+        return lambda: tensor
+    require_same_size(tensor, axis)
+    sums = _is_gloo(tensor, axis)
+    with on_axis(axis):
+        op = dist.ReduceOp.SUM if sums else dist.ReduceOp.AVG
+        work = dist.all_reduce(tensor, op, process_group(axis), async_op=True)
+    return _awaiting(axis, [work], lambda: tensor.div_(axis.size) if sums else tensor)
+
+
+def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
+    """The tensor of the rank that is first on each of `axes`."""
+    for axis in axes:
+        if axis.size > 1 and tensor.numel():
+            data = tensor.contiguous().view(-1).view(torch.uint8)
+            with on_axis(axis):
+                data = _functional.wait_tensor(_functional.broadcast(data, 0, axis.group))
+            tensor = data.view(tensor.dtype).view(tensor.shape)
+    return tensor
+
+
+def broadcast_from_host(tensor: Tensor, axis: Axis, device: torch.device) -> Tensor:
+    """For a CPU tensor. It goes through the device only if the group has no backend for the host."""
+    if axis.size == 1:
+        return tensor
+    return broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
+
+
+def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
+    """On the mesh's first rank, the vector of the rank at `sender`. Other ranks get anything.
+
+    It is an all-to-all with one message, because NCCL would open a communicator for each pair that uses `send`.
+    """
+    for axis, source, takes_part in (
+        (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
+        (axes.tp, sender.tp.rank, axes.dp.rank == 0),
+    ):
+        if source and takes_part and numel and axes.dp_replicate.rank == 0:
+            sent = tensor if axis.rank == source else tensor[:0]
+            tensor = tensor.new_empty(numel if axis.rank == 0 else 0)
+            with on_axis(axis):
+                _start_message(sent, 0, tensor, source, axis).wait()
+    return tensor
+
+
+def gather_objects(value: Any, axes: Axes) -> list[Any]:
+    """Every rank's value, in the order of `Axes.rank`."""
+    values = [pickle.dumps(value)]
+    for axis in axes.active:
+        parts: list[Any] = [None] * axis.size
+        with on_axis(axis):
+            dist.all_gather_object(parts, values, group=process_group(axis))
+        values = [item for part in parts for item in part]
+    return [pickle.loads(item) for item in values]
+
+
+def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
+    parts = [tensor.narrow(dim, start, stop - start) for start, stop in ranges or ((0, 0),)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def place(part: Tensor, dim: int, ranges: Ranges, size: int) -> Tensor:
+    """The inverse of `take`, with zeros outside `ranges`."""
+    parts, taken, end = [], 0, 0
+    for start, stop in (*ranges, (size, size)):
+        parts.append(part.new_zeros((*part.shape[:dim], start - end, *part.shape[dim + 1 :])))
+        parts.append(part.narrow(dim, taken, stop - start))
+        taken, end = taken + stop - start, stop
+    return torch.cat(parts, dim)
+
+
+def join(part: Tensor, cut: Cut, axis: Axis) -> Tensor:
+    """The dense tensor, from each rank's part of it. One all-gather."""
+    widest, width = max(cut.widths), cut.widths[axis.rank]
+    parts = all_gather(part if width == widest else place(part, cut.dim, ((0, width),), widest), axis)
+    runs = [parts[rank].narrow(cut.dim, start, stop - start) for rank, start, stop in cut.sources]
+    return torch.cat(runs, cut.dim).contiguous()

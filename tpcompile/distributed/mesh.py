@@ -1,0 +1,138 @@
+"""Starting the process group, and reading a `DeviceMesh`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tpcompile.distributed.layout import Axes, Axis
+
+_ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
+#: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
+_GPU_TIMEOUT = timedelta(minutes=10)
+#: torch 2.14 has the first name, and deprecates the second.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
+
+def init_mesh(
+    dp: int | None = None, tp: int | None = None, *, dp_replicate: int = 1, timeout: timedelta | None = None
+) -> DeviceMesh:
+    """Start the process group, if need be, and return a `(dp, tp)` mesh over all its ranks.
+
+    A size that is left out takes the remaining ranks; with neither, all ranks go to `tp`. The group uses NCCL and the
+    GPU of `LOCAL_RANK` where there are GPUs, else gloo. Without a launcher the mesh is 1×1.
+
+    Args:
+        dp_replicate: above 1, the mesh is `(dp_replicate, dp, tp)`: that many copies of the sharded model, each on
+            neighbouring ranks, such as those of one node.
+        timeout: bounds the wait in each collective. By default it is that of the process group, if you have started
+            one, and else 10 minutes with GPUs and 30 without.
+    """
+    for name, size in (("dp", dp), ("tp", tp), ("dp_replicate", dp_replicate)):
+        if (size is not None or name == "dp_replicate") and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"init_mesh needs a positive integer for {name}, but got {name}={size!r}.")
+    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
+        raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=10), but is {timeout!r}.")
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    dp = dp or max(1, world // dp_replicate // (tp or world))
+    tp = tp or max(1, world // dp_replicate // dp)
+    sizes = ({"dp_replicate": dp_replicate} if dp_replicate > 1 else {}) | {"dp": dp, "tp": tp}
+    if (ranks := dp_replicate * dp * tp) != world:
+        raise ValueError(
+            f"A mesh of {' × '.join(f'{name}={size}' for name, size in sizes.items())} needs {ranks} processes, but "
+            f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
+            f"is {world}."
+        )
+    if not dist.is_initialized():
+        _start_process_group(timeout)
+    backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
+    if "nccl" in backend:  # with an override each axis gets a group of its own, whose name NCCL prints when it aborts
+        mesh = init_device_mesh("cuda", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, backend))
+    else:
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    if timeout := timeout or _timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
+        for group in mesh.get_all_groups():
+            _set_timeout(timeout, group)
+    return mesh
+
+
+def _timeout_of_world(device: torch.device) -> timedelta | None:
+    """`None` for a backend that has no time-out, such as torch's fake one."""
+    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+    return backend.options._timeout if backend.name() in ("gloo", "nccl") else None
+
+
+def _start_process_group(timeout: timedelta | None) -> None:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        if local_rank >= torch.cuda.device_count():
+            raise ValueError(
+                f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}. Start one process "
+                "per GPU, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on gloo."
+            )
+        torch.cuda.set_device(local_rank)
+        backend = "cpu:gloo,cuda:nccl"  # seeds travel between the hosts, so that no host waits for its GPU
+        timeout = timeout or _GPU_TIMEOUT
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def axis_of(name: str, group: dist.ProcessGroup | None) -> Axis:
+    if group is None or group.size() == 1:
+        return Axis(name)
+    return Axis(name, group.size(), group.rank(), group.group_name)
+
+
+def axes_of(mesh: DeviceMesh) -> Axes:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh, such as tpcompile.init_mesh() returns, but is {mesh!r}.")
+    names = mesh.mesh_dim_names or {1: ("tp",), 2: ("dp", "tp")}.get(mesh.ndim)
+    if names is None:
+        raise ValueError(f"An unnamed mesh must be (tp,) or (dp, tp), but this one has the shape {tuple(mesh.shape)}.")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"Rank {dist.get_rank()} is not part of {mesh}. Pass each rank a mesh that holds it.")
+    axes: dict[str, Axis] = {}
+    for dim, name in enumerate(names):
+        if mesh.size(dim) == 1:
+            continue
+        role = _ROLES.get(name)
+        if role is None or role in axes:
+            raise ValueError(
+                f"The mesh dimension {name!r} of size {mesh.size(dim)} has no role among {tuple(names)}. Use at most "
+                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', and one named 'dp_replicate', as in "
+                "mesh['dp', 'tp']."
+            )
+        axes[role] = axis_of(role, mesh.get_group(dim))
+    return Axes(**axes)
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+
+
+@torch.compiler.assume_constant_result
+def _lacks_bf16(device: torch.device) -> str:
+    """The name of a GPU that can only emulate bf16, as those before Ampere do. Empty for any other device."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0):
+        return ""
+    return torch.cuda.get_device_name(device)
+
+
+def require_native(dtype: torch.dtype | None, device: torch.device, what: str) -> None:
+    """Refuse bf16 on a GPU without it. Inductor would not compile it, and cuBLAS has no bf16 product with fp32 sums."""
+    if dtype == torch.bfloat16 and (name := _lacks_bf16(device)):
+        raise ValueError(
+            f"{what} is bfloat16, which this GPU ({name}) lacks: it needs compute capability 8.0, as from the A100 on. "
+            "Keep the weights in float32, and use param_dtype=torch.float16 with a GradScaler."
+        )

@@ -1,0 +1,1 @@
+"""Other libraries' training loops. Each imports its library, which is optional."""

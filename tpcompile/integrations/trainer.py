@@ -1,0 +1,162 @@
+"""transformers' `Trainer`, for a parallelized model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+
+import tpcompile
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes
+from tpcompile.runtime.planning import plan_of
+
+#: The folder in a checkpoint that holds what training changes, as `tpcompile.save` writes it.
+_STATE = "tpcompile"
+
+
+class Trainer(transformers.Trainer):
+    """Takes the stock arguments. `per_device_train_batch_size` counts for each data rank, whose tp peers share it.
+
+    Every rank must call `train`, `evaluate`, `predict` and `save_model`.
+    """
+
+    def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
+        setting = plan_of(model, "tpcompile.hf.Trainer").setting
+        self.mesh_axes = setting.axes
+        args = args or transformers.TrainingArguments(use_cpu=setting.device.type == "cpu")
+        _check(args, setting.axes, setting.device)
+        super().__init__(model, args, *others, **options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        accelerator: Any = self.accelerator
+        accelerator.__class__, accelerator.mesh_axes = _Accelerator, self.mesh_axes
+        accelerator.dataloader_config.dispatch_batches = False  # it would deal batches to all processes
+        accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
+        accelerator.syncs_each_batch = accumulation.get("sync_each_batch", True)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self.mesh_axes.tp.size
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return super().floating_point_ops(inputs) // self.mesh_axes.tp.size
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
+        return self.accelerator.autocast()
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *others: Any, **options: Any) -> Any:
+        with tpcompile.split_logits() if prediction_loss_only else contextlib.nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *others, **options)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder, model = Path(output_dir or self.args.output_dir or ""), self._parallelized
+        tpcompile.export(folder, model)
+        if _internal_call and self.args.save_only_model:
+            tpcompile.save(folder / _STATE, _trained_part(model))
+        if self.args.should_save:
+            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    @property
+    def _parallelized(self) -> Any:
+        return self.model
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer, scheduler = self._stepping
+        tpcompile.save(Path(output_dir, _STATE), _trained_part(self._parallelized), optimizer, scheduler.state_dict())
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
+        self._schedule = tpcompile.load(Path(resume_from_checkpoint, _STATE), _trained_part(self._parallelized))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self._schedule is not None:
+            optimizer, scheduler = self._stepping
+            tpcompile.load(Path(checkpoint, _STATE), _trained_part(self._parallelized), optimizer)
+            scheduler.load_state_dict(self._schedule)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint or "")
+
+    @property
+    def _stepping(self) -> tuple[Any, Any]:
+        return getattr(self.optimizer, "optimizer", self.optimizer), self.lr_scheduler
+
+
+def _check(args: Any, axes: Axes, device: torch.device) -> None:
+    for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel"):
+        if getattr(args, name, None):
+            raise ValueError(f"{name} cannot be used with a parallelized model. Leave it out of the arguments.")
+    if axes.tp.size > 1 and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise ValueError("train_sampling_strategy='batch_rebalance' would give tp peers different batches.")
+    ranks = axes.data_size * axes.tp.size
+    if (args.world_size, args.device.type) != (ranks, device.type) or args.n_gpu > 1:
+        raise ValueError(
+            f"The arguments are for {args.world_size} processes on {args.device.type}, but the mesh has {ranks} on "
+            f"{device.type}. Start one process per device with torchrun, make the mesh of all of them, and on the CPU "
+            "pass use_cpu=True."
+        )
+
+
+def _trained_part(model: nn.Module) -> nn.Module:
+    """The trainable parameters and the stored buffers, so that a checkpoint of adapters leaves out their base."""
+    part = nn.Module()
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, nn.Parameter):
+            if tensor.requires_grad:
+                part.register_parameter(key.replace(".", "/"), tensor)
+        elif isinstance(tensor, Tensor):
+            part.register_buffer(key.replace(".", "/"), tensor)
+    return part
+
+
+class _Accelerator(accelerate.Accelerator):
+    """One whose processes are the data ranks. The stock Trainer then deals batches and counts tokens rightly."""
+
+    mesh_axes: Axes
+    syncs_each_batch: bool
+
+    @property
+    def num_processes(self) -> int:
+        return self.mesh_axes.data_size
+
+    @property
+    def process_index(self) -> int:
+        return self.mesh_axes.data_rank
+
+    def prepare_model(self, model: nn.Module, *others: Any, **options: Any) -> nn.Module:
+        return model
+
+    def prepare_data_loader(self, loader: Any, *others: Any, **options: Any) -> Any:
+        if isinstance(seed := loader.worker_init_fn, functools.partial) and "rank" in seed.keywords:
+            loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
+        return super().prepare_data_loader(loader, *others, **options)
+
+    def no_sync(self, model: nn.Module) -> Any:
+        return contextlib.nullcontext() if self.syncs_each_batch else tpcompile.no_sync(model)
+
+    def gather(self, tensors: Any) -> Any:
+        def joined(tensor: Tensor) -> Tensor:
+            for axis in self.mesh_axes.data:
+                tensor = collectives.all_gather(torch.atleast_1d(tensor), axis).flatten(0, 1)
+            return torch.atleast_1d(tensor)
+
+        return recursively_apply(joined, tensors, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if not use_gather_object:
+            return super().gather_for_metrics(input_data)
+        parts = collectives.gather_objects(input_data, self.mesh_axes)[:: self.mesh_axes.tp.size]
+        state, joined = self.gradient_state, [item for part in parts for item in part]
+        return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined

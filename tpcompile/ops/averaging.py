@@ -1,0 +1,170 @@
+"""Averaging gradients over the data axes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.ops.pairs import first_order
+from tpcompile.tensors import pieces
+from tpcompile.tensors.sharded import Shard, ShardedTensor
+
+#: The parameters in a collective, the names that its identifier stands for, if it has one, and the wait for it.
+_Sent = tuple[list[int], identifiers.Names, collectives.Pending]
+
+
+class Averaging:
+    """One block's gradients, on their way from its backward to its parameters.
+
+    For each dtype that takes a reduce-scatter over dp, and then an all-reduce over dp_replicate. Each wait is an
+    autograd node of its own. Autograd runs nodes in reverse order of creation, so whatever forward ran since a wait was
+    made runs its backward beside the collective, whatever a rank's shapes or timings are.
+    """
+
+    def __init__(
+        self, parameters: Sequence[ShardedTensor], alone: int | None, checks: Mapping[Axis, identifiers.Checks]
+    ) -> None:
+        """Makes the wait for the last collective."""
+        self.parameters, self.alone = parameters, alone
+        self.axes = parameters[0].shard.layout.axes
+        #: One for each collective that a gradient goes through.
+        self.checks = [checks[axis] for axis in self.axes.data]
+        plans = (parameter.shard.plan for parameter in parameters)
+        self.deferred = bool(self.axes.data) and any(plan is not None and plan.defers_averaging for plan in plans)
+        self.shards: dict[int, Shard] = {}
+        self.pending: list[_Sent] = []
+        self._link: Tensor | None = None
+        if len(self.checks) > 1:
+            self._link = _Wait.apply(self.finish, *parameters)
+
+    def link(self) -> Tensor:
+        """Make the wait for the first collective. The node that calls `start` takes this empty tensor as an input."""
+        last, self._link = self._link, None
+        return _Wait.apply(self.finish, *self.parameters) if last is None else _Wait.apply(self._pass_on, last)
+
+    def start(self, grads: Sequence[Tensor | None]) -> None:
+        """`grads` are those of the tp slices."""
+        self.shards, self.pending = {}, []
+        together: dict[tuple[torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
+        for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
+            if grad is None:
+                continue
+            shard, flat = parameter.shard, grad.reshape(-1)
+            if not self.checks:
+                self.shards[index] = Shard(flat.to(shard.piece.dtype), shard.layout)
+            elif self.deferred:
+                rows = pieces.padded_rows(flat, shard.layout).to(shard.piece.dtype)
+                self.shards[index] = Shard(
+                    torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
+                )
+            else:
+                together[shard.piece.dtype, index == self.alone][index] = _with_earlier_terms(flat, parameter)
+        if together:
+            self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
+
+    def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
+        """The first collective carries the identifier of all. It is not a lone weight's, which would be copied."""
+        names = tuple(self.parameters[index].shard.name for *_, parts in groups for index in parts)
+        axis, device = self.axes.dp, self.parameters[0].device
+        for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
+            vectors = list(parts.values())
+            if names:
+                narrow = max(vectors, key=Tensor.numel).dtype if vectors else dtype
+                vectors.append(identifiers.as_bits(names, axis.size, narrow, device))
+            if alone:  # replicas average in place, and the gradient is autograd's
+                layout = self.parameters[next(iter(parts))].shard.layout
+                rows = pieces.padded_rows(vectors[0], layout).to(dtype, copy=axis.size == 1)
+            else:
+                rows = pieces.packed_rows(vectors, axis.size, dtype)
+            if names:
+                self.checks[0].before("average", rows.nbytes)
+            if axis.size > 1:
+                pending = collectives.start_average_scatter(rows, axis, alone)
+            else:
+                pending = collectives.start_average(rows[0], self.axes.dp_replicate)
+            self.pending.append((list(parts), names, pending))
+            names = ()
+
+    def _arrived(self, stage: int) -> Iterator[tuple[list[int], identifiers.Names, Tensor]]:
+        pending, self.pending = self.pending, []
+        for indices, names, wait in pending:
+            mean = wait()
+            if names:
+                self.checks[stage].averaged(mean, names)
+            yield indices, names, mean
+
+    def _pass_on(self) -> list[Tensor | None]:
+        """Wait for the means over dp, and start those over dp_replicate."""
+        for indices, names, mean in self._arrived(0):
+            if names:
+                self.checks[1].before("average", mean.nbytes)
+            self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate)))
+        return [torch.empty(0, device=self.parameters[0].device)]
+
+    def finish(self) -> list[Tensor | None]:
+        """Wait for the last collective, and return each parameter's gradient."""
+        shards, self.shards = self.shards, {}
+        for indices, names, mean in self._arrived(-1):
+            layouts = [self.parameters[index].shard.layout for index in indices]
+            parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(names)])
+            shards.update(zip(indices, map(Shard, parts, layouts), strict=True))
+        return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
+
+
+def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:
+    """Take along what `no_sync` left in `.grad`, unless this backward may not be adding to `.grad`."""
+    grad = parameter.grad if parameter.is_leaf else None
+    if (
+        not isinstance(grad, ShardedTensor)
+        or grad.shard.unaveraged is None
+        or not torch.autograd._is_checkpoint_valid()
+    ):
+        return flat
+    earlier, grad.shard.unaveraged = grad.shard.unaveraged, None
+    return (earlier + pieces.padded_rows(flat, parameter.shard.layout)).view(-1)
+
+
+class _Wait(Function):
+    """Forward: an empty tensor. Backward: `wait`, which gives the gradients of `inputs`."""
+
+    @staticmethod
+    def forward(ctx: Any, wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor:
+        ctx.wait = wait
+        return torch.empty(0, device=inputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.wait()
+
+
+def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
+    """The mean gradient of a weight that is whole on every data rank."""
+    flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)])
+    for axis in axes.data:
+        flat = pieces.checked_mean(flat, axis, name)
+    return flat[: grad.numel()].view(grad.shape)
+
+
+class _Average(Function):
+    """Forward: identity. Backward: `whole_mean`."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, axes: Axes, name: str) -> Tensor:
+        ctx.axes, ctx.weight_name = axes, name
+        return weight.view_as(weight)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return whole_mean(grad, ctx.axes, ctx.weight_name), None, None
+
+
+def average_gradient(weight: Tensor, axes: Axes, name: str) -> Tensor:
+    return _Average.apply(weight, axes, name)

@@ -1,0 +1,175 @@
+"""Flat sharding at run time: a block's weights are gathered over dp for its forward, and again for its backward.
+
+Autograd saves the gathered tensors, so they are freed by shrinking their storage and refilled in place. A hook on the
+block's results refills them. Autograd runs nodes in reverse order of creation, so by then every later block is done.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from tpcompile.distributed import collectives, context, identifiers
+from tpcompile.distributed.layout import Axis
+from tpcompile.ops.averaging import Averaging
+from tpcompile.ops.pairs import first_order, require_first_order
+from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
+from tpcompile.tensors.sharded import ShardedTensor
+
+_order = itertools.count()
+#: Blocks that the backward in progress has refilled or begun to refill.
+_refilled: list[Block] = []
+
+
+class Block:
+    """One run of one block. Making it, and then `prefetch`, each make one of the waits of its `Averaging`."""
+
+    def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
+        self.spec, self.previous, self.order = spec, previous, next(_order)
+        self.shards = [parameter.shard for parameter in parameters]
+        self.names = tuple(shard.name for shard in self.shards)
+        #: For each data axis. The blocks of one graph share them.
+        self.checks: dict[Axis, identifiers.Checks] = (
+            previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.data}
+        )
+        self.averaging = Averaging(parameters, spec.alone, self.checks)
+        self.link: Tensor | None = None
+        #: Those that this block frees and refills, once forward is over.
+        self.buffers: list[Buffer] = []
+        self.pending: list[collectives.Pending] = []
+        self.filled = self.has_backward = False
+
+    def prefetch(self) -> None:
+        """Start the all-gather."""
+        self.writes = [shard.writes for shard in self.shards]
+        self.link = self.averaging.link()
+        if self.spec.axes.dp.size > 1:
+            self.buffers = [Buffer(self.spec, group, self.shards[0].piece.device) for group in self.spec.groups]
+            self._start()
+
+    def _start(self) -> None:
+        pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
+        self.pending = start_filling(self.buffers, pieces, self.names, self.spec, self.checks[axis])
+
+    def _finish(self) -> None:
+        pending, self.pending = self.pending, []
+        for finish in pending:
+            finish()
+        self.filled = True
+
+    def _free(self) -> None:
+        self._finish()
+        self.filled = False
+        for buffer in self.buffers:
+            buffer.free()
+
+    def slices(self) -> list[Tensor]:
+        """Each weight's tp slice."""
+        if self.spec.axes.dp.size == 1:
+            return [
+                shard.piece.view(shape).detach() for shard, shape in zip(self.shards, self.spec.shapes, strict=True)
+            ]
+        self._finish()
+        if self.spec.is_last:
+            self.checks[self.spec.axes.dp].run()
+        slices = {index: weight for buffer in self.buffers for index, weight in buffer.weights().items()}
+        return [slices[index] for index in range(len(self.shards))]
+
+    def release(self, results: Sequence[Tensor]) -> None:
+        # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
+        recomputing = context.in_backward()
+        self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not recomputing]
+        self._free()
+        # A later write to a view would detach a hook on the view itself, so its base is hooked too.
+        for tensor in (*results, *(result._base for result in results)) if self.buffers else ():
+            if tensor is not None and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._refill)
+                self.has_backward = True
+
+    def _request(self) -> None:
+        if not self.filled and not self.pending:
+            self._start()
+            _refilled.append(self)
+
+    @torch.compiler.disable
+    def _refill(self, grads: Any) -> None:
+        if self.filled:
+            return
+        require_first_order()
+        self.check_unchanged()
+        _free_from(self.order + 1)
+        self.clean_up_after_backward()
+        self._request()
+        self._finish()
+        if self.previous is not None and self.previous.has_backward:
+            self.previous._request()
+
+    def clean_up_after_backward(self) -> None:
+        """Backward may end at this block. Then it and the one before it are freed, and all identifiers compared."""
+
+        def clean_up() -> None:
+            _free_from(self.order, self.previous)
+            for checks in self.checks.values():
+                checks.run()
+
+        torch.autograd.Variable._execution_engine.queue_callback(clean_up)
+
+    def check_unchanged(self) -> None:
+        for shard, writes in zip(self.shards, self.writes, strict=True):
+            if shard.writes != writes:
+                raise RuntimeError(
+                    f"{shard.name} was modified by an inplace operation between forward and backward. "
+                    "Call backward before optimizer.step(), or run the forward again."
+                )
+
+
+def _free_from(order: int, also: Block | None = None) -> None:
+    for block in [block for block in _refilled if block.order >= order or block is also]:
+        block._free()
+        _refilled.remove(block)
+
+
+class _Gather(Function):
+    """Forward: finish the block's all-gather over dp. Backward: start its reduce-scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, block: Block, link: Tensor, trainable: list[bool]) -> tuple[Tensor, ...]:
+        ctx.block, ctx.trainable, ctx.device = block, trainable, link.device
+        ctx.set_materialize_grads(False)
+        slices = block.slices()
+        ctx.mark_non_differentiable(*(t for t, trains in zip(slices, trainable, strict=True) if not trains))
+        return tuple(slices)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.block.check_unchanged()
+        _free_from(ctx.block.order)
+        if ctx.block.checks:
+            ctx.block.clean_up_after_backward()
+        ctx.block.averaging.start([g if trains else None for g, trains in zip(grads, ctx.trainable, strict=True)])
+        return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
+
+
+def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
+    if _refilled and not context.in_backward():  # a backward has failed, as for lack of memory, and the user goes on
+        _free_from(0)
+    return Block(spec, previous, *parameters)
+
+
+def prefetch(block: Block) -> None:
+    block.prefetch()
+
+
+def flat_gather(block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:
+    link, block.link = block.link, None
+    return _Gather.apply(block, link, [parameter.requires_grad for parameter in parameters])
+
+
+def release(block: Block, *results: Tensor) -> None:
+    block.release(results)

@@ -1,0 +1,287 @@
+"""Cross-entropy over logits that are split by columns.
+
+With coefficients c = weight · ((1 − ε) · target + ε / classes), a row's loss is Σ c · (lse − z). Each rank reduces its
+columns to five numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, NamedTuple, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+
+from tpcompile.distributed import collectives
+from tpcompile.distributed.layout import Axes, Axis, VocabLayout
+from tpcompile.distributed.mesh import axis_of
+from tpcompile.ops.pairs import define, first_order
+
+#: The numbers that a rank sends for each row.
+STATISTICS = 5
+
+
+class LossTerms(NamedTuple):
+    """Per-row terms. The mean loss is `values.sum() / normalizers.sum()`; rows that are not `valid` hold zeros."""
+
+    values: Tensor
+    normalizers: Tensor
+    valid: Tensor
+
+
+class Columns(NamedTuple):
+    """This rank's share of the vocabulary."""
+
+    start: int
+    #: How many of its columns are not padding.
+    real: int
+    classes: int
+
+
+def _times(coefficient: Tensor, value: Tensor) -> Tensor:
+    """The product, where zero times anything is zero."""
+    return torch.where(coefficient == 0, 0, coefficient * value)
+
+
+def _real(tensor: Tensor, columns: Columns, fill: float) -> Tensor:
+    if columns.real == tensor.shape[-1]:
+        return tensor
+    return torch.where(torch.arange(tensor.shape[-1], device=tensor.device) < columns.real, tensor, fill)
+
+
+def _distribution(target: Tensor, like: Tensor, columns: Columns, smoothing: float) -> Tensor:
+    """The smoothed target, over this rank's columns."""
+    if not target.is_floating_point():
+        target = torch.arange(like.shape[-1], device=like.device) == (target - columns.start)[..., None]
+    target = target.to(like.dtype)
+    return _real(target * (1 - smoothing) + smoothing / columns.classes if smoothing else target, columns, 0)
+
+
+def _weighted(distribution: Tensor, weight: Tensor | None, columns: Columns) -> Tensor:
+    return distribution if weight is None else distribution * _real(weight.to(distribution.dtype), columns, 0)
+
+
+def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float) -> Tensor:
+    """`[STATISTICS, ...]` in fp64, the one wire format: shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), normalizer."""
+    logits = _real(logits, columns, -torch.inf)
+    peak = logits.amax(-1)
+    shift = torch.where(peak == -torch.inf, 0, peak)
+    exponentials = (logits - shift[..., None]).exp().sum(-1)
+    if target.is_floating_point():
+        normalizer = torch.zeros_like(shift)
+    else:
+        mine = (target >= columns.start) & (target < columns.start + columns.real)
+        column = torch.where(mine, target - columns.start, 0)
+        normalizer = mine.to(logits.dtype) if weight is None else torch.where(mine, weight[column], 0).to(logits.dtype)
+    if target.is_floating_point() or smoothing:
+        coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
+        total, dot = coefficients.sum(-1), _times(coefficients, logits - shift[..., None]).sum(-1)
+    else:
+        total, dot = normalizer, _times(normalizer, logits.gather(-1, column[..., None])[..., 0] - shift)
+    return torch.stack([shift, exponentials, total, dot, normalizer]).double()
+
+
+def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
+    shift, exponentials, total, dot, normalizer = statistics.unbind(1)
+    lse = (shift + exponentials.log()).logsumexp(0)
+    values = (_times(total, lse - shift) - dot).sum(0)
+    return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)
+
+
+def _log_probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+    # In two steps, so that large logits lose nothing when the fp64 sum is rounded.
+    high = lse.to(logits.dtype)
+    return logits - high[..., None] - (lse - high).to(logits.dtype)[..., None]
+
+
+def logits_gradient(
+    logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float,
+    lse: Tensor, total: Tensor, scale: Tensor,
+) -> Tensor:  # fmt: skip
+    """The gradient of Σ scale · loss. Rows whose scale is zero may hold anything."""
+    coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
+    gradient = _log_probabilities(logits, lse).exp() * total.to(logits.dtype)[..., None] - coefficients
+    return _real(_times(scale.to(logits.dtype)[..., None], gradient), columns, 0)
+
+
+def work_dtype(*operands: Tensor | None) -> torch.dtype:
+    return torch.float64 if any(t is not None and t.dtype == torch.float64 for t in operands) else torch.float32
+
+
+def check_labels(target: Tensor, valid: Tensor, classes: int) -> None:
+    """Labels are equal on all tp ranks, so each checks by itself, without waiting for the device."""
+    in_range = (~valid | ((target >= 0) & (target < classes))).all()
+    torch._assert_async(in_range, f"A label is out of bounds: it is neither ignored nor in [0, {classes}).")
+
+
+class _Rows(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, valid: Tensor,
+        columns: Columns, smoothing: float, axis: Axis,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        dtype = work_dtype(logits, target, weight)
+        statistics = row_statistics(logits.to(dtype), target, weight, columns, smoothing)
+        values, normalizers, lse, total = combine(collectives.all_gather(statistics, axis), valid)
+        ctx.save_for_backward(logits, target, weight, valid, lse, total)
+        ctx.columns, ctx.smoothing = columns, smoothing
+        normalizers = (valid if target.is_floating_point() else normalizers).to(dtype)
+        if target.is_floating_point() or not ctx.needs_input_grad[2]:
+            ctx.mark_non_differentiable(normalizers)
+        return values.to(dtype), normalizers
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_values: Tensor, d_normalizers: Tensor) -> tuple[Tensor | None, ...]:
+        logits, target, weight, valid, lse, total = ctx.saved_tensors
+        columns, smoothing = ctx.columns, ctx.smoothing
+        wide, scale = logits.to(d_values.dtype), torch.where(valid, d_values, 0)
+        d_logits = d_target = d_weight = None
+        if ctx.needs_input_grad[0]:
+            d_logits = logits_gradient(wide, target, weight, columns, smoothing, lse, total, scale).to(logits.dtype)
+        if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
+            distribution = torch.where(valid[..., None], _distribution(target, wide, columns, smoothing), 0)
+            surprise = -_log_probabilities(wide, lse)
+            surprise = torch.where(surprise.isinf() & (_weighted(distribution, weight, columns) == 0), 0, surprise)
+            d_coefficients = _real(_times(scale[..., None], surprise), columns, 0)
+        if ctx.needs_input_grad[1]:
+            d_target = _weighted(d_coefficients * (1 - smoothing), weight, columns).to(target.dtype)
+        if ctx.needs_input_grad[2]:
+            rows = _times(distribution, d_coefficients)
+            if not target.is_floating_point():
+                rows = rows + _distribution(target, wide, columns, 0) * torch.where(valid, d_normalizers, 0)[..., None]
+            d_weight = rows.reshape(-1, rows.shape[-1]).sum(0).to(weight.dtype)
+        return d_logits, d_target, d_weight, None, None, None, None
+
+
+def columns_of(widths: list[int], classes: int, rank: int) -> Columns:
+    start = sum(widths[:rank])
+    return Columns(start, max(0, min(widths[rank], classes - start)), classes)
+
+
+def _cross_entropy_rows(
+    logits: Tensor, target: Tensor, weight: Tensor | None, valid: Tensor, smoothing: float,
+    widths: list[int], classes: int, rank: int, group: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if not target.is_floating_point():
+        check_labels(target, valid, classes)
+    axis = Axis("tp", len(widths), rank, group)
+    return _Rows.apply(logits, target, weight, valid, columns_of(widths, classes, rank), smoothing, axis)
+
+
+#: Each row's loss and normalizer. With one width it is the dense loss; the passes use it in both forms.
+cross_entropy_rows = define(
+    "cross_entropy_rows(Tensor logits, Tensor target, Tensor? weight, Tensor valid, float smoothing, "
+    "int[] widths, int classes, int rank, str group) -> (Tensor, Tensor)",
+    _cross_entropy_rows,
+)
+
+
+def safe_mean(total: Tensor, count: Tensor) -> Tensor:
+    """`total / count`. Over nothing it is NaN, as in torch, but with zero gradients."""
+    return torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count))
+
+
+class _SumOverData(Function):
+    """All-reduce over the data axes, both ways: ranks may each scale the loss differently, as by their own counts."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axes: Axes) -> Tensor:
+        ctx.axes = axes
+        return functools.reduce(collectives.all_reduce, axes.data, tensor)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return functools.reduce(collectives.all_reduce, ctx.axes.data, grad), None
+
+
+def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
+    """The mean loss of the batch joined over the data axes."""
+    if axes.data:
+        total, count = _SumOverData.apply(torch.stack([total, count]), axes)
+    return safe_mean(total, count)
+
+
+def checked_arguments(
+    rows: torch.Size, width: int, target: Tensor, vocab: VocabLayout, axis: Axis,
+    weight: Tensor | None, mask: Tensor | None, ignore_index: int, label_smoothing: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Check a public call. Returns the target, with hard labels as int64, and the rows that count."""
+    if len(vocab.widths) != axis.size:
+        raise ValueError(f"vocab has {len(vocab.widths)} widths, but the group has {axis.size} ranks.")
+    if width != vocab.widths[axis.rank]:
+        raise ValueError(f"Rank {axis.rank} has {width} columns, but vocab gives it {vocab.widths[axis.rank]}.")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, but is {label_smoothing}.")
+    if target.dtype == torch.bool or target.is_complex():
+        raise TypeError(f"target must hold integer labels or floating-point probabilities, but is {target.dtype}.")
+    soft = target.is_floating_point()
+    expected = {"target": (*rows, width) if soft else tuple(rows), "weight": (width,), "mask": tuple(rows)}
+    for name, tensor in (("target", target), ("weight", weight), ("mask", mask)):
+        if tensor is not None and tuple(tensor.shape) != expected[name]:
+            raise ValueError(
+                f"{name} must have the shape {expected[name]}, but has {tuple(tensor.shape)}. "
+                "Labels are not shifted; class weights and soft targets are this rank's columns."
+            )
+    if mask is not None and mask.dtype != torch.bool:
+        raise TypeError(f"mask must be boolean, true for rows that count, but is {mask.dtype}.")
+    target = target if soft else target.long()
+    valid = torch.ones(rows, dtype=torch.bool, device=target.device) if soft else target != ignore_index
+    return target, valid if mask is None else valid & mask
+
+
+@overload
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, vocab: VocabLayout, group: dist.ProcessGroup | None, *,
+    weight: Tensor | None = ..., mask: Tensor | None = ..., ignore_index: int = ..., label_smoothing: float = ...,
+    reduction: Literal["mean", "sum", "none"] = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, vocab: VocabLayout, group: dist.ProcessGroup | None, *,
+    weight: Tensor | None = ..., mask: Tensor | None = ..., ignore_index: int = ..., label_smoothing: float = ...,
+    reduction: Literal["terms"],
+) -> LossTerms: ...  # fmt: skip
+def vocab_parallel_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    vocab: VocabLayout,
+    group: dist.ProcessGroup | None,
+    *,
+    weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor | LossTerms:
+    """`F.cross_entropy` of logits whose columns are split over `group`, with one small all-gather.
+
+    Args:
+        logits: `[..., local width]`.
+        target: global ids `[...]`, equal on all ranks, or this rank's columns of soft targets `[..., local width]`.
+        vocab: which columns each rank holds.
+        group: the tp process group, as from `mesh.get_group("tp")`; `None` is this rank alone.
+        weight: this rank's columns of the class weights.
+        mask: `[...]`, true for rows that count.
+        reduction: `"mean"`, `"sum"`, `"none"`, or `"terms"` for `LossTerms`.
+
+    The result is fp32, or fp64 where an operand is.
+    """
+    if reduction not in ("mean", "sum", "none", "terms"):
+        raise ValueError(f"reduction must be 'mean', 'sum', 'none' or 'terms', but is {reduction!r}.")
+    axis = axis_of("tp", group)
+    target, valid = checked_arguments(
+        logits.shape[:-1], logits.shape[-1], target, vocab, axis, weight, mask, ignore_index, label_smoothing
+    )
+    values, normalizers = cross_entropy_rows(
+        logits, target, weight, valid, float(label_smoothing), list(vocab.widths), vocab.size, axis.rank, axis.group
+    )
+    if reduction == "terms":
+        return LossTerms(values, normalizers, valid)
+    if reduction == "none":
+        return values
+    return values.sum() if reduction == "sum" else safe_mean(values.sum(), normalizers.sum())

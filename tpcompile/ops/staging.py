@@ -1,0 +1,154 @@
+"""A block's all-gather over dp: its pieces are packed into one message, and the ranks' messages unpacked into weights.
+
+What does not change between steps is worked out once, and each copy is one kernel for all the weights. The host pays
+for every call here three times in each block.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed.layout import Axes, Layout
+
+#: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights that are gathered into one buffer, and so are freed together."""
+
+    indices: tuple[int, ...]
+    #: Where each starts in the buffer, in bytes, and last the buffer's size.
+    offsets: tuple[int, ...]
+    regathered: bool
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    axes: Axes
+    layouts: tuple[Layout, ...]
+    #: The dtype in which each weight is gathered.
+    dtypes: tuple[torch.dtype, ...]
+    #: Whether each is freed after forward and gathered again. The others live as long as autograd holds them.
+    regathered: tuple[bool, ...]
+    #: A weight that is most of the block, such as a table. It travels by itself, and so needs no staging copies.
+    alone: int | None = None
+    #: Whether it is the last block of its graph.
+    is_last: bool = False
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [layout.slice_shape() for layout in self.layouts]
+
+    @cached_property
+    def strides(self) -> list[list[int]]:
+        return [[math.prod(shape[dim + 1 :]) for dim in range(len(shape))] for shape in self.shapes]
+
+    @cached_property
+    def piece_bytes(self) -> list[int]:
+        """What a rank sends of each weight."""
+        return [layout.piece_numel * dtype.itemsize for layout, dtype in zip(self.layouts, self.dtypes, strict=True)]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        members: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        for index, regathered in enumerate(self.regathered):
+            members[regathered, index == self.alone].append(index)
+        groups = []
+        for (regathered, _), indices in members.items():
+            sizes = (-(-self.axes.dp.size * self.piece_bytes[at] // _ALIGNMENT) * _ALIGNMENT for at in indices)
+            groups.append(Group(tuple(indices), tuple(itertools.accumulate(sizes, initial=0)), regathered))
+        return groups
+
+
+class Buffer:
+    """The memory of a group's gathered weights. Autograd saves views of it, so it is freed by shrinking its storage."""
+
+    def __init__(self, spec: BlockSpec, group: Group, device: torch.device) -> None:
+        self.spec, self.group = spec, group
+        self._bytes = torch.empty(group.offsets[-1], dtype=torch.uint8, device=device)
+        self._storage = self._bytes.untyped_storage()
+        # Through `.data`, because autograd must not see a refill as a write.
+        data, ranks, widths = self._bytes.data, spec.axes.dp.size, spec.piece_bytes
+        #: Each weight as `[dp, bytes]`.
+        self.rows = {
+            index: data.as_strided((ranks, widths[index]), (widths[index], 1), offset)
+            for index, offset in zip(group.indices, group.offsets, strict=False)
+        }
+
+    def weights(self) -> dict[int, Tensor]:
+        """Each weight's tp slice, by its index in the block."""
+        spec, weights = self.spec, {}
+        typed = {dtype: self._bytes.view(dtype) for dtype in set(spec.dtypes)}
+        for index, offset in zip(self.group.indices, self.group.offsets, strict=False):
+            dtype = spec.dtypes[index]
+            view = typed[dtype].as_strided(spec.shapes[index], spec.strides[index], offset // dtype.itemsize)
+            weights[index] = view.detach()
+        return weights
+
+    def allocate(self) -> None:
+        if not self._storage.nbytes():
+            self._storage.resize_(self.group.offsets[-1])
+
+    def free(self) -> None:
+        self._storage.resize_(0)
+
+
+def start_filling(
+    buffers: Sequence[Buffer], pieces: Sequence[Tensor], names: identifiers.Names, spec: BlockSpec,
+    checks: identifiers.Checks,
+) -> list[collectives.Pending]:  # fmt: skip
+    """Start the all-gathers that fill `buffers`. Waiting for all of them completes the weights."""
+    axis = spec.axes.dp
+    rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
+    order, message = _packed([index for index in rows if index != spec.alone], pieces, names, spec)
+    checks.before("gather", message.numel())
+    arrive = collectives.start_gather(message, message.new_empty(axis.size, message.numel()), axis)
+
+    def unpack() -> Tensor:
+        received = arrive()
+        for buffer in buffers:
+            buffer.allocate()
+        senders = received.new_empty(axis.size, identifiers.BYTES)
+        widths = [*(spec.piece_bytes[index] for index in order), identifiers.BYTES]
+        torch.split_with_sizes_copy(received, widths, dim=1, out=[*(rows[index] for index in order), senders])
+        checks.gathered(senders, names)
+        return received
+
+    if spec.alone not in rows:
+        return [unpack]
+    next(buffer for buffer in buffers if spec.alone in buffer.rows).allocate()
+    piece = pieces[spec.alone].to(spec.dtypes[spec.alone]).view(torch.uint8)
+    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, large=True)]
+
+
+def _packed(
+    indices: list[int], pieces: Sequence[Tensor], names: identifiers.Names, spec: BlockSpec
+) -> tuple[list[int], Tensor]:
+    """The order of the pieces in the message, and the message: those that are cast, the others, and the identifier."""
+    casts: dict[tuple[torch.dtype, torch.dtype], list[int]] = defaultdict(list)
+    plain: list[int] = []
+    for index in indices:
+        stored, wanted = pieces[index].dtype, spec.dtypes[index]
+        (plain if stored == wanted else casts[stored, wanted]).append(index)
+    identifier = identifiers.as_bytes(names, pieces[0].device)
+    message = identifier.new_empty(sum(spec.piece_bytes[index] for index in indices) + identifiers.BYTES)
+    order: list[int] = []
+    start = 0
+    for (_, dtype), members in sorted(casts.items(), key=lambda cast: -cast[0][1].itemsize):  # so that all are aligned
+        counts = [spec.layouts[index].piece_numel for index in members]
+        stop = start + sum(counts) * dtype.itemsize
+        torch._foreach_copy_(message[start:stop].view(dtype).split_with_sizes(counts), [pieces[at] for at in members])
+        order, start = order + members, stop
+    torch.cat([*(pieces[index].view(torch.uint8) for index in plain), identifier], out=message[start:])
+    return order + plain, message

@@ -1,0 +1,110 @@
+"""`DeferredTensor`: logits that fed a fused loss. They are computed only if somebody reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd import Function
+from torch.fx import Graph
+from torch.utils._pytree import tree_map_only
+
+from tpcompile.ops.pairs import first_order
+from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
+
+
+@dataclass(eq=False)
+class Computation:
+    """Computes the logits from hidden states and weights."""
+
+    graph: Graph
+    dtype: torch.dtype
+    #: Set by the pipeline.
+    run: Callable[..., Any] | None = None
+
+
+def _writes(value: Any) -> int:
+    if isinstance(value, ShardedTensor):
+        return value.shard.writes
+    return value._version if isinstance(value, Tensor) else 0
+
+
+class _Recipe:
+    def __init__(self, computation: Computation, inputs: tuple[Any, ...]) -> None:
+        self.computation, self.inputs, self.writes = computation, inputs, [_writes(value) for value in inputs]
+        self.value: Tensor | None = None
+
+    def compute(self, inputs: Any) -> Tensor:
+        if [_writes(value) for value in self.inputs] != self.writes:
+            raise RuntimeError(
+                "These logits fed a fused loss and are computed when read, but the weights have changed since. "
+                "Read them before optimizer.step(), or call parallelize with keep_logits=True."
+            )
+        assert self.computation.run is not None
+        return self.computation.run(*inputs)[0]
+
+    def read(self) -> Tensor:
+        if self.value is None:
+            with torch.no_grad():
+                self.value = self.compute(self.inputs)
+        return self.value
+
+
+class DeferredTensor(Wrapper):
+    recipe: _Recipe
+
+    @staticmethod
+    def __new__(cls, recipe: _Recipe, size: Any, device: torch.device) -> DeferredTensor:
+        self = Tensor._make_wrapper_subclass(cls, size, dtype=recipe.computation.dtype, device=device)
+        self.recipe = recipe
+        return self
+
+    def computed(self) -> Tensor:
+        """The logits, still split if the head is. Differentiable."""
+        if self._version or self._backward_hooks or self.retains_grad:  # computing them anew would go around these
+            return self.clone()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
+            return self.recipe.compute(self.recipe.inputs)
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor. A differentiable collective: every rank must call it."""
+        return self.clone()
+
+    def describe(self) -> str:
+        return "computed when read"
+
+    @staticmethod
+    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if op is torch.ops.aten.detach.default:
+            return DeferredTensor(args[0].recipe, args[0].shape, args[0].device)
+        read_args, read_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.recipe.read(), (args, kwargs))
+        result = op(*read_args, **read_kwargs)
+        return args[0] if op._schema.is_mutable and result is read_args[0] else result
+
+
+class _Defer(Function):
+    @staticmethod
+    def forward(ctx: Any, computation: Computation, size: list[int], *inputs: Any) -> Tensor:
+        ctx.recipe = _Recipe(computation, inputs)
+        return DeferredTensor(
+            _Recipe(computation, inputs), size, next(t for t in inputs if isinstance(t, Tensor)).device
+        )
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        with torch.enable_grad():
+            inputs = [t.detach().requires_grad_() if n else t for t, n in zip(ctx.recipe.inputs, needs, strict=True)]
+            wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+            grads = iter(torch.autograd.grad(ctx.recipe.compute(inputs), wanted, grad))
+        return None, None, *(next(grads) if need else None for need in needs)
+
+
+def defer(computation: Computation, size: list[int], *inputs: Any) -> Tensor:
+    return _Defer.apply(computation, size, *inputs)

@@ -1,0 +1,129 @@
+"""Between a dense tensor and the flat piece of it that one rank stores."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed.layout import Axis, Cut, Layout, named
+
+
+def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
+    if layout.cut is not None:
+        dense = collectives.take(dense, layout.cut.dim, layout.cut.ranges[layout.axes.tp.rank])
+    return dense.reshape(-1)
+
+
+def _as_rows(vector: Tensor, ranks: int, width: int) -> Tensor:
+    missing = ranks * width - vector.numel()
+    return (F.pad(vector, (0, missing)) if missing else vector).view(ranks, width)
+
+
+def padded_rows(flat: Tensor, layout: Layout) -> Tensor:
+    """A flattened tp slice as `[dp, piece]`."""
+    return _as_rows(flat, layout.axes.dp.size, layout.piece_numel)
+
+
+def piece_of(dense: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece, in memory of its own."""
+    start, stop = layout.span
+    piece = dense.new_zeros(layout.piece_numel)
+    piece[: stop - start] = _flat_slice(dense, layout)[start:stop]
+    return piece
+
+
+def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Tensor:
+    """`[ranks, n]` in `dtype`: side by side, each vector cut into one piece for each rank."""
+    vectors = [vector for vector in vectors if vector.numel()]
+    widths = [-(-vector.numel() // ranks) for vector in vectors]
+    main = max(vectors, key=Tensor.numel)
+    rows = main.new_empty(ranks, sum(widths), dtype=dtype)
+    # One kernel pads, joins and casts vectors of one dtype. The others, such as norms' under autocast, follow.
+    alike = [vector if vector.dtype == main.dtype else main.new_empty(vector.shape) for vector in vectors]
+    torch._chunk_cat(alike, 0, ranks, out=rows)
+    for vector, start, width in zip(vectors, itertools.accumulate(widths, initial=0), widths, strict=False):
+        if vector.dtype != main.dtype:
+            rows.narrow(1, start, width).copy_(_as_rows(vector, ranks, width))
+    return rows
+
+
+def checked_mean(vector: Tensor, axis: Axis, name: str) -> Tensor:
+    """Overwrite a vector that ends with the identifier of `name` with its mean over a data axis."""
+    mean = collectives.start_average(vector, axis)()
+    identifiers.check_averaged(mean, (name,), axis)
+    return mean
+
+
+def averaged(rows: Tensor, layout: Layout, name: str) -> Tensor:
+    """This rank's piece of the mean, over the data axes, of a weight's gradient that is given as `[dp, piece]`."""
+    bits = identifiers.as_bits((name,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
+    mean = collectives.start_average_scatter(torch.cat([rows, bits], 1), layout.axes.dp)()
+    identifiers.check_averaged(mean, (name,), layout.axes.dp)
+    return checked_mean(mean, layout.axes.dp_replicate, name)[: layout.piece_numel]
+
+
+def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
+    """The same for a dense gradient that is equal on tp peers."""
+    if not layout.axes.data:
+        return piece_of(dense, layout)
+    return averaged(padded_rows(_flat_slice(dense, layout), layout), layout, name)
+
+
+def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tensor:
+    """`piece_of` a tensor that may differ between ranks, as noise does. Replicas of an element get the same value."""
+    axes, cut = layout.axes, layout.cut
+    if cut is not None and cut.is_shared:
+        dense = collectives.broadcast(dense.to(device), axes.tp)
+    piece = piece_of(dense, layout).to(device)
+    return collectives.broadcast(piece, *([axes.tp] if cut is None else []), axes.dp_replicate)
+
+
+@functools.cache
+def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor | bool:
+    """Which of its indices a rank counts: all, none, or those marked."""
+    primary = cut.primary[rank][cut.mask[rank]]
+    return torch.tensor(primary, device=device) if primary.any() and not primary.all() else bool(primary.all())
+
+
+def counted(piece: Tensor, layout: Layout) -> Tensor | None:
+    """The elements of the piece that this rank counts in a sum over tp and dp, if there are any."""
+    (start, stop), cut, rank = layout.span, layout.cut, layout.axes.tp.rank
+    primary = rank == 0 if cut is None else not cut.is_shared or _primary(cut, rank, piece.device)
+    if primary is False or start == stop:
+        return None
+    real = piece if stop - start == layout.piece_numel else piece[: stop - start]
+    if primary is True:
+        return real
+    assert cut is not None
+    index = torch.arange(start, stop, device=piece.device) // math.prod(layout.shape[cut.dim + 1 :]) % len(primary)
+    return torch.where(primary[index], real, 0)
+
+
+# An op of its own, so that Dynamo spends one fake call on each use of a weight.
+@torch.library.custom_op("tpcompile::dense_of", mutates_args=())
+def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
+    """The dense tensor: one all-gather over dp, then one over tp."""
+    layout: Layout = named(layout_name)
+    shape, axis = layout.slice_shape(padding=False), layout.axes.dp
+    if axis.size > 1:
+        sent = torch.cat([identifiers.as_bytes((name,), piece.device), piece.contiguous().view(torch.uint8)])
+        collectives.require_same_size(sent, axis)
+        rows = collectives.all_gather(sent, axis)
+        identifiers.check_gathered(rows[:, : identifiers.BYTES], (name,), axis)
+        piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
+    part = piece[: math.prod(shape)].view(shape)
+    if layout.cut is not None:
+        return collectives.join(part, layout.cut, layout.axes.tp)
+    return part.clone()
+
+
+@dense_of.register_fake
+def _(piece: Tensor, layout_name: str, name: str) -> Tensor:
+    return piece.new_empty(named(layout_name).shape)

@@ -1,0 +1,198 @@
+"""`ShardedTensor`: a parameter, gradient or optimizer state with the dense shape, of which a rank stores one piece."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer
+from torch.utils import _foreach_utils
+
+from tpcompile.distributed.layout import Layout, name_of
+from tpcompile.ops.pairs import require_first_order
+from tpcompile.tensors import boxes, pieces
+from tpcompile.tensors.wrapper import Wrapper
+
+
+@dataclass
+class Shard:
+    """What a sharded tensor shares with its aliases."""
+
+    piece: Tensor
+    layout: Layout
+    #: The parameter's name; empty for gradients and optimizer state.
+    name: str = ""
+    #: The `planning.Plan` of the parameter's model.
+    plan: Any = None
+    #: Fused optimizers do not bump `_version`, so writes are counted here.
+    writes: int = 0
+    from_meta: bool = False
+    #: For a gradient from under `no_sync`: this rank's term of a mean that the piece still lacks, as `[dp, piece]`.
+    unaveraged: Tensor | None = None
+    #: The name of that gradient's parameter.
+    gradient_of: str = ""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the parameter was built on the meta device and nothing has given it values."""
+        return self.from_meta and not self.writes
+
+    def settle(self) -> None:
+        """Add what is not yet averaged to the piece. A collective, if there is any."""
+        if self.unaveraged is not None:
+            mean = pieces.averaged(self.unaveraged, self.layout, self.gradient_of)
+            self.piece, self.unaveraged = self.piece + mean, None
+
+    def dense(self) -> Tensor:
+        self.settle()
+        return pieces.dense_of(self.piece, name_of(self.layout), self.name)
+
+    def recut(self, layout: Layout) -> None:
+        moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
+        with torch.inference_mode(False), torch.no_grad():
+            if moves and self.is_blank:
+                self.piece = self.piece.new_zeros(layout.piece_numel)
+            elif moves:
+                self.piece = pieces.piece_of(self.dense(), layout)
+        self.layout = layout
+
+
+class ShardedTensor(Wrapper):
+    """`dispatch` gives it, and its views, their `run`."""
+
+    shard: Shard
+    _averages_dense_gradients = False
+
+    @staticmethod
+    def __new__(cls, shard: Shard) -> ShardedTensor:
+        piece = shard.piece
+        self = Tensor._make_wrapper_subclass(cls, shard.layout.shape, dtype=piece.dtype, device=piece.device)
+        self.shard = shard
+        return self
+
+    @property
+    def piece(self) -> Tensor:
+        return self.shard.piece
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor, detached. A collective: every rank must call it."""
+        with torch.no_grad():
+            return self.shard.dense()
+
+    def average_dense_gradients(self) -> None:
+        """Have a dense gradient, which comes from uncompiled code, averaged over dp and cut like this parameter."""
+        if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
+            return
+        state = vars(self)  # not `self`, which the hook would keep alive
+
+        @torch.compiler.disable
+        def cut(grad: Tensor | None) -> Tensor | None:
+            if grad is None or isinstance(grad, ShardedTensor):
+                return None
+            require_first_order()
+            layout, name = state["shard"].layout, state["shard"].name
+            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout, name), layout))
+
+        self.register_hook(cut)
+        self._averages_dense_gradients = True
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.shape != self.shape:
+            raise RuntimeError(
+                f"Cannot give the sharded {self.shard.name or 'tensor'} of shape {tuple(self.shape)} data of shape "
+                f"{tuple(value.shape)}. Resize it before parallelize."
+            )
+        if isinstance(value, ShardedTensor) and value.shard.layout == self.shard.layout:
+            value.shard.settle()
+            self._hold(value.piece, written=True)
+        else:
+            fresh = ShardedTensor(replace(self.shard, piece=torch.zeros_like(self.piece, dtype=value.dtype)))
+            self._hold(fresh.copy_(value.detach()).piece, written=True)  # type: ignore[attr-defined]
+
+    def cast_(self, dtype: torch.dtype) -> None:
+        if dtype != self.dtype:
+            self.shard.settle()
+            self._hold(self.piece.to(dtype), written=False)
+
+    def _hold(self, piece: Tensor, written: bool) -> None:
+        """In a shard of its own, because aliases, such as an earlier `.data` or a state dict, keep what they hold."""
+        shard = replace(self.shard, piece=piece, writes=self.shard.writes + written, unaveraged=None)
+        Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
+        self.shard = shard
+
+    def describe(self) -> str:
+        layout = self.shard.layout
+        over_tp = f"cut on dim {layout.cut.dim}" if layout.cut else "replicated"
+        return f"{over_tp} over tp={layout.axes.tp.size}, {layout.piece_numel} elements over dp={layout.axes.dp.size}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone()))
+        if isinstance(self, torch.nn.Parameter):
+            twin = torch.nn.Parameter(twin, self.requires_grad)
+            twin.grad = copy.deepcopy(self.grad, memo)
+            twin.average_dense_gradients()
+        return twin
+
+    # The protocol of torch.distributed.checkpoint.
+
+    def __create_write_items__(self, key: str, tensor: Any) -> list[Any]:
+        return boxes.write_items(key, self.shard.layout, self.dtype)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        self.shard.writes += 1  # only loading asks for this
+        return [box.chunk for box in boxes.held(self.shard.layout)]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return boxes.find(self.shard.layout, index).within(self.piece)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Layout]:
+        return ["piece"], self.shard.layout
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], layout: Layout, size: Any, stride: Any) -> ShardedTensor:
+        return ShardedTensor(Shard(inner["piece"], layout))
+
+
+class ShardedView(Wrapper):
+    """A view of a sharded tensor, such as `p[0]` or `p.t()`. It gathers when read, and writes reach the pieces."""
+
+    shard: Shard
+
+    @staticmethod
+    def __new__(cls, shard: Shard, like: Tensor) -> ShardedView:
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=shard.piece.device
+        )
+        self.shard = shard
+        return self
+
+    def describe(self) -> str:
+        return f"a view of {self.shard.name or 'a sharded tensor'}"
+
+    def full_tensor(self) -> Tensor:
+        return within(self, self.shard.dense())
+
+
+def within(tensor: Tensor, dense: Tensor) -> Tensor:
+    if isinstance(tensor, ShardedView):
+        return dense.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return dense
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """The bytes that this rank stores for a sharded or plain tensor."""
+    return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize
+
+
+# Optimizers and gradient clipping take their foreach path only for the types in these lists.
+optimizer._foreach_supported_types.append(ShardedTensor)
+_foreach_utils._foreach_supported_types.append(ShardedTensor)  # type: ignore[arg-type]

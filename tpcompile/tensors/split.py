@@ -1,0 +1,216 @@
+"""`SplitTensor`: a value that left a graph while split over tp, such as logits or a KV cache.
+
+It has the dense shape, enters the next graph still split, and gathers when other code reads it. Outside graphs, ranks
+that share an element all hold its whole gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import Function
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tpcompile.distributed import collectives, context
+from tpcompile.distributed.layout import Split
+from tpcompile.ops.pairs import first_order
+from tpcompile.tensors import row_rules
+from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Part:
+    """What a split tensor shares with its aliases. `local` is never written to."""
+
+    local: Tensor
+    split: Split
+    #: The dense tensor, once a dense view of it exists. From then on it is the truth, as the view may be written to.
+    viewed: Tensor | None = None
+    #: For a view that stayed split: what it is a view of, and how.
+    base: tuple[_Part, Callable[[Tensor], Tensor]] | None = None
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.base[0].is_dense if self.base else self.viewed is not None
+
+    def dense(self, keep: bool = False) -> Tensor:
+        if self.base and (keep or self.is_dense):
+            return self.base[1](self.base[0].dense(keep))
+        if self.viewed is not None:
+            return self.viewed
+        whole = collectives.join(self.local, self.split.cut, self.split.axis)
+        if keep and self.strides not in (None, whole.stride()):
+            whole = whole.new_empty_strided(whole.shape, self.strides or ()).copy_(whole)
+        self.viewed = whole if keep else None
+        return whole
+
+    def part_of(self, dense: Tensor) -> Tensor:
+        return collectives.take(dense, self.split.cut.dim, self.split.cut.ranges[self.split.axis.rank])
+
+
+class SplitTensor(Wrapper):
+    part: _Part
+
+    @staticmethod
+    def __new__(
+        cls, local: Tensor, split: Split, size: Any = None, stride: Any = None, offset: Any = None
+    ) -> SplitTensor:
+        dim = split.cut.dim
+        size = size or (*local.shape[:dim], split.cut.size, *local.shape[dim + 1 :])
+        self = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=local.dtype, device=local.device)
+        self.part = _Part(local.contiguous() if offset is None else local, split)
+        return self
+
+    @property
+    @torch.compiler.disable  # Dynamo's own code reads it for a symbolic size, and would compile it into calling itself
+    def local(self) -> Tensor:
+        return (self.part.part_of(self.part.dense()) if self.part.is_dense else self.part.local).contiguous()
+
+    @property
+    def placement(self) -> Split:
+        return self.part.split
+
+    def full_tensor(self) -> Tensor:
+        """The dense tensor. A differentiable collective: every tp rank must call it."""
+        return _Dense.apply(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return SplitTensor(self.local.clone(), self.placement)
+
+    def describe(self) -> str:
+        return f"cut on dim {self.placement.cut.dim} over tp={self.placement.axis.size}"
+
+    def __tensor_flatten__(self) -> tuple[list[str], Split]:
+        return ["local"], self.placement
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
+        return SplitTensor(inner["local"], split, size, stride)
+
+    @staticmethod
+    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
+        first = operands[0]
+        if op is aten.detach.default:
+            alias = SplitTensor(first.part.local, first.placement, first.shape, first.stride(), first.storage_offset())
+            alias.part = first.part
+            return alias
+        if is_fake(first.part.local):
+            args, kwargs = tree_map_only(SplitTensor, _blank, (args, kwargs))
+            return op(*args, **kwargs)
+        if op._can_decompose():  # inference mode hands us composite ops whole
+            return op.decompose(*args, **kwargs)
+        if all(not t.part.is_dense and t.placement == first.placement for t in operands):
+            if op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
+                args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
+                return SplitTensor(op(*args, **kwargs), first.placement)
+            is_logits = first.placement.vocabulary and context.call is None and len(operands) == 1 and first is args[0]
+            if is_logits and (result := _on_logits(op, first, args[1:], kwargs)) is not None:
+                return result
+        return _on_dense(op, args, kwargs)
+
+
+def _blank(tensor: SplitTensor) -> Tensor:
+    return tensor.part.local.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    if context.call is not None:
+        context.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
+    keep = op.is_view or op._schema.is_mutable
+    plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    return args[0] if op._schema.is_mutable and result is plain_args[0] else result
+
+
+def _on_logits(op: OpOverload, logits: SplitTensor, rest: Args, kwargs: Kwargs) -> Tensor | None:
+    """What a training loop does to logits before its loss, and the backward of that, run on this rank's columns."""
+    if op not in row_rules.RULES or kwargs.get("device") not in (None, logits.device):
+        return None
+    if any(isinstance(value, Tensor) for value in rest):
+        return None
+    before = torch.empty(logits.untyped_storage().nbytes() + logits.storage_offset(), dtype=logits.dtype, device="meta")
+    before = before.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+    split, local = logits.placement, logits.part.local
+    like = op(before, *rest, **{name: value for name, value in kwargs.items() if name != "device"})
+    dim = row_rules.RULES[op](split.cut.dim, before.shape, like.shape, *rest)
+    if dim is None:
+        return None
+    sizes = [*like.shape[:dim], local.shape[split.cut.dim], *like.shape[dim + 1 :]]
+    if op in row_rules.RESHAPES:
+        local = local.reshape(sizes)
+    else:
+        local = op(local, *((sizes, *rest[1:]) if op in row_rules.SIZED else rest), **kwargs)
+    split = replace(split, cut=replace(split.cut, dim=dim))
+    result = SplitTensor(local, split, like.shape, like.stride(), like.storage_offset())
+    result.part.strides = like.stride()
+    result.part.base = (logits.part, lambda whole: op(whole, *rest, **kwargs)) if op.is_view else None
+    return result
+
+
+def _all_split(*values: Any) -> bool:
+    return all(isinstance(value, SplitTensor) for value in values)
+
+
+#: What caches and autograd do to split values, and when it can run on the parts: (cut dim, ndim, *args) -> bool.
+_KEEPS_CUT: dict[OpOverload, Callable[..., bool]] = {
+    aten.index_select.default: lambda cut, ndim, x, dim, index: _all_split(x) and dim % ndim != cut,
+    aten.index.Tensor: lambda cut, ndim, x, index: len(index) == 1 and cut > 0 and index[0].ndim == 1 and _all_split(x),
+    aten.cat.default: lambda cut, ndim, xs, dim=0: _all_split(*xs) and dim % ndim != cut,
+    aten.add.Tensor: lambda cut, ndim, x, y: context.in_backward() and _all_split(x, y) and x.shape == y.shape,
+}
+
+
+class _Wrap(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
+        ctx.split = split
+        return SplitTensor(local.detach(), split)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if isinstance(grad, SplitTensor) and grad.placement == ctx.split:
+            return grad.local, None
+        cut, axis = ctx.split.cut, ctx.split.axis
+        return collectives.take(grad, cut.dim, cut.ranges[axis.rank]), None
+
+
+class _Unwrap(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
+        ctx.split = tensor.placement
+        return tensor.local.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return SplitTensor(grad, ctx.split)
+
+
+class _Dense(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
+        return tensor.part.dense().clone() if tensor.part.is_dense else tensor.part.dense()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def wrap(local: Tensor, split: Split) -> Tensor:
+    return _Wrap.apply(local, split)
+
+
+def unwrap(tensor: SplitTensor) -> Tensor:
+    return _Unwrap.apply(tensor)
