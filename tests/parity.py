@@ -9,6 +9,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
+from tpcompile.passes.ir.graph import arg, aten
+from tpcompile.runtime.calls import runtime_of
 from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
@@ -156,3 +158,10 @@ def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=l
     assert list(state) == list(dense.state_dict())
     for name, expected in dense.state_dict().items():
         assert_close(state[name], expected, name, 1e-4)
+
+
+def masks_of(model):
+    """Of each attention in the last call: "causal", "none" or "mask"."""
+    nodes = [node for history in runtime_of(model).last_graphs for node in history.rewritten.nodes]
+    attentions = [node for node in nodes if node.target is aten.scaled_dot_product_attention.default]
+    return ["mask" if arg(node, "attn_mask") else "causal" if arg(node, "is_causal") else "none" for node in attentions]

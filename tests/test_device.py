@@ -9,8 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from parity import DP2, TP2, mesh_id, pair
-from test_attention_masks import masks_of
+from parity import DP2, TP2, masks_of, mesh_id, pair
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile

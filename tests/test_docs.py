@@ -6,7 +6,6 @@ import shlex
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,14 +13,12 @@ import torch
 import transformers
 import zoo
 from click.testing import CliRunner
+from commands import ROOT, TORCHRUN, as_under_torchrun, run
 from parity import BOTH
-from test_examples import TORCHRUN, run, tiny_pretrained
-from test_trainer import _as_under_torchrun
 
 import tpcompile
 from tpcompile import api, backend, cli
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
 
@@ -40,7 +37,7 @@ def _run_python(mesh, snippets, folder, complete):
     given |= {"batch": batch, "batches": [batch] * 2, "ids": batch["input_ids"]}
     given["dataset"] = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
     eager = [mock.patch.object(module, "region_compiler", uncompiled) for module in (api, backend)]
-    with contextlib.chdir(folder), _as_under_torchrun(), eager[0], eager[1]:
+    with contextlib.chdir(folder), as_under_torchrun(), eager[0], eager[1]:
         for snippet in snippets:
             names = {} if complete else given | {"model": _llama(), "dense": _llama()}
             exec(snippet.replace(PUBLISHED, "tiny"), names)
@@ -88,7 +85,7 @@ def test_verify_commands(command, tmp_path):
 @pytest.mark.wide
 @_starting("torchrun", "--nproc-per-node", "8", "examples/recipe.py")
 def test_recipe_commands(command, tmp_path):
-    tiny_pretrained(tmp_path / "base")
+    zoo.save_tiny_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text("3 4 5 6 7 " * 100)
     files = {"--model": tmp_path / "base", "--text": tmp_path / "text", "--output_dir": tmp_path / "out"}
     result = run(*TORCHRUN, *_with(command, files)[3:], "--tokens", 16, "--max_steps", 2, "--backend", "eager")

@@ -1,32 +1,13 @@
 """The examples run as their users start them."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import zoo
-
-ROOT = Path(__file__).parent.parent
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=2",
-    "--rdzv-backend=c10d",
-    "--rdzv-endpoint=127.0.0.1:0",
-    "--local-addr=127.0.0.1",
-]
-
-
-def run(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400, env=os.environ | environment)
+from commands import TORCHRUN, run
 
 
 def losses(result):
@@ -79,18 +60,11 @@ def test_example_learns(example, fall):
     assert last < fall * first
 
 
-def tiny_pretrained(folder):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(zoo.VOCABULARY)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    zoo.build("llama", layers=1).save_pretrained(folder)
-
-
 @pytest.mark.parametrize(
     "flags", [["--lora", 4, "--tp", 2], pytest.param([], marks=pytest.mark.wide)], ids=["lora", "full"]
 )
 def test_recipe_trains_and_exports(tmp_path, flags):
-    tiny_pretrained(tmp_path / "base")
+    zoo.save_tiny_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text("3 4 5 6 7 " * 100)
     files = ["--model", tmp_path / "base", "--text", tmp_path / "text", "--output_dir", tmp_path / "out"]
     sizes = ["--tokens", 16, "--max_steps", 12, "--save_steps", 6, "--learning_rate", 0.01, "--backend", "eager"]

@@ -6,7 +6,7 @@ import sys
 import zipfile
 
 import pytest
-from test_examples import ROOT, TORCHRUN
+from commands import ROOT, TORCHRUN
 
 EXTRAS = ("transformers", "peft", "accelerate")
 JOB = """

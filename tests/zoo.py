@@ -2,7 +2,9 @@
 
 import contextlib
 
+import peft
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from packaging.version import Version
@@ -180,3 +182,16 @@ def batch(name="llama", seed=0, rows=ROWS, tokens=TOKENS, padded=True):
     if kind == "speech":
         return {"input_features": torch.randn(rows, 6, 2 * TOKENS, generator=generator), "labels": labels}
     return {"input_ids": ids, "labels": labels} | ({"attention_mask": mask.long()} if padded else {})
+
+
+def adapted(name, dtype=torch.float32, layers=LAYERS, **options):
+    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "fan_in_fan_out": name == "gpt2"} | options
+    base = build(name, layers=layers).to(dtype)
+    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+def save_tiny_pretrained(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    build("llama", layers=1).save_pretrained(folder)

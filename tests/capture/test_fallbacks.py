@@ -7,35 +7,11 @@ import plain_models as plain
 import pytest
 import torch
 import zoo
+from custom_ops import around, known, unknown
 from parity import BOTH, DP2, TP2, compare_step, own_rows, pair
 from torch import nn
 
 import tpcompile
-
-
-def _define_op(name):
-    op = torch.library.custom_op(
-        f"tests::{name}", lambda x, scale: x.sin() * scale, mutates_args=(), schema="(Tensor x, Tensor scale) -> Tensor"
-    )
-    op.register_fake(lambda x, scale: torch.empty_like(x))
-    op.register_autograd(
-        lambda ctx, grad: (
-            grad * ctx.saved_tensors[0].cos() * ctx.saved_tensors[1],
-            (grad * ctx.saved_tensors[0].sin()).sum((0, 1)),
-        ),
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-    )
-    return op
-
-
-unknown, known = _define_op("unknown"), _define_op("known")
-tpcompile.register_rule(known, "...f,f->...f")
-
-
-def _around(function):
-    return lambda: plain.WithLoss(
-        nn.Sequential(plain.gated(), plain.mlp(plain.Function(function, scale=plain.weight(plain.HIDDEN))))
-    )
 
 
 def _warned(mesh, build, batch, **options):
@@ -46,7 +22,7 @@ def _warned(mesh, build, batch, **options):
 
 
 def _no_rule(mesh):
-    step, (message,) = _warned(mesh, _around(lambda m, x: unknown(x, m.scale)), plain.batch())
+    step, (message,) = _warned(mesh, around(lambda m, x: unknown(x, m.scale)), plain.batch())
     assert "Gathered a split activation" in message and "tests.unknown" in message and "has no rule" in message
     assert "test_fallbacks.py:" in message
     assert step.work_share < 0.7
@@ -57,7 +33,7 @@ def test_op_with_no_rule(ranks):
 
 
 def _own_rule(mesh):
-    step = compare_step(mesh, *pair(_around(lambda m, x: known(x, m.scale)), mesh), plain.batch())
+    step = compare_step(mesh, *pair(around(lambda m, x: known(x, m.scale)), mesh), plain.batch())
     assert step.work_share == 0.5 and step.forward.counts == {"all_reduce": 2}
 
 
@@ -83,10 +59,10 @@ def _not_compiled(m, x):
 
 
 def _graph_break(mesh):
-    step, (message,) = _warned(mesh, _around(_break_inside_mlp), plain.batch())
+    step, (message,) = _warned(mesh, around(_break_inside_mlp), plain.batch())
     assert "graph break" in message and "test_fallbacks.py:" in message
     assert step.work_share == 0.5
-    step, (message,) = _warned(mesh, _around(lambda m, x: _not_compiled(m, x)), plain.batch())
+    step, (message,) = _warned(mesh, around(lambda m, x: _not_compiled(m, x)), plain.batch())
     assert (
         "Gathered body.1.1.scale, because code that is not compiled" in message
         and "Gathered a split activation" in message
@@ -162,7 +138,7 @@ def _strict(mesh):
         model(plain.batch()["x"])
     _, (message,) = _warned(mesh, lambda: plain.WithLoss(build()), plain.batch())
     assert "Gathered the weight body.mlp.0.weight" in message
-    _, model = pair(_around(lambda m, x: _not_compiled(m, x)), mesh, overrides={"scale": "column"})
+    _, model = pair(around(lambda m, x: _not_compiled(m, x)), mesh, overrides={"scale": "column"})
     with pytest.raises(tpcompile.FallbackError, match=r"not compiled reads body.1.1.scale"):
         model(**plain.batch())
 
@@ -184,7 +160,7 @@ class _Clipped(torch.autograd.Function):
 
 
 def _custom_backward(mesh):
-    _, (message,) = _warned(mesh, _around(lambda m, x: _Clipped.apply(x) * m.scale), plain.batch())
+    _, (message,) = _warned(mesh, around(lambda m, x: _Clipped.apply(x) * m.scale), plain.batch())
     assert "autograd_function_apply" in message
 
 
@@ -202,7 +178,7 @@ def _modes_in_graph(m, x):
 
 def _writes_and_modes(mesh):
     def build():
-        model = _around(_modes_in_graph)()
+        model = around(_modes_in_graph)()
         model.body[1][1].register_buffer("calls", torch.zeros(()))
         return model
 
@@ -224,7 +200,7 @@ def _writes_to_weight(mesh):
             m.scale.clamp_(min=0)
         return x * m.scale
 
-    _, (message,) = _warned(mesh, _around(clamp), plain.batch())
+    _, (message,) = _warned(mesh, around(clamp), plain.batch())
     assert "writes to body.1.1.scale in place" in message
 
 

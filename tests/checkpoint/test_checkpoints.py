@@ -25,7 +25,7 @@ from tpcompile.checkpoint import state as checkpoint
 from tpcompile.runtime import planning
 from tpcompile.tensors import boxes, pieces
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 def _optimizer(model, **options):

@@ -15,8 +15,8 @@ import transformers as hf
 import zoo
 from parity import BOTH, DP2, TP2, TP3, assert_close, own_rows, pair, randomized
 from safetensors.torch import load_file, save_file
-from test_lora import adapted
 from torch import nn
+from zoo import adapted
 
 import tpcompile
 

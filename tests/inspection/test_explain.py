@@ -8,10 +8,10 @@ import plain_models as plain
 import pytest
 import torch
 import zoo
+from custom_ops import around, unknown
 from parity import BOTH, TP2, TP4, mesh_id, own_rows, pair
-from test_fallbacks import _around, unknown
-from test_lora import adapted
 from torch.multiprocessing.reductions import StorageWeakRef
+from zoo import adapted
 
 import tpcompile
 from tpcompile.ops import pairs
@@ -137,7 +137,7 @@ def test_one_pass_at_a_time():
 
 
 def test_what_stays_whole_or_is_gathered_comes_first_with_its_line():
-    report = tpcompile.explain(_around(lambda m, x: unknown(x, m.scale))(), 2, 1, plain.batch())
+    report = tpcompile.explain(around(lambda m, x: unknown(x, m.scale))(), 2, 1, plain.batch())
     (finding,) = report.findings
     assert "tests.unknown" in finding.what and "test_explain.py:" in finding.what and "register_rule" in finding.advice
     text = repr(tpcompile.explain(zoo.build("mixtral"), 2))

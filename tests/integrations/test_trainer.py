@@ -4,17 +4,16 @@ import copy
 import functools
 import os
 import tempfile
-from unittest import mock
 
 import parity
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 import zoo
+from commands import as_under_torchrun
 from parity import BOTH, DP2, TP2, assert_close, mesh_id
 from safetensors.torch import load_file
-from test_lora import adapted
+from zoo import adapted
 
 import tpcompile
 
@@ -77,12 +76,6 @@ def _stock(lora):
     return _logged(trainer), {key: value.numpy() for key, value in trainer.model.state_dict().items()}
 
 
-def _as_under_torchrun():
-    rank, world = str(dist.get_rank()), str(dist.get_world_size())
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "OMP_NUM_THREADS": "1"}
-    return mock.patch.dict(os.environ, names | {"MASTER_ADDR": "127.0.0.1"})
-
-
 def _ours(mesh, lora, folder, logged, weights):
     def check(trainer):
         assert len(_logged(trainer)) == len(logged)
@@ -95,7 +88,7 @@ def _ours(mesh, lora, folder, logged, weights):
 
     model, rows = tpcompile.parallelize(_model(lora), mesh, backend="eager", strict=True), ROWS // mesh["dp"].size()
     accumulation = {"gradient_accumulation_kwargs": {"sync_each_batch": not lora}}
-    with _as_under_torchrun():
+    with as_under_torchrun():
         trainer = _trainer(tpcompile.hf.Trainer, model, folder, rows, save_steps=1, accelerator_config=accumulation)
         trainer.train()
         whole = check(trainer)
@@ -139,7 +132,7 @@ def _best_then_predict(kind, model, folder, rows, bf16):
 
 def _ours_best_then_predict(mesh, folder, bf16):
     model = tpcompile.parallelize(_model(False), mesh, backend="eager", strict=True)
-    with _as_under_torchrun():
+    with as_under_torchrun():
         return _best_then_predict(tpcompile.hf.Trainer, model, folder, ROWS // mesh["dp"].size(), bf16)
 
 
@@ -159,7 +152,7 @@ def _refusals(mesh, folder):
     import accelerate
 
     model = tpcompile.parallelize(_model(False), mesh, backend="eager")
-    with _as_under_torchrun():
+    with as_under_torchrun():
         stock = _trainer(transformers.Trainer, model, folder, ROWS)
         for wrap in (stock.train, lambda: accelerate.Accelerator(cpu=True).prepare(model)):
             with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*tpcompile\.hf\.Trainer"):

@@ -11,8 +11,8 @@ import tokenizers
 import torch
 import transformers
 from accelerate.state import AcceleratorState
+from commands import ROOT, TORCHRUN, run
 from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, traced
-from test_examples import ROOT, TORCHRUN, run
 
 import tpcompile
 from tpcompile.checkpoint import weights

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import pytest
 import torch
+from commands import run
 from rehearsal import GIB, LLAMA_8B, as_first_rank, llama, mesh_of, parallelized, text, traced, training_step
-from test_examples import run
 
 import tpcompile
 from tpcompile.distributed import collectives

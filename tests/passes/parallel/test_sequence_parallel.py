@@ -7,7 +7,7 @@ import torch
 import zoo
 from parity import BOTH, ROWS, TOKENS, TP2, TP3, assert_close, compare_step, mesh_id, pair
 from ranks import wide
-from test_lora import adapted
+from zoo import adapted
 
 import tpcompile
 

@@ -11,18 +11,13 @@ import torch.distributed as dist
 import zoo
 from parity import BOTH, DP2, ROWS, TOKENS, TP2, TP4, assert_close, compare_step, mesh_id, own_rows, pair
 from torch import nn
+from zoo import adapted
 
 import tpcompile
 from tpcompile.distributed import identifiers
 from tpcompile.distributed.layout import Pattern
 
 ACTIVATION = ROWS * TOKENS * zoo.WIDTH
-
-
-def adapted(name, dtype=torch.float32, layers=zoo.LAYERS, **options):
-    options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "fan_in_fan_out": name == "gpt2"} | options
-    base = zoo.build(name, layers=layers).to(dtype)
-    return peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
 def _step(mesh, name, options, tolerance=2e-5):

@@ -6,18 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from parity import ONE, TP2, assert_close, pair
+from parity import ONE, TP2, assert_close, masks_of, pair
 
 import tpcompile
-from tpcompile.passes.ir.graph import arg, aten
-from tpcompile.runtime.calls import runtime_of
-
-
-def masks_of(model):
-    """Of each attention in the last call: "causal", "none" or "mask"."""
-    nodes = [node for history in runtime_of(model).last_graphs for node in history.rewritten.nodes]
-    attentions = [node for node in nodes if node.target is aten.scaled_dot_product_attention.default]
-    return ["mask" if arg(node, "attn_mask") else "causal" if arg(node, "is_causal") else "none" for node in attentions]
 
 
 def _sequences(positions):
