@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.capture.trace import as_arguments, default_inputs, trace
 from tpcompile.compat import dynamo
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.passes.ir.setting import Setting, as_half
@@ -21,7 +22,7 @@ from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime import refusals
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
-from tpcompile.runtime.planning import Plan, plan_of, uncompiled
+from tpcompile.runtime.planning import Plan, plan_of
 from tpcompile.runtime.program import region_compiler
 from tpcompile.runtime.sharding import shard_parameters
 from tpcompile.tensors.sharded import ShardedTensor, stored_bytes

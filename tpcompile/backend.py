@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from tpcompile.compat import inductor
@@ -50,5 +49,5 @@ def _from_options(
     if not compiles:
         return Backend(replace(setting, compile_region=None, **own))
     inductor.require_compiler(setting.device)
-    options |= torch._inductor.list_mode_options(mode) if mode else {}
+    options |= inductor.options_of_mode(mode) if mode else {}
     return Backend(replace(setting, compile_region=region_compiler(setting.axes, options), **own))

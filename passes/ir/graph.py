@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
+from tpcompile.compat.dispatch import OpOverload, is_mutable, schema
 from tpcompile.distributed.layout import Layout, Split
 from tpcompile.passes.ir import kernels
 
@@ -136,7 +136,7 @@ def operands(node: Node) -> list[Node]:
 def arg(node: Node, name: str) -> Any:
     """An op's argument by its name in the schema."""
     assert isinstance(node.target, OpOverload)
-    for index, argument in enumerate(node.target._schema.arguments):
+    for index, argument in enumerate(schema(node.target).arguments):
         if argument.name == name:
             return node.args[index] if index < len(node.args) else node.kwargs.get(name, argument.default_value)
     return None
@@ -162,7 +162,7 @@ def is_cast(node: Node) -> bool:
 
 
 def heads_of(node: Node) -> kernels.Heads | None:
-    return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node)
+    return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node, val)
 
 
 def is_random(node: Node) -> bool:
@@ -196,7 +196,7 @@ def remove_dead(graph: Graph) -> Graph:
     def has_effect(node: Node) -> bool:
         if node.op != "call_function" or val(node) is None:
             return True
-        return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        return is_mutable(node.target)
 
     for node in reversed(graph.nodes):
         if not node.users and not has_effect(node):

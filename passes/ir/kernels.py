@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
+
+from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, schema
+from tpcompile.compat.dynamo import example_value
 
 #: flash-attention's ops from version 2 on, those of its builds on the hub, and torch's own variable-length ones.
 _FLASH = re.compile(r"\w*flash_attn\w*::.*|torch_attn::_varlen_attn.*|aten::_flash_attention_(for|back)ward")
@@ -27,19 +29,21 @@ class Heads:
 
 def _flash_op(target: Any) -> OpOverload | None:
     op = getattr(target, "default", None) if isinstance(target, OpOverloadPacket) else target
-    return op if isinstance(op, OpOverload) and _FLASH.fullmatch(op._schema.name) else None
+    return op if isinstance(op, OpOverload) and _FLASH.fullmatch(schema(op).name) else None
 
 
-def _flash_operands(node: Node, key: str) -> tuple[dict[str, tuple[Node, int | None]], bool] | None:
+def _flash_operands(
+    node: Node, value_of: Callable[[Node], Any]
+) -> tuple[dict[str, tuple[Node, int | None]], bool] | None:
     """By argument name, each with its dimension of heads, and whether the kernel has dropout."""
     if (op := _flash_op(node.target)) is None:
         return None
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema(op).arguments]
     if names[:3] not in (["q", "k", "v"], ["query", "key", "value"]):
         return None
     given, found = dict(zip(names, node.args, strict=False)) | dict(node.kwargs), {}
     for name, operand in given.items():
-        if isinstance(operand, Node) and isinstance(value := operand.meta.get(key), Tensor):
+        if isinstance(operand, Node) and isinstance(value := value_of(operand), Tensor):
             dim = -2 if name in names[:3] else -1 if name in _PER_HEAD else None
             if dim is None and value.is_floating_point():
                 return None
@@ -47,8 +51,8 @@ def _flash_operands(node: Node, key: str) -> tuple[dict[str, tuple[Node, int | N
     return found, bool(given.get("dropout_p") or given.get("p_dropout"))
 
 
-def of_op(node: Node) -> Heads | None:
-    found = _flash_operands(node, "val")
+def of_op(node: Node, value_of: Callable[[Node], Any]) -> Heads | None:
+    found = _flash_operands(node, value_of)
     return found and Heads(tuple(dim for _, dim in found[0].values()), found[1])
 
 
@@ -63,7 +67,7 @@ def of_function(forward: GraphModule, backward: GraphModule, arguments: Sequence
         or not all(_flash_op(n.target) or _keeps_heads(n) for n in calls)
     ):
         return None
-    if (found := _flash_operands(kernels[0], "example_value")) is None:
+    if (found := _flash_operands(kernels[0], example_value)) is None:
         return None
     dims: dict[Node, int | None] = {}
     for operand, dim in found[0].values():
@@ -78,9 +82,9 @@ def _keeps_heads(node: Node) -> bool:
     name = getattr(node.target, "__name__", node.target)
     if name == "getitem":
         index: Any = node.args[1]
-        of_tensor = isinstance(node.all_input_nodes[0].meta.get("example_value"), Tensor)
+        of_tensor = isinstance(example_value(node.all_input_nodes[0]), Tensor)
         return not of_tensor or (isinstance(index, tuple) and len(index) == 2 and index[0] is Ellipsis)
-    return name in _HARMLESS or not isinstance(node.meta.get("example_value"), Tensor)
+    return name in _HARMLESS or not isinstance(example_value(node), Tensor)
 
 
 def of_flex(arguments: Sequence[Any]) -> Heads:

@@ -8,9 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from tpcompile.compat import dynamo
 from tpcompile.passes.ir.graph import val
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -30,7 +29,7 @@ def bind_sizes(graph: Graph) -> None:
         if not expr.free_symbols:
             return value.node.pytype(expr)
         if expr not in known:
-            known[expr] = sympy_interp(PythonReferenceAnalysis, known, expr)
+            known[expr] = dynamo.evaluate(expr, known)
         return known[expr].node
 
     for node in list(graph.nodes):

@@ -8,9 +8,9 @@ A's weight.
 from __future__ import annotations
 
 import networkx as nx
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed.layout import name_of
 from tpcompile.ops import pairs
 from tpcompile.passes.ir.emitter import Emitter

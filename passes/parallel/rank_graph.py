@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from tpcompile.compat.dispatch import OpOverload, schema
 from tpcompile.distributed import context
 from tpcompile.distributed.layout import Pattern, Split
 from tpcompile.ops import pairs
@@ -133,8 +134,8 @@ class RankGraph:
         args: list[Any] = list(map_arg(node.args, lambda _: next(supply)))
         kwargs: dict[str, Any] = dict(map_arg(node.kwargs, lambda _: next(supply)))
         for name, value in changes.items():
-            assert isinstance(node.target, torch._ops.OpOverload)
-            index = [argument.name for argument in node.target._schema.arguments].index(name)
+            assert isinstance(node.target, OpOverload)
+            index = [argument.name for argument in schema(node.target).arguments].index(name)
             if index < len(args):
                 args[index] = value
             else:

@@ -6,9 +6,9 @@ Weights that meet the cut values pass through `copy`, so their gradients are sum
 
 from __future__ import annotations
 
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
+from tpcompile.compat.dispatch import OpOverload
 from tpcompile.ops import pairs
 from tpcompile.ops.tokens import gather_tokens, scatter_tokens
 from tpcompile.passes.ir.emitter import Emitter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node, map_arg
 
+from tpcompile.compat.autograd import base
 from tpcompile.passes.ir.graph import aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare.writes import remove_writes
@@ -23,7 +24,7 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
 
 
 def _is_fresh(node: Node) -> bool:
-    return node.op == "call_function" and len(node.users) == 1 and not needs_grad(node) and not val(node)._is_view()
+    return node.op == "call_function" and len(node.users) == 1 and not needs_grad(node) and base(val(node)) is val(node)
 
 
 def _share_casts(graph: Graph) -> None:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tpcompile.compat.dispatch import OpOverload, out_of_place, schema, written_arguments
 from tpcompile.passes.ir.emitter import Emitter
 from tpcompile.passes.ir.graph import arg, aten, is_tensor, op_name, operands, shape, val
 
@@ -20,10 +20,8 @@ _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
 def written(node: Node) -> list[Node]:
     found: list[Node] = []
-    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-        for index, argument in enumerate(node.target._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                map_arg(node.args[index] if index < len(node.args) else node.kwargs.get(argument.name), found.append)
+    if isinstance(node.target, OpOverload):
+        map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
     return found
 
 
@@ -50,10 +48,10 @@ def _out_of_place(node: Node) -> OpOverload | None:
     assert isinstance(node.target, OpOverload)
     if node.target.namespace != "aten" or not name.endswith("_") or written(node) != list(node.args[:1]):
         return None
-    twin = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
+    twin = out_of_place(node.target)
     if twin is None or torch.Tag.nondeterministic_seeded in twin.tags:
         return None
-    same_arguments = [a.name for a in twin._schema.arguments] == [a.name for a in node.target._schema.arguments]
+    same_arguments = [a.name for a in schema(twin).arguments] == [a.name for a in schema(node.target).arguments]
     return twin if same_arguments else None
 
 

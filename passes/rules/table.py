@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
+from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
 from tpcompile.ops import head_loss, loss
 from tpcompile.passes.ir.graph import (
     Opaque,
@@ -45,7 +45,7 @@ def rule_for(node: Node) -> Rule | None:
         return _pointwise(node) if target.pointwise else None
     if not isinstance(target, OpOverload):
         return Reshape() if target is operator.getitem and hasattr(val(node), "shape") else None
-    if target._schema.is_mutable:
+    if is_mutable(target):
         return None
     rule = _rule_of(target)
     return rule(node) if rule else None
@@ -69,8 +69,7 @@ def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> No
     the right part of its result when it is given parts of its operands. `_` is a dimension that must stay whole. A
     letter that the result lacks is one that the op sums over, linearly.
     """
-    op = getattr(op, "_opoverload", op)
-    if not isinstance(op, OpOverload | OpOverloadPacket):
+    if (key := as_op(op)) is None:
         raise TypeError(
             f"register_rule needs a torch op, such as torch.ops.mylib.myop or a custom_op, but got {op!r}. "
             "Plain Python functions are traced, and need no rule."
@@ -83,10 +82,10 @@ def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> No
         dims = _from_equation(node, signature, product=False)
         if dims is None:
             shapes = [tuple(shape(operand)) for operand in operands(node)]
-            raise ValueError(f"The rule {signature!r} does not fit {op}, which maps {shapes} to {tuple(shape(node))}.")
+            raise ValueError(f"The rule {signature!r} does not fit {key}, which maps {shapes} to {tuple(shape(node))}.")
         return dims
 
-    _rules[op] = rule
+    _rules[key] = rule
 
 
 def _for(names: str) -> Callable[[_Maker], _Maker]:

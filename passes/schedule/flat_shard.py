@@ -10,9 +10,9 @@ import operator
 from collections.abc import Iterable
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from tpcompile.compat.dispatch import OpOverload
 from tpcompile.ops import averaging, flat, head_loss, pairs
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir.emitter import Emitter

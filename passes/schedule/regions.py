@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint
 
+from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.passes.ir.emitter import Emitter, copy_nodes
 from tpcompile.passes.ir.graph import Opaque, is_eager, is_pinned, is_random, is_tensor, op_name, origin, val
@@ -104,11 +105,11 @@ class _Region:
 
 
 def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
-    def without_autocast(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
-        with torch._C._DisableAutocast():
+    def as_it_is(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
+        with without_autocast():
             return run(*args)
 
-    return checkpoint(without_autocast, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+    return checkpoint(as_it_is, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
 
 def _place(node: Node) -> tuple[int, int | None] | None:

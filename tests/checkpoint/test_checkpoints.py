@@ -22,7 +22,6 @@ from torch.distributed.checkpoint import filesystem
 
 import tpcompile
 from tpcompile.checkpoint import state as checkpoint
-from tpcompile.runtime import planning
 from tpcompile.tensors import boxes, pieces
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -235,7 +234,7 @@ def _compiled(mesh, folder):
     assert list(tpcompile.full_state_dict(compiled)) == list(model.state_dict())
     assert _load_small(mesh, folder / "new")[1] == {3}
     tpcompile.load_weights(_small(mesh, 9), folder / "export")
-    with mock.patch.object(planning, "uncompiled", lambda model: model):
+    with mock.patch.object(checkpoint, "uncompiled", lambda model: model):
         tpcompile.save(folder / "prefixed", compiled)
     for name in ("new", "prefixed"):
         other = torch.compile(_small(mesh, 9), backend="tpcompile_eager")

@@ -45,7 +45,7 @@ class _Late:
 def _as_on_a_gpu():
     """Gives the list of the asynchronous collectives."""
     started, gather, all_reduce = [], dist.ProcessGroup._allgather_base, dist.all_reduce
-    scatter = collectives._reduce_scatter
+    scatter = collectives.reduce_scatter
 
     def late_gather(group, output, part):
         return _Late(started, lambda output, sent: gather(group, output, sent).wait(), output, part)
@@ -59,7 +59,7 @@ def _as_on_a_gpu():
     with (
         mock.patch.object(dist.ProcessGroup, "_allgather_base", late_gather),
         mock.patch.object(dist, "all_reduce", late_all_reduce),
-        mock.patch.multiple(collectives, _reduce_scatter=late_scatter, _is_gloo=lambda tensor, axis: False),
+        mock.patch.multiple(collectives, reduce_scatter=late_scatter, _is_gloo=lambda tensor, axis: False),
         mock.patch.object(identifiers, "_is_free_to_check", lambda tensor: False),
         mock.patch.object(head_loss, "_width_multiple", lambda device: 8),
         mock.patch.object(flat_shard, "_LARGE_PIECE", 1),  # a table goes straight into the buffer that is resized

@@ -87,6 +87,7 @@ def recipe_step(folder, flags):
         mock.patch.object(sys, "argv", list(map(str, command))),
         mock.patch.object(weights, "load_weights", lambda model, name: tpcompile.init_weights(model)),
         mock.patch.object(tpcompile, "export"),
+        mock.patch.object(tpcompile.hf.Trainer, "save_model"),
         mock.patch.object(
             transformers.trainer, "DEFAULT_CALLBACKS", [*transformers.trainer.DEFAULT_CALLBACKS, watcher]
         ),

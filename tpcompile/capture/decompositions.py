@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from tpcompile.compat.dispatch import OpOverload, without_modes
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ def _known_number(tensor: Tensor) -> Any:
     constant = getattr(tensor, "constant", None)
     if constant is None or constant.numel() != 1:
         return None
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_modes():
         return constant.item()
 
 

@@ -11,13 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.compat.autograd import version
+from tpcompile.compat.dispatch import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    is_batched,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+    without_top_mode,
+)
+from tpcompile.compat.dynamo import example_value, place_of
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
 from tpcompile.passes.rules.table import is_pointwise
@@ -37,7 +48,7 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
     recorder = Recorder()
     values: list[Any] = []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        example = node.meta.get("example_value")
+        example = example_value(node)
         if isinstance(example, Tensor):
             if given.split:  # Dynamo makes a size symbolic once it has changed, but a cut is of one size
                 guard_scalar(example.shape[given.split.cut.dim])
@@ -64,8 +75,9 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
 
 def check(graph: Graph, differentiable: list[tuple[Node, str]]) -> None:
     """Refuse a normalized graph that would not do what Dynamo's does."""
+    kept = set(graph.nodes)
     for node, name in differentiable:
-        if not node._erased and not needs_grad(node):
+        if node in kept and not needs_grad(node):
             raise CannotCapture(f"{name} would lose its gradient")
     inputs = graph.find_nodes(op="placeholder")
     for node in filter(is_pinned, inputs):
@@ -80,8 +92,8 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
 
 
-def _source(node: Node) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+def _source(stack_trace: str) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
     return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(_TORCH)), "")
 
 
@@ -106,11 +118,12 @@ class _Lowering(Interpreter):
     def run_node(self, node: Node) -> Any:
         if node.op in ("placeholder", "output", "get_attr"):
             return super().run_node(node)
-        calls = tuple(ModuleCall(key, *call) for key, call in (node.meta.get("nn_module_stack") or {}).items())
-        self.recorder.origin = Origin(calls, _source(node), self.recorder.origin.checkpoint)
-        name, example = getattr(node.target, "__name__", str(node.target)), node.meta.get("example_value")
+        modules, stack_trace = place_of(node)
+        calls = tuple(ModuleCall(key, *call) for key, call in modules.items())
+        self.recorder.origin = Origin(calls, _source(stack_trace), self.recorder.origin.checkpoint)
+        name, example = getattr(node.target, "__name__", str(node.target)), example_value(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        last = self.recorder.graph._root.prev
+        recorded = len(self.recorder.graph.nodes)
         if node.op == "call_module" or name in ("retain_grad", "register_hook", "grad", "backward"):
             raise CannotCapture(f"it calls {name}")
         if name == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
@@ -128,9 +141,9 @@ class _Lowering(Interpreter):
                     Tensor, lambda t: t.to(example.dtype) if t.is_floating_point() else t, (args, kwargs)
                 )
                 result = getattr(self, node.op)(node.target, args, kwargs)
-        if result is None and self.recorder.graph._root.prev is last and not _SWITCHES.fullmatch(name):
+        if result is None and len(self.recorder.graph.nodes) == recorded and not _SWITCHES.fullmatch(name):
             raise CannotCapture(f"it calls {name}")
-        is_plain = isinstance(result, Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(result)
+        is_plain = isinstance(result, Tensor) and not is_batched(result)
         if is_plain and isinstance(example, Tensor) and example.requires_grad and torch.is_grad_enabled():
             self.differentiable.append((self.recorder.node_of(result), name))
         return result
@@ -166,10 +179,10 @@ class _Lowering(Interpreter):
             with torch.autocast(*autocast):
                 return target(*(kernels.flex_from_head(first_head, args) if first_head else args), **kwargs)
 
-        versions = [tensor._version for tensor in tensors if not tensor.is_inference()]
-        with self.recorder.paused(), _without_mode():
+        versions = [version(tensor) for tensor in tensors if not tensor.is_inference()]
+        with self.recorder.paused(), without_top_mode():  # higher-order ops refuse a mode that they do not know
             result = call(None, *values)
-        if result is None or versions != [tensor._version for tensor in tensors if not tensor.is_inference()]:
+        if result is None or versions != [version(tensor) for tensor in tensors if not tensor.is_inference()]:
             raise CannotCapture(f"{name} writes to its arguments")
         bodies = [leaf for leaf in fixed if isinstance(leaf, GraphModule)]
         code = repr((target, autocast, spec, [_code(leaf) if leaf in bodies else leaf for leaf in fixed]))
@@ -195,11 +208,6 @@ def _requiring_grad(tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
-def _without_mode() -> Any:
-    """Higher-order ops refuse to run under a mode that they do not know."""
-    return torch.utils._python_dispatch._pop_mode_temporarily()
-
-
 def _code(body: GraphModule) -> str:
     numbers = {node: index for index, node in enumerate(body.graph.nodes)}
     steps = [
@@ -212,10 +220,10 @@ def _code(body: GraphModule) -> str:
 
 def _is_pointwise(body: GraphModule) -> bool:
     """Whether a custom function's forward or backward works element by element, and so on any part of its operands."""
-    with _without_mode():
+    with without_top_mode():
         recorder, values = Recorder(), []
         for node in body.graph.find_nodes(op="placeholder"):
-            example = node.meta.get("example_value")
+            example = example_value(node)
             values.append(stand_in(example) if isinstance(example, Tensor) else example)
             recorder.add_input(example, Input(node.name), values[-1])
         grad = torch.is_grad_enabled()

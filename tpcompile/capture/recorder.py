@@ -15,15 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.decompositions import decompose
+from tpcompile.compat.dispatch import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    below_autograd,
+    is_mutable,
+    out_of_place,
+    tree_leaves,
+    tree_map_only,
+    without_modes,
+)
 from tpcompile.passes.ir.emitter import new_call
 from tpcompile.passes.ir.graph import Input, Origin, aten
 
@@ -48,7 +54,7 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd(), self:
+        with below_autograd(), self:
             yield
 
     @contextlib.contextmanager
@@ -82,7 +88,7 @@ class Recorder(TorchDispatchMode):
         if torch.is_grad_enabled() and not self.grad_at_start:
             raise CannotCapture("it turns gradients on")
         node = self._node(target, *tree_map_only(Tensor, operand, (tuple(args), dict(kwargs))))
-        in_place = isinstance(target, OpOverload) and target._schema.is_mutable
+        in_place = is_mutable(target)
         if isinstance(result, Tensor) and not (in_place and self.grad_at_start and not torch.is_grad_enabled()):
             self._nodes[id(result)] = result, node
         elif isinstance(result, tuple | list):
@@ -117,7 +123,7 @@ class Recorder(TorchDispatchMode):
         if self._paused or op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
-            with _disable_current_modes():
+            with without_modes():
                 data = args[0].tolist()
             result = op(*args, **kwargs)
             self.add_call(torch.tensor, (data,), {"dtype": result.dtype, "device": result.device}, result)
@@ -126,7 +132,7 @@ class Recorder(TorchDispatchMode):
             if (result := decompose(op, args, kwargs)) is not NotImplemented:
                 return result
         if torch.Tag.inplace_view in op.tags:  # it changes this tensor's shape, and no memory
-            twin = getattr(getattr(aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)
+            twin = out_of_place(op)
             if twin is None or not twin.is_view or self.node_of(args[0]).op == "placeholder":
                 raise CannotCapture(f"it calls {op}")
             with self:
@@ -134,7 +140,7 @@ class Recorder(TorchDispatchMode):
             self._nodes[id(args[0])] = args[0], self.node_of(view)
             return op(*args, **kwargs)
         result = self.run_op(op, args, kwargs)
-        unchanged = bool(args) and result is args[0] and not op._schema.is_mutable
+        unchanged = bool(args) and result is args[0] and not is_mutable(op)
         if not unchanged and (result is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
             self.add_call(op, args, kwargs, result)
         return result

@@ -8,31 +8,35 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import logging
 import os
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._ops import HigherOrderOperator, OpOverload
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.compat import dynamo
+from tpcompile.compat.autograd import in_custom_function
+from tpcompile.compat.dispatch import (
+    NEEDS_DATA,
+    FakeTensor,
+    FakeTensorMode,
+    HigherOrderOperator,
+    OpOverload,
+    tree_leaves,
+    tree_map_only,
+    without_autocast,
+    without_modes,
+)
+from tpcompile.compat.modules import called_in, tensor_tables
 from tpcompile.distributed import python_rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.graph import Input, ModuleCall, Origin, aten, source_line
@@ -96,7 +100,7 @@ class _Guessing(Recorder):
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         try:
             return op(*args, **kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException):
+        except NEEDS_DATA:
             self.guessed = True
         if op in (aten._local_scalar_dense.default, aten.item.default):
             return (
@@ -106,7 +110,7 @@ class _Guessing(Recorder):
             )
         if op in (aten.is_nonzero.default, aten.equal.default, aten.allclose.default):
             return self.guess
-        with _disable_current_modes():
+        with without_modes():
             ones = tree_map_only(FakeTensor, lambda t: torch.ones(t.shape, dtype=t.dtype), (args, kwargs))
             result = op(*ones[0], **ones[1])
         return tree_map_only(Tensor, lambda tensor: stand_in(tensor, self.device), result)
@@ -129,20 +133,18 @@ class _Locating(_Guessing):
 
     def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         calls, source, checkpoint = [], "", None
-        for frame, line in traceback.walk_stack(sys._getframe()):
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
             code = frame.f_code
             if code is _record.__code__:
                 break
-            if code is nn.Module._call_impl.__code__ and (module := frame.f_locals["self"]) in self.paths:
+            if (module := called_in(frame)) is not None and module in self.paths:
                 calls.append(ModuleCall(str(self._number(frame)), self.paths[module], type(module)))
             elif code.co_filename == torch.utils.checkpoint.__file__:
                 checkpoint = self._number(frame)
             elif not source and not code.co_filename.startswith(_LIBRARIES):
                 source = source_line(code.co_filename, line)
         self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
-        # A custom function's forward has both modes of autograd off, and yet passes gradients.
-        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        with torch.set_grad_enabled(torch.is_grad_enabled() or in_function):
+        with torch.set_grad_enabled(torch.is_grad_enabled() or in_custom_function()):  # which passes gradients
             return super().add_call(target, args, kwargs, result)
 
     def _number(self, frame: FrameType) -> int:
@@ -177,17 +179,6 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-@contextlib.contextmanager
-def _as_if_compiling() -> Iterator[None]:
-    """Models then take the paths that they will take under Dynamo, which avoid reading data."""
-    if torch.__version__ >= "2.13":
-        session: Any = torch.compiler._compile_session_context()
-    else:
-        session = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
-    with session, torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
-        yield
-
-
 def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Graph]:
     """Dense graphs of the model in training mode: one, or two if it branches on data."""
     graphs, errors = [], []
@@ -199,7 +190,7 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Graph]:
                 # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
                 unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
                 graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
-                with torch._C._DisableAutocast():
+                with without_autocast():
                     graphs.append(pipeline.run(pipeline.PREPARE, graph, setting))
             except Exception as error:
                 errors.append(error)
@@ -235,15 +226,15 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
     for leaf in tree_leaves(call):
         if isinstance(leaf, Tensor):
             fake(leaf, Input("argument"))
-    with _disable_current_modes():  # an argument such as a cache is changed by the call
+    with without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
     with _unchanged(model):
         for module in model.modules():
             module.training = True
-            for table in (module._parameters, module._buffers):
+            for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with _as_if_compiling(), python_rng.fixed() as has_drawn, recorder.recording():
+        with dynamo.as_if_compiling(), python_rng.fixed() as has_drawn, recorder.recording():
             results = model.forward(*args, **kwargs)
             draws = has_drawn()
         for name, buffer in model.named_buffers():

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.layout import Axes
@@ -37,7 +38,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
     The model itself is not changed.
     """
     folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes
-    model = planning.uncompiled(model)
+    model = uncompiled(model)
     require_filled(model)
     if merge_lora and not is_peft(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")

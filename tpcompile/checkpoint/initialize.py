@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcompile.compat.autograd import version
+from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.context import listed
 from tpcompile.runtime import planning
@@ -86,29 +88,29 @@ def _real_buffers(model: nn.Module, device: torch.device, keep: set[str] | None 
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if buffer.is_meta:
-                module._buffers[name] = made.setdefault(buffer, torch.zeros_like(buffer, device=device))
-                places.append((f"{path}.{name}".lstrip("."), module, name, buffer))
+                _, table = tensor_tables(module)
+                table[name] = made.setdefault(buffer, torch.zeros_like(buffer, device=device))
+                places.append((f"{path}.{name}".lstrip("."), table, name, buffer))
     yield unset
-    for key, module, name, meta in places:
-        now = module._buffers[name]
-        assert now is not None
-        if now is made[meta] and now._version == 0 and key not in (keep or ()):
-            module._buffers[name] = meta
+    for key, table, name, meta in places:
+        now = table[name]
+        if now is made[meta] and version(now) == 0 and key not in (keep or ()):
+            table[name] = meta
             unset.append(key)
         else:
-            module._buffers[name] = now.to(device)
+            table[name] = now.to(device)
 
 
 @contextlib.contextmanager
 def _meta_parameters(model: nn.Module) -> Iterator[None]:
     """Initialisers then cost nothing, and reach only buffers."""
-    kept = [(module, dict(module._parameters)) for module in model.modules()]
-    for module, parameters in kept:
+    kept = [(table, dict(table)) for table, _ in map(tensor_tables, model.modules())]
+    for table, parameters in kept:
         for name, old in parameters.items():
             if old is not None:
-                module._parameters[name] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
+                table[name] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
     try:
         yield
     finally:
-        for module, parameters in kept:
-            module._parameters.update(parameters)
+        for table, parameters in kept:
+            table.update(parameters)

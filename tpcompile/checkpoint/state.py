@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.layout import Axes
@@ -41,7 +42,7 @@ def save(
     A collective. Until it returns, a checkpoint that was in the folder stays whole. `extra` is pickled, from rank 0.
     """
     folder, setting = Path(folder), planning.plan_of(model, "save").setting
-    model = planning.uncompiled(model)
+    model = uncompiled(model)
     axes, first = setting.axes, setting.axes.is_first
     require_filled(model)
     every_rank = collectives.gather_objects((uuid.uuid4().hex, _random_state(setting.device)), axes)
@@ -77,7 +78,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     checkpoint it holds pickles, so load only what you trust.
     """
     folder, setting = Path(folder), planning.plan_of(model, "load").setting
-    axes, wrapper, model = setting.axes, model, planning.uncompiled(model)
+    axes, wrapper, model = setting.axes, model, uncompiled(model)
 
     def check() -> tuple[Metadata, dict[str, Any]]:
         nonlocal model

@@ -17,6 +17,7 @@ from tpcompile.api import parallelize
 from tpcompile.checkpoint import huggingface
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
 from tpcompile.tensors import boxes
@@ -69,7 +70,7 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     Values are cast to the model's dtypes. PEFT adapters that the files lack start out as PEFT starts them. If the
     tensors do not fit, the error names them and the model is unchanged.
     """
-    axes, model = planning.plan_of(model, "load_weights").setting.axes, planning.uncompiled(model)
+    axes, model = planning.plan_of(model, "load_weights").setting.axes, uncompiled(model)
     sources = together(axes, "Loading weights", lambda: _sources(model, name_or_folder))
     fill_buffers(model)
 

@@ -1,4 +1,4 @@
-"""Running Dynamo. With `capture` and `inductor`, it holds most of the private torch APIs that we use."""
+"""Running Dynamo, and reading its graphs."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._guards import CompileContext, TracingContext
-from torch._higher_order_ops.flex_attention import flex_attention
-from torch._subclasses import FakeTensorMode
-from torch.fx import GraphModule
-from torch.utils._pytree import tree_map_only
-
-from tpcompile.tensors.wrapper import Wrapper
+from torch.fx import GraphModule, Node
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
+mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -157,17 +155,27 @@ def cause_of(error: BaseException) -> BaseException | None:
     return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
 
 
-def _let_flex_attention_capture_wrappers() -> None:
-    """Its fake kernel refuses tensor subclasses, such as a sharded weight that a score function reads."""
-    kernels = flex_attention.python_key_table
-    kernel = kernels[FakeTensorMode]
-
-    def on_dense(mode: FakeTensorMode, *args: Any) -> Any:
-        with mode:
-            args = tree_map_only(Wrapper, lambda t: torch.empty(t.shape, dtype=t.dtype, device=t.device), args)
-        return kernel(mode, *args)
-
-    kernels[FakeTensorMode] = on_dense
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Make models take the paths that they take under Dynamo, which avoid reading data."""
+    if torch.__version__ >= "2.13":
+        session: Any = torch.compiler._compile_session_context()
+    else:
+        session = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    with session, torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
+        yield
 
 
-_let_flex_attention_capture_wrappers()
+def example_value(node: Node) -> Any:
+    """Return the fake value that Dynamo has recorded for a node of its graph, if any."""
+    return node.meta.get("example_value")
+
+
+def place_of(node: Node) -> tuple[dict[str, tuple[str, type]], str]:
+    """Return the path and class of each module call around a node of Dynamo's graph, and its stack trace."""
+    return node.meta.get("nn_module_stack") or {}, node.meta.get("stack_trace") or ""
+
+
+def evaluate(expression: Any, known: dict[Any, Any]) -> Any:
+    """Compute a symbolic size with Python's operators, from the values or FX proxies of its symbols."""
+    return sympy_interp(PythonReferenceAnalysis, known, expression)

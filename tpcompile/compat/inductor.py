@@ -14,11 +14,16 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 
+from tpcompile.compat.autograd import base
 from tpcompile.compat.dynamo import fake_mode
 from tpcompile.compat.joint_graph import PinCollectives, Recompute
 from tpcompile.compat.overlap import beside_products
 
 _OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
+
+
+def options_of_mode(mode: str) -> dict[str, Any]:
+    return torch._inductor.list_mode_options(mode)
 
 
 def require_compiler(device: torch.device) -> None:
@@ -37,7 +42,7 @@ def require_compiler(device: torch.device) -> None:
 @functools.cache
 def _source_digest() -> str:
     """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
-    package = Path(__file__).parent  # in a checkout `passes` is a link, which `rglob` does not follow
+    package = Path(__file__).parents[1]  # in a checkout `passes` is a link, which `rglob` does not follow
     sources = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
@@ -67,7 +72,7 @@ def compile_region(
 
 def decorate_backward(results: Sequence[Any], decorator: Callable[..., Any]) -> bool:
     """Wrap the backward of the compiled region that gave `results`, for all its calls. False if it has none."""
-    tensors = (tensor if tensor._base is None else tensor._base for tensor in results if torch.is_tensor(tensor))
+    tensors = map(base, filter(torch.is_tensor, results))
     for function in (getattr(tensor.grad_fn, "_forward_cls", None) for tensor in tensors):
         if function is not None and function.__name__ == "CompiledFunction":
             function.backward = staticmethod(decorator(function.backward))

@@ -11,19 +11,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from tpcompile.compat.distributed import functional, group_named, reduce_scatter, start_all_gather
 from tpcompile.distributed import ledger
 from tpcompile.distributed.layout import Axes, Axis, Cut, Ranges
 
-_functional = torch.ops._c10d_functional
 _AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
 #: Errors of a device or an allocator that torch gives no class of their own.
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
-#: torch 2.14 deprecates the second name, which is the only one in 2.11.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
 
@@ -63,7 +59,7 @@ def among_other_work(axis: Axis) -> Iterator[None]:
 
 
 def process_group(axis: Axis) -> dist.ProcessGroup:
-    return _resolve_process_group(axis.group)  # type: ignore[arg-type]
+    return group_named(axis.group)
 
 
 def _has_backend(axis: Axis, device: str, backend: str = "") -> bool:
@@ -90,7 +86,7 @@ def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
     if axis.size == 1:
         return tensor
     with on_axis(axis):
-        return _functional.wait_tensor(_functional.all_reduce(tensor.contiguous(), op, axis.group))
+        return functional.wait_tensor(functional.all_reduce(tensor.contiguous(), op, axis.group))
 
 
 def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
@@ -100,8 +96,8 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
     if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
         return all_gather(tensor.cpu(), axis).to(tensor.device)
     with on_axis(axis):
-        pending = _functional.all_gather_into_tensor(tensor.contiguous().view(-1), axis.size, axis.group)
-        return _functional.wait_tensor(pending).view(axis.size, *tensor.shape)
+        pending = functional.all_gather_into_tensor(tensor.contiguous().view(-1), axis.size, axis.group)
+        return functional.wait_tensor(pending).view(axis.size, *tensor.shape)
 
 
 def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
@@ -109,11 +105,11 @@ def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
     with on_axis(axis):
         if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
             ones = [1] * axis.size
-            return _functional.wait_tensor(
-                _functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group)
-            ).sum(0)
-        pending = _functional.reduce_scatter_tensor(rows.contiguous(), "sum", axis.size, axis.group)
-        return _functional.wait_tensor(pending)[0]
+            return functional.wait_tensor(functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group)).sum(
+                0
+            )
+        pending = functional.reduce_scatter_tensor(rows.contiguous(), "sum", axis.size, axis.group)
+        return functional.wait_tensor(pending)[0]
 
 
 def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pending:
@@ -149,7 +145,7 @@ def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) ->
             works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
             rows[axis.rank] = part
         else:
-            works = [process_group(axis)._allgather_base(rows.view(-1), part)]
+            works = [start_all_gather(rows.view(-1), part, process_group(axis))]
     return _awaiting(axis, works, lambda: rows)
 
 
@@ -162,7 +158,7 @@ def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pend
     with on_axis(axis):
         if not _is_gloo(rows, axis):
             mean = torch.empty_like(rows[0])
-            work = _reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
+            work = reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
             return _awaiting(axis, [work], lambda: mean)
         if not large:
             received = torch.empty_like(rows)
@@ -193,7 +189,7 @@ def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
         if axis.size > 1 and tensor.numel():
             data = tensor.contiguous().view(-1).view(torch.uint8)
             with on_axis(axis):
-                data = _functional.wait_tensor(_functional.broadcast(data, 0, axis.group))
+                data = functional.wait_tensor(functional.broadcast(data, 0, axis.group))
             tensor = data.view(tensor.dtype).view(tensor.shape)
     return tensor
 

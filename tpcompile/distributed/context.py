@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tpcompile.compat.autograd import in_backward
 from tpcompile.distributed.layout import Axes
 
 
@@ -43,10 +44,6 @@ class Call:
 
 # Global and not thread-local, because recomputation on a GPU runs in one of autograd's threads.
 call: Call | None = None
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def computing() -> bool:

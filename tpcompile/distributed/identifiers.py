@@ -11,6 +11,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from tpcompile.compat.dispatch import assert_async
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.layout import Axis
 
@@ -105,6 +106,6 @@ def _require(same: Tensor, axis: Axis, doing: str) -> None:
     """On an accelerator the host does not wait to find out."""
     error = CollectiveError(axis, f"another rank has a different block while this one {doing}")
     if not same.is_cpu:
-        torch._assert_async(same, ascii(str(error))[1:-1][:_CUDA_MESSAGE_LENGTH])
+        assert_async(same, ascii(str(error))[1:-1][:_CUDA_MESSAGE_LENGTH])
     elif not same:
         raise error

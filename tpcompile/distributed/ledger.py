@@ -8,8 +8,9 @@ from __future__ import annotations
 import uuid
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _get_process_group_store
 from torch.utils.weak import WeakIdKeyDictionary
+
+from tpcompile.compat.distributed import store_of
 
 #: Keys are used again in turn. Ranks are never that many collectives apart.
 _KEYS = 64
@@ -20,7 +21,7 @@ class _Ledger:
     def __init__(self, group: dist.ProcessGroup) -> None:
         prefix = [uuid.uuid4().hex]  # a store may outlive its group
         dist.broadcast_object_list(prefix, group=group, group_src=0)
-        self.store = dist.PrefixStore(prefix[0], _get_process_group_store(group))
+        self.store = dist.PrefixStore(prefix[0], store_of(group))
         self.count, self.entries = 0, [""] * _KEYS
 
     def enter(self, size: int) -> int:

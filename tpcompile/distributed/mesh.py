@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tpcompile.compat.distributed import set_timeout, timeout_of_world
 from tpcompile.distributed.layout import Axes, Axis
 
 _ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
 #: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
 _GPU_TIMEOUT = timedelta(minutes=10)
-#: torch 2.14 has the first name, and deprecates the second.
-_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 def init_mesh(
@@ -55,16 +54,10 @@ def init_mesh(
         mesh = init_device_mesh("cuda", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, backend))
     else:
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
-    if timeout := timeout or _timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
+    if timeout := timeout or timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
         for group in mesh.get_all_groups():
-            _set_timeout(timeout, group)
+            set_timeout(timeout, group)
     return mesh
-
-
-def _timeout_of_world(device: torch.device) -> timedelta | None:
-    """`None` for a backend that has no time-out, such as torch's fake one."""
-    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
-    return backend.options._timeout if backend.name() in ("gloo", "nccl") else None
 
 
 def _start_process_group(timeout: timedelta | None) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
 from tpcompile.ops import flat, head_loss, loss, pairs
 from tpcompile.passes.ir.graph import arg, aten, is_eager, operands, origin, val
@@ -81,7 +81,7 @@ def activation_bytes(graph: Graph) -> int:
             return _number(like)
         return torch.empty(sizes(like), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad).clone()
 
-    with FakeTensorMode(), torch.enable_grad(), torch._C._DisableAutocast():
+    with FakeTensorMode(), torch.enable_grad(), without_autocast():
         for node in (node for node in graph.nodes if node.op != "output"):
             target, (args, kwargs) = (
                 node.target,

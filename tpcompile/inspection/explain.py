@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
 from tpcompile.compat import dynamo
+from tpcompile.compat.dispatch import FakeTensorMode, without_modes
 from tpcompile.distributed.layout import Axes, Axis
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
@@ -70,7 +70,7 @@ def explain(
             graph, guessed = trace_step(model, call, setting.device)
         graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
         # A step's trace follows one side of each branch, where the plan sees both.
-        with unset_fake_temporarily():
+        with without_modes():
             plan.adopt(trace(model, call, setting) if guessed else [graph])
         for node in graph.find_nodes(op="placeholder"):
             if (given := node.meta["input"]).kind == "weight":

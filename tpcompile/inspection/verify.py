@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from tpcompile.api import parallelize
 from tpcompile.capture.trace import Arguments, as_arguments
+from tpcompile.compat.dispatch import keystr, tree_leaves_with_path, tree_map_only
 from tpcompile.distributed import collectives
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.runtime.calls import runtime_of

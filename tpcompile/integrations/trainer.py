@@ -14,9 +14,12 @@ import transformers
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
-import tpcompile
+from tpcompile import api
+from tpcompile.checkpoint.export import export
+from tpcompile.checkpoint.state import load, save
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axes
+from tpcompile.runtime.logits import split_logits
 from tpcompile.runtime.planning import plan_of
 
 #: The folder in a checkpoint that holds what training changes, as `tpcompile.save` writes it.
@@ -54,14 +57,14 @@ class Trainer(transformers.Trainer):
         return self.accelerator.autocast()
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *others: Any, **options: Any) -> Any:
-        with tpcompile.split_logits() if prediction_loss_only else contextlib.nullcontext():
+        with split_logits() if prediction_loss_only else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *others, **options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder, model = Path(output_dir or self.args.output_dir or ""), self._parallelized
-        tpcompile.export(folder, model)
+        export(folder, model)
         if _internal_call and self.args.save_only_model:
-            tpcompile.save(folder / _STATE, _trained_part(model))
+            save(folder / _STATE, _trained_part(model))
         if self.args.should_save:
             if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                 processor.save_pretrained(folder)
@@ -75,15 +78,15 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, scheduler = self._stepping
-        tpcompile.save(Path(output_dir, _STATE), _trained_part(self._parallelized), optimizer, scheduler.state_dict())
+        save(Path(output_dir, _STATE), _trained_part(self._parallelized), optimizer, scheduler.state_dict())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
-        self._schedule = tpcompile.load(Path(resume_from_checkpoint, _STATE), _trained_part(self._parallelized))
+        self._schedule = load(Path(resume_from_checkpoint, _STATE), _trained_part(self._parallelized))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self._schedule is not None:
             optimizer, scheduler = self._stepping
-            tpcompile.load(Path(checkpoint, _STATE), _trained_part(self._parallelized), optimizer)
+            load(Path(checkpoint, _STATE), _trained_part(self._parallelized), optimizer)
             scheduler.load_state_dict(self._schedule)
 
     def _load_best_model(self) -> None:
@@ -144,7 +147,7 @@ class _Accelerator(accelerate.Accelerator):
         return super().prepare_data_loader(loader, *others, **options)
 
     def no_sync(self, model: nn.Module) -> Any:
-        return contextlib.nullcontext() if self.syncs_each_batch else tpcompile.no_sync(model)
+        return contextlib.nullcontext() if self.syncs_each_batch else api.no_sync(model)
 
     def gather(self, tensors: Any) -> Any:
         def joined(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.layout import Axes, Axis
 from tpcompile.ops.pairs import first_order
@@ -121,11 +122,7 @@ class Averaging:
 def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:
     """Take along what `no_sync` left in `.grad`, unless this backward may not be adding to `.grad`."""
     grad = parameter.grad if parameter.is_leaf else None
-    if (
-        not isinstance(grad, ShardedTensor)
-        or grad.shard.unaveraged is None
-        or not torch.autograd._is_checkpoint_valid()
-    ):
+    if not isinstance(grad, ShardedTensor) or grad.shard.unaveraged is None or not accumulates_all():
         return flat
     earlier, grad.shard.unaveraged = grad.shard.unaveraged, None
     return (earlier + pieces.padded_rows(flat, parameter.shard.layout)).view(-1)

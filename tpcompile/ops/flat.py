@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile.distributed import collectives, context, identifiers
+from tpcompile.compat.autograd import after_backward, base, in_backward
+from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.layout import Axis
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.pairs import first_order, require_first_order
@@ -82,12 +83,12 @@ class Block:
 
     def release(self, results: Sequence[Tensor]) -> None:
         # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
-        recomputing = context.in_backward()
+        recomputing = in_backward()
         self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not recomputing]
         self._free()
         # A later write to a view would detach a hook on the view itself, so its base is hooked too.
-        for tensor in (*results, *(result._base for result in results)) if self.buffers else ():
-            if tensor is not None and tensor.grad_fn is not None:
+        for tensor in dict.fromkeys((*results, *map(base, results))) if self.buffers else ():
+            if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(self._refill)
                 self.has_backward = True
 
@@ -117,7 +118,7 @@ class Block:
             for checks in self.checks.values():
                 checks.run()
 
-        torch.autograd.Variable._execution_engine.queue_callback(clean_up)
+        after_backward(clean_up)
 
     def check_unchanged(self) -> None:
         for shard, writes in zip(self.shards, self.writes, strict=True):
@@ -157,7 +158,7 @@ class _Gather(Function):
 
 
 def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
-    if _refilled and not context.in_backward():  # a backward has failed, as for lack of memory, and the user goes on
+    if _refilled and not in_backward():  # a backward has failed, as for lack of memory, and the user goes on
         _free_from(0)
     return Block(spec, previous, *parameters)
 

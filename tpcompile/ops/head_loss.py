@@ -15,9 +15,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils._pytree import tree_map_only
 
-from tpcompile.compat.dynamo import with_own_code
+from tpcompile.compat.autograd import retains_graph
+from tpcompile.compat.dispatch import tree_map_only
+from tpcompile.compat.dynamo import mark_dynamic, with_own_code
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axis, VocabLayout, name_of
 from tpcompile.distributed.mesh import axis_of, require_native
@@ -70,7 +71,7 @@ def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
         # Views would bring guards on their bases, and the last chunk has fewer rows.
         raw, labels, rest = tree_map_only(Tensor, lambda tensor: tensor.data, (raw, labels, rest))
         for tensor, dim in zip((raw, labels[0], *rest), (0, 0, 2, 0), strict=False):
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            mark_dynamic(tensor, dim)
         return compiled(raw, tail, labels, *rest)
 
     return run
@@ -182,7 +183,7 @@ class _HeadLoss(Function):
             raise RuntimeError(
                 "Trying to backward through the loss a second time. Pass retain_graph=True the first time."
             )
-        if type(d_total) is not Tensor or torch._C._autograd._get_current_graph_task_keep_graph():
+        if type(d_total) is not Tensor or retains_graph():
             scaled = iter([gradient * d_total for gradient in ctx.gradients])
         else:  # the head's gradient is as large as the head, so no second one is made
             scaled, ctx.gradients = iter([gradient.mul_(d_total) for gradient in ctx.gradients]), None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
+from tpcompile.compat.dispatch import assert_async
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axes, Axis, VocabLayout
 from tpcompile.distributed.mesh import axis_of
@@ -114,7 +115,7 @@ def work_dtype(*operands: Tensor | None) -> torch.dtype:
 def check_labels(target: Tensor, valid: Tensor, classes: int) -> None:
     """Labels are equal on all tp ranks, so each checks by itself, without waiting for the device."""
     in_range = (~valid | ((target >= 0) & (target < classes))).all()
-    torch._assert_async(in_range, f"A label is out of bounds: it is neither ignored nor in [0, {classes}).")
+    assert_async(in_range, f"A label is out of bounds: it is neither ignored nor in [0, {classes}).")
 
 
 class _Rows(Function):

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import collectives
 from tpcompile.distributed.collectives import place, take
 from tpcompile.distributed.layout import Axis, Cut, length, named, ranges_of
@@ -25,7 +26,7 @@ from tpcompile.distributed.layout import Axis, Cut, length, named, ranges_of
 _library = torch.library.Library("tpcompile", "FRAGMENT")
 
 
-def define(schema: str, kernel: Callable[..., Any]) -> torch._ops.OpOverload:
+def define(schema: str, kernel: Callable[..., Any]) -> OpOverload:
     name = _library.define(schema)
     _library.impl(name, kernel, "CompositeImplicitAutograd")
     return getattr(torch.ops.tpcompile, name).default

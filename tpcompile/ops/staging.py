@@ -16,6 +16,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tpcompile.compat.dispatch import foreach_copy
 from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.layout import Axes, Layout
 
@@ -148,7 +149,7 @@ def _packed(
     for (_, dtype), members in sorted(casts.items(), key=lambda cast: -cast[0][1].itemsize):  # so that all are aligned
         counts = [spec.layouts[index].piece_numel for index in members]
         stop = start + sum(counts) * dtype.itemsize
-        torch._foreach_copy_(message[start:stop].view(dtype).split_with_sizes(counts), [pieces[at] for at in members])
+        foreach_copy(message[start:stop].view(dtype).split_with_sizes(counts), [pieces[at] for at in members])
         order, start = order + members, stop
     torch.cat([*(pieces[index].view(torch.uint8) for index in plain), identifier], out=message[start:])
     return order + plain, message

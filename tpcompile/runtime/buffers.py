@@ -10,9 +10,10 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
+from tpcompile.compat.dispatch import OpOverload
+from tpcompile.compat.modules import is_persistent
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axes
 from tpcompile.passes.ir.graph import arg, is_pinned
@@ -35,7 +36,7 @@ def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
         buffer
         for path, module in model.named_modules()
         for name, buffer in module.named_buffers(path, recurse=False)
-        if name.rpartition(".")[2] not in module._non_persistent_buffers_set and (changed is None or name in changed)
+        if is_persistent(module, name.rpartition(".")[2]) and (changed is None or name in changed)
     ]
 
 

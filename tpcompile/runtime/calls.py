@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tpcompile.capture.trace import trace
-from tpcompile.compat import dynamo
+from tpcompile.compat import dynamo, subclasses
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.distributed import context, python_rng, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.passes.pipeline import History
@@ -24,6 +25,7 @@ from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.split import SplitTensor
+from tpcompile.tensors.wrapper import Wrapper
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Runtime:
     buffers_differ: bool = False
 
     def __post_init__(self) -> None:
+        subclasses.register(Wrapper, ShardedTensor)
         self.batches = BatchCheck(self.plan.setting.axes.tp, self.plan.setting.check_batches)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -169,7 +172,7 @@ class Forward:
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
         """What to close after the call, and whether the user gets its result."""
         runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.plan.setting
-        outermost, recomputing = context.call is None, context.in_backward()
+        outermost, recomputing = context.call is None, in_backward()
         with contextlib.ExitStack() as stack:
             if recomputing:
                 stack.enter_context(rng.marked_shared(self.found_stream_shared))

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from tpcompile.capture import lower
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
+from tpcompile.compat.dynamo import example_value
 from tpcompile.distributed import context
 from tpcompile.distributed.layout import Axes
 from tpcompile.distributed.mesh import require_native
@@ -81,7 +82,7 @@ def _require_native_dtypes(module: GraphModule) -> None:
     """`parallelize` checks the weights, but the model may be cast later, or run under the user's own autocast."""
     for graph in (each.graph for each in module.modules() if isinstance(each, GraphModule)):
         for node in graph.nodes:
-            if isinstance(value := node.meta.get("example_value"), torch.Tensor):
+            if isinstance(value := example_value(node), torch.Tensor):
                 require_native(value.dtype, value.device, "A value in the model")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
-from torch.utils._pytree import tree_leaves
 
+from tpcompile.compat.dispatch import tree_leaves, without_torch_function
+from tpcompile.compat.modules import legacy_reduction
 from tpcompile.distributed.layout import Axes, Axis, VocabLayout, name_of
 from tpcompile.ops import loss, pairs
 from tpcompile.tensors.deferred import DeferredTensor
@@ -93,7 +93,7 @@ def _loss(
 ) -> Tensor:  # fmt: skip
     """`F.cross_entropy` or `F.nll_loss`, on this rank's columns if it can be, with the mean of the joined batch."""
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index, **smoothing}
     axes, dim, soft = input.mesh_axes, min(1, input.ndim - 1), target.is_floating_point()
     is_global = reduction == "mean" and axes.data and torch.is_grad_enabled() and input.requires_grad
@@ -128,7 +128,7 @@ class _Watched:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             if torch.compiler.is_compiling():  # a graph's losses are the passes' to find
                 return function(*args, **(kwargs or {}))
             return _call_watched(function, args, kwargs or {})
@@ -153,11 +153,11 @@ class Logits(_Watched, Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-class SplitLogits(_Watched, SplitTensor):  # type: ignore[misc]
+class SplitLogits(_Watched, SplitTensor):
     pass
 
 
-class DeferredLogits(_Watched, DeferredTensor):  # type: ignore[misc]
+class DeferredLogits(_Watched, DeferredTensor):
     pass
 
 

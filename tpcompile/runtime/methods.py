@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcompile.compat.modules import set_conversion, tensor_tables
 from tpcompile.distributed import rng
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.tensors.sharded import ShardedTensor
 
 
 def install(module: nn.Module, setting: Setting) -> None:
-    vars(module)["_apply"] = functools.partial(_apply, module)
+    set_conversion(module, functools.partial(_apply, module))
     for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
         if callable(getattr(type(module), name, None)):
             inner = getattr(module, name)
@@ -58,9 +59,9 @@ def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool 
         else:
             parameter.data = convert(parameter.data)
         parameter.grad = None if grad is None else grad.to(like.device, like.dtype)
-    for module in modules:
-        for name, buffer in module._buffers.items():
+    for _, buffers in map(tensor_tables, modules):
+        for name, buffer in buffers.items():
             if buffer is not None:  # a meta buffer waits for loading, which alone can give it values
                 dtype = convert(torch.empty(0, dtype=buffer.dtype)).dtype
-                module._buffers[name] = buffer.to(dtype) if buffer.is_meta else convert(buffer)
+                buffers[name] = buffer.to(dtype) if buffer.is_meta else convert(buffer)
     return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
+import inspect
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Graph
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tpcompile.compat.modules import called_in
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axes
 from tpcompile.ops.averaging import whole_mean
@@ -31,9 +32,9 @@ def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
     Behind a graph break, code that is not compiled may read any of them, so a hook averages what the graph does not.
     """
     in_graph = dict.fromkeys(value for value in values if type(value) is nn.Parameter)
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    modules = [frame.f_locals["self"] for frame in frames if frame.f_code is nn.Module._call_impl.__code__]
-    around = {p: name for module in modules for name, p in module.named_parameters() if type(p) is nn.Parameter}
+    modules = [called_in(frame) for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    named = (each for module in modules if module is not None for each in module.named_parameters())
+    around = {parameter: name for name, parameter in named if type(parameter) is nn.Parameter}
     for weight in around | in_graph:
         if _agreed.get(weight) != axes:
             weight.data.copy_(collectives.broadcast(weight.detach(), *axes.active))

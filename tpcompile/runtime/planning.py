@@ -113,11 +113,6 @@ def plan_of(model: nn.Module, caller: str) -> Plan:
     return owner_of(parameter)
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile`'s wrapper, whose keys would gain a prefix."""
-    return getattr(model, "_orig_mod", model)
-
-
 def owner_of(parameter: ShardedTensor) -> Plan:
     return parameter.shard.plan or Plan(Setting(parameter.shard.layout.axes, parameter.device), {})
 

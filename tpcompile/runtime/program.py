@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from tpcompile.compat import inductor
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import collectives, context, rng
 from tpcompile.distributed.layout import Axes, Axis
@@ -39,7 +40,7 @@ class Program:
         self.batches = BatchCheck(self.setting.axes.tp, self.setting.check_batches)
 
     def __call__(self, *values: Any) -> Any:
-        setting, by_user = self.setting, context.call is None and not context.in_backward()
+        setting, by_user = self.setting, context.call is None and not in_backward()
         if context.call is not None:
             context.call.graphs.append(self.history)
         if by_user:
@@ -49,7 +50,7 @@ class Program:
             buffers.take_first_ranks([values[index] for index in self.changed], setting.axes)
         stream = rng.shared_stream(setting.axes, setting.device) if self.draws else contextlib.nullcontext()
         # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
-        with stream, torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
+        with stream, without_autocast(), without_torch_function():
             results = self.run(*values)
         if by_user and not self.ends_in_break:
             self.batches.watch(results)

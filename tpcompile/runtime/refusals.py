@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from tpcompile.compat import inductor
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.mesh import require_native
 from tpcompile.tensors.sharded import ShardedTensor
@@ -26,7 +27,7 @@ def _check_model(model: nn.Module) -> None:
         name, kind = path or "The model", type(module).__name__
         if isinstance(module, FSDPModule):
             raise ValueError(f"{name} is already sharded by FSDP's fully_shard. Pass the plain model.")
-        if isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod"):
+        if isinstance(module, _WRAPPERS) or uncompiled(module) is not module:
             raise ValueError(f"{name} is wrapped in {kind}. Pass the plain model.")
         if any(isinstance(value, torch.ScriptObject) for value in vars(module).values()):
             raise ValueError(

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcompile.compat.autograd import clear_hooks, hooks
+from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Axes
 from tpcompile.runtime.planning import Plan
@@ -29,20 +31,19 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
         shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta)
         sharded: Any = nn.Parameter(ShardedTensor(shard), parameter.requires_grad)
         vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
-        hooks = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+        before, after = hooks(parameter)
         parameter.grad = None
         with contextlib.suppress(RuntimeError):  # the same object, so that an optimizer made earlier still holds it
             torch.utils.swap_tensors(parameter, sharded)
             sharded = parameter
-            sharded._backward_hooks = sharded._post_accumulate_grad_hooks = None
+            clear_hooks(sharded)
         if sharded is not parameter:
             replaced[parameter] = sharded
         sharded.average_dense_gradients()
-        for register, old in zip(
-            (sharded.register_hook, sharded.register_post_accumulate_grad_hook), hooks, strict=True
-        ):
-            for hook in old.values():
-                register(hook)
+        for hook in before:
+            sharded.register_hook(hook)
+        for hook in after:
+            sharded.register_post_accumulate_grad_hook(hook)
     if replaced:
         warnings.warn(
             f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
@@ -51,7 +52,7 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
         )
     replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
     for module in model.modules():
-        for table in (module._parameters, module._buffers):
+        for table in tensor_tables(module):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd import Function
 from torch.fx import Graph
-from torch.utils._pytree import tree_map_only
 
+from tpcompile.compat.autograd import hooks, version
+from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_map_only
+from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.ops.pairs import first_order
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
@@ -31,7 +32,7 @@ class Computation:
 def _writes(value: Any) -> int:
     if isinstance(value, ShardedTensor):
         return value.shard.writes
-    return value._version if isinstance(value, Tensor) else 0
+    return version(value) if isinstance(value, Tensor) else 0
 
 
 class _Recipe:
@@ -60,13 +61,13 @@ class DeferredTensor(Wrapper):
 
     @staticmethod
     def __new__(cls, recipe: _Recipe, size: Any, device: torch.device) -> DeferredTensor:
-        self = Tensor._make_wrapper_subclass(cls, size, dtype=recipe.computation.dtype, device=device)
+        self = make_wrapper(cls, size, dtype=recipe.computation.dtype, device=device)
         self.recipe = recipe
         return self
 
     def computed(self) -> Tensor:
         """The logits, still split if the head is. Differentiable."""
-        if self._version or self._backward_hooks or self.retains_grad:  # computing them anew would go around these
+        if version(self) or hooks(self)[0] or self.retains_grad:  # computing them anew would go around these
             return self.clone()
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
             return self.recipe.compute(self.recipe.inputs)
@@ -84,7 +85,7 @@ class DeferredTensor(Wrapper):
             return DeferredTensor(args[0].recipe, args[0].shape, args[0].device)
         read_args, read_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.recipe.read(), (args, kwargs))
         result = op(*read_args, **read_kwargs)
-        return args[0] if op._schema.is_mutable and result is read_args[0] else result
+        return args[0] if is_mutable(op) and result is read_args[0] else result
 
 
 class _Defer(Function):

@@ -6,7 +6,6 @@ again. So a sharded model is right before any pass runs, and the passes only rem
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,10 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_map_only
 
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
 from tpcompile.distributed import collectives, context
 from tpcompile.distributed.layout import Layout
 from tpcompile.tensors import pieces
@@ -33,14 +31,8 @@ def _tensors(values: Any) -> list[Tensor]:
     return [value for each in lists for value in each if isinstance(value, Tensor)]
 
 
-@functools.cache
-def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
-    return [(index, each.name) for index, each in arguments if each.alias_info is not None and each.alias_info.is_write]
-
-
 def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
-    return _tensors(args[at] if at < len(args) else kwargs.get(name) for at, name in _written_arguments(op))
+    return _tensors(written_arguments(op, args, kwargs))
 
 
 def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -51,9 +43,8 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             f"{op} cannot change a sharded tensor, of which each rank holds another part. tpcompile already averages "
             "gradients over dp; for anything else, work on .full_tensor()."
         )
-    if op._can_decompose():  # inference mode hands us composite ops whole
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
-            return op.decompose(*args, **kwargs)
+    if (result := run_composite(op, args, kwargs)) is not NotImplemented:
+        return result
     tracing = is_fake(operands[0].shard.piece)
     for tensor in operands:
         if isinstance(tensor, ShardedTensor) and not tracing:
@@ -204,7 +195,7 @@ def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[
     wide = torch.float64 if torch.float64 in (dtype, *stored) else torch.float32
     zeros = {kind: shards[0].piece.new_zeros(1, dtype=kind) for kind in stored}
     parts = [zeros[s.piece.dtype] if (part := pieces.counted(s.piece, s.layout)) is None else part for s in shards]
-    local = torch.stack(torch._foreach_norm(parts, order, wide)).double()
+    local = torch.stack(foreach_norm(parts, order, wide)).double()
     for axis in tensors[0].shard.layout.axes.sharding:
         local = torch.linalg.vector_norm(collectives.all_gather(local, axis), order, 0)
     norms = {kind: local.to(kind).unbind() for kind in set(dtypes)}
@@ -287,7 +278,7 @@ def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     waiting = [t.shard for t in _tensors(args) if type(t) is ShardedTensor and t.shard.unaveraged is not None]
     if not waiting:
         return handler(op, args, kwargs)
-    accumulates = op in (aten.add.Tensor, aten.add_.Tensor) and context.in_backward() and not kwargs
+    accumulates = op in (aten.add.Tensor, aten.add_.Tensor) and in_backward() and not kwargs
     if accumulates and all(type(t) is ShardedTensor for t in args):
         total, terms = handler(op, args, kwargs), [s.unaveraged for s in waiting if s.unaveraged is not None]
         total.shard.unaveraged = terms[0] + terms[1] if len(terms) > 1 else terms[0]

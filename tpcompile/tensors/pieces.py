@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpcompile.compat.dispatch import chunk_cat
 from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.layout import Axis, Cut, Layout, named
 
@@ -47,7 +48,7 @@ def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Te
     rows = main.new_empty(ranks, sum(widths), dtype=dtype)
     # One kernel pads, joins and casts vectors of one dtype. The others, such as norms' under autocast, follow.
     alike = [vector if vector.dtype == main.dtype else main.new_empty(vector.shape) for vector in vectors]
-    torch._chunk_cat(alike, 0, ranks, out=rows)
+    chunk_cat(alike, 0, ranks, out=rows)
     for vector, start, width in zip(vectors, itertools.accumulate(widths, initial=0), widths, strict=False):
         if vector.dtype != main.dtype:
             rows.narrow(1, start, width).copy_(_as_rows(vector, ranks, width))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from tpcompile.compat.dispatch import OpOverload
 
 aten = torch.ops.aten
 Shape = Sequence[int]

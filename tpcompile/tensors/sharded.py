@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
+from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed.layout import Layout, name_of
 from tpcompile.ops.pairs import require_first_order
 from tpcompile.tensors import boxes, pieces
@@ -70,7 +69,7 @@ class ShardedTensor(Wrapper):
     @staticmethod
     def __new__(cls, shard: Shard) -> ShardedTensor:
         piece = shard.piece
-        self = Tensor._make_wrapper_subclass(cls, shard.layout.shape, dtype=piece.dtype, device=piece.device)
+        self = make_wrapper(cls, shard.layout.shape, dtype=piece.dtype, device=piece.device)
         self.shard = shard
         return self
 
@@ -169,7 +168,7 @@ class ShardedView(Wrapper):
 
     @staticmethod
     def __new__(cls, shard: Shard, like: Tensor) -> ShardedView:
-        self = Tensor._make_wrapper_subclass(
+        self = make_wrapper(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=shard.piece.device
         )
         self.shard = shard
@@ -191,8 +190,3 @@ def within(tensor: Tensor, dense: Tensor) -> Tensor:
 def stored_bytes(tensor: Tensor) -> int:
     """The bytes that this rank stores for a sharded or plain tensor."""
     return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize
-
-
-# Optimizers and gradient clipping take their foreach path only for the types in these lists.
-optimizer._foreach_supported_types.append(ShardedTensor)
-_foreach_utils._foreach_supported_types.append(ShardedTensor)  # type: ignore[arg-type]

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import Function
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.dispatch import OpOverload, is_fake, is_mutable, run_composite, tree_leaves, tree_map_only
+from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import collectives, context
 from tpcompile.distributed.layout import Split
 from tpcompile.ops.pairs import first_order
@@ -66,7 +66,7 @@ class SplitTensor(Wrapper):
     ) -> SplitTensor:
         dim = split.cut.dim
         size = size or (*local.shape[:dim], split.cut.size, *local.shape[dim + 1 :])
-        self = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=local.dtype, device=local.device)
+        self = make_wrapper(cls, size, stride, offset, dtype=local.dtype, device=local.device)
         self.part = _Part(local.contiguous() if offset is None else local, split)
         return self
 
@@ -107,8 +107,8 @@ class SplitTensor(Wrapper):
         if is_fake(first.part.local):
             args, kwargs = tree_map_only(SplitTensor, _blank, (args, kwargs))
             return op(*args, **kwargs)
-        if op._can_decompose():  # inference mode hands us composite ops whole
-            return op.decompose(*args, **kwargs)
+        if (result := run_composite(op, args, kwargs)) is not NotImplemented:
+            return result
         if all(not t.part.is_dense and t.placement == first.placement for t in operands):
             if op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
                 args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
@@ -126,10 +126,10 @@ def _blank(tensor: SplitTensor) -> Tensor:
 def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
     if context.call is not None:
         context.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
-    keep = op.is_view or op._schema.is_mutable
+    keep = op.is_view or is_mutable(op)
     plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    return args[0] if op._schema.is_mutable and result is plain_args[0] else result
+    return args[0] if is_mutable(op) and result is plain_args[0] else result
 
 
 def _on_logits(op: OpOverload, logits: SplitTensor, rest: Args, kwargs: Kwargs) -> Tensor | None:
@@ -166,7 +166,7 @@ _KEEPS_CUT: dict[OpOverload, Callable[..., bool]] = {
     aten.index_select.default: lambda cut, ndim, x, dim, index: _all_split(x) and dim % ndim != cut,
     aten.index.Tensor: lambda cut, ndim, x, index: len(index) == 1 and cut > 0 and index[0].ndim == 1 and _all_split(x),
     aten.cat.default: lambda cut, ndim, xs, dim=0: _all_split(*xs) and dim % ndim != cut,
-    aten.add.Tensor: lambda cut, ndim, x, y: context.in_backward() and _all_split(x, y) and x.shape == y.shape,
+    aten.add.Tensor: lambda cut, ndim, x, y: in_backward() and _all_split(x, y) and x.shape == y.shape,
 }
 
 

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import traceback
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from tpcompile.compat.dispatch import OpOverload
+from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, remove_file_being_saved
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
-def _remove_file_being_saved() -> None:
-    """`torch.save` opens its file before it pickles, and would leave one that looks like a checkpoint."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is torch.save.__code__ and isinstance(file := frame.f_locals["f"], str | os.PathLike):
-            if Path(file).is_file():
-                Path(file).unlink(missing_ok=True)
-            return
-
-
 class Wrapper(Tensor):
     # Only `__torch_dispatch__`, so that Dynamo records exactly the dense model's graph.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -54,7 +43,7 @@ class Wrapper(Tensor):
         return self.full_tensor().numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _remove_file_being_saved()
+        remove_file_being_saved()
         raise RuntimeError(
             f"Cannot pickle {self!r}, of which this rank holds only a part. On every rank, call .full_tensor() or, "
             "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict."

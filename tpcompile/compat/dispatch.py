@@ -1,0 +1,73 @@
+"""The dispatcher: ops and their schemas, modes, fake tensors, pytrees, and kernels with no public name."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch, _pytree
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor, FakeTensorMode, is_fake = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode, fake_tensor.is_fake
+#: What a fake tensor raises for an op whose result, or its shape, depends on values.
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+is_batched = torch._C._functorch.is_functorch_wrapped_tensor
+
+without_modes, without_top_mode = _python_dispatch._disable_current_modes, _python_dispatch._pop_mode_temporarily
+without_autocast, without_torch_function = torch._C._DisableAutocast, torch._C.DisableTorchFunctionSubclass
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_leaves_with_path, keystr = _pytree.tree_leaves_with_path, _pytree.keystr
+
+assert_async, chunk_cat = torch._assert_async, torch._chunk_cat
+foreach_copy, foreach_norm = torch._foreach_copy_, torch._foreach_norm
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Let dispatch modes see composite ops, such as `linear`, whole."""
+    with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
+        yield
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_mutable(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+@functools.cache
+def _written_places(op: OpOverload) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_places(op)]
+
+
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """Return the ATen op that has this one's name without its last underscore, if there is one."""
+    return getattr(getattr(torch.ops.aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)
+
+
+def as_op(op: Any) -> OpOverload | OpOverloadPacket | None:
+    """Return the torch op that a `custom_op` stands for, an op as it is, and `None` for anything else."""
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, OpOverload | OpOverloadPacket) else None
+
+
+def run_composite(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a composite op as its parts, or return `NotImplemented`. Inference mode hands subclasses such ops whole."""
+    if not op._can_decompose():
+        return NotImplemented
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+        return op.decompose(*args, **kwargs)

@@ -1,0 +1,32 @@
+"""The insides of `nn.Module`."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.nn._reduction import legacy_get_string as legacy_reduction  # noqa: F401
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the module's own dicts of parameters and of buffers. Writing to them runs no check and no hook."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def set_conversion(module: nn.Module, apply: Callable[..., nn.Module]) -> None:
+    """Have `to`, `half` and the like call `apply(convert, recurse)`, on this instance alone."""
+    vars(module)["_apply"] = apply
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the model inside `torch.compile`'s wrapper, whose keys would gain a prefix."""
+    return getattr(model, "_orig_mod", model)
+
+
+def called_in(frame: FrameType) -> nn.Module | None:
+    """Return the module whose call this frame is, if it is one."""
+    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
