@@ -3,7 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from tpcompile.distributed.layout import Axes, Axis, Cut, Layout
+from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed.layout import Cut, Layout
 
 
 def random_cut(random, dim, size, ranks, shared):

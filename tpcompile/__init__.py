@@ -1,6 +1,7 @@
 """Train a dense PyTorch model split over tp × dp and compiled, with no sharding plan: `parallelize(model, mesh)`."""
 
 import importlib
+import sys
 from typing import Any
 
 from tpcompile.api import full_state_dict, no_sync, parallelize, summary
@@ -8,14 +9,15 @@ from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
 from tpcompile.checkpoint.state import load, save
 from tpcompile.checkpoint.weights import from_pretrained, load_weights
+from tpcompile.distributed import layout
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.context import FallbackError, FallbackWarning
-from tpcompile.distributed.data import sampler
 from tpcompile.distributed.layout import VocabLayout
 from tpcompile.distributed.mesh import init_mesh
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report
 from tpcompile.inspection.verify import MismatchError, verify
+from tpcompile.ops import loss
 from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
 from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
 from tpcompile.passes.rules.table import register_rule
@@ -50,6 +52,10 @@ __all__ = [
     "vocab_parallel_cross_entropy",
     "vocab_parallel_linear_cross_entropy",
 ]
+
+
+# A checkpoint's pickled `extra` may name `VocabLayout` and `LossTerms` by these paths.
+sys.modules.update({"tpcompile.layout": layout, "tpcompile.loss": loss})
 
 
 def __getattr__(name: str) -> Any:

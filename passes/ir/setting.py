@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import numpy as np
 from torch.fx import Node
 
 from tpcompile.distributed import rng
-from tpcompile.distributed.layout import Axis, Cut, Ranges, name_of, ranges_of
+from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.layout import Cut, Ranges, name_of, ranges_of
 from tpcompile.ops import pairs
 from tpcompile.passes.ir.emitter import Emitter
 from tpcompile.passes.ir.graph import Size, aten, concrete, needs_grad, shape

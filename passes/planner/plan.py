@@ -8,7 +8,8 @@ from typing import Literal
 
 from torch.fx import Graph
 
-from tpcompile.distributed.layout import Axes, Cut, Layout, Pattern, VocabLayout, aligned_widths
+from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
 from tpcompile.passes.planner.assign import Refused, deal
 from tpcompile.passes.planner.match import Matches, Product, match
 

@@ -43,7 +43,7 @@ _LARGE_PIECE = 2**21
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
     emit, axis = Emitter(graph), setting.axes.dp
     block = last_prefetch = last_gather = None
-    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.data else ():
+    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.averaging else ():
         _average_plain_weights(emit, segment, setting)
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
     for segment, uses in weighted:

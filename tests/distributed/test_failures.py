@@ -20,7 +20,7 @@ from torch.distributed.checkpoint import filesystem
 
 import tpcompile
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.layout import Axis
+from tpcompile.distributed.axes import Axis
 from tpcompile.ops import flat
 
 TIMEOUT = timedelta(seconds=240)

@@ -20,7 +20,7 @@ from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, 
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import together
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors import boxes
@@ -45,7 +45,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
     staging = folder / f".export-{uuid.uuid4().hex}"
 
     def on_first(work: Any, *args: Any) -> None:
-        together(axes, "Exporting", lambda: work(*args) if axes.is_first else None)
+        together(axes, "Exporting", lambda: work(*args) if axes.rank == 0 else None)
 
     try:
         on_first(os.makedirs, staging)
@@ -69,14 +69,14 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
 def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
     """Piece by piece, so that nobody holds more than the tensor and one piece. Other ranks get a meta tensor."""
     if not isinstance(tensor, ShardedTensor):
-        return tensor.detach().cpu().contiguous() if axes.is_first else tensor.to("meta")
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if axes.is_first else "meta")
+        return tensor.detach().cpu().contiguous() if axes.rank == 0 else tensor.to("meta")
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if axes.rank == 0 else "meta")
     layout = tensor.shard.layout
     for tp in range(axes.tp.size if layout.cut else 1):
         for dp in range(axes.dp.size):
             theirs = replace(layout, axes=Axes(replace(axes.tp, rank=tp), replace(axes.dp, rank=dp)))
             piece = collectives.send_to_first(tensor.piece, theirs.piece_numel, axes, theirs.axes)
-            for box in boxes.held(theirs) if axes.is_first else ():
+            for box in boxes.held(theirs) if axes.rank == 0 else ():
                 dense[box.index] = box.within(piece)
             del piece  # before the next one arrives
     return dense

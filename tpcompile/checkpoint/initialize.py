@@ -33,7 +33,7 @@ def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = No
     if left:
         raise ValueError(f"Nothing initialises {listed(left)}. Pass init=, a function of a module that fills them.")
     for buffer in model.buffers():
-        buffer.copy_(collectives.broadcast(buffer, *setting.axes.active))
+        buffer.copy_(collectives.broadcast(buffer, *setting.axes))
 
 
 def fill_buffers(model: nn.Module) -> None:

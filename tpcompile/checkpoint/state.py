@@ -25,7 +25,7 @@ from tpcompile.checkpoint.initialize import fill_buffers
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import together
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors.sharded import ShardedTensor
@@ -43,7 +43,7 @@ def save(
     """
     folder, setting = Path(folder), planning.plan_of(model, "save").setting
     model = uncompiled(model)
-    axes, first = setting.axes, setting.axes.is_first
+    axes, first = setting.axes, setting.axes.rank == 0
     require_filled(model)
     every_rank = collectives.gather_objects((uuid.uuid4().hex, _random_state(setting.device)), axes)
     data = folder / f"data-{every_rank[0][0]}"

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import pickle
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tpcompile.compat.distributed import functional, group_named, reduce_scatter, start_all_gather
 from tpcompile.distributed import ledger
-from tpcompile.distributed.layout import Axes, Axis, Cut, Ranges
+from tpcompile.distributed.axes import ROLES, Axes, Axis, Role
+from tpcompile.distributed.layout import Cut, Ranges
 
-_AXIS_NAMES = {"tp": "tensor", "dp": "data", "dp_replicate": "data"}
 #: Errors of a device or an allocator that torch gives no class of their own.
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
 #: A collective that has started. Calling it waits, and gives the result.
@@ -28,8 +28,9 @@ class CollectiveError(RuntimeError):
     """A collective failed, or the ranks did not agree on which one to run."""
 
     def __init__(self, axis: Axis, what: str) -> None:
+        kind = "data" if Role.SPLITS_BATCH in ROLES[axis.name] else "tensor"
         super().__init__(
-            f"A collective on the {_AXIS_NAMES[axis.name]} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
+            f"A collective on the {kind} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
             f"{what}. Every rank must be alive and run the same calls in the same order."
         )
 
@@ -194,11 +195,26 @@ def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
     return tensor
 
 
-def broadcast_from_host(tensor: Tensor, axis: Axis, device: torch.device) -> Tensor:
-    """For a CPU tensor. It goes through the device only if the group has no backend for the host."""
-    if axis.size == 1:
-        return tensor
-    return broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
+def broadcast_from_host(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
+    """`broadcast` a CPU tensor. It goes through the device only where a group has no backend for the host."""
+    for axis in axes:
+        tensor = broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
+    return tensor
+
+
+def in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Run an elementwise collective on all the tensors, as one call for each dtype."""
+    results = list(tensors)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        members = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        if len(members) == 1:
+            parts: Sequence[Tensor] = [collective(*members.values())]
+        else:
+            flat = collective(torch.cat([tensor.reshape(-1) for tensor in members.values()]))
+            parts = flat.split([tensor.numel() for tensor in members.values()])
+        for (index, tensor), part in zip(members.items(), parts, strict=True):
+            results[index] = part.view(tensor.shape)
+    return results
 
 
 def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
@@ -210,7 +226,7 @@ def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tenso
         (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
         (axes.tp, sender.tp.rank, axes.dp.rank == 0),
     ):
-        if source and takes_part and numel and axes.dp_replicate.rank == 0:
+        if source and takes_part and numel and axes.replicas.rank == 0:
             sent = tensor if axis.rank == source else tensor[:0]
             tensor = tensor.new_empty(numel if axis.rank == 0 else 0)
             with on_axis(axis):
@@ -221,7 +237,7 @@ def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tenso
 def gather_objects(value: Any, axes: Axes) -> list[Any]:
     """Every rank's value, in the order of `Axes.rank`."""
     values = [pickle.dumps(value)]
-    for axis in axes.active:
+    for axis in axes:
         parts: list[Any] = [None] * axis.size
         with on_axis(axis):
             dist.all_gather_object(parts, values, group=process_group(axis))

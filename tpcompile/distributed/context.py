@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tpcompile.compat.autograd import in_backward
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 
 
 class FallbackWarning(UserWarning):

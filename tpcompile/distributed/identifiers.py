@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import assert_async
+from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.collectives import CollectiveError
-from tpcompile.distributed.layout import Axis
 
 Names = tuple[str, ...]
 #: Its length in a gather, and in a mean.

@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+
+from tpcompile.distributed.axes import Axes, Axis, Immutable
 
 Ranges = tuple[tuple[int, int], ...]
 #: Shares of `_WIDE` or more come in multiples of `_GRAIN`, which leaves ranks at most 3% apart.
@@ -24,63 +26,6 @@ class Pattern(enum.StrEnum):
     LORA = "LoRA"
     #: A linear that no later product ends. Its result is gathered at once.
     LONE = "lone linear"
-
-
-class _Value:
-    """Immutable, so Dynamo's guards can keep the object itself and compare it by identity first."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-
-@dataclass(frozen=True)
-class Axis(_Value):
-    """One dimension of the mesh, seen from one rank. `group` is the name of its process group."""
-
-    name: str
-    size: int = 1
-    rank: int = 0
-    group: str = ""
-
-
-@dataclass(frozen=True)
-class Axes(_Value):
-    tp: Axis = Axis("tp")
-    dp: Axis = Axis("dp")
-    #: Its ranks hold the same pieces, and get different batches.
-    dp_replicate: Axis = Axis("dp_replicate")
-
-    @property
-    def active(self) -> tuple[Axis, ...]:
-        """The axes with more than one rank, in the order in which whole-mesh collectives use them."""
-        return tuple(axis for axis in (self.tp, self.dp, self.dp_replicate) if axis.size > 1)
-
-    @property
-    def sharding(self) -> tuple[Axis, ...]:
-        """The active axes along which ranks hold different pieces."""
-        return tuple(axis for axis in (self.tp, self.dp) if axis.size > 1)
-
-    @cached_property
-    def data(self) -> tuple[Axis, ...]:
-        """The active axes along which ranks get different batches."""
-        return tuple(axis for axis in (self.dp, self.dp_replicate) if axis.size > 1)
-
-    @property
-    def data_size(self) -> int:
-        return self.dp_replicate.size * self.dp.size
-
-    @property
-    def data_rank(self) -> int:
-        return self.dp_replicate.rank * self.dp.size + self.dp.rank
-
-    @property
-    def rank(self) -> int:
-        """This rank's place in the mesh, in (dp_replicate, dp, tp) order."""
-        return self.data_rank * self.tp.size + self.tp.rank
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == 0
 
 
 def even_widths(total: int, parts: int) -> list[int]:
@@ -106,7 +51,7 @@ def length(ranges: Iterable[tuple[int, int]]) -> int:
 
 
 @dataclass(frozen=True)
-class Cut(_Value):
+class Cut(Immutable):
     """The ranges of one dimension that each tp rank holds, in increasing order.
 
     Ranges may be uneven, several to a rank, or shared. Of the ranks that share an element, the lowest is its
@@ -172,7 +117,7 @@ class Cut(_Value):
 
 
 @dataclass(frozen=True, init=False)
-class VocabLayout(_Value):
+class VocabLayout(Immutable):
     """How many columns of the vocabulary each rank holds, in rank order.
 
     Columns from `size` on are padding. `size` defaults to the sum of the widths.
@@ -204,7 +149,7 @@ class VocabLayout(_Value):
 
 
 @dataclass(frozen=True)
-class Split(_Value):
+class Split(Immutable):
     """How an activation is split, between graphs."""
 
     cut: Cut
@@ -214,7 +159,7 @@ class Split(_Value):
 
 
 @dataclass(frozen=True)
-class Layout(_Value):
+class Layout(Immutable):
     """How a parameter is stored: `cut` gives each tp rank a slice, which is flattened and cut evenly over dp."""
 
     shape: tuple[int, ...]

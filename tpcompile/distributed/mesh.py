@@ -1,19 +1,21 @@
-"""Starting the process group, and reading a `DeviceMesh`."""
+"""Starting the process group, and what follows from a `DeviceMesh`: its axes, its device and its sampler."""
 
 from __future__ import annotations
 
 import atexit
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from tpcompile.compat.distributed import set_timeout, timeout_of_world
-from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.distributed.axes import ROLES, Axes, Axis
 
-_ROLES = {"tp": "tp", "dp": "dp", "dp_shard": "dp", "fsdp": "dp", "dp_replicate": "dp_replicate"}
+_ALIASES = {"dp_shard": "dp", "fsdp": "dp"}
 #: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
 _GPU_TIMEOUT = timedelta(minutes=10)
 
@@ -97,15 +99,31 @@ def axes_of(mesh: DeviceMesh) -> Axes:
     for dim, name in enumerate(names):
         if mesh.size(dim) == 1:
             continue
-        role = _ROLES.get(name)
-        if role is None or role in axes:
+        known = _ALIASES.get(name, name)
+        if known not in ROLES or known in axes:
             raise ValueError(
                 f"The mesh dimension {name!r} of size {mesh.size(dim)} has no role among {tuple(names)}. Use at most "
                 "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', and one named 'dp_replicate', as in "
                 "mesh['dp', 'tp']."
             )
-        axes[role] = axis_of(role, mesh.get_group(dim))
-    return Axes(**axes)
+        axes[known] = axis_of(known, mesh.get_group(dim))
+    return Axes(*axes.values())
+
+
+def sampler(
+    dataset: Any, mesh: DeviceMesh, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
+) -> DistributedSampler[int]:
+    """The `DistributedSampler` for this rank. Call its `set_epoch` before each epoch, for a new order.
+
+    Every rank gets equally many samples, as it must: a few are repeated or, with `drop_last`, left out.
+    """
+    axes = axes_of(mesh)
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise TypeError(
+            f"sampler needs a dataset with a length and indices, but got {type(dataset).__name__}. Split a stream "
+            f"yourself: this rank takes part {axes.data.rank} of {axes.data.size}."
+        )
+    return DistributedSampler(dataset, axes.data.size, axes.data.rank, shuffle, seed, drop_last)
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axis
+from tpcompile.distributed.axes import Axes
 
 #: Room for both generators' pickled states.
 STATE_BYTES = 8192
@@ -40,7 +40,7 @@ def fixed() -> Iterator[Callable[[], bool]]:
         _restore(before)
 
 
-def take_first_ranks(axis: Axis, device: torch.device) -> None:
+def take_first_ranks(peers: Axes, device: torch.device) -> None:
     """tp peers go on from the first one's state, and so draw what the dense model would draw there."""
     state = torch.frombuffer(bytearray(_state().ljust(STATE_BYTES)), dtype=torch.uint8)
-    _restore(collectives.broadcast_from_host(state, axis, device).numpy().tobytes())
+    _restore(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 
 _SEEDS = 2**62
 _RANK_STRIDE = 0x1E3779B97F4A7C15
@@ -53,11 +53,11 @@ def marked_shared(value: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def shared_stream(axes: Axes, device: torch.device) -> Iterator[None]:
     """Give tp peers one stream, whatever each was seeded with, and each dp rank another. One tiny broadcast."""
-    if is_shared or not axes.active:
+    if is_shared or not axes:
         yield
         return
-    seed = int(collectives.broadcast_from_host(torch.tensor(_draw_seed(), device="cpu"), axes.tp, device))
-    with _stream(seed, axes.data_rank, device), marked_shared(True):
+    seed = int(collectives.broadcast_from_host(torch.tensor(_draw_seed(), device="cpu"), axes.peers, device))
+    with _stream(seed, axes.data.rank, device), marked_shared(True):
         yield
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
-from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline

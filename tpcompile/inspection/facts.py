@@ -82,10 +82,8 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, device)
         sections += diff(*pair, found)
-    if axes.tp.size > 1 and plan.needs_shared_stream(model.training):
-        sent.insert(0, Collective("forward", "broadcast", "tp", 8))
-    if axes.tp.size > 1 and plan.draws_in_python:
-        sent.insert(0, Collective("forward", "broadcast", "tp", python_rng.STATE_BYTES))
+    sizes = [python_rng.STATE_BYTES] * plan.draws_in_python + [8] * plan.needs_shared_stream(model.training)
+    sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
     def total(cost: Any) -> Amount:
         return Amount(sum(cost(each.dense) for each in histories), sum(cost(each.rewritten) for each in histories))

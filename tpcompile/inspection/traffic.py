@@ -11,7 +11,8 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import identifiers, rng
-from tpcompile.distributed.layout import Axes, named
+from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.layout import named
 from tpcompile.inspection.costs import nbytes, sizes
 from tpcompile.ops import averaging, flat, head_loss, loss, pairs
 from tpcompile.ops.tokens import gather_tokens, scatter_tokens

@@ -52,12 +52,10 @@ def verify(
     if runtime_of(model) is not None:
         raise ValueError("verify needs the dense model, and parallelizes a copy of it. Call it before parallelize.")
     axes, device = axes_of(mesh), device_of(mesh)
-    call = tree_map_only(
-        Tensor, lambda t: collectives.broadcast(t.to(device), *axes.active), as_arguments(example_inputs)
-    )
+    call = tree_map_only(Tensor, lambda t: collectives.broadcast(t.to(device), *axes), as_arguments(example_inputs))
     dense = copy.deepcopy(model).to(device).eval()
     for tensor in (*dense.parameters(), *dense.buffers()):
-        tensor.data, tensor.grad = collectives.broadcast(tensor.detach(), *axes.active), None
+        tensor.data, tensor.grad = collectives.broadcast(tensor.detach(), *axes), None
     sharded = parallelize(copy.deepcopy(dense), mesh, **{"backend": "eager", **options})
     dtypes: set[Any] = {options.get("param_dtype"), *(parameter.dtype for parameter in dense.parameters())}
     tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)

@@ -18,7 +18,7 @@ from tpcompile import api
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.runtime.logits import split_logits
 from tpcompile.runtime.planning import plan_of
 
@@ -48,10 +48,10 @@ class Trainer(transformers.Trainer):
         accelerator.syncs_each_batch = accumulation.get("sync_each_batch", True)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // self.mesh_axes.tp.size
+        return super().get_total_train_batch_size(args) // self.mesh_axes.peers.size
 
     def floating_point_ops(self, inputs: Any) -> int:
-        return super().floating_point_ops(inputs) // self.mesh_axes.tp.size
+        return super().floating_point_ops(inputs) // self.mesh_axes.peers.size
 
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
         return self.accelerator.autocast()
@@ -101,14 +101,13 @@ def _check(args: Any, axes: Axes, device: torch.device) -> None:
     for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel"):
         if getattr(args, name, None):
             raise ValueError(f"{name} cannot be used with a parallelized model. Leave it out of the arguments.")
-    if axes.tp.size > 1 and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+    if axes.peers and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         raise ValueError("train_sampling_strategy='batch_rebalance' would give tp peers different batches.")
-    ranks = axes.data_size * axes.tp.size
-    if (args.world_size, args.device.type) != (ranks, device.type) or args.n_gpu > 1:
+    if (args.world_size, args.device.type) != (axes.size, device.type) or args.n_gpu > 1:
         raise ValueError(
-            f"The arguments are for {args.world_size} processes on {args.device.type}, but the mesh has {ranks} on "
-            f"{device.type}. Start one process per device with torchrun, make the mesh of all of them, and on the CPU "
-            "pass use_cpu=True."
+            f"The arguments are for {args.world_size} processes on {args.device.type}, but the mesh has {axes.size} "
+            f"on {device.type}. Start one process per device with torchrun, make the mesh of all of them, and on the "
+            "CPU pass use_cpu=True."
         )
 
 
@@ -132,11 +131,11 @@ class _Accelerator(accelerate.Accelerator):
 
     @property
     def num_processes(self) -> int:
-        return self.mesh_axes.data_size
+        return self.mesh_axes.data.size
 
     @property
     def process_index(self) -> int:
-        return self.mesh_axes.data_rank
+        return self.mesh_axes.data.rank
 
     def prepare_model(self, model: nn.Module, *others: Any, **options: Any) -> nn.Module:
         return model
@@ -160,6 +159,6 @@ class _Accelerator(accelerate.Accelerator):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if not use_gather_object:
             return super().gather_for_metrics(input_data)
-        parts = collectives.gather_objects(input_data, self.mesh_axes)[:: self.mesh_axes.tp.size]
+        parts = collectives.gather_objects(input_data, self.mesh_axes.data)
         state, joined = self.gradient_state, [item for part in parts for item in part]
         return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined

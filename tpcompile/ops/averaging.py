@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.ops.pairs import first_order
 from tpcompile.tensors import pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor
@@ -36,9 +36,9 @@ class Averaging:
         self.parameters, self.alone = parameters, alone
         self.axes = parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
-        self.checks = [checks[axis] for axis in self.axes.data]
+        self.checks = [checks[axis] for axis in self.axes.averaging]
         plans = (parameter.shard.plan for parameter in parameters)
-        self.deferred = bool(self.axes.data) and any(plan is not None and plan.defers_averaging for plan in plans)
+        self.deferred = bool(self.axes.averaging) and any(plan is not None and plan.defers_averaging for plan in plans)
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
         self._link: Tensor | None = None
@@ -144,7 +144,7 @@ class _Wait(Function):
 def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
     """The mean gradient of a weight that is whole on every data rank."""
     flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)])
-    for axis in axes.data:
+    for axis in axes.averaging:
         flat = pieces.checked_mean(flat, axis, name)
     return flat[: grad.numel()].view(grad.shape)
 

@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.layout import Axis
+from tpcompile.distributed.axes import Axis
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.pairs import first_order, require_first_order
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
@@ -36,7 +36,7 @@ class Block:
         self.names = tuple(shard.name for shard in self.shards)
         #: For each data axis. The blocks of one graph share them.
         self.checks: dict[Axis, identifiers.Checks] = (
-            previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.data}
+            previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.averaging}
         )
         self.averaging = Averaging(parameters, spec.alone, self.checks)
         self.link: Tensor | None = None

@@ -20,7 +20,8 @@ from tpcompile.compat.autograd import retains_graph
 from tpcompile.compat.dispatch import tree_map_only
 from tpcompile.compat.dynamo import mark_dynamic, with_own_code
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axis, VocabLayout, name_of
+from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.layout import VocabLayout, name_of
 from tpcompile.distributed.mesh import axis_of, require_native
 from tpcompile.ops import loss
 from tpcompile.ops.pairs import copy, define, first_order

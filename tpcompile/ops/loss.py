@@ -16,7 +16,8 @@ from torch.autograd import Function
 
 from tpcompile.compat.dispatch import assert_async
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes, Axis, VocabLayout
+from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed.layout import VocabLayout
 from tpcompile.distributed.mesh import axis_of
 from tpcompile.ops.pairs import define, first_order
 

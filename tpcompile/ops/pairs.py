@@ -20,8 +20,9 @@ from torch.autograd import Function
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import collectives
+from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.collectives import place, take
-from tpcompile.distributed.layout import Axis, Cut, length, named, ranges_of
+from tpcompile.distributed.layout import Cut, length, named, ranges_of
 
 _library = torch.library.Library("tpcompile", "FRAGMENT")
 

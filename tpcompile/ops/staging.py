@@ -18,7 +18,8 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import foreach_copy
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.layout import Axes, Layout
+from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.layout import Layout
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16

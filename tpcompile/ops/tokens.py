@@ -17,7 +17,8 @@ from torch.autograd import Function
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axis, named
+from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.layout import named
 from tpcompile.ops.pairs import define, first_order, unchanged
 
 

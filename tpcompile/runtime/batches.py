@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.distributed.axes import Axes
 from tpcompile.tensors.wrapper import Wrapper
 
 _FIRST_CALLS = 2
@@ -28,7 +28,7 @@ _CHUNK = 2**20
 class BatchCheck:
     """Compares the batches of tp peers: on the first calls, or on all."""
 
-    axis: Axis
+    peers: Axes
     always: bool
     calls: int = 0
     awaits_results: bool = False
@@ -42,25 +42,25 @@ class BatchCheck:
         return self.is_early or self.always
 
     def run(self, inputs: Mapping[str, Any]) -> None:
-        if difference := _first_difference(inputs, self.axis, _INPUT_TOLERANCE):
+        if difference := _first_difference(inputs, self.peers, _INPUT_TOLERANCE):
             raise ValueError(
                 f"tp peers were given different batches: {difference}. They work on one batch together, so choose it "
                 "by dp rank alone, as tpcompile.sampler and tpcompile.hf.Trainer do, and seed random augmentation "
                 "alike."
             )
-        self.calls, self.awaits_results = self.calls + 1, self.axis.size > 1
+        self.calls, self.awaits_results = self.calls + 1, bool(self.peers)
 
     def watch(self, results: Any) -> None:
         """If the call's inputs were compared, compare the gradients that its results get. A loss is left out."""
         for name, tensor in _tensors("output", results) if self.awaits_results else ():
             if tensor.grad_fn is not None and tensor.ndim:
-                tensor.register_hook(functools.partial(_require_same_gradient, name, self.axis))
+                tensor.register_hook(functools.partial(_require_same_gradient, name, self.peers))
         self.awaits_results = False
 
 
 @torch.compiler.disable
-def _require_same_gradient(name: str, axis: Axis, grad: Tensor | None) -> None:
-    if difference := _first_difference({f"the gradient of {name}": grad}, axis, _GRADIENT_TOLERANCE):
+def _require_same_gradient(name: str, peers: Axes, grad: Tensor | None) -> None:
+    if difference := _first_difference({f"the gradient of {name}": grad}, peers, _GRADIENT_TOLERANCE):
         raise ValueError(
             f"tp peers computed different losses from the model's results: {difference}. After the model they must "
             "use the same targets, weights and random numbers. Move that code into the model, or seed it alike."
@@ -81,11 +81,11 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors(f"{name}.{key}", getattr(value, key, None))
 
 
-def _first_difference(values: Mapping[str, Any], axis: Axis, tolerance: float) -> str | None:
-    if axis.size == 1:
+def _first_difference(values: Mapping[str, Any], peers: Axes, tolerance: float) -> str | None:
+    if not peers:
         return None
     prints = {name: _fingerprint(tensor) for each in values.items() for name, tensor in _tensors(*each)}
-    first, *others = collectives.gather_objects(prints, Axes(axis))
+    first, *others = collectives.gather_objects(prints, peers)
     for rank, theirs in enumerate(others, start=1):
         for name in (*first, *theirs):
             if difference := _difference(first.get(name), theirs.get(name), tolerance):

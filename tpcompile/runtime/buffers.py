@@ -5,17 +5,15 @@ Each data rank updates them from its own batch, and all take the first one's bef
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.modules import is_persistent
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.passes.ir.graph import arg, is_pinned
 
 
@@ -42,10 +40,7 @@ def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
 
 def take_first_ranks(buffers: Iterable[Tensor], axes: Axes) -> None:
     """One broadcast for each dtype and data axis."""
-    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    for buffer in buffers if axes.data else ():
-        by_dtype[buffer.dtype].append(buffer.data)  # an earlier forward may have saved it, and must not see a write
-    for group in by_dtype.values():
-        flat = collectives.broadcast(torch.cat([buffer.reshape(-1) for buffer in group]), *axes.data)
-        for buffer, part in zip(group, flat.split([buffer.numel() for buffer in group]), strict=True):
-            buffer.copy_(part.view_as(buffer))
+    stored = [buffer.data for buffer in buffers]  # an earlier forward may have saved a buffer, and must see no write
+    firsts = collectives.in_buckets(stored, lambda flat: collectives.broadcast(flat, *axes.data)) if axes.data else ()
+    for buffer, first in zip(stored, firsts, strict=False):
+        buffer.copy_(first)

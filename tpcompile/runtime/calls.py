@@ -47,7 +47,7 @@ class Runtime:
 
     def __post_init__(self) -> None:
         subclasses.register(Wrapper, ShardedTensor)
-        self.batches = BatchCheck(self.plan.setting.axes.tp, self.plan.setting.check_batches)
+        self.batches = BatchCheck(self.plan.setting.axes.peers, self.plan.setting.check_batches)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -92,8 +92,8 @@ class Runtime:
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
-        if self.plan.draws_in_python and setting.axes.tp.size > 1 and self._needs_peers(module):
-            python_rng.take_first_ranks(setting.axes.tp, setting.device)
+        if self.plan.draws_in_python and setting.axes.peers and self._needs_peers(module):
+            python_rng.take_first_ranks(setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
@@ -221,7 +221,7 @@ def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None)
             yield
         finally:
             context.call = None
-    if setting.axes.active:
+    if setting.axes:
         call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
     if users_call:
         runtime.last_graphs = call.graphs

@@ -15,7 +15,7 @@ from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
 from tpcompile.compat.dynamo import example_value
 from tpcompile.distributed import context
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.distributed.mesh import require_native
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.graph import Input, is_random
@@ -44,7 +44,7 @@ class Backend:
             results_stay_split=context.call is not None or broken,
             average_plain_weights=context.call is None,
         )
-        if setting.axes.active and context.call is None:  # a call reports its own
+        if setting.axes and context.call is None:  # a call reports its own
             setting.notes.extend(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
             limit = dynamo.recompile_limit()
             if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
@@ -66,7 +66,7 @@ class Backend:
         if context.call is not None:
             context.call.check_parameters()
             context.call.compiled = True
-        elif setting.axes.active:
+        elif setting.axes:
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
         draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import tree_leaves, without_torch_function
 from tpcompile.compat.modules import legacy_reduction
-from tpcompile.distributed.layout import Axes, Axis, VocabLayout, name_of
+from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed.layout import VocabLayout, name_of
 from tpcompile.ops import loss, pairs
 from tpcompile.tensors.deferred import DeferredTensor
 from tpcompile.tensors.split import SplitTensor, unwrap

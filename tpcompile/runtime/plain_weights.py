@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat.modules import called_in
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.ops.averaging import whole_mean
 from tpcompile.passes.ir.graph import is_pinned
 from tpcompile.passes.planner.plan import plan
@@ -37,9 +37,9 @@ def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
     around = {parameter: name for name, parameter in named if type(parameter) is nn.Parameter}
     for weight in around | in_graph:
         if _agreed.get(weight) != axes:
-            weight.data.copy_(collectives.broadcast(weight.detach(), *axes.active))
+            weight.data.copy_(collectives.broadcast(weight.detach(), *axes))
             _agreed[weight] = axes
-        needs_hook = axes.data and weight.requires_grad and not (graph_averages and weight in in_graph)
+        needs_hook = axes.averaging and weight.requires_grad and not (graph_averages and weight in in_graph)
         if needs_hook and weight not in _averaged:
             _averaged[weight] = weight.register_hook(functools.partial(_mean, axes=axes, name=around.get(weight, "")))
 

@@ -11,7 +11,7 @@ from torch.fx import Graph
 
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import require_agreement
-from tpcompile.distributed.layout import Axes, Cut, Layout, Pattern
+from tpcompile.distributed.layout import Cut, Layout, Pattern
 from tpcompile.passes.ir.graph import (
     aten,
     concrete,
@@ -67,7 +67,7 @@ class Plan:
 
     def agree_on_python_draws(self) -> None:
         """Another thread may have drawn during one rank's trace. A collective over tp."""
-        self.draws_in_python = any(collectives.gather_objects(self.draws_in_python, Axes(self.setting.axes.tp)))
+        self.draws_in_python = any(collectives.gather_objects(self.draws_in_python, self.setting.axes.peers))
 
     def needs_shared_stream(self, training: bool) -> bool:
         return self.draws_always or (self.draws_in_training and training)

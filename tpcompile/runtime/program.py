@@ -15,7 +15,7 @@ from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import collectives, context, rng
-from tpcompile.distributed.layout import Axes, Axis
+from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.graph import Input
 from tpcompile.passes.ir.setting import Setting
@@ -37,7 +37,7 @@ class Program:
     ends_in_break: bool
 
     def __post_init__(self) -> None:
-        self.batches = BatchCheck(self.setting.axes.tp, self.setting.check_batches)
+        self.batches = BatchCheck(self.setting.axes.peers, self.setting.check_batches)
 
     def __call__(self, *values: Any) -> Any:
         setting, by_user = self.setting, context.call is None and not in_backward()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Axes
+from tpcompile.distributed.axes import Axes
 from tpcompile.runtime.planning import Plan
 from tpcompile.tensors import pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor
@@ -57,4 +57,4 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
 
 
 def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
-    return collectives.broadcast(tensor.to(device), *axes.active)
+    return collectives.broadcast(tensor.to(device), *axes)

@@ -44,7 +44,7 @@ def held(layout: Layout) -> list[Box]:
 
 def owned(layout: Layout) -> list[Box]:
     """Over the mesh these cover each element once."""
-    return _of(layout, primary=True) if layout.axes.dp_replicate.rank == 0 else []
+    return _of(layout, primary=True) if layout.axes.replicas.rank == 0 else []
 
 
 def find(layout: Layout, index: MetadataIndex) -> Box:

@@ -66,7 +66,7 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     written = _written(op, args, kwargs)
     for key, shard in {id(t.shard): t.shard for t in written if isinstance(t, ShardedTensor | ShardedView)}.items():
         # Random numbers, and plain operands, may differ between ranks. Replicas must not.
-        agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes.active)
+        agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes)
         shard.piece.copy_(pieces.piece_of(agreed, shard.layout))
         shard.writes += 1
     return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
@@ -230,7 +230,7 @@ def _unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     """`GradScaler`: an overflow in any rank's piece makes all ranks skip the step."""
     grads, found_inf, inverse_scale = args
     op([grad.piece if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale)
-    for axis in next(grad for grad in grads if isinstance(grad, ShardedTensor)).shard.layout.axes.active:
+    for axis in next(grad for grad in grads if isinstance(grad, ShardedTensor)).shard.layout.axes:
         found_inf.copy_(collectives.all_reduce(found_inf, axis, "max"))
 
 

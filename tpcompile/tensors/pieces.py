@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import chunk_cat
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.layout import Axis, Cut, Layout, named
+from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.layout import Cut, Layout, named
 
 
 def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
@@ -72,7 +73,7 @@ def averaged(rows: Tensor, layout: Layout, name: str) -> Tensor:
 
 def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
     """The same for a dense gradient that is equal on tp peers."""
-    if not layout.axes.data:
+    if not layout.axes.averaging:
         return piece_of(dense, layout)
     return averaged(padded_rows(_flat_slice(dense, layout), layout), layout, name)
 
@@ -83,7 +84,7 @@ def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tens
     if cut is not None and cut.is_shared:
         dense = collectives.broadcast(dense.to(device), axes.tp)
     piece = piece_of(dense, layout).to(device)
-    return collectives.broadcast(piece, *([axes.tp] if cut is None else []), axes.dp_replicate)
+    return collectives.broadcast(piece, *([axes.tp] if cut is None else []), *axes.replicas)
 
 
 @functools.cache

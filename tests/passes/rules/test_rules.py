@@ -12,8 +12,9 @@ from strategies import random_cut
 from torch._subclasses import FakeTensorMode
 
 from tpcompile.capture.recorder import Recorder, stand_in
+from tpcompile.distributed.axes import Axes
 from tpcompile.distributed.collectives import take
-from tpcompile.distributed.layout import Axes, Split
+from tpcompile.distributed.layout import Split
 from tpcompile.distributed.mesh import axes_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.graph import Input, aten

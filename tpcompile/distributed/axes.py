@@ -1,0 +1,128 @@
+"""The mesh's axes, and the roles that say what each is for. Plain data: no process group, no device."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+
+class Role(enum.Flag):
+    """What the ranks along an axis do. Only `SPLITS_BATCH` may belong to several axes of one mesh."""
+
+    #: They compute different heads or neurons, as in Megatron-style tensor parallelism.
+    SPLITS_FEATURES = enum.auto()
+    #: They get different examples.
+    SPLITS_BATCH = enum.auto()
+    #: They store different parts of each weight, and reduce-scatter its gradient, as in FSDP and ZeRO-3.
+    SHARDS_WEIGHTS = enum.auto()
+    #: They store the same parts, and all-reduce the gradients, as in DDP.
+    REPLICATES_WEIGHTS = enum.auto()
+
+
+#: Every axis by name, the innermost first.
+ROLES = {
+    "tp": Role.SPLITS_FEATURES,
+    "dp": Role.SPLITS_BATCH | Role.SHARDS_WEIGHTS,
+    "dp_replicate": Role.SPLITS_BATCH | Role.REPLICATES_WEIGHTS,
+}
+
+
+class Placement(enum.StrEnum):
+    """How the ranks along one axis hold a value."""
+
+    #: The value and its gradient are whole and equal on all ranks.
+    REPLICATED = "replicated"
+    #: Each rank has its own part. Where ranks share an element, its gradient is the sum of theirs.
+    SPLIT = "split"
+    #: Each rank has one term of a sum, whose gradient is replicated.
+    PARTIAL = "partial"
+
+
+class Immutable:
+    """A value that is never copied, so that Dynamo's guards can compare it by identity first."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Axis(Immutable):
+    """One dimension of the mesh, seen from one rank. `group` is the name of its process group."""
+
+    name: str
+    size: int = 1
+    rank: int = 0
+    group: str = ""
+
+
+@dataclass(frozen=True, init=False)
+class Axes(Immutable):
+    """The axes of a mesh, or of a part of it, that have more than one rank. It iterates from the innermost."""
+
+    members: tuple[Axis, ...]
+
+    def __init__(self, *axes: Axis) -> None:
+        object.__setattr__(self, "members", tuple(a for name in ROLES for a in axes if a.name == name and a.size > 1))
+
+    def __iter__(self) -> Iterator[Axis]:
+        return iter(self.members)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self)
+
+    @cached_property
+    def rank(self) -> int:
+        return sum(axis.rank * Axes(*self.members[:index]).size for index, axis in enumerate(self))
+
+    def having(self, roles: Role, any_of: bool = True) -> Axes:
+        """Return the axes that have one of `roles` or, with `any_of=False`, none of them."""
+        return Axes(*(axis for axis in self if bool(ROLES[axis.name] & roles) == any_of))
+
+    def _one(self, role: Role, absent: str) -> Axis:
+        [axis] = self.having(role) or [Axis(absent)]
+        return axis
+
+    @cached_property
+    def tp(self) -> Axis:
+        return self._one(Role.SPLITS_FEATURES, "tp")
+
+    @cached_property
+    def dp(self) -> Axis:
+        return self._one(Role.SHARDS_WEIGHTS, "dp")
+
+    @cached_property
+    def dp_replicate(self) -> Axis:
+        return self._one(Role.REPLICATES_WEIGHTS, "dp_replicate")
+
+    @cached_property
+    def data(self) -> Axes:
+        """Where ranks get different batches."""
+        return self.having(Role.SPLITS_BATCH)
+
+    @cached_property
+    def peers(self) -> Axes:
+        """Where they work on one batch together."""
+        return self.having(Role.SPLITS_BATCH, any_of=False)
+
+    @cached_property
+    def averaging(self) -> Axes:
+        """Where they average their gradients."""
+        return self.having(Role.SHARDS_WEIGHTS | Role.REPLICATES_WEIGHTS)
+
+    @cached_property
+    def sharding(self) -> Axes:
+        """Where they store different parts of a weight."""
+        return self.having(Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS)
+
+    @cached_property
+    def replicas(self) -> Axes:
+        """Where they store the same parts."""
+        return self.having(Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS, any_of=False)
