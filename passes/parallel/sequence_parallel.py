@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.ops import pairs
-from tpcompile.ops.tokens import gather_tokens, scatter_tokens
+from tpcompile.ops.pairs import gather_tokens, scatter_tokens
 from tpcompile.passes.ir.emitter import Emitter
 from tpcompile.passes.ir.graph import (
     aten,
@@ -108,7 +108,7 @@ def _works_by_row(node: Node, cut: set[Node]) -> bool:
 def _on_own_rows(move: Mover, node: Node, own: dict[Node, Node]) -> Node:
     emit, sources = move.emit, operands(node)
     if node.target is pairs.reduce:
-        return emit(scatter_tokens, sources[0], True, *move.names())
+        return emit(scatter_tokens, sources[0], list(shape(node)), True, *move.names())
     if _keeps_rows(node):
         return move.reshape(own[sources[0]], [*[1] * (len(shape(node)) - 2), *shape(own[sources[0]])[-2:]])
     rule = rule_for(node)
@@ -120,7 +120,7 @@ def _on_own_rows(move: Mover, node: Node, own: dict[Node, Node]) -> Node:
         if not _by_row(source, labels, rule.result[:-1]):
             return move.copied(source).node
         spread = emit(aten.expand.default, source, [*shape(node)[:-1], shape(source)[-1]])
-        return emit(scatter_tokens, spread, False, *move.names())
+        return emit(scatter_tokens, spread, list(shape(spread)), False, *move.names())
 
     parts = map(part, sources, rule.operands)
     args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(parts))

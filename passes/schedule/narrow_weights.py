@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node, map_arg
 
-from tpcompile.ops import pairs
+from tpcompile.ops.embedding import wide_embedding
 from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pinned, op_name, operands, val
 
 _VIEWS = ("transpose", "permute", "reshape", "squeeze", "unsqueeze", "slice", "detach")
@@ -54,6 +54,6 @@ def read_narrow(users: list[Node]) -> None:
     for reader in readers:
         if reader.target is aten.embedding.default:
             options = (arg(reader, name) for name in ("weight", "indices", "padding_idx", "scale_grad_by_freq"))
-            reader.args, reader.kwargs, reader.target = (*options, val(reader).dtype), {}, pairs.wide_embedding
+            reader.args, reader.kwargs, reader.target = (*options, val(reader).dtype), {}, wide_embedding
         else:
             reader.replace_all_uses_with(operands(reader)[0])

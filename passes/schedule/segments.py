@@ -15,7 +15,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from tpcompile.ops import head_loss, loss, pairs
-from tpcompile.ops.tokens import scatter_tokens
+from tpcompile.ops.pairs import scatter_tokens
 from tpcompile.passes.ir.graph import ModuleCall, arg, is_eager, is_pinned, local_of, needs_grad, op_name, origin
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare.writes import written

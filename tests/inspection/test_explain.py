@@ -158,7 +158,7 @@ def _verify(mesh):
     wrong_rule = mock.patch.dict(table._rules, {torch.ops.aten.softmax: table._pointwise})
     with wrong_rule, pytest.raises(tpcompile.MismatchError, match=r"b\.1 is the first module that differs: its output"):
         tpcompile.verify(model, mesh, x)
-    no_sum = mock.patch.object(pairs, "_sum_together", lambda tensors, axis: tensors)
+    no_sum = mock.patch.object(pairs, "_summed", lambda grads, cuts, axis: tuple(grads))
     with no_sum, pytest.raises(tpcompile.MismatchError, match=r"the gradient of b\.0\.(weight|bias)") as caught:
         tpcompile.verify(model, mesh, x)
     assert caught.value.module == "b.0"

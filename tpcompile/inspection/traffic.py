@@ -15,7 +15,7 @@ from tpcompile.distributed.axes import Axes
 from tpcompile.distributed.layout import named
 from tpcompile.inspection.costs import nbytes, sizes
 from tpcompile.ops import averaging, flat, head_loss, loss, pairs
-from tpcompile.ops.tokens import gather_tokens, scatter_tokens
+from tpcompile.ops.pairs import gather_tokens, scatter_tokens
 from tpcompile.passes.ir.graph import arg, args_of, needs_grad, operands, origin, val
 
 

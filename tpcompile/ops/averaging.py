@@ -13,8 +13,8 @@ from torch.autograd import Function
 from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.axes import Axes, Axis
-from tpcompile.ops.pairs import first_order
 from tpcompile.tensors import pieces
+from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.sharded import Shard, ShardedTensor
 
 #: The parameters in a collective, the names that its identifier stands for, if it has one, and the wait for it.
@@ -149,19 +149,6 @@ def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
     return flat[: grad.numel()].view(grad.shape)
 
 
-class _Average(Function):
-    """Forward: identity. Backward: `whole_mean`."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, axes: Axes, name: str) -> Tensor:
-        ctx.axes, ctx.weight_name = axes, name
-        return weight.view_as(weight)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return whole_mean(grad, ctx.axes, ctx.weight_name), None, None
-
-
 def average_gradient(weight: Tensor, axes: Axes, name: str) -> Tensor:
-    return _Average.apply(weight, axes, name)
+    """Identity, and `whole_mean` in backward."""
+    return with_backward(lambda same: same.view_as(same), lambda grad: whole_mean(grad, axes, name), weight)

@@ -18,8 +18,8 @@ from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.axes import Axis
 from tpcompile.ops.averaging import Averaging
-from tpcompile.ops.pairs import first_order, require_first_order
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
+from tpcompile.tensors.backward import first_order, require_first_order
 from tpcompile.tensors.sharded import ShardedTensor
 
 _order = itertools.count()

@@ -24,7 +24,9 @@ from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.layout import VocabLayout, name_of
 from tpcompile.distributed.mesh import axis_of, require_native
 from tpcompile.ops import loss
-from tpcompile.ops.pairs import copy, define, first_order
+from tpcompile.ops.library import define
+from tpcompile.ops.pairs import copy
+from tpcompile.tensors.backward import first_order
 
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12

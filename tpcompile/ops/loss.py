@@ -19,7 +19,8 @@ from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.distributed.layout import VocabLayout
 from tpcompile.distributed.mesh import axis_of
-from tpcompile.ops.pairs import define, first_order
+from tpcompile.ops.library import define
+from tpcompile.tensors.backward import first_order, with_backward
 
 #: The numbers that a rank sends for each row.
 STATISTICS = 5
@@ -187,24 +188,14 @@ def safe_mean(total: Tensor, count: Tensor) -> Tensor:
     return torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count))
 
 
-class _SumOverData(Function):
-    """All-reduce over the data axes, both ways: ranks may each scale the loss differently, as by their own counts."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axes: Axes) -> Tensor:
-        ctx.axes = axes
-        return functools.reduce(collectives.all_reduce, axes.data, tensor)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return functools.reduce(collectives.all_reduce, ctx.axes.data, grad), None
-
-
 def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
-    """The mean loss of the batch joined over the data axes."""
+    """Return the mean loss of the batch joined over the data axes.
+
+    Backward all-reduces too, because ranks may each scale the loss differently, as by their own counts.
+    """
     if axes.data:
-        total, count = _SumOverData.apply(torch.stack([total, count]), axes)
+        summed = functools.partial(functools.reduce, collectives.all_reduce, axes.data)
+        total, count = with_backward(summed, summed, torch.stack([total, count]))
     return safe_mean(total, count)
 
 

@@ -1,65 +1,137 @@
-"""The differentiable ops that move a value between its three kinds.
+"""The ops that change a value's placement on one axis. Each is a *pair*: a forward and its transpose.
 
-A *replicated* value, and its gradient, are whole and equal on all tp ranks. A *split* value is rank-local: where ranks
-share an element, its gradient is the sum of theirs. A *partial* value is one term of a sum, with a replicated gradient.
-
-Each op is a `torch.library` op whose only kernel applies an `autograd.Function`. AOTAutograd traces through it, so
-Inductor sees functional collectives, and yet graphs that hold it can be cached. Axes and cuts arrive through `name_of`.
+`copy` and `reduce` are Megatron's f and g. The passes and the verifier read a pair's placements, and the inspection
+tool runs it on fake tensors to see what it sends. Axes and cuts arrive in an op's arguments through `name_of`.
 """
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.axes import Axis, Placement
 from tpcompile.distributed.collectives import place, take
 from tpcompile.distributed.layout import Cut, length, named, ranges_of
+from tpcompile.ops.library import define
+from tpcompile.tensors.backward import with_backward
 
-_library = torch.library.Library("tpcompile", "FRAGMENT")
-
-
-def define(schema: str, kernel: Callable[..., Any]) -> OpOverload:
-    name = _library.define(schema)
-    _library.impl(name, kernel, "CompositeImplicitAutograd")
-    return getattr(torch.ops.tpcompile, name).default
+REPLICATED, SPLIT, PARTIAL = Placement
 
 
-def require_first_order() -> None:
-    """Called in backward, where gradients are enabled only under `create_graph=True`."""
-    if torch.is_grad_enabled():
-        raise NotImplementedError(
-            "tpcompile does not support double backward (create_graph=True): its collectives and its loss have no "
-            "second derivative, and would drop terms of the result. Compute gradient penalties on a dense model."
-        )
+@dataclass(frozen=True)
+class Pair:
+    axis: Axis
+    #: The operand's placement, or `None` if it has several operands, and the result's.
+    takes: Placement | None
+    gives: Placement
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    #: Whether forward returns its operand's memory, on some rank at least.
+    aliases: bool = False
+    #: Whether backward runs, on zeros, for a result that got no gradient.
+    fills_unused: bool = True
 
 
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch's `once_differentiable` fails only if the incoming gradient has a graph, which a loss's has not."""
-
-    @functools.wraps(backward)
-    def checked(ctx: Any, *grads: Any) -> Any:
-        require_first_order()
-        return backward(ctx, *grads)
-
-    return checked
+_pairs: dict[Any, Callable[..., Pair]] = {}
 
 
-def unchanged(tensor: Tensor) -> Tensor:
-    """The same values as no view, for an autograd function to return.
+def describe(op: Any, args: Sequence[Any]) -> Pair | None:
+    """Return the pair that a call runs, if `op` is one of this module's."""
+    return _pairs[op](*(named(arg) if isinstance(arg, str) else arg for arg in args[1:])) if op in _pairs else None
+
+
+def _pair(schema: str) -> Callable[[Callable[..., Pair]], OpOverload]:
+    """Define an op from a function of all its arguments but the first."""
+
+    def register(description: Callable[..., Pair]) -> OpOverload:
+        def kernel(*args: Any) -> Any:
+            pair: Any = describe(op, args)
+            tensors = args[0] if isinstance(args[0], list) else args[:1]
+            return with_backward(pair.forward, pair.backward, *tensors, fills_unused=pair.fills_unused)
+
+        _pairs[op := define(description.__name__ + schema, kernel)] = description
+        return op
+
+    return register
+
+
+@_pair("(Tensor tensor, str cut, str axis) -> Tensor")
+def copy(cut: Cut | None, axis: Axis) -> Pair:
+    """Identity, and all-reduce in backward. With a cut the tensor is split already, and shared elements are summed."""
+    takes = REPLICATED if cut is None else SPLIT
+    return Pair(axis, takes, SPLIT, _unchanged, lambda grad: _summed([grad], [cut], axis), True, fills_unused=False)
+
+
+@_pair("(Tensor[] tensors, str cuts, str axis) -> Tensor[]")
+def copy_bucket(cuts: Sequence[Cut | None], axis: Axis) -> Pair:
+    """`copy` for several tensors, with one all-reduce."""
+    forward, backward = lambda *tensors: tuple(map(_unchanged, tensors)), lambda *grads: _summed(grads, cuts, axis)
+    return Pair(axis, None, SPLIT, forward, backward, aliases=True, fills_unused=False)
+
+
+@_pair("(Tensor tensor, str axis) -> Tensor")
+def reduce(axis: Axis) -> Pair:
+    """All-reduce, and identity in backward."""
+    return Pair(axis, PARTIAL, REPLICATED, lambda term: collectives.all_reduce(term, axis), lambda grad: grad)
+
+
+@_pair("(Tensor tensor, str cut, str axis) -> Tensor")
+def gather(cut: Cut, axis: Axis) -> Pair:
+    """All-gather, and take this rank's part in backward."""
+
+    def backward(grad: Tensor) -> Tensor:
+        return _on_primary(take(grad, cut.dim, cut.ranges[axis.rank]), cut, axis)
+
+    return Pair(axis, SPLIT, REPLICATED, lambda part: collectives.join(part, cut, axis), backward)
+
+
+@_pair("(Tensor tensor, str cut, str axis) -> Tensor")
+def leave(cut: Cut | None, axis: Axis) -> Pair:
+    """Undo a `copy`, with no communication: identity, and in backward zero except on each element's first owner."""
+    if cut is None:
+        return Pair(axis, SPLIT, REPLICATED, _unchanged, lambda grad: _on_first(grad, axis), aliases=True)
+    return Pair(axis, SPLIT, SPLIT, _unchanged, lambda grad: _on_primary(grad, cut, axis), aliases=True)
+
+
+@_pair("(Tensor tensor, str axis) -> Tensor")
+def once(axis: Axis) -> Pair:
+    """Make a replicated addend a term of a sum: zero except on the first rank, and identity in backward."""
+    return Pair(axis, REPLICATED, PARTIAL, lambda x: _on_first(_unchanged(x), axis), lambda grad: grad, aliases=True)
+
+
+@_pair("(Tensor tensor, SymInt[] size, bool summed, str axis) -> Tensor")
+def scatter_tokens(size: Sequence[int], summed: bool, axis: Axis) -> Pair:
+    """Take this rank's rows or, from a partial value, reduce-scatter them. All-gather in backward."""
+    forward, backward = lambda whole: _own_rows(whole, axis, summed, False), lambda grad: _all_rows(grad, size, axis)
+    return Pair(axis, PARTIAL if summed else REPLICATED, SPLIT, forward, backward)
+
+
+@_pair("(Tensor tensor, SymInt[] size, bool summed, str axis) -> Tensor")
+def gather_tokens(size: Sequence[int], summed: bool, axis: Axis) -> Pair:
+    """All-gather the rows. In backward take this rank's or, in place of a `copy` of the result, reduce-scatter."""
+    forward, backward = lambda own: _all_rows(own, size, axis), lambda grad: _own_rows(grad, axis, summed, True)
+    return Pair(axis, SPLIT, SPLIT if summed else REPLICATED, forward, backward)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    """Return the same values as no view, for an autograd function to return.
 
     Autograd forbids writes to a view that a function returns, and AOTAutograd would replay the view and so lose our
     backward. Traced tensors are cloned, and Inductor removes the clone.
     """
     return tensor.detach() if type(tensor) is Tensor else tensor.clone()
+
+
+def _on_first(tensor: Tensor, axis: Axis) -> Tensor:
+    return tensor if axis.rank == 0 else torch.zeros_like(tensor)
 
 
 def _on_primary(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
@@ -70,20 +142,14 @@ def _on_primary(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
     return place(take(grad, cut.dim, mine), cut.dim, mine, grad.shape[cut.dim])
 
 
-def _sum_together(tensors: list[Tensor], axis: Axis) -> list[Tensor]:
-    """All-reduce every tensor, with one collective per dtype."""
-    by_dtype = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        by_dtype[tensor.dtype].append(index)
-    sums = list(tensors)
-    for indices in by_dtype.values():
-        if len(indices) == 1:
-            sums[indices[0]] = collectives.all_reduce(tensors[indices[0]], axis)
-            continue
-        flat = collectives.all_reduce(torch.cat([tensors[index].reshape(-1) for index in indices]), axis)
-        for index, part in zip(indices, flat.split([tensors[index].numel() for index in indices]), strict=True):
-            sums[index] = part.view(tensors[index].shape)
-    return sums
+def _summed(grads: Sequence[Tensor | None], cuts: Sequence[Cut | None], axis: Axis) -> tuple[Tensor | None, ...]:
+    """All-reduce the gradients that there are. Of one with a cut, only the elements that ranks share are sent."""
+    used = {index: (grad, cuts[index]) for index, grad in enumerate(grads) if grad is not None}
+    sent = [grad if cut is None else _shared_part(grad, cut, axis) for grad, cut in used.values()]
+    results, sums = list(grads), collectives.in_buckets(sent, lambda flat: collectives.all_reduce(flat, axis))
+    for (index, (grad, cut)), summed in zip(used.items(), sums, strict=True):
+        results[index] = summed if cut is None else _with_shared_part(grad, summed, cut, axis)
+    return tuple(results)
 
 
 def _shared_part(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
@@ -102,121 +168,22 @@ def _with_shared_part(grad: Tensor, summed: Tensor, cut: Cut, axis: Axis) -> Ten
     return place(take(grad, cut.dim, own), cut.dim, own, width) + place(summed, cut.dim, common, width)
 
 
-class _Copy(Function):
-    """Replicated to split. Forward: identity. Backward: all-reduce, one for all the tensors.
+def _own_rows(whole: Tensor, axis: Axis, summed: bool, is_gradient: bool) -> Tensor:
+    """Return this rank's rows as `[1, ..., 1, rows, features]`. All leading dimensions count as rows.
 
-    A tensor with a cut is already split, and only the elements that ranks share are summed.
+    Ranks hold equally many. Padding repeats the last row, as zeros could turn into NaN in a norm, and gets no gradient.
     """
-
-    @staticmethod
-    def forward(ctx: Any, axis: Axis, cuts: Sequence[Cut | None], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.axis, ctx.cuts = axis, cuts
-        ctx.set_materialize_grads(False)
-        return tuple(unchanged(tensor) for tensor in tensors)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        used = {index: (grad, ctx.cuts[index]) for index, grad in enumerate(grads) if grad is not None}
-        sent = [grad if cut is None else _shared_part(grad, cut, ctx.axis) for grad, cut in used.values()]
-        results = list(grads)
-        for (index, (grad, cut)), summed in zip(used.items(), _sum_together(sent, ctx.axis), strict=True):
-            results[index] = summed if cut is None else _with_shared_part(grad, summed, cut, ctx.axis)
-        return None, None, *results
+    count, width = math.prod(whole.shape[:-1]), whole.shape[-1]
+    each, rows = (count + axis.size - 1) // axis.size, whole.reshape(count, width)
+    if not statically_known_true(each * axis.size == count):
+        index = torch.arange(each * axis.size, device=whole.device)
+        rows = rows.index_select(0, index.clamp(max=count - 1))
+        rows = torch.where((index < count)[:, None], rows, 0) if is_gradient else rows
+    rows = rows.view(axis.size, each, width)
+    own = collectives.sum_scatter(rows, axis) if summed else rows[axis.rank].clone()
+    return _unchanged(own.view(*[1] * (whole.ndim - 2), each, width))
 
 
-class _Reduce(Function):
-    """Partial to replicated. Forward: all-reduce. Backward: identity."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        return collectives.all_reduce(tensor, axis)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _Gather(Function):
-    """Split to replicated. Forward: all-gather. Backward: take own slice."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, cut: Cut, axis: Axis) -> Tensor:
-        ctx.cut, ctx.axis = cut, axis
-        return collectives.join(tensor, cut, axis)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cut, axis = ctx.cut, ctx.axis
-        return _on_primary(take(grad, cut.dim, cut.ranges[axis.rank]), cut, axis), None, None
-
-
-class _Leave(Function):
-    """The inverse of `copy`, with no communication. Forward: identity. Backward: only the primary owner's."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, cut: Cut | None, axis: Axis) -> Tensor:
-        ctx.cut, ctx.axis = cut, axis
-        return unchanged(tensor)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        if ctx.cut is None:
-            return grad if ctx.axis.rank == 0 else torch.zeros_like(grad), None, None
-        return _on_primary(grad, ctx.cut, ctx.axis), None, None
-
-
-class _Once(Function):
-    """Replicated to partial, with no communication. Forward: zero except on the first rank. Backward: identity."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
-        return unchanged(tensor) if axis.rank == 0 else torch.zeros_like(tensor)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class _WideEmbedding(Function):
-    """A lookup in a table that was gathered in a narrow dtype. The rows, and the sums of their gradients, are wide."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.options, ctx.dtype = (table.shape[0], padding, by_frequency), table.dtype
-        return torch.embedding(table, ids).to(dtype)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        summed = torch.ops.aten.embedding_dense_backward(grad, *ctx.saved_tensors, *ctx.options)
-        return summed.to(ctx.dtype), None, None, None, None
-
-
-wide_embedding = define(
-    "wide_embedding(Tensor table, Tensor ids, int padding, bool by_frequency, ScalarType dtype) -> Tensor",
-    _WideEmbedding.apply,
-)
-copy = define(
-    "copy(Tensor tensor, str cut, str axis) -> Tensor",
-    lambda tensor, cut, axis: _Copy.apply(named(axis), [named(cut)], tensor)[0],
-)
-copy_bucket = define(
-    "copy_bucket(Tensor[] tensors, str cuts, str axis) -> Tensor[]",
-    lambda tensors, cuts, axis: list(_Copy.apply(named(axis), named(cuts), *tensors)),
-)
-reduce = define("reduce(Tensor tensor, str axis) -> Tensor", lambda tensor, axis: _Reduce.apply(tensor, named(axis)))
-gather = define(
-    "gather(Tensor tensor, str cut, str axis) -> Tensor",
-    lambda tensor, cut, axis: _Gather.apply(tensor, named(cut), named(axis)),
-)
-leave = define(
-    "leave(Tensor tensor, str cut, str axis) -> Tensor",
-    lambda tensor, cut, axis: _Leave.apply(tensor, named(cut), named(axis)),
-)
-once = define("once(Tensor tensor, str axis) -> Tensor", lambda tensor, axis: _Once.apply(tensor, named(axis)))
+def _all_rows(own: Tensor, size: Sequence[int], axis: Axis) -> Tensor:
+    rows = collectives.all_gather(own, axis).view(axis.size * own.shape[-2], own.shape[-1])
+    return _unchanged(rows[: math.prod(size[:-1])].view(size))

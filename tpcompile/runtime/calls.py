@@ -196,7 +196,7 @@ class Forward:
         setting = self.runtime.plan.setting
         stay = logits.stay_split or (torch.is_grad_enabled() and not setting.keep_logits)
         leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
-        if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.placement.vocabulary)}:
+        if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.sharding.vocabulary)}:
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
         self.runtime.batches.watch(result)
         if stay:

@@ -92,7 +92,7 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
             raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
         return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
     if isinstance(value, SplitTensor):
-        return Input(node.name, split=value.placement)
+        return Input(node.name, split=value.sharding)
     name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")
     if isinstance(value, torch.nn.Parameter):
         return Input(name, "weight")

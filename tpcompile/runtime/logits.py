@@ -60,7 +60,7 @@ def _columns(logits: Tensor) -> tuple[Tensor, VocabLayout, Axis]:
         logits = logits.computed()
     if torch.compiler.is_compiling() or not isinstance(logits, SplitTensor):
         return logits, VocabLayout([int(logits.shape[-1])]), Axis("tp")
-    cut, axis = logits.placement.cut, logits.placement.axis
+    cut, axis = logits.sharding.cut, logits.sharding.axis
     if cut.dim != logits.ndim - 1 or not cut.is_consecutive:
         raise ValueError(f"The logits must be split on their last dimension, but are {logits!r}.")
     local, widths = unwrap(logits), [max(1, width) for width in cut.widths]
@@ -99,7 +99,7 @@ def _loss(
     axes, dim, soft = input.mesh_axes, min(1, input.ndim - 1), target.is_floating_point()
     is_global = reduction == "mean" and axes.data and torch.is_grad_enabled() and input.requires_grad
     logits = input.computed() if isinstance(input, DeferredTensor) else input
-    is_split = isinstance(logits, SplitTensor) and logits.placement.cut.dim == dim and not logits.part.is_dense
+    is_split = isinstance(logits, SplitTensor) and logits.sharding.cut.dim == dim and not logits.part.is_dense
     if is_split and function is F.cross_entropy and reduction in ("mean", "sum", "none"):
         last = target.movedim(dim, -1) if soft else target
         rows = _row_losses(
@@ -175,7 +175,7 @@ def watch(results: Any, axes: Axes, vocabularies: set[int]) -> None:
     for leaf in tree_leaves(results):
         if isinstance(leaf, Tensor) and leaf.ndim > 1:
             if isinstance(leaf, SplitTensor):
-                if leaf.placement.vocabulary:
-                    _watch(leaf, axes, leaf.placement.cut.size)
+                if leaf.sharding.vocabulary:
+                    _watch(leaf, axes, leaf.sharding.cut.size)
             elif leaf.shape[-1] in vocabularies:
                 _watch(leaf, axes, leaf.shape[-1])

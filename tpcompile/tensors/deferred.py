@@ -14,7 +14,7 @@ from torch.fx import Graph
 from tpcompile.compat.autograd import hooks, version
 from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_map_only
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.ops.pairs import first_order
+from tpcompile.tensors.backward import first_order
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed.layout import Layout, name_of
-from tpcompile.ops.pairs import require_first_order
 from tpcompile.tensors import boxes, pieces
+from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
 
 

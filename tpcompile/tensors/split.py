@@ -12,15 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, is_fake, is_mutable, run_composite, tree_leaves, tree_map_only
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import collectives, context
 from tpcompile.distributed.layout import Split
-from tpcompile.ops.pairs import first_order
 from tpcompile.tensors import row_rules
+from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
 
 aten = torch.ops.aten
@@ -53,8 +52,9 @@ class _Part:
         self.viewed = whole if keep else None
         return whole
 
-    def part_of(self, dense: Tensor) -> Tensor:
-        return collectives.take(dense, self.split.cut.dim, self.split.cut.ranges[self.split.axis.rank])
+
+def _part_of(dense: Tensor, split: Split) -> Tensor:
+    return collectives.take(dense, split.cut.dim, split.cut.ranges[split.axis.rank])
 
 
 class SplitTensor(Wrapper):
@@ -73,24 +73,24 @@ class SplitTensor(Wrapper):
     @property
     @torch.compiler.disable  # Dynamo's own code reads it for a symbolic size, and would compile it into calling itself
     def local(self) -> Tensor:
-        return (self.part.part_of(self.part.dense()) if self.part.is_dense else self.part.local).contiguous()
+        return (_part_of(self.part.dense(), self.sharding) if self.part.is_dense else self.part.local).contiguous()
 
     @property
-    def placement(self) -> Split:
+    def sharding(self) -> Split:
         return self.part.split
 
     def full_tensor(self) -> Tensor:
         """The dense tensor. A differentiable collective: every tp rank must call it."""
-        return _Dense.apply(self)
+        return with_backward(lambda t: t.part.dense().clone() if t.part.is_dense else t.part.dense(), lambda g: g, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return SplitTensor(self.local.clone(), self.placement)
+        return SplitTensor(self.local.clone(), self.sharding)
 
     def describe(self) -> str:
-        return f"cut on dim {self.placement.cut.dim} over tp={self.placement.axis.size}"
+        return f"cut on dim {self.sharding.cut.dim} over tp={self.sharding.axis.size}"
 
     def __tensor_flatten__(self) -> tuple[list[str], Split]:
-        return ["local"], self.placement
+        return ["local"], self.sharding
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
@@ -101,7 +101,7 @@ class SplitTensor(Wrapper):
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
         first = operands[0]
         if op is aten.detach.default:
-            alias = SplitTensor(first.part.local, first.placement, first.shape, first.stride(), first.storage_offset())
+            alias = SplitTensor(first.part.local, first.sharding, first.shape, first.stride(), first.storage_offset())
             alias.part = first.part
             return alias
         if is_fake(first.part.local):
@@ -109,11 +109,11 @@ class SplitTensor(Wrapper):
             return op(*args, **kwargs)
         if (result := run_composite(op, args, kwargs)) is not NotImplemented:
             return result
-        if all(not t.part.is_dense and t.placement == first.placement for t in operands):
-            if op in _KEEPS_CUT and _KEEPS_CUT[op](first.placement.cut.dim, first.ndim, *args):
+        if all(not t.part.is_dense and t.sharding == first.sharding for t in operands):
+            if op in _KEEPS_CUT and _KEEPS_CUT[op](first.sharding.cut.dim, first.ndim, *args):
                 args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
-                return SplitTensor(op(*args, **kwargs), first.placement)
-            is_logits = first.placement.vocabulary and context.call is None and len(operands) == 1 and first is args[0]
+                return SplitTensor(op(*args, **kwargs), first.sharding)
+            is_logits = first.sharding.vocabulary and context.call is None and len(operands) == 1 and first is args[0]
             if is_logits and (result := _on_logits(op, first, args[1:], kwargs)) is not None:
                 return result
         return _on_dense(op, args, kwargs)
@@ -140,7 +140,7 @@ def _on_logits(op: OpOverload, logits: SplitTensor, rest: Args, kwargs: Kwargs) 
         return None
     before = torch.empty(logits.untyped_storage().nbytes() + logits.storage_offset(), dtype=logits.dtype, device="meta")
     before = before.as_strided(logits.shape, logits.stride(), logits.storage_offset())
-    split, local = logits.placement, logits.part.local
+    split, local = logits.sharding, logits.part.local
     like = op(before, *rest, **{name: value for name, value in kwargs.items() if name != "device"})
     dim = row_rules.RULES[op](split.cut.dim, before.shape, like.shape, *rest)
     if dim is None:
@@ -170,47 +170,18 @@ _KEEPS_CUT: dict[OpOverload, Callable[..., bool]] = {
 }
 
 
-class _Wrap(Function):
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, split: Split) -> Tensor:
-        ctx.split = split
-        return SplitTensor(local.detach(), split)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if isinstance(grad, SplitTensor) and grad.placement == ctx.split:
-            return grad.local, None
-        cut, axis = ctx.split.cut, ctx.split.axis
-        return collectives.take(grad, cut.dim, cut.ranges[axis.rank]), None
-
-
-class _Unwrap(Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        ctx.split = tensor.placement
-        return tensor.local.detach()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return SplitTensor(grad, ctx.split)
-
-
-class _Dense(Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: SplitTensor) -> Tensor:
-        return tensor.part.dense().clone() if tensor.part.is_dense else tensor.part.dense()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
 def wrap(local: Tensor, split: Split) -> Tensor:
-    return _Wrap.apply(local, split)
+    """Return a rank's part as a `SplitTensor`. Differentiable."""
+
+    def backward(grad: Tensor) -> Tensor:
+        if isinstance(grad, SplitTensor) and grad.sharding == split:
+            return grad.local
+        return _part_of(grad, split)
+
+    return with_backward(lambda part: SplitTensor(part.detach(), split), backward, local)
 
 
 def unwrap(tensor: SplitTensor) -> Tensor:
-    return _Unwrap.apply(tensor)
+    """Return this rank's part. Differentiable."""
+    split = tensor.sharding
+    return with_backward(lambda whole: whole.local.detach(), lambda grad: SplitTensor(grad, split), tensor)

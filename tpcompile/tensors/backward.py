@@ -1,0 +1,55 @@
+"""Giving a computation a backward of our own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+
+def require_first_order() -> None:
+    """Refuse double backward. Call it in backward, where gradients are enabled only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "tpcompile does not support double backward (create_graph=True): its collectives and its loss have no "
+            "second derivative, and would drop terms of the result. Compute gradient penalties on a dense model."
+        )
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a backward with `require_first_order`. `once_differentiable` misses a gradient that has no graph."""
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Any) -> Any:
+        require_first_order()
+        return backward(ctx, *grads)
+
+    return checked
+
+
+class _WithBackward(Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, fills_unused: bool, *tensors: Tensor) -> Any:
+        ctx.transpose = backward
+        ctx.set_materialize_grads(fills_unused)
+        return forward(*tensors)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        results = ctx.transpose(*grads)
+        return None, None, None, *(results if isinstance(results, tuple) else [results])
+
+
+def with_backward(
+    forward: Callable[..., Any], backward: Callable[..., Any], *tensors: Tensor, fills_unused: bool = True
+) -> Any:
+    """Return `forward(*tensors)`, whose results' gradients `backward` maps to those of the tensors. Nothing is saved.
+
+    An unused result has a gradient of zeros or, with `fills_unused=False`, of `None`.
+    """
+    return _WithBackward.apply(forward, backward, fills_unused, *tensors)
