@@ -14,14 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from tpcompile.capture.trace import as_arguments, default_inputs, trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.modules import uncompiled
+from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.passes.ir.setting import Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime import refusals
-from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
+from tpcompile.runtime.model import ModelRuntime
 from tpcompile.runtime.planning import Plan, plan_of
 from tpcompile.runtime.program import region_compiler
 from tpcompile.runtime.sharding import shard_parameters
@@ -72,15 +73,15 @@ def parallelize(
         "check_batches": check_batches,
     }
     require_agreement(options | flags | refusals.description(model), axes)
-    compile_region = region_compiler(axes) if backend == "inductor" else None
+    compile_region = region_compiler(axes.tp) if backend == "inductor" else None
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
     cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
     require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
-    plan.agree_on_python_draws()
+    plan.agree_on_python_rng()
     shard_parameters(model, plan)
-    Runtime(model, plan, backend and Backend(setting)).install()
+    ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
     return model
 
@@ -103,12 +104,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     For accumulation: it saves a reduce-scatter for each block and micro-batch, and holds each gradient's whole tp slice
     meanwhile. Reading such a gradient averages it then, and is a collective.
     """
-    plan = plan_of(model, "no_sync")
-    before, plan.defers_averaging = plan.defers_averaging, True
-    try:
+    with context.changed("no_sync", (*context.current.no_sync, plan_of(model, "no_sync"))):
         yield
-    finally:
-        plan.defers_averaging = before
 
 
 def summary(model: nn.Module) -> str:

@@ -15,7 +15,6 @@ from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import planning
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.program import region_compiler
-from tpcompile.tensors.sharded import ShardedTensor
 
 _FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
 
@@ -35,19 +34,19 @@ def _from_options(
 ) -> Backend:
     options = dict(options or {})
     mesh, own = options.pop("mesh", None), {key: options.pop(key) for key in _FLAGS if key in options}
-    sharded = next((value for value in inputs if isinstance(value, ShardedTensor)), None)
-    if sharded is not None:
-        setting = planning.owner_of(sharded).setting
+    if plan := planning.plan_among(inputs):
+        setting = plan.setting
         if mesh is not None and axes_of(mesh) != setting.axes:
-            raise ValueError(f"options['mesh'] is {mesh}, but {sharded.shard.name} was parallelized over another mesh.")
+            name = next(value.shard.name for value in inputs if isinstance(value, ShardedTensor))
+            raise ValueError(f"options['mesh'] is {mesh}, but {name} was parallelized over another mesh.")
     elif mesh is not None:
         setting = Setting(axes_of(mesh), device_of(mesh))
-    elif context.call is not None:
-        setting = Setting(context.call.axes, context.call.device)
+    elif context.current.call is not None:
+        setting = Setting(context.current.call.axes, context.current.call.device)
     else:
         raise ValueError('The tpcompile backends need a mesh: torch.compile(..., options={"mesh": mesh}).')
     if not compiles:
         return Backend(replace(setting, compile_region=None, **own))
     inductor.require_compiler(setting.device)
     options |= inductor.options_of_mode(mode) if mode else {}
-    return Backend(replace(setting, compile_region=region_compiler(setting.axes, options), **own))
+    return Backend(replace(setting, compile_region=region_compiler(setting.axes.tp, options), **own))

@@ -210,7 +210,7 @@ def describe(node: Node) -> str:
     return f"{node.target}" + (f" at {where}" if where else "")
 
 
-def steering_draws(graph: Graph) -> set[Node]:
+def steering_numbers(graph: Graph) -> set[Node]:
     """Single random numbers on which the model may branch, as in LayerDrop. All data ranks must draw them alike.
 
     A draw for each row, as in DropPath, meets the batch. That tells it apart where a rank's batch has one row.

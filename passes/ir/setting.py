@@ -30,8 +30,6 @@ class Setting:
     average_plain_weights: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
-    #: The sizes of the model's vocabularies. A result of such a width is taken for logits.
-    vocabularies: set[int] = field(default_factory=set)
     #: Where passes report fallbacks.
     notes: list[str] = field(default_factory=list)
 

@@ -28,7 +28,7 @@ from tpcompile.passes.ir.graph import (
 )
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.place_copies import is_copy, place_copies
-from tpcompile.passes.parallel.values import Mover, draw_by_rank
+from tpcompile.passes.parallel.values import Mover, use_rank_rng
 from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
 from tpcompile.passes.rules.table import rule_for
@@ -46,7 +46,7 @@ def sequence_parallel(graph: Graph, setting: Setting) -> Graph:
             own[node] = _on_own_rows(move, node, own)
         own[node].meta["kind"] = "split"
         if is_random(node):
-            draw_by_rank(own[node], setting)
+            use_rank_rng(own[node], setting)
     for node in reversed(cut):
         if node.users:
             _gather(move, node, own[node])

@@ -29,13 +29,13 @@ from tpcompile.passes.ir.graph import (
     operands,
     remove_dead,
     shape,
-    steering_draws,
+    steering_numbers,
     val,
 )
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
-from tpcompile.passes.parallel.values import Value, draw_by_rank
+from tpcompile.passes.parallel.values import Value, use_rank_rng
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
@@ -51,7 +51,7 @@ def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
 
 class _Rewrite(RankGraph):
     def run(self) -> Graph:
-        self.steering = steering_draws(self.dense) if self.setting.axes.data else set()
+        self.steering = steering_numbers(self.dense) if self.setting.axes.data else set()
         for node in list(self.dense.nodes):
             if node.op == "call_function":
                 self._visit(node)
@@ -181,7 +181,7 @@ class _Rewrite(RankGraph):
             changes["size"] = ownership.local_shape(meeting.result, self.axis.rank)
         local = self.call(node, parts, **changes)
         if is_random(node) and meeting.result.dims:
-            draw_by_rank(local, self.setting)
+            use_rank_rng(local, self.setting)
         value = Value(local, meeting.result)
         weights = [weight.meta["input"].layout for source in sources for weight in self.cut_weights.get(source, [])]
         if node not in self.weight_only and any(layout.pattern is Pattern.LONE for layout in weights):

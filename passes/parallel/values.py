@@ -100,8 +100,8 @@ class Mover:
         return self.reshape(node, list(owners.shape))
 
 
-def draw_by_rank(node: Node, setting: Setting) -> None:
+def use_rank_rng(node: Node, setting: Setting) -> None:
     """Have a random op on a split value draw from this rank's own stream."""
     op: Any = node.target
     node.args = (setting.axes.tp.rank, setting.device, op, *node.args)
-    node.target, node.meta["eager"] = rng.on_own_stream, True
+    node.target, node.meta["eager"] = rng.with_rank_rng, True

@@ -241,5 +241,5 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
             if name in inputs and buffer is not inputs[name][0]:
                 inputs[name][1].meta["replaced"] = True
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    graph.output_node().meta["draws_in_python"] = draws
+    graph.output_node().meta["uses_python_rng"] = draws
     return graph

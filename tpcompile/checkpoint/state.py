@@ -23,9 +23,8 @@ from torch.optim import Optimizer
 from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers
 from tpcompile.compat.modules import uncompiled
-from tpcompile.distributed import collectives
+from tpcompile.distributed import collectives, rng
 from tpcompile.distributed.agreement import together
-from tpcompile.distributed.axes import Axes
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors.sharded import ShardedTensor
@@ -100,7 +99,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     )
     if optimizer is not None:
         _restore_optimizer(optimizer, _group_names(model, optimizer), tensors, details["optimizer"])
-    _set_random_state(details["random"], axes, setting.device)
+    _set_random_state(details["random"][axes.rank % len(details["random"])], setting.device)
     return details["extra"]
 
 
@@ -256,16 +255,10 @@ def _restore_optimizer(
 
 
 def _random_state(device: torch.device) -> dict[str, bytes]:
-    states = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+    return {kind: generator.get_state().numpy().tobytes() for kind, generator in rng.generators(device).items()}
 
 
-def _set_random_state(saved: list[dict[str, bytes]], axes: Axes, device: torch.device) -> None:
-    for kind, data in saved[axes.rank % len(saved)].items():
-        state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        if kind == "cpu":
-            torch.set_rng_state(state)
-        elif kind == device.type:
-            torch.get_device_module(device).set_rng_state(state, device)
+def _set_random_state(saved: dict[str, bytes], device: torch.device) -> None:
+    for kind, generator in rng.generators(device).items():
+        if kind in saved:
+            generator.set_state(torch.frombuffer(bytearray(saved[kind]), dtype=torch.uint8))

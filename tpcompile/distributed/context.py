@@ -1,9 +1,10 @@
-"""The state of the model call in progress, and the one warning in which it reports its fallbacks."""
+"""The context in which a model runs, and the one warning in which a call reports its fallbacks."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,7 @@ class FallbackError(RuntimeError):
 
 @dataclass
 class Call:
-    """One outermost call of a parallelized module."""
+    """One outermost call: of a parallelized module, or of a graph under the user's own `torch.compile`."""
 
     axes: Axes
     device: torch.device
@@ -42,13 +43,39 @@ class Call:
         return self.notes + [f"Gathered {names}, because code that is not compiled reads them."] * bool(names)
 
 
-# Global and not thread-local, because recomputation on a GPU runs in one of autograd's threads.
-call: Call | None = None
+@dataclass
+class Context:
+    """All that our code may need to know of the calls and `with` blocks around it."""
+
+    call: Call | None = None
+    #: Whether the default generators hold the RNG state that peers share.
+    rng_is_shared: bool = False
+    #: Whether `split_logits` is in force.
+    splits_logits: bool = False
+    #: The plans of the models for which `no_sync` is in force.
+    no_sync: tuple[Any, ...] = ()
+    #: The blocks whose weights the backward in progress has gathered again, or begun to.
+    regathered: list[Any] = field(default_factory=list)
+
+
+#: One for the process and not for the thread, because a GPU's backward and recomputation run in a thread of autograd's.
+current = Context()
+
+
+@contextlib.contextmanager
+def changed(name: str, value: Any) -> Iterator[None]:
+    """Give one field of `current` another value inside a block."""
+    before = getattr(current, name)
+    setattr(current, name, value)
+    try:
+        yield
+    finally:
+        setattr(current, name, before)
 
 
 def computing() -> bool:
     """Whether a forward or backward is running. Its operands may differ between dp ranks; an optimizer's do not."""
-    return call is not None or in_backward()
+    return current.call is not None or in_backward()
 
 
 def listed(names: list[str], most: int = 8) -> str:
@@ -71,18 +98,18 @@ def graph_break(where: str) -> str:
 
 def note(notes: list[str]) -> None:
     """Report fallbacks: at the end of the call in progress, or else now."""
-    if call is None:
+    if current.call is None:
         warn(list(dict.fromkeys(notes)))
     else:
-        call.notes += notes
+        current.call.notes += notes
 
 
 def note_gathered(name: str, split_over_tp: bool) -> None:
-    if call is None:
+    if current.call is None:
         return
-    if call.strict and split_over_tp:
+    if current.call.strict and split_over_tp:
         raise FallbackError(
             f"strict=True, but code that is not compiled reads {name}, which is split over tp. Remove the graph break "
             f"around that code, or keep the weight whole with overrides={{{name!r}: 'replicate'}}."
         )
-    call.gathered[name] = None
+    current.call.gathered[name] = None

@@ -1,4 +1,4 @@
-"""The global generators of `random` and NumPy, from which a forward may draw masks or the layers to skip."""
+"""The global generators of `random` and NumPy, which a forward may use for masks or for the layers to skip."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _restore(state: bytes) -> None:
 
 @contextlib.contextmanager
 def fixed() -> Iterator[Callable[[], bool]]:
-    """Draws that are the same on every rank and leave no trace. Gives a test of whether there have been any."""
+    """Seed both alike on every rank, and restore them afterwards. It gives a test of whether they have been used."""
     before = _state()
     random.seed(0)
     np.random.seed(0)
@@ -41,6 +41,6 @@ def fixed() -> Iterator[Callable[[], bool]]:
 
 
 def take_first_ranks(peers: Axes, device: torch.device) -> None:
-    """tp peers go on from the first one's state, and so draw what the dense model would draw there."""
+    """Give peers the first one's state, so that they get the numbers that the dense model would get there."""
     state = torch.frombuffer(bytearray(_state().ljust(STATE_BYTES)), dtype=torch.uint8)
     _restore(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())

@@ -49,7 +49,7 @@ def matrix_work(graph: Graph) -> int:
     for node in (node for node in graph.nodes if node.op == "call_function"):
         shapes = [sizes(value) for operand in operands(node) if isinstance(value := val(operand), Tensor)]
         attends = aten.scaled_dot_product_attention.default
-        if node.target is attends or (node.target is rng.on_own_stream and node.args[2] is attends):
+        if node.target is attends or (node.target is rng.with_rank_rng and node.args[2] is attends):
             total += math.prod(shapes[0][:-1]) * shapes[1][-2] * (shapes[0][-1] + shapes[2][-1])
         elif node.target is head_loss.head_loss:
             parts = [sizes(val(part)) for part in arg(node, "operands")]
@@ -89,7 +89,7 @@ def activation_bytes(graph: Graph) -> int:
                     (node.args, node.kwargs), lambda each: values[each] if isinstance(each, Node) else _number(each)
                 ),
             )
-            if target is rng.on_own_stream:
+            if target is rng.with_rank_rng:
                 target, args = args[2], args[3:]
             elif node.op == "placeholder" or is_eager(node):
                 values[node] = map_aggregate(val(node), blank)

@@ -19,7 +19,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.ir.setting import Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.runtime.calls import runtime_of
+from tpcompile.runtime.model import runtime_of
 from tpcompile.runtime.planning import Plan
 
 

@@ -82,7 +82,7 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, device)
         sections += diff(*pair, found)
-    sizes = [python_rng.STATE_BYTES] * plan.draws_in_python + [8] * plan.needs_shared_stream(model.training)
+    sizes = [python_rng.STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
     sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
     def total(cost: Any) -> Amount:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.compat.autograd import accumulates_all
-from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed import collectives, context, identifiers
 from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.tensors import pieces
 from tpcompile.tensors.backward import with_backward
@@ -37,8 +37,7 @@ class Averaging:
         self.axes = parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
         self.checks = [checks[axis] for axis in self.axes.averaging]
-        plans = (parameter.shard.plan for parameter in parameters)
-        self.deferred = bool(self.axes.averaging) and any(plan is not None and plan.defers_averaging for plan in plans)
+        self.deferred = any(parameter.shard.plan in context.current.no_sync for parameter in parameters)
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
         self._link: Tensor | None = None

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
-from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed import collectives, context, identifiers
 from tpcompile.distributed.axes import Axis
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
@@ -23,8 +23,6 @@ from tpcompile.tensors.backward import first_order, require_first_order
 from tpcompile.tensors.sharded import ShardedTensor
 
 _order = itertools.count()
-#: Blocks that the backward in progress has refilled or begun to refill.
-_refilled: list[Block] = []
 
 
 class Block:
@@ -95,7 +93,7 @@ class Block:
     def _request(self) -> None:
         if not self.filled and not self.pending:
             self._start()
-            _refilled.append(self)
+            context.current.regathered.append(self)
 
     @torch.compiler.disable
     def _refill(self, grads: Any) -> None:
@@ -130,9 +128,9 @@ class Block:
 
 
 def _free_from(order: int, also: Block | None = None) -> None:
-    for block in [block for block in _refilled if block.order >= order or block is also]:
+    for block in [block for block in context.current.regathered if block.order >= order or block is also]:
         block._free()
-        _refilled.remove(block)
+        context.current.regathered.remove(block)
 
 
 class _Gather(Function):
@@ -158,7 +156,7 @@ class _Gather(Function):
 
 
 def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
-    if _refilled and not in_backward():  # a backward has failed, as for lack of memory, and the user goes on
+    if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
         _free_from(0)
     return Block(spec, previous, *parameters)
 

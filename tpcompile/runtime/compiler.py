@@ -22,6 +22,7 @@ from tpcompile.passes.ir.graph import Input, is_random
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import buffers, plain_weights, planning
+from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.program import Program
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.split import SplitTensor
@@ -37,14 +38,14 @@ class Backend:
 
     def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
         _require_native_dtypes(module)
-        broken = dynamo.ends_in_break(module)
+        call, broken = context.current.call, dynamo.ends_in_break(module)
         setting = replace(
             self.setting,
             notes=[],
-            results_stay_split=context.call is not None or broken,
-            average_plain_weights=context.call is None,
+            results_stay_split=call is not None or broken,
+            average_plain_weights=call is None,
         )
-        if setting.axes and context.call is None:  # a call reports its own
+        if setting.axes and call is None:  # a call reports its own
             setting.notes.extend(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
             limit = dynamo.recompile_limit()
             if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
@@ -63,19 +64,29 @@ class Backend:
             return _uncaptured(module, values, str(reason), setting)
         if planning.settle(graph, values):
             dynamo.restart()
-        if context.call is not None:
-            context.call.check_parameters()
-            context.call.compiled = True
+        if call is not None:
+            call.check_parameters()
+            call.compiled = True
         elif setting.axes:
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
-        draws, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
+        has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
-        setting.vocabularies.update(planning.vocabularies_of(graph))
+        plan = planning.plan_among(values)
+        vocabularies = plan.vocabularies if plan else set()
+        vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         context.note(setting.notes)
-        return Program(program.forward, setting, history, inputs, changed, draws, broken)
+        return Program(
+            program.forward,
+            Runtime(setting),
+            history,
+            inputs,
+            changed,
+            has_random_ops,
+            None if broken else vocabularies,
+        )
 
 
 def _require_native_dtypes(module: GraphModule) -> None:
@@ -101,7 +112,7 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
 
 def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
     """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
-    if context.call is None:
+    if context.current.call is None:
         plain_weights.adopt(values, setting.axes, graph_averages=False)
     note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
     context.note([*setting.notes, note])

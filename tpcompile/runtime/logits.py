@@ -12,14 +12,12 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import tree_leaves, without_torch_function
 from tpcompile.compat.modules import legacy_reduction
+from tpcompile.distributed import context
 from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.distributed.layout import VocabLayout, name_of
 from tpcompile.ops import loss, pairs
 from tpcompile.tensors.deferred import DeferredTensor
 from tpcompile.tensors.split import SplitTensor, unwrap
-
-#: Whether `split_logits` is in force.
-stay_split = False
 
 
 def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:
@@ -47,12 +45,8 @@ def token_log_probs(logits: Tensor, tokens: Tensor, *, ignore_index: int = -100)
 @contextlib.contextmanager
 def split_logits() -> Iterator[None]:
     """Inside this block, models return their logits split also under `no_grad`, where they would else gather them."""
-    global stay_split
-    before, stay_split = stay_split, True
-    try:
+    with context.changed("splits_logits", True):
         yield
-    finally:
-        stay_split = before
 
 
 def _columns(logits: Tensor) -> tuple[Tensor, VocabLayout, Axis]:

@@ -28,7 +28,7 @@ def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwar
     """tp peers sample the same tokens, and dp ranks go on until the last has finished."""
     if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
-    with rng.shared_stream(setting.axes, setting.device):
+    with rng.shared(setting.axes, setting.device):
         return inner(*args, **kwargs)
 
 

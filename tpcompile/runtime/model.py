@@ -4,50 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from tpcompile.capture.trace import trace
-from tpcompile.compat import dynamo, subclasses
+from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.distributed import context, python_rng, rng
 from tpcompile.distributed.collectives import CollectiveError
-from tpcompile.passes.pipeline import History
-from tpcompile.runtime import buffers, logits, methods
-from tpcompile.runtime.batches import BatchCheck
+from tpcompile.runtime import buffers, methods
+from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.split import SplitTensor
-from tpcompile.tensors.wrapper import Wrapper
 
 
-@dataclass(eq=False)
-class Runtime:
-    """What the modules of one parallelized model share."""
+class ModelRuntime(Runtime):
+    """What the modules of one parallelized model share. With no `backend`, compiling is left to the user."""
 
-    model: nn.Module
-    plan: Plan
-    #: `None` leaves compiling to the user.
-    backend: Backend | None
-    #: The fallbacks that it has warned of.
-    reported: dict[str, None] = field(default_factory=dict)
-    last_graphs: list[History] = field(default_factory=list)
-    #: By module class, so that the layers of a loop that is not captured share their compiled code.
-    entry_points: dict[type, Callable[..., Any]] = field(default_factory=dict)
-    tracing: bool = False
-    compiling_calls: int = 0
-    buffers_differ: bool = False
-
-    def __post_init__(self) -> None:
-        subclasses.register(Wrapper, ShardedTensor)
-        self.batches = BatchCheck(self.plan.setting.axes.peers, self.plan.setting.check_batches)
+    def __init__(self, model: nn.Module, plan: Plan, backend: Backend | None) -> None:
+        super().__init__(plan.setting)
+        self.model, self.plan, self.backend = model, plan, backend
+        #: By module class, so that the layers of a loop that is not captured share their compiled code.
+        self.entry_points: dict[type, Callable[..., Any]] = {}
+        self.tracing = self.buffers_differ = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -55,7 +41,7 @@ class Runtime:
     def install(self) -> None:
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
-                methods.install(module, self.plan.setting)
+                methods.install(module, self.setting)
                 if type(module).forward is not nn.Module.forward:
                     module.forward = Forward(self, module)
 
@@ -72,19 +58,19 @@ class Runtime:
             return
         self.tracing = True
         try:
-            graphs = trace(self.model, call, self.plan.setting)
+            graphs = trace(self.model, call, self.setting)
         except Exception:  # a model that cannot run on fake tensors is planned graph by graph instead
             self.plan.traced = True
             return
         finally:
             self.tracing = False
         self.plan.adopt(graphs)
-        self.plan.agree_on_python_draws()
+        self.plan.agree_on_python_rng()
         self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """What comes before an outermost call."""
-        setting = self.plan.setting
+        """Check the inputs, plan if need be, and bring the ranks' RNG state and buffers into step."""
+        setting = self.setting
         if self.batches.is_early:
             require_filled(self.model)
         if self.batches.is_due and self._needs_peers(module):
@@ -92,7 +78,7 @@ class Runtime:
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
-        if self.plan.draws_in_python and setting.axes.peers and self._needs_peers(module):
+        if self.plan.uses_python_rng and setting.axes.peers and self._needs_peers(module):
             python_rng.take_first_ranks(setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
@@ -111,7 +97,7 @@ class Runtime:
         return self.entry_points[type(module)]
 
 
-def runtime_of(model: nn.Module) -> Runtime | None:
+def runtime_of(model: nn.Module) -> ModelRuntime | None:
     forwards = (vars(module).get("forward") for module in model.modules())
     return next((forward.runtime for forward in forwards if isinstance(forward, Forward)), None)
 
@@ -130,17 +116,17 @@ _RAISED_AS_THEY_ARE = (
 class Forward:
     """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
 
-    def __init__(self, runtime: Runtime, module: nn.Module) -> None:
+    def __init__(self, runtime: ModelRuntime, module: nn.Module) -> None:
         functools.update_wrapper(self, module.forward, updated=())
         self.runtime, self.module, self.inner = runtime, module, module.forward
         self.is_root = module is runtime.model
-        #: Whether the stream was already shared when forward last came here. Recomputation must find the same.
-        self.found_stream_shared = False
+        #: Whether the RNG state was already shared when forward last came here. Recomputation must find the same.
+        self.found_rng_shared = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
-            setting = self.runtime.plan.setting
+            setting = self.runtime.setting
             if not self.is_root or setting.param_dtype is None:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
             with torch.autocast(setting.device.type, setting.param_dtype):
@@ -150,15 +136,15 @@ class Forward:
         if self.runtime.backend is not None:
             return self._run_compiled(args, kwargs)
         # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
-        stack, outermost = self._enter(args, kwargs)
+        stack, by_user = self._enter(args, kwargs)
         try:
-            return self._finished(self.inner(*args, **kwargs), outermost)
+            return self._finished(self.inner(*args, **kwargs), by_user)
         finally:
             _close(stack)
 
     @torch.compiler.disable
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stack, outermost = self._enter(args, kwargs)
+        stack, by_user = self._enter(args, kwargs)
         with stack:
             try:
                 result = self.runtime.entry_point(self.module)(self.inner, args, kwargs)
@@ -166,71 +152,43 @@ class Forward:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
                     raise cause from None
                 raise
-            return self._finished(result, outermost)
+            return self._finished(result, by_user)
 
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
-        """What to close after the call, and whether the user gets its result."""
-        runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.plan.setting
-        outermost, recomputing = context.call is None, in_backward()
+        """Open the call. Return what to close after it, and whether the user gets its result."""
+        runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.setting
+        outermost = context.current.call is None
         with contextlib.ExitStack() as stack:
-            if recomputing:
-                stack.enter_context(rng.marked_shared(self.found_stream_shared))
+            if in_backward():
+                stack.enter_context(context.changed("rng_is_shared", self.found_rng_shared))
             else:
-                self.found_stream_shared = rng.is_shared
-            if outermost:
-                stack.enter_context(_call_scope(runtime, None if recomputing else (self.module, args, kwargs)))
-                if plan.needs_shared_stream(self.module.training):
-                    stack.enter_context(rng.shared_stream(setting.axes, setting.device))
-                if plan.draws_scalars and setting.axes.data:
-                    stack.enter_context(rng.AgreeOnScalarDraws(setting.axes, setting.device))
-                if setting.param_dtype is not None:
-                    stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
-            return stack.pop_all(), outermost and not recomputing
+                self.found_rng_shared = context.current.rng_is_shared
+            by_user = stack.enter_context(runtime.calling(lambda: runtime.prepare(self.module, args, kwargs)))
+            if outermost and plan.needs_shared_rng(self.module.training):
+                stack.enter_context(rng.shared(setting.axes, setting.device))
+            if outermost and plan.has_random_scalars and setting.axes.data:
+                stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device))
+            if outermost and setting.param_dtype is not None:
+                stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
+            return stack.pop_all(), by_user
 
     @torch.compiler.disable
-    def _finished(self, result: Any, for_user: bool) -> Any:
-        """Results are dense, but for caches, which are no pytrees, and logits that a loss may yet take split."""
-        if not for_user:
+    def _finished(self, result: Any, by_user: bool) -> Any:
+        """Gather the results, but for caches, which are no pytrees, and logits that a loss may yet take split."""
+        if not by_user:
             return result
-        setting = self.runtime.plan.setting
-        stay = logits.stay_split or (torch.is_grad_enabled() and not setting.keep_logits)
+        stay = self.runtime.logits_stay_split
         leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
         if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.sharding.vocabulary)}:
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
-        self.runtime.batches.watch(result)
-        if stay:
-            logits.watch(result, setting.axes, setting.vocabularies)
+        self.runtime.watch(result, self.runtime.plan.vocabularies)
         return result
 
 
 @torch.compiler.disable
 def _close(stack: contextlib.ExitStack) -> None:
     stack.close()
-
-
-@contextlib.contextmanager
-def _call_scope(runtime: Runtime, users_call: tuple[nn.Module, Any, Any] | None) -> Iterator[None]:
-    setting, limit = runtime.plan.setting, dynamo.recompile_limit()
-    call = context.Call(setting.axes, setting.device, setting.strict, runtime.check_parameters)
-    with dynamo.settings(limit_is_error=bool(setting.axes.data)):
-        if users_call:
-            runtime.prepare(*users_call)
-        context.call, breaks = call, dynamo.count_breaks()
-        try:
-            yield
-        finally:
-            context.call = None
-    if setting.axes:
-        call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
-    if users_call:
-        runtime.last_graphs = call.graphs
-        runtime.compiling_calls += call.compiled
-    if runtime.compiling_calls > limit:
-        call.notes.append(dynamo.recompile_limit_note(limit))
-    fresh = dict.fromkeys(note for note in call.all_notes() if note not in runtime.reported)
-    runtime.reported |= fresh
-    context.warn(list(fresh))
 
 
 dynamo.never_compile_frame(Forward.__call__)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from tpcompile.passes.ir.graph import (
     op_name,
     operands,
     shape,
-    steering_draws,
+    steering_numbers,
     weight_only,
 )
 from tpcompile.passes.ir.setting import Setting
@@ -37,16 +37,16 @@ class Plan:
     overrides: Mapping[str, Override]
     decisions: dict[str, Decision] = field(default_factory=dict)
     traced: bool = False
-    #: Whether the model draws random numbers: in training mode, in any mode, and single ones that may steer it.
-    draws_in_training: bool = True
-    draws_always: bool = True
-    draws_scalars: bool = False
-    #: Whether it draws from `random` or NumPy.
-    draws_in_python: bool = True
+    #: Whether the model has random ops: in training mode, in any mode, and single numbers that may steer it.
+    random_in_training: bool = True
+    random_always: bool = True
+    has_random_scalars: bool = False
+    #: Whether it uses the generators of `random` or NumPy.
+    uses_python_rng: bool = True
     #: The buffers that forward changes; `None` until a trace has shown which.
     changed_buffers: set[str] | None = None
-    #: Whether `no_sync` is in force.
-    defers_averaging: bool = False
+    #: The sizes of the model's vocabularies. A result of such a width is taken for logits.
+    vocabularies: set[int] = field(default_factory=set)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
@@ -57,29 +57,28 @@ class Plan:
         for graph in graphs:
             self.extend(graph)
         self.changed_buffers = {node.meta["input"].name for graph in graphs for node in buffers.changed_in(graph)}
-        draws = [node for graph in graphs for node in graph.nodes if is_random(node)]
-        self.draws_in_training = bool(draws)
-        self.draws_in_python = any(graph.output_node().meta["draws_in_python"] for graph in graphs)
-        self.draws_scalars = any(map(steering_draws, graphs))
-        self.draws_always = any(
-            op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node) for node in draws
+        random_ops = [node for graph in graphs for node in graph.nodes if is_random(node)]
+        self.random_in_training = bool(random_ops)
+        self.uses_python_rng = any(graph.output_node().meta["uses_python_rng"] for graph in graphs)
+        self.has_random_scalars = any(map(steering_numbers, graphs))
+        self.random_always = any(
+            op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node)
+            for node in random_ops
         )
 
-    def agree_on_python_draws(self) -> None:
-        """Another thread may have drawn during one rank's trace. A collective over tp."""
-        self.draws_in_python = any(collectives.gather_objects(self.draws_in_python, self.setting.axes.peers))
+    def agree_on_python_rng(self) -> None:
+        """Take the peers' view too, because another thread may have used a generator during one rank's trace."""
+        self.uses_python_rng = any(collectives.gather_objects(self.uses_python_rng, self.setting.axes.peers))
 
-    def needs_shared_stream(self, training: bool) -> bool:
-        return self.draws_always or (self.draws_in_training and training)
+    def needs_shared_rng(self, training: bool) -> bool:
+        return self.random_always or (self.random_in_training and training)
 
     def extend(self, graph: Graph) -> None:
         read = {node.meta["input"].name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
-        self.setting.vocabularies.update(vocabularies_of(graph))
-        self.setting.vocabularies.update(
-            d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY
-        )
+        self.vocabularies.update(vocabularies_of(graph))
+        self.vocabularies.update(d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY)
 
     def layout(self, name: str, shape: Sequence[int]) -> Layout:
         axes = self.setting.axes
@@ -106,15 +105,16 @@ def vocabularies_of(graph: Graph) -> set[int]:
     return {length for length in lengths if 10 * length > max(lengths)}
 
 
+def plan_among(values: Iterable[Any]) -> Plan | None:
+    """Return the plan of the first sharded tensor. One that belongs to no model, like a gradient, gets an empty one."""
+    first = next((value for value in values if isinstance(value, ShardedTensor)), None)
+    return None if first is None else first.shard.plan or Plan(Setting(first.shard.layout.axes, first.device), {})
+
+
 def plan_of(model: nn.Module, caller: str) -> Plan:
-    parameter = next((p for p in model.parameters() if isinstance(p, ShardedTensor)), None)
-    if parameter is None:
+    if (found := plan_among(model.parameters())) is None:
         raise ValueError(f"{caller} needs a parallelized model. Call tpcompile.parallelize(model, mesh) first.")
-    return owner_of(parameter)
-
-
-def owner_of(parameter: ShardedTensor) -> Plan:
-    return parameter.shard.plan or Plan(Setting(parameter.shard.layout.axes, parameter.device), {})
+    return found
 
 
 def decided(graph: Graph) -> dict[str, Decision]:

@@ -113,7 +113,9 @@ class SplitTensor(Wrapper):
             if op in _KEEPS_CUT and _KEEPS_CUT[op](first.sharding.cut.dim, first.ndim, *args):
                 args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
                 return SplitTensor(op(*args, **kwargs), first.sharding)
-            is_logits = first.sharding.vocabulary and context.call is None and len(operands) == 1 and first is args[0]
+            is_logits = (
+                first.sharding.vocabulary and context.current.call is None and len(operands) == 1 and first is args[0]
+            )
             if is_logits and (result := _on_logits(op, first, args[1:], kwargs)) is not None:
                 return result
         return _on_dense(op, args, kwargs)
@@ -124,7 +126,7 @@ def _blank(tensor: SplitTensor) -> Tensor:
 
 
 def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    if context.call is not None:
+    if context.current.call is not None:
         context.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
     keep = op.is_view or is_mutable(op)
     plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))

@@ -11,7 +11,7 @@ from torch import nn
 import tpcompile
 from tpcompile.distributed import identifiers
 from tpcompile.passes.ir.graph import arg, aten, shape
-from tpcompile.runtime.calls import runtime_of
+from tpcompile.runtime.model import runtime_of
 
 #: bf16 has 8 bits.
 BF16 = 0.08

@@ -1,0 +1,72 @@
+"""What surrounds each outermost call: of a parallelized module, or of a graph under the user's own `torch.compile`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tpcompile.compat import dynamo, subclasses
+from tpcompile.compat.autograd import in_backward
+from tpcompile.distributed import context
+from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.pipeline import History
+from tpcompile.runtime import logits
+from tpcompile.runtime.batches import BatchCheck
+from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors.wrapper import Wrapper
+
+
+class Runtime:
+    """Opens the calls of one model or one graph, and keeps what lasts from one to the next."""
+
+    def __init__(self, setting: Setting) -> None:
+        subclasses.register(Wrapper, ShardedTensor)
+        self.setting, self.batches = setting, BatchCheck(setting.axes.peers, setting.check_batches)
+        #: The fallbacks that it has warned of.
+        self.reported: dict[str, None] = {}
+        self.last_graphs: list[History] = []
+        self.compiling_calls = 0
+
+    def check_parameters(self) -> None:
+        """Raise if a graph that is about to be compiled must not be."""
+
+    @contextlib.contextmanager
+    def calling(self, prepare: Callable[[], None]) -> Iterator[bool]:
+        """Open a call, unless one is open, and warn of its fallbacks at the end.
+
+        It gives whether the call is the user's own, and so neither nested nor a recomputation. Then `prepare` has run.
+        """
+        if context.current.call is not None:
+            yield False
+            return
+        axes, by_user, limit = self.setting.axes, not in_backward(), dynamo.recompile_limit()
+        call = context.Call(axes, self.setting.device, self.setting.strict, self.check_parameters)
+        with dynamo.settings(limit_is_error=bool(axes.data)):
+            if by_user:
+                prepare()
+            breaks = dynamo.count_breaks()
+            with context.changed("call", call):
+                yield by_user
+        if axes:
+            call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
+        if by_user:
+            self.last_graphs = call.graphs
+            self.compiling_calls += call.compiled
+        if self.compiling_calls > limit:
+            call.notes.append(dynamo.recompile_limit_note(limit))
+        fresh = dict.fromkeys(note for note in call.all_notes() if note not in self.reported)
+        self.reported |= fresh
+        context.warn(list(fresh))
+
+    @property
+    def logits_stay_split(self) -> bool:
+        return context.current.splits_logits or (torch.is_grad_enabled() and not self.setting.keep_logits)
+
+    def watch(self, results: Any, vocabularies: set[int]) -> None:
+        """Have the results that the user gets compare their gradients among peers, and notice a loss."""
+        self.batches.watch(results)
+        if self.logits_stay_split:
+            logits.watch(results, self.setting.axes, vocabularies)
