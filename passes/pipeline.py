@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
 
 from tpcompile.passes.ir.emitter import copy_nodes
+from tpcompile.passes.ir.facts import facts
+from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.verify import verify
 from tpcompile.passes.parallel.merge_reduces import merge_reduces
 from tpcompile.passes.parallel.place_copies import place_copies
 from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
@@ -25,7 +29,8 @@ from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
 from tpcompile.tensors import deferred
 
-#: A pass may change the graph that it is given. It runs in the fake mode of the graph's values.
+#: A pass may change the graph that it is given. It runs in the fake mode of the graph's values, and reports
+#: through the facts of the nodes that it returns.
 Pass = Callable[[Graph, Setting], Graph]
 
 
@@ -34,7 +39,9 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
     for node in graph.find_nodes(op="call_function", target=deferred.defer):
         computation = node.args[0]
         own = replace(setting, compile_region=None, results_stay_split=True)
-        computation.run = as_module(run(REWRITE, computation.graph, own)).forward
+        rewritten = run(REWRITE, computation.graph, own)
+        facts(node).fallbacks = tuple(fallbacks(rewritten))
+        computation.run = as_module(rewritten).forward
     return graph
 
 
@@ -92,6 +99,8 @@ class History:
 def run(passes: Sequence[Pass], graph: Graph, setting: Setting, history: History | None = None) -> Graph:
     for each in passes:
         graph = each(graph, setting)
+        if os.environ.get("TPCOMPILE_VERIFY_PASSES"):
+            verify(graph, setting.axes, each.__name__)
         if history is not None:
             history.record(each, graph)
     return graph

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import tpcompile
 from tpcompile.passes.ir.graph import arg, aten
-from tpcompile.runtime.calls import runtime_of
+from tpcompile.runtime.model import runtime_of
 from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)

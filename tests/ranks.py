@@ -13,6 +13,7 @@ from multiprocessing.connection import wait
 import pytest
 
 TIMEOUT_S = 420
+os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
 
 
 def wide(cases, but):

@@ -1,43 +1,132 @@
-"""Imports run one way."""
+"""Imports run one way, and only `compat` knows torch's private side."""
 
 import ast
-from pathlib import Path
+import re
 
 import networkx as nx
+from commands import ROOT, run
 
-ROOT = Path(__file__).parent.parent
-#: Each may import those before it.
-PACKAGES = ["sharded", "outputs", "passes", "capture", "runtime", "checkpoint", "inspection"]
+#: Each may import those before it. Every module is in one of them.
+LAYERS = [
+    "compat", "distributed", "tensors", "ops",
+    "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.parallel", "passes.schedule",
+    "passes.pipeline", "capture", "runtime", "api", "checkpoint", "inspection", "integrations", "hf", "backend",
+    "__init__", "cli", "__main__",
+]  # fmt: skip
+#: By their names within the package. `rglob` does not follow the link to `passes`.
+SOURCES = {
+    ".".join(path.relative_to(base).with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
+    for base, folder in ((ROOT / "tpcompile", ROOT / "tpcompile"), (ROOT, ROOT / "passes"))
+    for path in folder.rglob("*.py")
+}
 
 
-def _imports():
-    files = [*(ROOT / "tpcompile").rglob("*.py"), *(ROOT / "tpcompile" / "passes").glob("*.py")]
-    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in files}
-    graph = nx.DiGraph()
-    for name, path in modules.items():
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                targets = (f"{node.module}.{alias.name}" for alias in node.names)
-                graph.add_edges_from((name, target if target in modules else node.module) for target in targets)
-            elif isinstance(node, ast.Import):
-                graph.add_edges_from((name, alias.name) for alias in node.names)
-    return graph
+def _imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def _module_of(name):
+    """The module of ours that an imported name comes from. Another library's name stays as it is."""
+    package, *parts = name.split(".")
+    if package != "tpcompile":
+        return name
+    return next(
+        (each for end in (len(parts), len(parts) - 1) if (each := ".".join(parts[:end])) in SOURCES), "__init__"
+    )
+
+
+IMPORTS = nx.DiGraph((name, _module_of(each)) for name, tree in SOURCES.items() for each in _imported(tree))
+
+
+def _layer(module):
+    [layer] = [index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")]
+    return layer
 
 
 def test_no_cycles():
-    assert list(nx.simple_cycles(_imports())) == []
+    assert list(nx.simple_cycles(IMPORTS)) == []
 
 
-def test_packages_are_layers():
-    imports = _imports()
-    assert set(PACKAGES) == {path.name for path in (ROOT / "tpcompile").iterdir() if (path / "__init__.py").exists()}
-    for index, package in enumerate(PACKAGES):
-        own = [name for name in imports if name.startswith(f"tpcompile.{package}.")]
-        above = tuple(f"tpcompile.{name}" for name in PACKAGES[index + 1 :])
-        assert own and not [name for each in own for name in nx.descendants(imports, each) if name.startswith(above)]
+def test_every_module_imports_only_from_its_own_layer_and_those_before_it():
+    assert {_layer(name) for name in SOURCES if name != "passes.__init__"} == set(range(len(LAYERS)))
+    assert [(a, b) for a, b in IMPORTS.edges if b in SOURCES and _layer(b) > _layer(a)] == []
+
+
+def test_tests_mirror_the_package():
+    folders = {name.removesuffix(".__init__").replace(".", "/") for name in SOURCES if name.endswith(".__init__")}
+    assert [folder for folder in folders if not any((ROOT / "tests" / folder).rglob("test_*.py"))] == []
 
 
 def test_passes_know_nothing_of_transformers():
-    reached = nx.descendants(_imports(), "tpcompile.passes.pipeline")
-    assert "tpcompile.passes.rules" in reached
+    reached = nx.descendants(IMPORTS, "passes.pipeline")
+    assert "passes.rules.table" in reached
     assert not [name for name in reached if name.startswith(("transformers", "peft"))]
+
+
+def _private_uses(tree):
+    """Private names that a module takes from outside itself. ATen's op names are data, whatever they start with."""
+    nodes, is_private = list(ast.walk(tree)), re.compile(r"_(?!_)\w+").fullmatch
+    for name in _imported(tree):
+        if any(map(is_private, name.split("."))) or name.startswith("unittest"):
+            yield name
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            if ast.unparse(node.value) not in ("self", "cls", "super()", "aten") and node.attr not in _defined(nodes):
+                yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield from filter(is_private, [ast.unparse(node.args[1]).strip("'")])
+
+
+def _defined(nodes):
+    return {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+def test_private_torch_stays_in_compat():
+    # The last reads transformers' private names, and none of torch's.
+    exempt = ("compat.", "checkpoint.huggingface")
+    found = {name: set(_private_uses(tree)) for name, tree in SOURCES.items()}
+    assert {"torch._dynamo.config", "_dynamo", "unittest.mock"} <= found["compat.dynamo"]
+    assert {name: uses for name, uses in found.items() if uses and not name.startswith(exempt)} == {}
+
+
+def test_node_facts_are_typed():
+    """Only `ir.facts` names keys of `meta`. Dynamo's and AOTAutograd's own graphs are `compat`'s."""
+    readers = {
+        name for name, tree in SOURCES.items() for node in ast.walk(tree) if getattr(node, "attr", None) == "meta"
+    }
+    assert {name for name in readers if not name.startswith("compat.")} == {"passes.ir.facts"}
+
+
+IMPORT_CHANGES = """
+import copy, sys, types
+import torch, torch._dynamo, torch._inductor.compile_fx, torch.distributed.checkpoint, torch.distributed.fsdp
+from torch._higher_order_ops.flex_attention import flex_attention
+
+def state():
+    modules = [m for name, m in sys.modules.items() if name.startswith("torch") and type(m) is types.ModuleType]
+    owners = [*modules, torch.Tensor, torch.nn.Module, flex_attention]
+    found = {(repr(owner), name): value for owner in owners for name, value in vars(owner).items()}
+    watched = ("_foreach_supported_types", "python_key_table", "_global_module_registration_hooks")
+    found = {key: copy.copy(value) if key[1] in watched else value for key, value in found.items()}
+    return {key: value for key, value in found.items() if callable(value) or key[1] in watched}
+
+before, config = state(), torch._dynamo.config.get_config_copy()
+import tpcompile
+print([key for key, value in state().items() if before.get(key, value) != value], before.keys() - state().keys())
+print(config == torch._dynamo.config.get_config_copy())
+tpcompile.parallelize(torch.nn.Linear(2, 2), tpcompile.init_mesh(), backend="eager")
+print(sorted({key[1] for key, value in state().items() if before.get(key, value) != value}))
+"""
+
+
+def test_import_patches_nothing():
+    result = run("-c", IMPORT_CHANGES)
+    assert result.stdout.splitlines() == [
+        "[] set()",
+        "True",
+        "['_foreach_supported_types', '_global_module_registration_hooks', 'python_key_table']",  # `parallelize` adds
+    ], result.stderr

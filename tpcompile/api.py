@@ -135,11 +135,11 @@ def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
         return
     with dynamo.settings(limit_is_error=False):
         try:
-            graphs = trace(model, call, plan.setting)
+            traces = trace(model, call, plan.setting)
         except Exception as error:
             if example_inputs is None:  # the inputs were our guess, so the first call gets its turn
                 return
             raise ValueError(
                 f"The model cannot be traced on example_inputs: {type(error).__name__}: {error}"
             ) from error
-    plan.adopt(graphs)
+    plan.adopt(traces)

@@ -15,6 +15,7 @@ from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import planning
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.program import region_compiler
+from tpcompile.tensors.sharded import ShardedTensor
 
 _FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
 

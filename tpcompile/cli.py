@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 import torch
@@ -21,13 +21,10 @@ from tpcompile.inspection.models import ModelSpec
 from tpcompile.passes.pipeline import SHOWN
 
 
-class _Positive(click.ParamType):
-    name = "N"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> int:
-        if not str(value).isdecimal() or int(value) < 1:
-            raise click.ClickException(f"{param.opts[0]} must be a positive integer, but is {value!r}.")
-        return int(value)
+class _Positive(click.IntRange):
+    def fail(self, message: str, param: Any = None, ctx: Any = None) -> NoReturn:
+        """One line and the status 1, like every other mistake."""
+        raise click.ClickException(f"{param.opts[0]} must be a positive integer: {message}")
 
 
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -42,7 +39,7 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
                 ("--layers", None, "Build only this many layers."),
             ]
         ):
-            command = click.option(name, type=_Positive(), default=default, show_default=True, help=text)(command)
+            command = click.option(name, type=_Positive(1), default=default, show_default=True, help=text)(command)
         return click.argument("model")(command)
 
     return decorate

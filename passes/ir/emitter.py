@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.passes.ir.graph import aten, is_eager, val
+from tpcompile.distributed.axes import Placement
+from tpcompile.passes.ir.facts import NodeFacts, facts, val, with_value
+from tpcompile.passes.ir.graph import aten, pair_of
 
-#: Entries of `meta` that a node passes on to the nodes that replace it.
-_INHERITED = ("origin", "segment")
+_ORDER = {each: index for index, each in enumerate(Placement)}
 
 
 class Emitter:
-    """Adds nodes at the graph's insertion point, and works out their fake values."""
+    """Adds nodes at the graph's insertion point, and works out their fake values and placements."""
 
     def __init__(self, graph: Graph, like: Node | None = None) -> None:
         self.graph, self.like = graph, like
@@ -26,31 +29,36 @@ class Emitter:
         return self.given(op(*values, **keyword_values), op, *args, **kwargs)
 
     def given(self, value: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        node = new_call(self.graph, op, args, kwargs)
-        if self.like is not None:
-            node.meta.update({key: self.like.meta[key] for key in _INHERITED if key in self.like.meta})
-        node.meta["val"] = value
-        return node
+        """Add a node whose fake value is known."""
+        node, like = new_call(self.graph, op, args, kwargs), facts(self.like) if self.like else NodeFacts()
+        placements = {} if value is None else _placements(node)
+        return with_value(node, value, NodeFacts(like.origin, placements=placements, segment=like.segment))
 
     def eager(self, value: Any, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """A node that stays outside the compiled regions."""
+        """Add a node that stays outside the compiled regions."""
         node = self.given(value, op, *args, **kwargs)
-        node.meta["eager"] = True
+        facts(node).eager = True
         return node
 
-    def items(self, node: Node) -> list[Node]:
+    def items(self, node: Node, replacing: Iterable[Node] = ()) -> list[Node]:
+        """Add a node for each of a node's results. They take the placements of those that they are `replacing`."""
         items = [self.given(value, operator.getitem, node, index) for index, value in enumerate(val(node))]
-        for item in items:
-            item.meta["eager"] = is_eager(node)
+        for item, old in itertools.zip_longest(items, replacing, fillvalue=node):
+            facts(item).eager, facts(item).placements = facts(node).eager, facts(old).placements
         return items
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if val(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
 
-    def placeholder(self, name: str, meta: Mapping[str, Any]) -> Node:
-        node = self.graph.placeholder(name)
-        node.meta.update(meta)
-        return node
+    def placeholder(self, name: str, value: Any, known: NodeFacts) -> Node:
+        return with_value(self.graph.placeholder(name), value, known)
+
+
+def _placements(node: Node) -> dict[str, Placement]:
+    """On each axis, an op is partial if an operand is, and else split if one is. Only a collective pair differs."""
+    found = [each for source in node.all_input_nodes for each in facts(source).placements.items()]
+    placements = dict(sorted(found, key=lambda each: _ORDER[each[1]]))
+    return placements | {pair.axis.name: pair.gives} if (pair := pair_of(node)) else placements
 
 
 def new_call(graph: Graph, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
@@ -67,4 +75,4 @@ def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: dict[Node, Node]) ->
         else:
             copy = graph.create_node(node.op, node.target)
             copy.args = map_arg(node.args, copies.__getitem__)
-        copy.meta, copies[node] = dict(node.meta), copy
+        copies[node] = with_value(copy, val(node), replace(facts(node)))

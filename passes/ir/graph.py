@@ -1,61 +1,30 @@
-"""What the passes know about a graph's nodes.
-
-A node's `meta` holds `val`, its fake value, and `origin`, its place in the user's model. Symbolic sizes stand in
-arguments as `SymInt`s until `regions` binds them, so no pass can mistake a local size for a dense one.
-"""
+"""Questions about a graph and its ops."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload, is_mutable, schema
-from tpcompile.distributed.layout import Layout, Split
+from tpcompile.distributed.axes import Axis
+from tpcompile.distributed.layout import name_of
+from tpcompile.ops import pairs
+from tpcompile.ops.pairs import Pair
 from tpcompile.passes.ir import kernels
+from tpcompile.passes.ir.facts import Size, facts, input_of, is_mutated, origin, shape, tensor_val, val
 
 aten = torch.ops.aten
-Size = int | SymInt
 
 
 def source_line(file: str, line: int | str) -> str:
     """`file:line`, with a library's file named by its place in the package."""
     return f"{re.sub(r'.*(site|dist)-packages.', '', file)}:{line}"
-
-
-class ModuleCall(NamedTuple):
-    #: Tells two calls of one module apart.
-    key: str
-    path: str
-    cls: type
-
-
-@dataclass(frozen=True)
-class Origin:
-    modules: tuple[ModuleCall, ...] = ()
-    #: `file:line` in the user's code.
-    source: str = ""
-    #: Which activation checkpoint the node is in.
-    checkpoint: int | None = None
-    #: Which captured op the node is, or was made from.
-    serial: int = -1
-
-
-@dataclass(frozen=True)
-class Input:
-    """A placeholder's `meta["input"]`."""
-
-    name: str
-    kind: Literal["weight", "buffer", "data"] = "data"
-    #: A sharded weight's layout. For a plain weight, the cut that the plan wants.
-    layout: Layout | None = None
-    sharded: bool = False
-    split: Split | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,44 +50,6 @@ class Opaque:
 
     def __repr__(self) -> str:
         return self.name
-
-
-def val(node: Node) -> Any:
-    return node.meta["val"]
-
-
-def tensor_val(node: Node) -> Tensor:
-    """The node's tensor, or the first of several."""
-    value = val(node)
-    return value[0] if isinstance(value, tuple | list) else value
-
-
-def shape(node: Node) -> tuple[Size, ...]:
-    return tuple(tensor_val(node).shape)
-
-
-def origin(node: Node) -> Origin:
-    return node.meta.get("origin", Origin())
-
-
-def is_eager(node: Node) -> bool:
-    return bool(node.meta.get("eager"))
-
-
-def is_pinned(node: Node) -> bool:
-    """Whether the node's memory is written in place. Such a value stays replicated, and passes leave it alone."""
-    return "pinned" in node.meta
-
-
-def is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
-
-
-def needs_grad(node: Node) -> bool:
-    value = node.meta.get("val")
-    return any(
-        isinstance(t, Tensor) and t.requires_grad for t in (value if isinstance(value, tuple | list) else [value])
-    )
 
 
 def args_of(node: Node) -> Any:
@@ -161,6 +92,33 @@ def is_cast(node: Node) -> bool:
     return before.is_floating_point() and after.is_floating_point() and before.device == after.device
 
 
+def pair_of(node: Node) -> Pair | None:
+    return pairs.describe(node.target, node.args)
+
+
+def is_pair(node: Node, op: OpOverload, axis: Axis) -> bool:
+    """Whether the node is this collective pair, on this axis."""
+    return node.target is op and node.args[-1] == name_of(axis)
+
+
+def is_weight(node: Node) -> bool:
+    return node.target is local_of or (node.op == "placeholder" and input_of(node).kind == "weight")
+
+
+def touches_mutated(node: Node) -> bool:
+    return any(map(is_mutated, (node, *node.all_input_nodes)))
+
+
+def with_operands(node: Node, new: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the node's arguments with `new` in the places of its `operands`."""
+    supply = iter(new)
+    return list(map_arg(node.args, lambda _: next(supply))), dict(map_arg(node.kwargs, lambda _: next(supply)))
+
+
+def fallbacks(graph: Graph) -> list[str]:
+    return [note for node in graph.nodes for note in facts(node).fallbacks]
+
+
 def heads_of(node: Node) -> kernels.Heads | None:
     return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node, val)
 
@@ -182,10 +140,10 @@ def weight_only(graph: Graph) -> set[Node]:
     """The values that do not depend on the batch: weights, buffers, constants and what is made of them alone."""
     found: set[Node] = set()
     for node in graph.nodes:
-        if is_pinned(node):  # the batch may be written into it later
+        if is_mutated(node):  # the batch may be written into it later
             continue
         if node.op == "placeholder":
-            if node.meta["input"].kind != "data":
+            if input_of(node).kind != "data":
                 found.add(node)
         elif all(source in found for source in node.all_input_nodes):
             found.add(node)

@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
 
 from tpcompile.compat import dynamo
-from tpcompile.passes.ir.graph import val
+from tpcompile.passes.ir.facts import val
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERAL = (Node, str, int, float, complex, torch.dtype, torch.device, torch.layout, torch.memory_format, type(None))

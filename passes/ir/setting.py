@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,8 +30,6 @@ class Setting:
     average_plain_weights: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
-    #: Where passes report fallbacks.
-    notes: list[str] = field(default_factory=list)
 
 
 def as_half(param_dtype: torch.dtype | None) -> torch.dtype | None:

@@ -9,92 +9,99 @@ import heapq
 
 from torch.fx import Graph, Node
 
+from tpcompile.distributed.axes import Axis
 from tpcompile.ops import pairs
+from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pinned, op_name, operands, origin, weight_only
+from tpcompile.passes.ir.facts import is_mutated, origin, placed, placement, val
+from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pair, op_name, operands, touches_mutated, weight_only
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.values import Mover
-
-_REARRANGING = ("reshape", "squeeze", "unsqueeze", "transpose", "permute", "slice", "clone", "neg", "dropout")
+from tpcompile.passes.rules.table import Trait, has_trait
 
 
 def _is_sum(node: Node) -> bool:
     return node.target in (aten.add.Tensor, aten.sub.Tensor) and len(operands(node)) == 2
 
 
-def _is_linear(node: Node, operand: Node, weights: set[Node]) -> bool:
-    """Whether `node` is linear in `operand`, give or take an addend, with only weights for factors."""
-    if is_pinned(node) or any(map(is_pinned, node.all_input_nodes)) or node.meta.get("kind") in ("split", "partial"):
-        return False
-    if _is_sum(node) or is_cast(node) or op_name(node) in _REARRANGING:
-        return True
-    sources = operands(node)
-    if operand in weights or sources.count(operand) > 1 or any(s not in weights for s in sources if s is not operand):
-        return False
-    if op_name(node) == "div":
-        return sources[0] is operand and arg(node, "rounding_mode") is None
-    return op_name(node) in ("mul", "matmul", "mm") or (op_name(node) == "linear" and sources[0] is operand)
+class Linearity:
+    """Which values of a graph are linear in the all-reduces on one axis."""
 
+    def __init__(self, graph: Graph, axis: Axis) -> None:
+        self.axis, self.weights = axis, weight_only(graph)
+        #: The all-reduces, and the values that are linear in one.
+        self.after_reduce: set[Node] = set()
+        for node in graph.nodes:
+            sources = self.after_reduce.intersection(node.all_input_nodes)
+            if self.is_reduce(node) or any(self.is_linear(node, source) for source in sources):
+                self.after_reduce.add(node)
 
-def after_reduce(graph: Graph) -> set[Node]:
-    """The all-reduces, and the values that are linear in one."""
-    weights, found = weight_only(graph), set()
-    for node in graph.nodes:
-        if node.target is pairs.reduce or any(
-            s in found and _is_linear(node, s, weights) for s in node.all_input_nodes
-        ):
-            found.add(node)
-    return found
+    def is_reduce(self, node: Node) -> bool:
+        return is_pair(node, pairs.reduce, self.axis)
+
+    def is_linear(self, node: Node, operand: Node) -> bool:
+        """Whether `node` is linear in `operand`, give or take an addend, with only weights for factors."""
+        if touches_mutated(node) or placement(node, self.axis) is not REPLICATED:
+            return False
+        sources = operands(node)
+        if _is_sum(node) or is_cast(node) or has_trait(node.target, Trait.MOVES):
+            return True
+        if [source for source in sources if source not in self.weights] != [operand]:
+            return False
+        divides = op_name(node) == "div" and arg(node, "rounding_mode") is None
+        return has_trait(node.target, Trait.LINEAR) or (
+            sources[0] is operand and (divides or op_name(node) == "linear")
+        )
 
 
 def merge_reduces(graph: Graph, setting: Setting) -> Graph:
-    weights, candidates = weight_only(graph), after_reduce(graph)
+    linear = Linearity(graph, setting.axes.tp)
     position = {node: float(index) for index, node in enumerate(graph.nodes)}
-    for node in [node for node in graph.nodes if _is_sum(node) and node in candidates]:
-        region = _region(node, candidates, weights, position)
-        if sum(member.target is pairs.reduce for member in region) > 1:
-            while len(node.users) == 1 and is_cast(user := next(iter(node.users))) and not is_pinned(user):
-                if user.meta["val"].itemsize > node.meta["val"].itemsize:
+    for node in [node for node in graph.nodes if _is_sum(node) and node in linear.after_reduce]:
+        region = _region(node, linear, position)
+        if sum(map(linear.is_reduce, region)) > 1:
+            while len(node.users) == 1 and is_cast(user := next(iter(node.users))) and not is_mutated(user):
+                if val(user).itemsize > val(node).itemsize:
                     break
                 region.append(node := user)  # fp32 adapters on a bf16 base: the wire stays bf16
-            reduce = _merge(graph, region, setting)
-            candidates.add(reduce)
+            reduce = _merge(graph, region, linear)
+            linear.after_reduce.add(reduce)
             position[reduce] = position[node] + 0.5
     return graph
 
 
-def _region(last: Node, candidates: set[Node], weights: set[Node], position: dict[Node, float]) -> list[Node]:
-    """The all-reduces whose results serve only `last`, and the nodes between, in graph order."""
+def _region(last: Node, linear: Linearity, position: dict[Node, float]) -> list[Node]:
+    """Return the all-reduces whose results serve only `last`, and the nodes between, in graph order."""
     members, queue = {last: None}, [(-position[last], last)]
     while queue:
         node = heapq.heappop(queue)[1]
         if node is not last:
-            serves = all(user in members and _is_linear(user, node, weights) for user in node.users)
+            serves = all(user in members and linear.is_linear(user, node) for user in node.users)
             if node in members or not serves or origin(node).checkpoint != origin(last).checkpoint:
                 continue
             members[node] = None
-        if node.target is not pairs.reduce:
+        if not linear.is_reduce(node):
             for source in node.all_input_nodes:
-                if source in candidates and (entry := (-position[source], source)) not in queue:
+                if source in linear.after_reduce and (entry := (-position[source], source)) not in queue:
                     heapq.heappush(queue, entry)
     region: list[Node] = []
     for node in reversed(members):
-        if node.target is pairs.reduce or any(source in region for source in node.all_input_nodes):
+        if linear.is_reduce(node) or any(source in region for source in node.all_input_nodes):
             region.append(node)
     return region
 
 
-def _merge(graph: Graph, region: list[Node], setting: Setting) -> Node:
+def _merge(graph: Graph, region: list[Node], linear: Linearity) -> Node:
     emit, partial = Emitter(graph), set(region)
-    move = Mover(emit, setting.axes.tp)
+    move = Mover(emit, linear.axis)
     for node in region:
         emit.like = node
-        if node.target is pairs.reduce:
+        if linear.is_reduce(node):
             partial.add(operands(node)[0])
             node.replace_all_uses_with(operands(node)[0])
             graph.erase_node(node)
             continue
-        node.meta["kind"] = "partial"
+        placed(node, linear.axis, PARTIAL)
         for index, source in enumerate(node.args):
             if isinstance(source, Node) and source not in partial:
                 with graph.inserting_before(node):
@@ -105,5 +112,4 @@ def _merge(graph: Graph, region: list[Node], setting: Setting) -> Node:
     with graph.inserting_after(region[-1]):
         reduce = move.collective(pairs.reduce, region[-1])
     region[-1].replace_all_uses_with(reduce, lambda user: user is not reduce)
-    reduce.meta["kind"] = "replicated"
     return reduce

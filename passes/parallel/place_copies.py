@@ -11,50 +11,49 @@ import networkx as nx
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
+from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.layout import name_of
 from tpcompile.ops import pairs
+from tpcompile.ops.pairs import REPLICATED, SPLIT
+from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import concrete, is_eager, is_pinned, is_tensor, needs_grad, shape, val, weight_only
+from tpcompile.passes.ir.facts import facts, is_tensor, needs_grad, placed, placement, shape, val
+from tpcompile.passes.ir.graph import concrete, is_pair, is_weight, touches_mutated
 from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.parallel.merge_reduces import after_reduce
+from tpcompile.passes.parallel.merge_reduces import Linearity
 from tpcompile.passes.parallel.values import Mover
-from tpcompile.passes.schedule.segments import block_of, find_blocks, is_weight
 
 #: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
 _TOKENS = 4096
 _LATENCY = 4_000_000
 
 
-def is_copy(node: Node) -> bool:
-    return node.target is pairs.copy and node.args[1] == name_of(None)
-
-
-def _consumers(node: Node) -> list[Node]:
-    return [user for user in node.users if needs_grad(user)]
+def is_copy(node: Node, axis: Axis) -> bool:
+    """Whether the node is a `copy` of a replicated value."""
+    return is_pair(node, pairs.copy, axis) and node.args[1] == name_of(None)
 
 
 def place_copies(graph: Graph, setting: Setting) -> Graph:
-    weights, residual = weight_only(graph), after_reduce(graph)
+    axis = setting.axes.tp
+    linear = Linearity(graph, axis)
     movable: dict[Node, None] = {}
     for node in reversed(graph.nodes):
         plain = isinstance(node.target, OpOverload) and node.target.namespace == "aten" and is_tensor(node)
-        if plain and needs_grad(node) and node.meta.get("kind") == "replicated" and node not in residual:
-            users = _consumers(node)
-            untouched = not is_pinned(node) and not any(map(is_pinned, node.all_input_nodes))
-            if untouched and all(is_copy(user) or user in movable for user in users):
+        if plain and needs_grad(node) and placement(node, axis) is REPLICATED and node not in linear.after_reduce:
+            consumers = filter(needs_grad, node.users)
+            if not touches_mutated(node) and all(is_copy(user, axis) or user in movable for user in consumers):
                 movable[node] = None
-    copies = [node for node in graph.nodes if is_copy(node)]
-    local = _cheapest(movable, copies, weights) if movable and copies else set()
+    copies = [node for node in graph.nodes if is_copy(node, axis)]
+    local = _cheapest(movable, copies, linear.weights) if movable and copies else set()
 
     emit, blocks = Emitter(graph), find_blocks(list(graph.nodes))
-    move = Mover(emit, setting.axes.tp)
+    move = Mover(emit, axis)
     for node in list(graph.nodes):
         if node.op == "output":
             continue
-        own = [user for user in node.users if is_copy(user)]
+        own = [user for user in node.users if is_copy(user, axis)]
         if node in local:
-            node.meta["kind"] = "split"
-            target = node
+            target = placed(node, axis, SPLIT)
             if (output := graph.output_node()) in node.users:
                 with graph.inserting_before(output):
                     emit.like = None
@@ -63,7 +62,7 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
             # A copy goes with the block that reads it. One that many read, like an encoder's result, belongs to none.
             readers = [reader for user in users for reader in (user.users if user in own else [user])]
             is_shared = len({block_of(reader, blocks) for reader in readers}) > 1
-            stays = is_shared and node.op != "placeholder" and not is_eager(node)
+            stays = is_shared and node.op != "placeholder" and not facts(node).eager
             emit.like = node if stays else min(users)
             with graph.inserting_before(node.next if stays else min(users)):
                 target = move.copied(node).node

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,20 +13,10 @@ from tpcompile.compat.dispatch import OpOverload, schema
 from tpcompile.distributed import context
 from tpcompile.distributed.layout import Pattern, Split
 from tpcompile.ops import pairs
+from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import (
-    aten,
-    is_eager,
-    is_pinned,
-    is_tensor,
-    local_of,
-    needs_grad,
-    op_name,
-    operands,
-    shape,
-    val,
-    weight_only,
-)
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, needs_grad, placed, shape, val
+from tpcompile.passes.ir.graph import aten, local_of, op_name, operands, weight_only, with_operands
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.values import Mover, Value
 from tpcompile.passes.rules import ownership
@@ -45,16 +36,18 @@ class RankGraph:
         self.weight_only = weight_only(dense)
         self.inputs: dict[Node, Node] = {}
         self.values: dict[Node, Value] = {}
-        #: Dense nodes in their other kind, so that each is moved once.
+        #: Dense nodes in their other placement, so that each is moved once.
         self.wholes: dict[Node, Node] = {}
         self.copies: dict[Node, Value] = {}
         #: Weights with a padded vocabulary, and their casts: the slice with its padding, and every rank's length.
         self.padded: dict[Node, tuple[Node, tuple[int, ...]]] = {}
         #: For a value made of weights alone, those that are cut.
         self.cut_weights: dict[Node, list[Node]] = {}
+        #: Split inputs before their first use, which emits the rest so that it lands in the block that uses them.
+        self.unused: dict[Node, Value] = {}
         for node in dense.find_nodes(op="placeholder"):
-            self.inputs[node] = self.emit.placeholder(node.name, node.meta)
-        for node in self.inputs:
+            self.inputs[node] = self.emit.placeholder(node.name, val(node), replace(facts(node)))
+        for node in sorted(self.inputs, key=lambda node: not input_of(node).sharded):  # `local_of` precedes all work
             self._input(node)
 
     def finish(self) -> Graph:
@@ -64,11 +57,11 @@ class RankGraph:
         return self.emit.graph
 
     def _input(self, node: Node) -> None:
-        given, local = node.meta["input"], self.inputs[node]
+        given, local = input_of(node), self.inputs[node]
         cut = given.split.cut if given.split else given.layout.cut if given.layout else None
         owners = None if cut is None else ownership.of_cut(cut, shape(node))
         if given.sharded:
-            local = self.emit.eager(_stand_in(val(node), given.layout.slice_shape()), local_of, local)
+            local = self.emit.eager(_stand_in(val(node), layout_of(node).slice_shape()), local_of, local)
         elif given.split and owners:
             local = self.emit.eager(
                 _stand_in(val(node), ownership.local_shape(owners, self.axis.rank)), split.unwrap, local
@@ -76,20 +69,21 @@ class RankGraph:
         self.cut_weights[node] = [node] if cut and given.kind == "weight" else []
         if cut is None:
             self.values[node] = Value(local)
-        else:  # the rest waits for the first use, so that it lands in the block that uses it
-            self.inputs[node].meta["local"] = Value(local, owners)
+        else:
+            self.unused[node] = Value(local if local.op == "placeholder" else placed(local, self.axis, SPLIT), owners)
 
     def value(self, node: Node) -> Value:
         if node not in self.values:
-            given, value = node.meta["input"], self.inputs[node].meta.pop("local")
-            cut, local = given.split.cut if given.split else given.layout.cut, value.node
+            given, value = input_of(node), self.unused.pop(node)
+            cut, local = given.split.cut if given.split else layout_of(node).cut, value.node
+            assert cut is not None and value.owners is not None
             if not given.sharded and not given.split:
                 self.wholes[node] = local
                 local = self.move.narrowed(self.move.copied(local), value.owners)
             elif cut.is_shared and needs_grad(local):
                 local = self.move.collective(pairs.copy, local, cut)
-            elif given.sharded and given.layout.padded:
-                self.padded[node] = local, given.layout.padded
+            elif given.sharded and (padded := layout_of(node).padded):
+                self.padded[node] = local, padded
                 local = self.emit(aten.slice.Tensor, local, 0, 0, cut.widths[self.axis.rank])
             self.values[node] = Value(local, value.owners)
         return self.values[node]
@@ -102,27 +96,27 @@ class RankGraph:
         if value.owners is None:
             return value.node
         if node not in self.wholes:
-            if why is not None and value.owners.dims:
-                self._report(node, why)
             self.wholes[node] = self.move.gathered(value)
+            if why is not None and value.owners.dims:
+                facts(self.wholes[node]).fallbacks = (self._fallback(node, why),)
         return self.wholes[node]
 
-    def _report(self, node: Node, why: str) -> None:
-        weights = [w.meta["input"].name for w in self.cut_weights.get(node, []) if w.meta["input"].sharded]
+    def _fallback(self, node: Node, why: str) -> str:
+        weights = [input_of(w).name for w in self.cut_weights.get(node, []) if input_of(w).sharded]
         what = f"the weight {weights[0]}" if weights else "a split activation"
         if weights and self.setting.strict:
             raise context.FallbackError(
                 f"strict=True, but {what} would be gathered, because {why}. "
                 f"Keep it whole with overrides={{{weights[0]!r}: 'replicate'}}, or register a rule for the op."
             )
-        self.setting.notes.append(f"Gathered {what}, because {why}.")
+        return f"Gathered {what}, because {why}."
 
     def part(self, node: Node, wanted: Marks, gather: bool = False) -> Node:
         """This rank's part of any value."""
         value = self.value(node)
         if value.owners is None or gather:
             whole = self.whole(node)
-            if is_pinned(node):
+            if is_mutated(node):
                 value = self.move.copied(self.emit(aten.clone.default, whole))
             else:
                 value = self.copies.get(node) or self.copies.setdefault(node, self.move.copied(whole))
@@ -130,9 +124,7 @@ class RankGraph:
 
     def call(self, node: Node, locals_: Sequence[Node], **changes: Any) -> Node:
         """The node's op on other operands, with arguments changed by name."""
-        supply = iter(locals_)
-        args: list[Any] = list(map_arg(node.args, lambda _: next(supply)))
-        kwargs: dict[str, Any] = dict(map_arg(node.kwargs, lambda _: next(supply)))
+        args, kwargs = with_operands(node, locals_)
         for name, value in changes.items():
             assert isinstance(node.target, OpOverload)
             index = [argument.name for argument in schema(node.target).arguments].index(name)
@@ -140,13 +132,12 @@ class RankGraph:
                 args[index] = value
             else:
                 kwargs[name] = value
-        if not is_eager(node):
+        if not facts(node).eager:
             return self.emit(node.target, *args, **kwargs)
         return self.emit.eager(val(node), node.target, *args, **kwargs)
 
     def reduced(self, partial: Node) -> Node:
-        partial.meta["kind"] = "partial"
-        return self.move.collective(pairs.reduce, partial)
+        return self.move.collective(pairs.reduce, placed(partial, self.axis, PARTIAL))
 
     def result(self, node: Node) -> Node:
         if node.op == "placeholder":
@@ -155,16 +146,17 @@ class RankGraph:
         cut = ownership.as_cut(value.owners) if value.owners and is_tensor(node) else None
         if cut is None:
             return self.whole(node, "it leaves the graph" if node in self.weight_only else None)
-        layouts = [source.meta["input"].layout for source in self.inputs if source.meta["input"].layout]
+        layouts = [layout_of(source) for source in self.inputs if input_of(source).layout]
         vocabulary = any(at.pattern is Pattern.VOCABULARY and at.cut and at.cut.ranges == cut.ranges for at in layouts)
-        vocabulary |= any(s.meta["input"].split == Split(cut, self.axis, True) for s in self.inputs)
+        vocabulary |= any(input_of(s).split == Split(cut, self.axis, True) for s in self.inputs)
         stays = torch.is_grad_enabled() and not self.setting.keep_logits if vocabulary else _is_also_used(node)
         if not stays and not self.setting.results_stay_split:
             return self.whole(node)
         local = value.node
         if cut.is_shared and needs_grad(local):
             local = self.emit.eager(val(local), pairs.leave, local, *self.move.names(cut))
-        return self.emit.eager(val(node), split.wrap, local, Split(cut, self.axis, vocabulary))
+        wrapped = self.emit.eager(val(node), split.wrap, local, Split(cut, self.axis, vocabulary))
+        return placed(wrapped, self.axis, REPLICATED)
 
 
 def _is_also_used(node: Node) -> bool:

@@ -6,47 +6,47 @@ Weights that meet the cut values pass through `copy`, so their gradients are sum
 
 from __future__ import annotations
 
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
+from tpcompile.distributed.axes import Axis
 from tpcompile.ops import pairs
-from tpcompile.ops.pairs import gather_tokens, scatter_tokens
+from tpcompile.ops.pairs import REPLICATED, SPLIT, gather_tokens, scatter_tokens
 from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.facts import facts, is_mutated, is_tensor, placed, placement, shape, val
 from tpcompile.passes.ir.graph import (
     aten,
     concrete,
-    is_eager,
-    is_pinned,
+    is_pair,
     is_random,
-    is_tensor,
-    op_name,
     operands,
     remove_dead,
-    shape,
-    val,
+    touches_mutated,
     weight_only,
+    with_operands,
 )
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.place_copies import is_copy, place_copies
 from tpcompile.passes.parallel.values import Mover, use_rank_rng
+from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 
 
 def sequence_parallel(graph: Graph, setting: Setting) -> Graph:
-    if not setting.sequence_parallel or not (cut := _cut_by_tokens(graph)):
+    axis = setting.axes.tp
+    if not setting.sequence_parallel or not (cut := _cut_by_tokens(graph, axis)):
         return graph
     own: dict[Node, Node] = {}
     emit = Emitter(graph)
-    move = Mover(emit, setting.axes.tp)
+    move = Mover(emit, axis)
     for node in cut:
         emit.like = node
         with graph.inserting_before(node):
             own[node] = _on_own_rows(move, node, own)
-        own[node].meta["kind"] = "split"
         if is_random(node):
-            use_rank_rng(own[node], setting)
+            use_rank_rng(own[node], axis, setting.device)
     for node in reversed(cut):
         if node.users:
             _gather(move, node, own[node])
@@ -54,14 +54,14 @@ def sequence_parallel(graph: Graph, setting: Setting) -> Graph:
     return place_copies(remove_dead(graph), setting)
 
 
-def _cut_by_tokens(graph: Graph) -> list[Node]:
+def _cut_by_tokens(graph: Graph, axis: Axis) -> list[Node]:
     cut: set[Node] = set()
     weights = weight_only(graph)
     for node in graph.nodes:
-        if not is_tensor(node) or val(node).ndim < 2 or is_pinned(node) or not val(node).is_contiguous():
+        if not is_tensor(node) or val(node).ndim < 2 or is_mutated(node) or not val(node).is_contiguous():
             continue
-        follows = node.meta.get("kind") == "replicated" and cut.intersection(node.all_input_nodes)
-        if node.target is pairs.reduce:
+        follows = placement(node, axis) is REPLICATED and cut.intersection(node.all_input_nodes)
+        if is_pair(node, pairs.reduce, axis):
             if node not in weights and concrete(shape(node)[-1]) not in (None, 1):  # not a norm's statistic
                 cut.add(node)
         elif follows and (_keeps_rows(node) or _works_by_row(node, cut)):
@@ -74,14 +74,13 @@ def _cut_by_tokens(graph: Graph) -> list[Node]:
 
 def _keeps_rows(node: Node) -> bool:
     """Whether the node gives the same rows in the same order, under other leading dimensions."""
-    if not isinstance(node.target, OpOverload) or not isinstance(rule_for(node), Reshape | Slice) or is_pinned(node):
+    if not has_trait(node.target, Trait.MOVES) or not isinstance(rule_for(node), Reshape | Slice) or is_mutated(node):
         return False
     before, after = val(operands(node)[0]), val(node)
-    return (
-        min(before.ndim, after.ndim) > 1
-        and same(before.shape[-1], after.shape[-1])
-        and same(before.numel(), after.numel())
+    keeps_features = (
+        min(before.ndim, after.ndim) > 1 and dimensions.destination(node, before.ndim - 1) == after.ndim - 1
     )
+    return keeps_features and same(before.numel(), after.numel())
 
 
 def _by_row(operand: Node, labels: Labels, rows: Labels) -> bool:
@@ -90,14 +89,11 @@ def _by_row(operand: Node, labels: Labels, rows: Labels) -> bool:
 
 def _works_by_row(node: Node, cut: set[Node]) -> bool:
     """Whether each row of the result comes from that row of some operands, and from the whole of the others."""
-    if not isinstance(node.target, OpOverload) or op_name(node) in ("expand", "repeat"):  # these spell out sizes
+    if not isinstance(node.target, OpOverload) or touches_mutated(node) or not isinstance(rule := rule_for(node), Dims):
         return False
-    rule = rule_for(node)
-    if not isinstance(rule, Dims) or None in (rows := rule.result[:-1]) or rule.normalized.intersection(rows):
+    if rule.sized or None in (rows := rule.result[:-1]) or rule.normalized.intersection(rows):
         return False
     for operand, labels in zip(operands(node), rule.operands, strict=True):
-        if is_pinned(operand):
-            return False
         if operand in cut and (labels[:-1] != rows or not same_shape(shape(operand)[:-1], shape(node)[:-1])):
             return False
         if _by_row(operand, labels, rows) and (len(labels) < 2 or labels[:-1] != rows[1 - len(labels) :]):
@@ -122,38 +118,36 @@ def _on_own_rows(move: Mover, node: Node, own: dict[Node, Node]) -> Node:
         spread = emit(aten.expand.default, source, [*shape(node)[:-1], shape(source)[-1]])
         return emit(scatter_tokens, spread, list(shape(spread)), False, *move.names())
 
-    parts = map(part, sources, rule.operands)
-    args, kwargs = map_arg((node.args, node.kwargs), lambda _: next(parts))
+    args, kwargs = with_operands(node, map(part, sources, rule.operands))
     return emit(node.target, *args, **kwargs)
 
 
-def _reaches_copy(node: Node) -> bool:
-    return is_copy(node) or (_keeps_rows(node) and any(map(_reaches_copy, node.users)))
+def _reaches_copy(node: Node, axis: Axis) -> bool:
+    return is_copy(node, axis) or (_keeps_rows(node) and any(_reaches_copy(user, axis) for user in node.users))
 
 
 def _gather(move: Mover, node: Node, own: Node) -> None:
     """Give the node's remaining users all the rows, as late as can be."""
-    first, summed = min(node.users), any(map(_reaches_copy, node.users))
-    move.emit.like = node if first.op == "output" or is_eager(first) else first
+    first, summed = min(node.users), any(_reaches_copy(user, move.axis) for user in node.users)
+    move.emit.like = node if first.op == "output" or facts(first).eager else first
     with node.graph.inserting_before(node.next if move.emit.like is node else first):
         whole = move.emit(gather_tokens, own, list(shape(node)), summed, *move.names())
     node.replace_all_uses_with(whole)
-    whole.meta["kind"] = "replicated"
     if summed:
         _absorb_copies(move, whole)
 
 
 def _absorb_copies(move: Mover, node: Node) -> None:
     """The node's gradient is now summed over tp. So it needs no `copy`, and replicated work must count once."""
-    node.meta["kind"] = "split"
+    placed(node, move.axis, SPLIT)
     for user in list(node.users):
-        if is_copy(user):
+        if is_copy(user, move.axis):
             user.replace_all_uses_with(node)
-        elif _reaches_copy(user):
+        elif _reaches_copy(user, move.axis):
             _absorb_copies(move, user)
         else:
             move.emit.like = user
             with node.graph.inserting_before(user):
                 left = move.collective(pairs.leave, node, None)
-            left.meta["eager"] = user.op == "output" or is_eager(user)
+            facts(left).eager = user.op == "output" or facts(user).eager
             user.replace_input_with(node, left)

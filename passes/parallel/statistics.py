@@ -12,7 +12,8 @@ import torch
 from torch.fx import Node
 
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, aten, op_name, operands, shape, val
+from tpcompile.passes.ir.facts import shape, val
+from tpcompile.passes.ir.graph import arg, aten, op_name, operands
 
 
 def with_sums(emit: Emitter, node: Node, dims: list[int]) -> Node:

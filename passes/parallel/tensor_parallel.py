@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,26 +16,25 @@ from torch.fx import Graph, Node
 
 from tpcompile.distributed import rng
 from tpcompile.distributed.layout import Pattern, ranges_of
+from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, layout_of, placed, shape, val
 from tpcompile.passes.ir.graph import (
     Opaque,
     aten,
     describe,
     is_cast,
-    is_pinned,
     is_random,
-    op_name,
     operands,
     remove_dead,
-    shape,
     steering_numbers,
-    val,
+    with_operands,
 )
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
-from tpcompile.passes.rules import ownership
+from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
 from tpcompile.passes.rules.meet import Meeting, meet
@@ -45,7 +43,6 @@ from tpcompile.tensors import deferred
 
 
 def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
-    """Each node of the result has `meta["kind"]`: "replicated", "split" or "partial"."""
     return remove_dead(_Rewrite(graph, setting).run())
 
 
@@ -64,7 +61,7 @@ class _Rewrite(RankGraph):
             self.cut_weights[node] = [weight for source in sources for weight in self.cut_weights.get(source, [])]
         if node.target is deferred.defer:  # it keeps the weights themselves, for later
             raw = [
-                self.inputs[s] if s.meta.get("input") and not s.meta["input"].split else self.whole(s) for s in sources
+                self.inputs[s] if s.op == "placeholder" and not input_of(s).split else self.whole(s) for s in sources
             ]
             self.values[node] = Value(self.call(node, raw))
             return
@@ -73,22 +70,22 @@ class _Rewrite(RankGraph):
             rule = rule_for(node)
             value = self._split(node, rule)
         if value is None:
-            why = f"{describe(node)} " + ("needs it whole" if rule or is_pinned(node) else "has no rule")
+            why = f"{describe(node)} " + ("needs it whole" if rule or is_mutated(node) else "has no rule")
             value = Value(self.call(node, [self.whole(source, why) for source in sources]))
             if node in self.steering:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))
-        elif is_pinned(node):
+        elif is_mutated(node):
             why = f"the result of {describe(node)} is written in place"
             self.values[node] = value
             value = Value(self._with_strides_of(val(node), self.whole(node, why)))
-        if is_pinned(node):
-            value.node.meta["pinned"] = node.meta["pinned"]
+        if is_mutated(node):
+            facts(value.node).mutated = facts(node).mutated
         elif is_cast(node) and sources[0] in self.padded:  # the loss takes a padded head as it is, also under autocast
             rows, widths = self.padded[sources[0]]
             self.padded[node] = self.call(node, [rows]), widths
         self.values[node] = value
-        value.node.meta.setdefault("kind", "replicated" if value.owners is None else "split")
+        placed(value.node, self.axis, REPLICATED if value.owners is None else SPLIT)
 
     def _with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
         """Strides decide which later reshapes alias this memory."""
@@ -176,16 +173,15 @@ class _Rewrite(RankGraph):
         if meeting.result is None:
             return self._summed(node, rule, meeting, gathered)
         parts = [self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources)]
-        changes: dict[str, Any] = {}
-        if op_name(node) == "expand":
-            changes["size"] = ownership.local_shape(meeting.result, self.axis.rank)
-        local = self.call(node, parts, **changes)
+        sizes = ownership.local_shape(meeting.result, self.axis.rank)
+        op, args, kwargs = dimensions.resized(node, *with_operands(node, parts), sizes)
+        local = self.emit(op, *args, **kwargs)
         if is_random(node) and meeting.result.dims:
-            use_rank_rng(local, self.setting)
+            use_rank_rng(local, self.axis, self.setting.device)
         value = Value(local, meeting.result)
-        weights = [weight.meta["input"].layout for source in sources for weight in self.cut_weights.get(source, [])]
+        weights = [layout_of(weight) for source in sources for weight in self.cut_weights.get(source, [])]
         if node not in self.weight_only and any(layout.pattern is Pattern.LONE for layout in weights):
-            local.meta["kind"] = "split"
+            placed(local, self.axis, SPLIT)
             return Value(self.move.gathered(value))
         return value
 

@@ -1,4 +1,4 @@
-"""The values of a rank's graph, and the nodes that change one's kind."""
+"""The values of a rank's graph, and the nodes that change one's placement."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import Node
 
 from tpcompile.distributed import rng
 from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.layout import Cut, Ranges, name_of, ranges_of
 from tpcompile.ops import pairs
+from tpcompile.ops.pairs import SPLIT
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import Size, aten, concrete, needs_grad, shape
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape
+from tpcompile.passes.ir.graph import aten, concrete
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.marks import Marks, aligned
 
@@ -31,6 +33,8 @@ class Value:
 
 
 class Mover:
+    """Emits the collective pairs, and the slicing around them, for one axis."""
+
     def __init__(self, emit: Emitter, axis: Axis) -> None:
         self.emit, self.axis = emit, axis
 
@@ -45,13 +49,17 @@ class Mover:
         owners = ownership.everywhere(self.axis.size, shape(node))
         return Value(self.collective(pairs.copy, node, None) if needs_grad(node) else node, owners)
 
+    def local(self, op: Any, *args: Any) -> Node:
+        """Emit an op whose result depends on the rank, though its operands may not."""
+        return placed(self.emit(op, *args), self.axis, SPLIT)
+
     def take(self, node: Node, dim: int, ranges: Ranges) -> Node:
         if len(ranges) == 1 and ranges[0] == (0, concrete(shape(node)[dim])):
             return node
         steps = {b[0] - a[0] for a, b in itertools.pairwise(ranges)}
         if len(steps) == 1 and all(stop - start == 1 for start, stop in ranges):
-            return self.emit(aten.slice.Tensor, node, dim, ranges[0][0], ranges[-1][1], steps.pop())
-        parts = [self.emit(aten.slice.Tensor, node, dim, start, stop) for start, stop in ranges or ((0, 0),)]
+            return self.local(aten.slice.Tensor, node, dim, ranges[0][0], ranges[-1][1], steps.pop())
+        parts = [self.local(aten.slice.Tensor, node, dim, start, stop) for start, stop in ranges or ((0, 0),)]
         return parts[0] if len(parts) == 1 else self.emit(aten.cat.default, parts, dim)
 
     def reshape(self, node: Node, sizes: list[Size]) -> Node:
@@ -73,7 +81,9 @@ class Mover:
             if concrete(outer) == 1 and isinstance(inner, int):
                 node = self.take(node, dim, ranges_of(keep[has].repeat(inner)))
             else:
-                node = self.reshape(node, [*sizes[:dim], outer, int(has.sum()), inner, *sizes[dim + 1 :]])
+                node = self.local(
+                    aten.reshape.default, node, [*sizes[:dim], outer, int(has.sum()), inner, *sizes[dim + 1 :]]
+                )
                 node = self.take(node, dim + 1, ranges_of(keep[has]))
                 node = self.reshape(node, [*sizes[:dim], outer * int(keep.sum()) * inner, *sizes[dim + 1 :]])
         return node
@@ -83,7 +93,7 @@ class Mover:
         if owners is None:
             return node
         if not owners.dims:
-            return self.collective(pairs.leave, node, None) if needs_grad(node) else node
+            return self.collective(pairs.leave, node, None)
         if cut := ownership.as_cut(owners):
             return self.collective(pairs.gather, node, cut)
         # Write each dimension as outer × n × inner, and make the n's one dimension.
@@ -100,8 +110,8 @@ class Mover:
         return self.reshape(node, list(owners.shape))
 
 
-def use_rank_rng(node: Node, setting: Setting) -> None:
-    """Have a random op on a split value draw from this rank's own stream."""
+def use_rank_rng(node: Node, axis: Axis, device: torch.device) -> None:
+    """Have a random op on a split value use this rank's own RNG state."""
     op: Any = node.target
-    node.args = (setting.axes.tp.rank, setting.device, op, *node.args)
-    node.target, node.meta["eager"] = rng.with_rank_rng, True
+    node.args = (axis.rank, device, op, *node.args)
+    node.target, facts(node).eager = rng.with_rank_rng, True

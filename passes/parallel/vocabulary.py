@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from tpcompile.distributed.layout import Cut
-from tpcompile.passes.ir.graph import arg, aten, describe, operands, shape
+from tpcompile.passes.ir.facts import shape
+from tpcompile.passes.ir.graph import arg, aten, describe, operands
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value
 from tpcompile.passes.rules import ownership
@@ -22,7 +23,7 @@ def _vocabulary_cut(rank: RankGraph, node: Node, dim: int) -> Cut | None:
 def lookup(rank: RankGraph, node: Node) -> Value | None:
     """Each rank looks up the ids that it holds and leaves zeros for the rest. One all-reduce."""
     table, ids = operands(node)
-    cut, emit = _vocabulary_cut(rank, table, 0), rank.emit
+    cut, emit = _vocabulary_cut(rank, table, 0), rank.move.local
     if cut is None or (table not in rank.padded and not all(cut.widths)):
         return None
     rows = rank.padded[table][0] if table in rank.padded else rank.value(table).node

@@ -14,17 +14,15 @@ import networkx as nx
 import numpy as np
 from torch.fx import Graph, Node
 
-from tpcompile.passes.ir.graph import aten, concrete, describe, is_pinned, op_name, operands, shape, val, weight_only
+from tpcompile.passes.ir.facts import input_of, is_mutated, shape, val
+from tpcompile.passes.ir.graph import aten, concrete, describe, operands, weight_only
 from tpcompile.passes.planner.forest import Forest
 from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import Marks, aligned, concatenated
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 
 #: A weight's name and one of its dimensions.
 WeightDim = tuple[str, int]
-_KEEPS_IDS = {
-    "clone", "_to_copy", "expand", "transpose", "permute", "cat", "clamp", "masked_fill", "where", "remainder",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -117,13 +115,13 @@ class _Walk:
             if node in self.weight_only:
                 self._follow_positions(node, rule)
             elif flow := self._follow_features(node, rule):
-                if is_pinned(node):
+                if is_mutated(node):
                     flow.start.blocks.append((f"a write in place after {describe(node)}", True))
                 else:
                     self.flows[node] = flow
 
     def _input(self, node: Node) -> None:
-        given, value = node.meta["input"], val(node)
+        given, value = input_of(node), val(node)
         if given.kind == "weight":
             self.shapes[given.name] = sizes = tuple(int(size) for size in value.shape)
             for dim, size in enumerate(sizes):
@@ -134,7 +132,8 @@ class _Walk:
 
     def _follow_ids(self, node: Node, rule: Rule | None) -> None:
         sources = [self.ids_of[source] for source in node.all_input_nodes if source in self.ids_of]
-        if sources and (isinstance(rule, Reshape | Slice) or op_name(node) in _KEEPS_IDS):
+        keeps_ids = isinstance(rule, Reshape) or has_trait(node.target, Trait.MOVES | Trait.CONVERTS | Trait.KEEPS_IDS)
+        if sources and keeps_ids:
             self.ids_of[node] = min(sources)
         if isinstance(rule, Lookup):
             table, ids = operands(node)
@@ -173,7 +172,7 @@ class _Walk:
                         flow.start.passes.add("loss")
                 return None
         for flow in flows.values():
-            flow.start.blocks.append((describe(node), rule is not None or is_pinned(node)))
+            flow.start.blocks.append((describe(node), rule is not None or is_mutated(node)))
         return None
 
     def _weight_operand(self, node: Node, rule: Dims) -> int | None:
@@ -237,8 +236,8 @@ class _Walk:
         for flow in arriving[1:]:
             result = self._meet(node, result, flow)
         self._bind_operands(node, rule, result.ids, result.start, "follows")
-        scaled = op_name(node) in ("mul", "div") and len(flows) == 1
-        if scaled or op_name(node) in ("_to_copy", "clone", "dropout", "transpose", "permute"):
+        keeps_bare = Trait.MOVES | Trait.CONVERTS | Trait.SCALES | Trait.LINEAR
+        if len(flows) == 1 and not rule.product and has_trait(node.target, keeps_bare):
             return result
         for flow in arriving:
             flow.start.passes.add("add" if flow.bare and node.target is aten.add.Tensor else "work")

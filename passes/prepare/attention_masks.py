@@ -13,19 +13,8 @@ from torch.fx import Graph, Node
 
 from tpcompile.ops import pairs
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import (
-    arg,
-    aten,
-    concrete,
-    is_cast,
-    is_pinned,
-    needs_grad,
-    op_name,
-    operands,
-    remove_dead,
-    shape,
-    val,
-)
+from tpcompile.passes.ir.facts import is_mutated, needs_grad, shape, val
+from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, op_name, operands, remove_dead
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare import formulas
 from tpcompile.passes.rules.marks import same, same_shape
@@ -37,7 +26,7 @@ def attention_masks(graph: Graph, setting: Setting) -> Graph:
     kinds: dict[Node, bool | None] = {}
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         mask, causal = arg(node, "attn_mask"), arg(node, "is_causal")
-        if is_pinned(node) or (mask is not None and causal):
+        if is_mutated(node) or (mask is not None and causal):
             continue
         if mask is not None:
             causal = kinds[mask] if mask in kinds else kinds.setdefault(mask, _is_causal(mask))
@@ -57,7 +46,6 @@ def attention_strides(graph: Graph, setting: Setting) -> Graph:
         for operand in filter(_may_be_broadcast, dict.fromkeys(operands(node)[:3]) if on_gpu else ()):
             with graph.inserting_before(node):
                 written = Emitter(graph, node)(aten.clone.default, operand, memory_format=torch.contiguous_format)
-            written.meta["kind"] = node.meta["kind"]
             node.replace_input_with(operand, written)
     return graph
 
@@ -123,7 +111,7 @@ def _before_repeat(node: Node) -> Node | None:
     if op_name(spread := _before_copies(operands(node)[0])) != "expand":
         return None
     source = operands(spread)[0]
-    if len(shape(source)) != 5 or concrete(shape(source)[2]) != 1 or any(map(is_pinned, (node, spread, source))):
+    if len(shape(source)) != 5 or concrete(shape(source)[2]) != 1 or any(map(is_mutated, (node, spread, source))):
         return None
     batch, heads, _, tokens, size = shape(source)
     repeats = shape(spread)[2]
@@ -134,7 +122,7 @@ def _before_repeat(node: Node) -> Node | None:
 def _before_copies(node: Node) -> Node:
     """Look through clones, and through casts that lose nothing which a later cast would keep."""
     narrowest = val(node).dtype
-    while not is_pinned(node) and (is_cast(node) or op_name(node) == "clone"):
+    while not is_mutated(node) and (is_cast(node) or op_name(node) == "clone"):
         if torch.promote_types(val(node).dtype, narrowest) != val(node).dtype:
             break
         node = operands(node)[0]

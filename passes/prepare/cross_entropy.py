@@ -7,9 +7,10 @@ from torch.fx import Graph, Node
 
 from tpcompile.ops import loss
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, aten, concrete, is_pinned, op_name, operands, remove_dead, shape, val
+from tpcompile.passes.ir.facts import is_mutated, shape, val
+from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands, remove_dead
 from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.rules import row_ops
+from tpcompile.passes.prepare.rows import replay, source_dim
 
 _NONE, _MEAN = 0, 1
 
@@ -35,14 +36,14 @@ def cross_entropy(graph: Graph, setting: Setting) -> Graph:
 def _logits(emit: Emitter, node: Node, dim: int) -> Node | None:
     """What `log_softmax` was applied to, rearranged like its result."""
     steps = []
-    while (before := row_ops.source_dim(node, dim)) is not None:
-        steps.append(row_ops.Step(node, dim))
+    while (before := source_dim(node, dim)) is not None:
+        steps.append((node, dim))
         node, dim = operands(node)[0], before
     if op_name(node) not in ("log_softmax", "_log_softmax") or arg(node, "dim") % len(shape(node)) != dim:
         return None
-    if is_pinned(node) or is_pinned(operands(node)[0]):
+    if is_mutated(node) or is_mutated(operands(node)[0]):
         return None
-    return row_ops.replay(emit, steps, operands(node)[0], dim)
+    return replay(emit, steps, operands(node)[0], dim)
 
 
 def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -> Node:

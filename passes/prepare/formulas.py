@@ -10,7 +10,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from tpcompile.passes.ir.graph import arg, concrete, is_pinned, is_tensor, op_name, operands, shape, val
+from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
+from tpcompile.passes.ir.graph import arg, concrete, op_name, operands
 from tpcompile.passes.rules.marks import same_shape
 
 Index = Sequence[Any]
@@ -35,7 +36,7 @@ def element(value: Any, index: Index) -> Any:
     """The element at `index`, which is broadcast to the value's dimensions."""
     if isinstance(value, int | torch.SymInt):
         return value.node.expr if isinstance(value, torch.SymInt) else sympy.sympify(value)
-    if not isinstance(value, Node) or not is_tensor(value) or is_pinned(value):
+    if not isinstance(value, Node) or not is_tensor(value) or is_mutated(value):
         raise Unknown
     if val(value).dtype not in (torch.bool, torch.int64):
         raise Unknown

@@ -10,24 +10,21 @@ from torch.fx import Graph, Node
 
 from tpcompile.ops import head_loss, loss
 from tpcompile.passes.ir.emitter import Emitter, copy_nodes
-from tpcompile.passes.ir.graph import (
+from tpcompile.passes.ir.facts import (
     Input,
+    NodeFacts,
     Size,
-    arg,
-    aten,
-    is_cast,
-    is_pinned,
+    facts,
+    input_of,
+    is_mutated,
     is_tensor,
     needs_grad,
-    op_name,
-    operands,
-    remove_dead,
     shape,
     val,
-    weight_only,
 )
+from tpcompile.passes.ir.graph import arg, aten, is_cast, op_name, operands, remove_dead, weight_only
 from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.rules import row_ops
+from tpcompile.passes.prepare.rows import Step, replay, source_dim
 from tpcompile.passes.rules.marks import same_shape
 from tpcompile.tensors import deferred
 
@@ -39,7 +36,7 @@ class _Head:
     weights: set[Node]
     #: Every node from the products to the loss.
     nodes: list[Node] = field(default_factory=list)
-    steps: list[row_ops.Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     #: `[inner]` or `[inner, outer]`.
     tail: list[float] = field(default_factory=lambda: [1.0])
     #: Hidden states, weight, whether the weight is transposed, and scale.
@@ -49,8 +46,8 @@ class _Head:
     def read(self, node: Node) -> bool:
         dim = len(shape(node)) - 1
         while node.op == "call_function":
-            if (before := row_ops.source_dim(node, dim)) is not None:
-                self.steps.append(row_ops.Step(node, dim))
+            if (before := source_dim(node, dim)) is not None:
+                self.steps.append((node, dim))
                 dim = before
             elif (factor := _scalar_factor(node)) is not None:
                 self.tail[0] *= factor
@@ -105,7 +102,7 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
         read = [source for node in head.nodes for source in (node, *node.all_input_nodes)]
         if any(set(node.users) - inside - {rows, output} for node in head.nodes) or (not can_defer and returned):
             continue
-        if any(map(is_pinned, read)):
+        if any(map(is_mutated, read)):
             continue
         with graph.inserting_before(rows):
             results = _fused(Emitter(graph, rows), rows, head, setting)
@@ -127,7 +124,7 @@ def _fused(emit: Emitter, rows: Node, head: _Head, setting: Setting) -> list[Nod
     parts = []
     # The widest product comes first: it sets the dtype of the logits, and adapters are added to it.
     for hidden, weight, transposed, scale in sorted(head.products, key=lambda product: -int(shape(product[0])[-1])):
-        hidden = row_ops.replay(emit, head.steps, scaled(hidden, scale), len(shape(hidden)) - 1)
+        hidden = replay(emit, head.steps, scaled(hidden, scale), len(shape(hidden)) - 1)
         parts.append(emit(aten.reshape.default, hidden, [count, shape(hidden)[-1]]))
         parts.append(emit(aten.transpose.int, weight, 0, 1) if transposed else weight)
     if head.biases:
@@ -138,7 +135,7 @@ def _fused(emit: Emitter, rows: Node, head: _Head, setting: Setting) -> list[Nod
     target, valid = (emit(aten.reshape.default, arg(rows, name), [count]) for name in ("target", "valid"))
     options = (head.tail, *rows.args[4:], setting.compile_region is not None)
     fused = emit(head_loss.head_loss, parts, target, arg(rows, "weight"), valid, *options)
-    fused.meta["eager"] = True
+    facts(fused).eager = True
     return emit.items(fused)
 
 
@@ -157,8 +154,8 @@ def _deferred(graph: Graph, result: Node, inside: set[Node]) -> Node:
     later = Graph()
     copies = {}
     for node in inputs:
-        given = node.meta["input"] if node.op == "placeholder" and not node.meta["input"].split else Input(node.name)
-        copies[node] = Emitter(later).placeholder(node.name, {"val": val(node), "input": given})
+        given = input_of(node) if node.op == "placeholder" and not input_of(node).split else Input(node.name)
+        copies[node] = Emitter(later).placeholder(node.name, val(node), NodeFacts(input=given))
     copy_nodes(later, [node for node in graph.nodes if node in needed and node not in copies], copies)
     later.output([copies[result]])
     computation = deferred.Computation(later, val(result).dtype)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.autograd import base
-from tpcompile.passes.ir.graph import aten, is_cast, is_pinned, needs_grad, operands, origin, remove_dead, val
+from tpcompile.passes.ir.facts import needs_grad, origin, val, with_value
+from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, remove_dead, touches_mutated
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare.writes import remove_writes
 
@@ -15,9 +16,9 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
         if node.target is aten.detach.default and _is_fresh(source := operands(node)[0]):
             node.replace_all_uses_with(source)  # torch detaches what a factory such as `zeros_like` returns
             graph.erase_node(node)
-        elif node.op == "call_function" and "val" not in node.meta:
+        elif node.op == "call_function" and val(node) is None:
             args, kwargs = map_arg((node.args, node.kwargs), val)
-            node.meta["val"] = node.target(*args, **kwargs)
+            with_value(node, node.target(*args, **kwargs))
     remove_writes(graph)
     _share_casts(graph)
     return remove_dead(graph)
@@ -32,8 +33,8 @@ def _share_casts(graph: Graph) -> None:
     first: dict[tuple[object, ...], Node] = {}
     results = set(graph.output_node().all_input_nodes)
     for node in graph.nodes:
-        if is_cast(node) and not is_pinned(node) and not is_pinned(node.args[0]) and node not in results:
+        if is_cast(node) and not touches_mutated(node) and node not in results:
             key = (node.args[0], val(node).dtype, origin(node).checkpoint)
             # A weight is cast where it is used, so that no cast outlives its block.
-            if node.args[0].op != "placeholder" or node.args[0].meta["input"].kind != "weight":
+            if not is_weight(node.args[0]):
                 node.replace_all_uses_with(first.setdefault(key, node))

@@ -1,6 +1,6 @@
 """Rewrite in-place ops as ordinary ones, also where they write through slices, reshapes and transposes.
 
-Memory that must really be written, such as an input's, is *pinned*: `meta["pinned"]` is one number on all its aliases.
+Memory that must really be written, such as an input's, is marked as `mutated` on all its aliases.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.dispatch import OpOverload, out_of_place, schema, written_arguments
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, aten, is_tensor, op_name, operands, shape, val
+from tpcompile.passes.ir.facts import facts, is_tensor, shape, val
+from tpcompile.passes.ir.graph import arg, aten, op_name, operands
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
@@ -40,7 +41,7 @@ def remove_writes(graph: Graph) -> None:
             _remove(graph, root, others, set(nodes))
         else:
             for node in (root, *others, *nodes):
-                node.meta["pinned"] = number
+                facts(node).mutated = number
 
 
 def _out_of_place(node: Node) -> OpOverload | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from tpcompile.passes.ir.graph import shape
+from tpcompile.passes.ir.facts import shape
 from tpcompile.passes.rules.marks import Labels, Marks
 
 
@@ -28,6 +28,8 @@ class Dims:
     normalized: frozenset[Hashable] = frozenset()
     #: Whether it is a whole attention, in which no operand counts as a weight.
     attention: bool = False
+    #: Whether its second argument is the shape of its result.
+    sized: bool = False
 
 
 class Reshape:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import sympy
 
-from tpcompile.passes.ir.graph import Size, concrete
+from tpcompile.passes.ir.facts import Size
+from tpcompile.passes.ir.graph import concrete
 
 Labels = tuple[Hashable | None, ...]
 

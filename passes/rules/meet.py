@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpcompile.passes.ir.graph import Size, concrete
+from tpcompile.passes.ir.facts import Size
+from tpcompile.passes.ir.graph import concrete
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.marks import Labels, Marks, aligned, same

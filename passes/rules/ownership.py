@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tpcompile.distributed.layout import Cut
-from tpcompile.passes.ir.graph import Size
+from tpcompile.passes.ir.facts import Size
 from tpcompile.passes.rules.marks import Marks
 
 

@@ -1,13 +1,16 @@
-"""What each op does to dimensions. The matcher and the rewrite both read these rules, and know no op but through them.
+"""The table of ops: what each does to dimensions, and its traits.
 
-A rule that does not apply returns `None`, and the op then gets whole operands.
+The planner, tensor and sequence parallelism, and split outputs all read it. A rule that does not apply returns `None`,
+and the op then gets whole operands.
 """
 
 from __future__ import annotations
 
+import enum
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,24 +18,49 @@ from torch.fx import Node
 
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
 from tpcompile.ops import head_loss, loss
-from tpcompile.passes.ir.graph import (
-    Opaque,
-    arg,
-    args_of,
-    aten,
-    concrete,
-    heads_of,
-    op_name,
-    operands,
-    shape,
-    tensor_val,
-    val,
-)
+from tpcompile.passes.ir.facts import shape, tensor_val, val
+from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
 from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice
-from tpcompile.passes.rules.marks import Labels, same
+from tpcompile.passes.rules.marks import Labels, same, same_shape
 
 _Maker = TypeVar("_Maker", bound=Callable[[Node], Rule | None])
-_rules: dict[Any, Callable[[Node], Rule | None]] = {}
+
+
+class Trait(enum.Flag):
+    """What passes need to know of an op beside its dimensions."""
+
+    #: Each element of its result is an element of its one operand, and none is repeated.
+    MOVES = enum.auto()
+    #: It gives the same elements under another dtype or device, or without their gradient.
+    CONVERTS = enum.auto()
+    #: It picks, joins or pads whole rows, as a cache does.
+    PICKS = enum.auto()
+    #: It is an elementwise product or quotient.
+    SCALES = enum.auto()
+    #: It is linear in each of its tensor operands.
+    LINEAR = enum.auto()
+    #: Given token ids, it gives token ids.
+    KEEPS_IDS = enum.auto()
+    #: Its backward needs nothing from forward.
+    SAVES_NOTHING = enum.auto()
+    #: Its rule comes from `register_rule`.
+    USERS = enum.auto()
+
+
+_Entry = tuple[Callable[[Node], Rule | None] | None, Trait]
+_table: dict[Any, _Entry] = {}
+
+
+def _entry(op: Any) -> _Entry:
+    if not isinstance(op, OpOverload):
+        return None, Trait(0)
+    untabled = _pointwise if torch.Tag.pointwise in op.tags else None, Trait(0)
+    return _table.get(op) or _table.get(op.overloadpacket) or untabled
+
+
+def has_trait(op: Any, traits: Trait) -> bool:
+    """Whether the op has any of `traits`."""
+    return bool(_entry(op)[1] & traits)
 
 
 def rule_for(node: Node) -> Rule | None:
@@ -43,23 +71,15 @@ def rule_for(node: Node) -> Rule | None:
         return Dims((_kernel_result(source, 0),), _kernel_result(source, args_of(node)[1]))
     if isinstance(target, Opaque):
         return _pointwise(node) if target.pointwise else None
-    if not isinstance(target, OpOverload):
-        return Reshape() if target is operator.getitem and hasattr(val(node), "shape") else None
-    if is_mutable(target):
-        return None
-    rule = _rule_of(target)
+    if target is operator.getitem:
+        return Reshape() if hasattr(val(node), "shape") else None
+    rule = None if is_mutable(target) else _entry(target)[0]
     return rule(node) if rule else None
 
 
-def _rule_of(op: OpOverload) -> Callable[[Node], Rule | None] | None:
-    return _rules.get(op) or _rules.get(op.overloadpacket) or (_pointwise if torch.Tag.pointwise in op.tags else None)
-
-
 def is_pointwise(op: Any) -> bool:
-    """Whether the op works element by element, and draws no random numbers."""
-    return (
-        isinstance(op, OpOverload) and _rule_of(op) is _pointwise and torch.Tag.nondeterministic_seeded not in op.tags
-    )
+    """Whether the op works element by element, and is not random."""
+    return _entry(op)[0] is _pointwise and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> None:
@@ -85,12 +105,14 @@ def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> No
             raise ValueError(f"The rule {signature!r} does not fit {key}, which maps {shapes} to {tuple(shape(node))}.")
         return dims
 
-    _rules[key] = rule
+    _table[key] = rule, Trait.USERS
 
 
-def _for(names: str) -> Callable[[_Maker], _Maker]:
+def _for(names: str, traits: Trait = Trait(0)) -> Callable[[_Maker], _Maker]:  # noqa: B008
+    """Enter a rule for these ATen ops, or for single overloads of them."""
+
     def register(rule: _Maker) -> _Maker:
-        _rules.update({getattr(aten, name): rule for name in names.split()})
+        _table.update({operator.attrgetter(name)(aten): (rule, traits) for name in names.split()})
         return rule
 
     return register
@@ -116,14 +138,26 @@ def _as_list(dims: Any, ndim: int) -> list[int]:
     return [dim % max(ndim, 1) for dim in dims or range(ndim)]
 
 
+@_for("clone", Trait.MOVES)
+@_for("_to_copy", Trait.CONVERTS | Trait.SAVES_NOTHING)
+@_for("detach", Trait.CONVERTS)
+@_for("add", Trait.SAVES_NOTHING)
+@_for("mul", Trait.SCALES | Trait.LINEAR)
+@_for("div", Trait.SCALES)
+@_for("neg dropout", Trait.LINEAR)
+@_for("clamp masked_fill where remainder", Trait.KEEPS_IDS)
 @_for(
-    """_to_copy detach expand dropout native_dropout zeros_like ones_like full_like empty_like rand_like randn_like
-    bernoulli where masked_fill selu celu elu hardswish hardsigmoid hardtanh hardshrink softshrink threshold softplus
-    leaky_relu relu6 mish silu gelu log_sigmoid square rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose
-    special_expit special_erf special_ndtr fill copy"""
+    """native_dropout zeros_like ones_like full_like empty_like rand_like randn_like bernoulli selu celu elu hardswish
+    hardsigmoid hardtanh hardshrink softshrink threshold softplus leaky_relu relu6 mish silu gelu log_sigmoid square
+    rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose special_expit special_erf special_ndtr fill copy"""
 )
 def _pointwise(node: Node) -> Dims:
     return Dims(tuple(_right(_ndim(operand)) for operand in operands(node)), _right(_ndim(node)))
+
+
+@_for("expand", Trait.KEEPS_IDS | Trait.SAVES_NOTHING)
+def _expand(node: Node) -> Dims:
+    return replace(_pointwise(node), sized=True)
 
 
 @_for("prelu")
@@ -132,12 +166,12 @@ def _prelu(node: Node) -> Dims:
     return Dims((labels, labels[1:2] if _ndim(arg(node, "weight")) and len(labels) > 1 else (None,)), labels)
 
 
-@_for("reshape squeeze unsqueeze")
+@_for("reshape squeeze unsqueeze view.default _unsafe_view alias", Trait.MOVES | Trait.SAVES_NOTHING)
 def _reshape(node: Node) -> Reshape:
     return Reshape()
 
 
-@_for("transpose permute")
+@_for("transpose permute", Trait.MOVES)
 def _permute(node: Node) -> Dims:
     ndim = _ndim(node)
     order = list(range(ndim)) if op_name(node) == "transpose" else [dim % ndim for dim in arg(node, "dims")]
@@ -147,7 +181,7 @@ def _permute(node: Node) -> Dims:
     return Dims((tuple(range(ndim)),), tuple(order))
 
 
-@_for("slice")
+@_for("slice", Trait.MOVES)
 def _slice(node: Node) -> Slice | Dims:
     dim, bounds = arg(node, "dim") % _ndim(node), [arg(node, name) for name in ("start", "end", "step")]
     if any(bound is not None and concrete(bound) is None for bound in bounds):
@@ -155,7 +189,13 @@ def _slice(node: Node) -> Slice | Dims:
     return Slice(dim, slice(*(bound if bound is None else concrete(bound) for bound in bounds)))
 
 
-@_for("cat")
+@_for("slice_backward", Trait.PICKS)
+def _unslice(node: Node) -> Reshape | Dims:
+    whole = same_shape(shape(node), shape(operands(node)[0]))
+    return Reshape() if whole else replace(_along(node, [arg(node, "dim")]), sized=True)
+
+
+@_for("cat", Trait.PICKS | Trait.KEEPS_IDS)
 def _cat(node: Node) -> Concatenate | None:
     if any(_ndim(part) != _ndim(node) for part in operands(node)):
         return None
@@ -203,13 +243,19 @@ def _complex(node: Node) -> Dims:
     return Dims((labels[:source],), labels[:result])
 
 
-@_for("select")
+@_for("select", Trait.MOVES)
 def _select(node: Node) -> Dims:
     labels = _except(_right(_ndim(node) + 1), [arg(node, "dim")])
     return Dims((labels,), tuple(label for label in labels if label is not None))
 
 
-@_for("index_select")
+@_for("select_backward", Trait.PICKS)
+def _unselect(node: Node) -> Dims:
+    labels = _except(_right(_ndim(node)), [arg(node, "dim")])
+    return Dims((tuple(label for label in labels if label is not None),), labels, sized=True)
+
+
+@_for("index_select", Trait.PICKS)
 def _index_select(node: Node) -> Dims:
     labels = _except(_right(_ndim(node)), [arg(node, "dim")])
     return Dims((labels, (None,) * _ndim(arg(node, "index"))), labels)
@@ -221,7 +267,7 @@ def _gather(node: Node) -> Dims:
     return _along(node, [arg(node, "dim"), *(dim for dim, (a, b) in enumerate(sizes) if concrete(a - b) != 0)])
 
 
-@_for("index")
+@_for("index.Tensor", Trait.PICKS)
 def _index(node: Node) -> Dims | None:
     indices = arg(node, "indices")
     given = [dim for dim, index in enumerate(indices) if index is not None]
@@ -265,8 +311,7 @@ def _reduce_whole(node: Node) -> Dims:
 
 @_for("layer_norm rms_norm")
 def _norm(node: Node) -> Dims:
-    dims = _pointwise(node)
-    return Dims(dims.operands, dims.result, normalized=frozenset(_right(len(arg(node, "normalized_shape")))))
+    return replace(_pointwise(node), normalized=frozenset(_right(len(arg(node, "normalized_shape")))))
 
 
 def _product(node: Node, left: Labels, right: Labels, result: Labels, addend: Labels = ()) -> Dims:
@@ -289,7 +334,7 @@ def _addmm(node: Node) -> Dims:
     return Dims((addend, ("row", "in"), ("in", "out")), ("row", "out"), product=True, addend=0)
 
 
-@_for("matmul mm bmm mv dot")
+@_for("matmul mm bmm mv dot", Trait.LINEAR)
 def _matmul(node: Node) -> Dims:
     left, right = (_ndim(operand) for operand in operands(node))
     row, out = ("row",)[: left - 1], ("out",)[: right - 1]
@@ -375,4 +420,4 @@ def _head_loss(node: Node) -> Loss:
     return Loss((*(None, 0) * (count // 2), *(0,) * (count % 2), None, *weight, None))
 
 
-_rules.update({loss.cross_entropy_rows: _rows_loss, head_loss.head_loss: _head_loss})
+_table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})

@@ -7,13 +7,15 @@ from torch.fx import Graph
 from tpcompile.distributed.layout import name_of, named
 from tpcompile.ops import pairs
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, operands, remove_dead
+from tpcompile.passes.ir.facts import facts
+from tpcompile.passes.ir.graph import arg, is_pair, is_weight, operands, remove_dead
 from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.schedule.segments import by_segment, is_weight
+from tpcompile.passes.schedule.segments import by_segment
 
 
 def bucket_copies(graph: Graph, setting: Setting) -> Graph:
-    copies = {node for node in graph.find_nodes(op="call_function", target=pairs.copy) if is_weight(operands(node)[0])}
+    axis = setting.axes.tp
+    copies = {node for node in graph.nodes if is_pair(node, pairs.copy, axis) and is_weight(operands(node)[0])}
     for segment in by_segment(graph):
         used = list({source: None for node in segment for source in node.all_input_nodes if source in copies})
         if not used:
@@ -23,7 +25,7 @@ def bucket_copies(graph: Graph, setting: Setting) -> Graph:
         emit = Emitter(graph, segment[0])
         with graph.inserting_before(segment[0]):
             cuts = name_of(tuple(named(arg(copy, "cut")) for copy in used))
-            bucket = emit(pairs.copy_bucket, [copy.args[0] for copy in used], cuts, name_of(setting.axes.tp))
+            bucket = emit(pairs.copy_bucket, [copy.args[0] for copy in used], cuts, name_of(axis))
             for copy, item in zip(used, emit.items(bucket), strict=True):
-                copy.replace_all_uses_with(item, lambda user: user.meta.get("segment") == bucket.meta["segment"])  # noqa: B023
+                copy.replace_all_uses_with(item, lambda user: facts(user).segment == facts(bucket).segment)  # noqa: B023
     return remove_dead(graph)

@@ -7,30 +7,18 @@ segment's gather starts early, so two segments' weights are alive. With dp=1 the
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
+from tpcompile.distributed.layout import Layout
 from tpcompile.ops import averaging, flat, head_loss, pairs
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import (
-    Opaque,
-    Origin,
-    args_of,
-    aten,
-    is_cast,
-    is_tensor,
-    local_of,
-    needs_grad,
-    op_name,
-    operands,
-    origin,
-    remove_dead,
-    val,
-)
+from tpcompile.passes.ir.facts import Origin, facts, input_of, is_tensor, layout_of, needs_grad, origin, val
+from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of, remove_dead
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.schedule.narrow_weights import narrow_dtype, read_narrow
 from tpcompile.passes.schedule.segments import by_segment
@@ -51,16 +39,16 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
         regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
         parameters = [operands(weight)[0] for weight in uses]
-        layouts = tuple(parameter.meta["input"].layout for parameter in parameters)
+        layouts = tuple(map(layout_of, parameters))
         dtypes, is_last = tuple(value.dtype for value in values), segment is weighted[-1][0]
-        spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(parameters), is_last)
+        spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(layouts), is_last)
         # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
         with graph.inserting_before(last_prefetch or segment[0]):
             block = emit.eager((), flat.new_block, spec, block, *parameters)
         with graph.inserting_before(last_gather.next if last_gather else segment[0]):
-            last_prefetch = emit.eager(None, flat.prefetch, block)
+            last_prefetch = emit.eager(None, flat.Block.prefetch, block)
         with graph.inserting_before(segment[0]):
-            slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters))
+            slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)
         last_gather = slices[-1]
         _place_with(operands(last_gather)[0], segment[0])
         for (weight, users), local in zip(uses.items(), slices, strict=True):
@@ -79,7 +67,7 @@ def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
         for source in node.all_input_nodes:
             if source.target is local_of:
                 uses.setdefault(source, []).append(node)
-    return {weight: uses[weight] for weight in sorted(uses, key=lambda w: operands(w)[0].meta["input"].name)}
+    return {weight: uses[weight] for weight in sorted(uses, key=lambda w: input_of(operands(w)[0]).name)}
 
 
 def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
@@ -99,8 +87,8 @@ def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
     return any(map(saves, users))
 
 
-def _alone(parameters: list[Node]) -> int | None:
-    sizes = [parameter.meta["input"].layout.piece_numel for parameter in parameters]
+def _alone(layouts: Sequence[Layout]) -> int | None:
+    sizes = [layout.piece_numel for layout in layouts]
     largest = max(sizes)
     return sizes.index(largest) if largest >= max(_LARGE_PIECE, 0.9 * sum(sizes)) else None
 
@@ -108,13 +96,8 @@ def _alone(parameters: list[Node]) -> int | None:
 def _may_alias(node: Node) -> bool:
     if isinstance(node.target, OpOverload) and node.target.namespace == "aten":
         return node.target.is_view or op_name(node) == "dropout"
-    return isinstance(node.target, Opaque) or node.target in (
-        operator.getitem,
-        pairs.copy,
-        pairs.copy_bucket,
-        pairs.leave,
-        pairs.once,
-    )
+    pair = pair_of(node)
+    return pair.aliases if pair else isinstance(node.target, Opaque) or node.target is operator.getitem
 
 
 def _release(graph: Graph, block: Node, segment: list[Node], slices: list[Node]) -> None:
@@ -132,12 +115,12 @@ def _release(graph: Graph, block: Node, segment: list[Node], slices: list[Node])
                     node.replace_all_uses_with(kept, lambda user: user not in inside)
                     node = kept
                 results += [node] if needs_grad(node) else []
-        _place_with(Emitter(graph).eager(None, flat.release, block, *results), segment[-1])
+        _place_with(Emitter(graph).eager(None, flat.Block.release, block, *results), segment[-1])
 
 
 def _place_with(node: Node, member: Node) -> None:
     """Show the node in the member's block, though it is outside the block's checkpoint."""
-    node.meta["origin"] = Origin(origin(member).modules)
+    facts(node).origin = Origin(origin(member).modules)
 
 
 def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting) -> None:
@@ -145,7 +128,7 @@ def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting)
     averaged: dict[Node, Node] = {}
     for node in segment:
         for source in node.all_input_nodes if node.target is not deferred.defer else ():
-            given = source.meta.get("input")
+            given = facts(source).input
             if given and given.kind == "weight" and not given.sharded and needs_grad(source):
                 if source not in averaged:
                     with emit.graph.inserting_before(segment[0]):

@@ -12,7 +12,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, is_eager, is_pinned, needs_grad, origin, shape
+from tpcompile.passes.ir.facts import facts, needs_grad, origin, shape
+from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, touches_mutated
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.schedule.segments import served_results
 
@@ -29,11 +30,11 @@ def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
         thin = _THIN if setting.axes.dp.size == 1 else _THIN_WHEN_GATHERED
         if len(shape(weight)) != 2 or not 0 < (concrete(shape(weight)[0]) or 0) <= thin:
             continue
-        if any(map(is_pinned, (node, *node.all_input_nodes))) or not _is_used_inside(node):
+        if touches_mutated(node) or not _is_used_inside(node):
             continue
         if bias is None or shape(bias) == shape(weight)[:1]:
             # A weight whose own result gets no gradient must keep `grad is None`.
-            place = node.meta["segment"], origin(node).checkpoint, served[node]
+            place = facts(node).segment, origin(node).checkpoint, served[node], *facts(node).placements.items()
             families[arg(node, "input"), place, needs_grad(weight), bias and needs_grad(bias)].append(node)
     for first, *others in map(sorted, families.values()):
         if joining := [node for node in others if all(_can_precede(source, first) for source in node.all_input_nodes)]:
@@ -46,7 +47,7 @@ def _is_used_inside(node: Node) -> bool:
     seen, frontier = set(), [node]
     while frontier:
         for user in frontier.pop().users:
-            if user.meta.get("segment") != node.meta["segment"] or is_eager(user):
+            if facts(user).segment != facts(node).segment or facts(user).eager:
                 return False
             if getattr(user.target, "is_view", False) and user not in seen:
                 seen.add(user)
@@ -68,6 +69,7 @@ def _fuse(graph: Graph, nodes: list[Node]) -> None:
         weight = emit(aten.cat.default, [arg(node, "weight") for node in nodes])
         bias = arg(first, "bias") and emit(aten.cat.default, [arg(node, "bias") for node in nodes])
         joined = emit(aten.linear.default, arg(first, "input"), weight, bias)
+        facts(joined).placements = facts(first).placements
         parts = emit.items(emit(aten.split_with_sizes.default, joined, [shape(node)[-1] for node in nodes], -1))
     for node, part in zip(nodes, parts, strict=True):
         node.replace_all_uses_with(part)

@@ -10,9 +10,9 @@ import torch
 from torch.fx import Node, map_arg
 
 from tpcompile.ops.embedding import wide_embedding
-from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pinned, op_name, operands, val
-
-_VIEWS = ("transpose", "permute", "reshape", "squeeze", "unsqueeze", "slice", "detach")
+from tpcompile.passes.ir.facts import is_mutated, val, with_value
+from tpcompile.passes.ir.graph import arg, aten, is_cast, operands
+from tpcompile.passes.rules.table import Trait, has_trait
 
 
 def _views_and_readers(users: list[Node]) -> tuple[list[Node], list[Node]]:
@@ -20,7 +20,8 @@ def _views_and_readers(users: list[Node]) -> tuple[list[Node], list[Node]]:
     views, readers, frontier = [], [], list(users)
     while frontier:
         node = frontier.pop()
-        if op_name(node) in _VIEWS and not is_pinned(node):
+        is_view = getattr(node.target, "is_view", False) and has_trait(node.target, Trait.MOVES | Trait.CONVERTS)
+        if is_view and not is_mutated(node):
             views.append(node)
             frontier += node.users
         else:
@@ -38,7 +39,7 @@ def narrow_dtype(weight: Node, users: list[Node], param_dtype: torch.dtype | Non
         if reader.target is aten.embedding.default:
             return param_dtype if val(weight).dtype == torch.float32 else None
         keeps_layout = is_cast(reader) and val(reader).stride() == val(operands(reader)[0]).stride()
-        return val(reader).dtype if keeps_layout and not is_pinned(reader) else None
+        return val(reader).dtype if keeps_layout and not is_mutated(reader) else None
 
     dtype, *others = {wanted(reader) for reader in _views_and_readers(users)[1]}
     return dtype if dtype is not None and not others and dtype.itemsize < val(weight).itemsize else None
@@ -50,7 +51,7 @@ def read_narrow(users: list[Node]) -> None:
     for view in views:
         assert callable(view.target)
         args, kwargs = map_arg((view.args, view.kwargs), val)
-        view.meta["val"] = view.target(*args, **kwargs)
+        with_value(view, view.target(*args, **kwargs))
     for reader in readers:
         if reader.target is aten.embedding.default:
             options = (arg(reader, name) for name in ("weight", "indices", "padding_idx", "scale_grad_by_freq"))

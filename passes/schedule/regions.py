@@ -18,12 +18,13 @@ from torch.utils.checkpoint import checkpoint
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.passes.ir.emitter import Emitter, copy_nodes
-from tpcompile.passes.ir.graph import Opaque, is_eager, is_pinned, is_random, is_tensor, op_name, origin, val
+from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val
+from tpcompile.passes.ir.graph import Opaque, fallbacks, is_random, op_name, touches_mutated
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
-from tpcompile.passes.schedule.segments import by_segment, saves_nothing, sums_over_tp
+from tpcompile.passes.schedule.segments import by_segment, is_sum_over_ranks, saves_nothing
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
 _FEW_NODES = 10
@@ -31,31 +32,30 @@ _JOINS = ("cat", "constant_pad_nd")
 
 
 def regions(graph: Graph, setting: Setting) -> Graph:
-    """Each outlined node keeps its graph in `meta["graph"]`."""
     symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
     distinct: dict[Any, _Region] = {}
     if setting.compile_region is not None:
         recomputed = _take_over_checkpoints(graph)
         for nodes in _runs(graph, _place):
             if _is_worth_compiling(nodes):
-                recompute = recomputed.get(nodes[0].meta["segment"])
-                call = _outline(graph, nodes, symbols)
-                key = _structure(call.meta["graph"]), recompute
-                call.target = distinct.get(key) or distinct.setdefault(key, _Region(call.meta["graph"], recompute))
-    for nodes in _runs(graph, lambda node: origin(node).checkpoint if "segment" in node.meta else None):
-        call = _outline(graph, nodes, symbols)
-        body: Any = as_module(call.meta["graph"]).forward
+                recompute = recomputed.get(facts(nodes[0]).segment)
+                call, inner = _outline(graph, nodes, symbols)
+                key = _structure(inner), recompute
+                call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute))
+    for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
+        call, inner = _outline(graph, nodes, symbols)
+        body: Any = as_module(inner).forward
         call.args = (body, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     for region in distinct.values():
         assert setting.compile_region is not None
-        inputs = [_fresh(val(node), is_pinned(node)) for node in region.module.graph.find_nodes(op="placeholder")]
+        inputs = [_fresh(val(node), is_mutated(node)) for node in region.module.graph.find_nodes(op="placeholder")]
         region.run = setting.compile_region(region.module, inputs, region.recompute)
     return graph
 
 
-def _take_over_checkpoints(graph: Graph) -> dict[int, Recompute]:
+def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
     """Find the checkpoints that are one region each, by segment, and clear their nodes' mark.
 
     The compiler recomputes those itself. It then repeats only what backward reads, which spares a block's last
@@ -70,16 +70,16 @@ def _take_over_checkpoints(graph: Graph) -> dict[int, Recompute]:
         if number is None or len(inside) != sizes[number] or not all(map(saves_nothing, tail)):
             continue
         if _is_worth_compiling(nodes) and all(map(_is_repeatable, nodes)):
-            found[nodes[0].meta["segment"]] = Recompute(sum(map(sums_over_tp, tail)))
+            found[facts(nodes[0]).segment] = Recompute(sum(map(is_sum_over_ranks, tail)))
             for node in inside:
-                node.meta["origin"] = replace(origin(node), checkpoint=None)
+                facts(node).origin = replace(origin(node), checkpoint=None)
     return found
 
 
 def _is_repeatable(node: Node) -> bool:
-    writes = is_pinned(node) or any(map(is_pinned, node.all_input_nodes))
+    writes = touches_mutated(node)
     updates_statistics = "batch_norm" in op_name(node) or op_name(node) == "instance_norm"
-    return not (writes or updates_statistics or is_eager(node) or is_random(node) or isinstance(node.target, Opaque))
+    return not (writes or updates_statistics or facts(node).eager or is_random(node) or isinstance(node.target, Opaque))
 
 
 def _is_worth_compiling(nodes: list[Node]) -> bool:
@@ -112,8 +112,8 @@ def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(as_it_is, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
 
-def _place(node: Node) -> tuple[int, int | None] | None:
-    return None if is_eager(node) or "segment" not in node.meta else (node.meta["segment"], origin(node).checkpoint)
+def _place(node: Node) -> tuple[int | None, int | None] | None:
+    return None if facts(node).eager or facts(node).segment is None else (facts(node).segment, origin(node).checkpoint)
 
 
 def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:
@@ -131,7 +131,7 @@ def _fresh(value: Any, written: bool) -> Any:
     return blank.requires_grad_(value.requires_grad).clone() if written else blank.requires_grad_(value.requires_grad)
 
 
-def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -> Node:
+def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -> tuple[Node, Graph]:
     """Move `nodes` into a graph of their own, and put one call in their place. The caller completes that call."""
     inside = set(nodes)
     sources = list({source: None for node in nodes for source in node.all_input_nodes if source not in inside})
@@ -143,9 +143,7 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
     inputs = list(dict.fromkeys([*(node for symbol, node in symbols.items() if symbol in used), *sources]))
     inner = Graph()
     copies = {
-        node: Emitter(inner).placeholder(
-            f"input_{index}", {key: node.meta[key] for key in ("val", "pinned") if key in node.meta}
-        )
+        node: Emitter(inner).placeholder(f"input_{index}", val(node), NodeFacts(mutated=facts(node).mutated))
         for index, node in enumerate(inputs)
     }
     copy_nodes(inner, nodes, copies)
@@ -153,14 +151,13 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
     emit = Emitter(graph, nodes[0])
     with graph.inserting_before(nodes[0]):
         call = emit.eager([val(node) for node in results], _recomputed, *inputs)
-        call.meta["graph"] = inner
-        for node, item in zip(results, emit.items(call), strict=True):
-            if is_pinned(node):
-                item.meta["pinned"] = node.meta["pinned"]
+        facts(call).fallbacks = tuple(fallbacks(inner))
+        for node, item in zip(results, emit.items(call, replacing=results), strict=True):
+            facts(item).mutated = facts(node).mutated
             node.replace_all_uses_with(item, lambda user: user not in inside)
     for node in reversed(nodes):
         graph.erase_node(node)
-    return call
+    return call, inner
 
 
 def _structure(graph: Graph) -> str:

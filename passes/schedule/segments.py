@@ -7,26 +7,25 @@ Nothing here depends on sizes, so dp ranks with different batches find the same 
 from __future__ import annotations
 
 import itertools
-import re
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from tpcompile.ops import head_loss, loss, pairs
-from tpcompile.ops.pairs import scatter_tokens
-from tpcompile.passes.ir.graph import ModuleCall, arg, is_eager, is_pinned, local_of, needs_grad, op_name, origin
+from tpcompile.ops import head_loss, loss
+from tpcompile.ops.pairs import PARTIAL, REPLICATED, scatter_tokens
+from tpcompile.passes.ir.blocks import block_of, find_blocks
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, needs_grad, origin
+from tpcompile.passes.ir.graph import is_weight, local_of, pair_of
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare.writes import written
+from tpcompile.passes.rules.table import Trait, has_trait
 
-Path = tuple[ModuleCall, ...]
-_MOVES = (pairs.reduce, pairs.once, pairs.copy, scatter_tokens)
 _LOSSES = (loss.global_mean, loss.cross_entropy_rows, head_loss.head_loss)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:
-    """Sets `meta["segment"]` to a number that rises along the graph."""
+    """Give each node its segment's number."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and node.target is not local_of]
     blocks, audiences = find_blocks(nodes), _audiences(graph)
     main = _main_result(graph, audiences)
@@ -52,7 +51,7 @@ def segments(graph: Graph, setting: Setting) -> Graph:
             number, has_weight = number + 1, False
         was_aside = aside
         has_weight |= _reads_weight(node)
-        node.meta["segment"] = number
+        facts(node).segment = number
     if setting.sequence_parallel:
         _pass_on_last_sums(list(by_segment(graph)))
     _trim_checkpoints(nodes)
@@ -61,11 +60,13 @@ def segments(graph: Graph, setting: Setting) -> Graph:
 
 def saves_nothing(node: Node) -> bool:
     """Whether the node's backward needs nothing from forward."""
-    return not is_pinned(node) and (node.target in _MOVES or op_name(node) in ("add", "reshape", "expand", "_to_copy"))
+    pair = pair_of(node)
+    moves = pair.takes in (REPLICATED, PARTIAL) if pair else has_trait(node.target, Trait.SAVES_NOTHING)
+    return moves and not is_mutated(node)
 
 
-def sums_over_tp(node: Node) -> bool:
-    return node.target is pairs.reduce or (node.target is scatter_tokens and arg(node, "summed"))
+def is_sum_over_ranks(node: Node) -> bool:
+    return (pair := pair_of(node)) is not None and pair.takes is PARTIAL
 
 
 def _tail(nodes: list[Node]) -> list[Node]:
@@ -77,7 +78,7 @@ def _trim_checkpoints(nodes: list[Node]) -> None:
     """A checkpoint's tail need not run again."""
     for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
         for node in _tail(list(members)) if checkpoint is not None else ():
-            node.meta["origin"] = replace(origin(node), checkpoint=None)
+            facts(node).origin = replace(origin(node), checkpoint=None)
 
 
 def _pass_on_last_sums(members: list[list[Node]]) -> None:
@@ -87,65 +88,23 @@ def _pass_on_last_sums(members: list[list[Node]]) -> None:
     gradients to compute meanwhile.
     """
     for own, following in itertools.pairwise(members):
-        tail = list(itertools.dropwhile(lambda node: not sums_over_tp(node), _tail(own)))
-        if not tail or tail[0].target is not scatter_tokens or any(map(is_eager, tail)):
+        tail = list(itertools.dropwhile(lambda node: not is_sum_over_ranks(node), _tail(own)))
+        if not tail or tail[0].target is not scatter_tokens or any(facts(node).eager for node in tail):
             continue
         is_plain = all(origin(node).checkpoint is None for node in (tail[0], following[0]))
         readers = {user for node in tail for user in node.users}
         if is_plain and readers <= {*tail, *following} and not any(map(_reads_weight, tail)):
             for node in tail:
-                node.meta["segment"] = following[0].meta["segment"]
+                facts(node).segment = facts(following[0]).segment
 
 
 def by_segment(graph: Graph) -> Iterator[list[Node]]:
-    numbered = [node for node in graph.nodes if "segment" in node.meta]
-    return (list(nodes) for _, nodes in itertools.groupby(numbered, lambda node: node.meta["segment"]))
-
-
-def is_weight(node: Node) -> bool:
-    return node.target is local_of or (node.op == "placeholder" and node.meta["input"].kind == "weight")
+    numbered = [node for node in graph.nodes if facts(node).segment is not None]
+    return (list(nodes) for _, nodes in itertools.groupby(numbered, lambda node: facts(node).segment))
 
 
 def _reads_weight(node: Node) -> bool:
     return any(map(is_weight, node.all_input_nodes))
-
-
-def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
-    modules = origin(node).modules
-    return next((modules[:end] for end in range(1, len(modules) + 1) if modules[:end] in blocks), None)
-
-
-def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
-    """The calls that are members of a list or have a twin, unless they hold such a run themselves.
-
-    Each maps to whether it has submodules.
-    """
-    children: dict[Path, dict[Path, None]] = defaultdict(dict)
-    for modules in {origin(node).modules: None for node in nodes}:
-        for end in range(len(modules)):
-            children[modules[:end]][modules[: end + 1]] = None
-
-    def is_listed(call: Path) -> bool:
-        return re.search(r"(^|\W)\d+\W*$", call[-1].path) is not None
-
-    def twins(calls: list[Path]) -> list[Path]:
-        counts = Counter(call[-1].cls for call in calls)
-        return [call for call in calls if counts[call[-1].cls] > 1 and call in children]
-
-    def holds_run(call: Path) -> bool:
-        inner = list(children.get(call, ()))
-        return bool(twins([each for each in inner if is_listed(each)])) or any(map(holds_run, inner))
-
-    def holds_list(call: Path) -> bool:
-        return any((is_listed(each) and each in children) or holds_list(each) for each in children.get(call, ()))
-
-    blocks = {}
-    for calls in map(list, children.values()):
-        repeated = twins(calls)
-        for call in calls:
-            if not holds_run(call) if is_listed(call) else call in repeated and not holds_list(call):
-                blocks[call] = call in children
-    return blocks
 
 
 def served_results(graph: Graph) -> dict[Node, int]:
@@ -171,7 +130,7 @@ def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
     audiences: dict[Node, frozenset[int]] = {}
     for node in graph.nodes:
         upstream = [audiences[source] for source in node.all_input_nodes] if needs_grad(node) else []
-        is_raw = node.op == "placeholder" and node.meta["input"].sharded
+        is_raw = node.op == "placeholder" and input_of(node).sharded
         own = [reaches[node]] if is_weight(node) and needs_grad(node) and not is_raw else []
         audiences[node] = frozenset(own).union(*upstream)
     return audiences
@@ -195,8 +154,8 @@ def _inside_writes(nodes: list[Node]) -> set[int]:
     first: dict[int, int] = {}
     inside: set[int] = set()
     for index, node in enumerate(nodes):
-        if is_pinned(node):
-            start = first.setdefault(node.meta["pinned"], index)
+        if (memory := facts(node).mutated) is not None:
+            start = first.setdefault(memory, index)
             if written(node):
                 inside.update(range(start + 1, index + 1))
     return inside

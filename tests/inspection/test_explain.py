@@ -155,7 +155,7 @@ def _verify(mesh):
         plain.Function(lambda m, x: m.b(m.a(x)), a=plain.gated(), b=plain.mlp(torch.nn.Softmax(-1))),
         (plain.batch()["x"],),
     )
-    wrong_rule = mock.patch.dict(table._rules, {torch.ops.aten.softmax: table._pointwise})
+    wrong_rule = mock.patch.dict(table._table, {torch.ops.aten.softmax: table._table[torch.ops.aten.selu]})
     with wrong_rule, pytest.raises(tpcompile.MismatchError, match=r"b\.1 is the first module that differs: its output"):
         tpcompile.verify(model, mesh, x)
     no_sum = mock.patch.object(pairs, "_summed", lambda grads, cuts, axis: tuple(grads))

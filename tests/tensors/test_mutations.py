@@ -7,7 +7,8 @@ import test_training
 from parity import BOTH, TP2
 
 from tpcompile.ops import loss
-from tpcompile.passes.ir.graph import aten, operands, shape
+from tpcompile.passes.ir.facts import shape
+from tpcompile.passes.ir.graph import aten, operands
 from tpcompile.passes.parallel import tensor_parallel
 from tpcompile.passes.parallel.values import Mover, Value
 from tpcompile.passes.rules import ownership

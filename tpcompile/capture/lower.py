@@ -30,7 +30,8 @@ from tpcompile.compat.dispatch import (
 )
 from tpcompile.compat.dynamo import example_value, place_of
 from tpcompile.passes.ir import kernels
-from tpcompile.passes.ir.graph import Input, ModuleCall, Opaque, Origin, is_pinned, needs_grad, op_name, source_line
+from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, input_of, is_mutated, needs_grad
+from tpcompile.passes.ir.graph import Opaque, source_line
 from tpcompile.passes.rules.table import is_pointwise
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -54,9 +55,9 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
                 guard_scalar(example.shape[given.split.cut.dim])
             value = stand_in(example).requires_grad_(example.requires_grad)
             values.append(stand_in(example))
-            placeholder = recorder.add_input(value if example.is_leaf else value.clone(), given, values[-1])
             if not (given.sharded or given.split):
-                placeholder.meta["storage"] = StorageWeakRef(example.untyped_storage()).cdata
+                given = replace(given, storage=StorageWeakRef(example.untyped_storage()).cdata)
+            recorder.add_input(value if example.is_leaf else value.clone(), given, values[-1])
         elif isinstance(example, torch.SymInt):
             values.append(example)
             recorder.add_input(example, given)
@@ -80,11 +81,11 @@ def check(graph: Graph, differentiable: list[tuple[Node, str]]) -> None:
         if node in kept and not needs_grad(node):
             raise CannotCapture(f"{name} would lose its gradient")
     inputs = graph.find_nodes(op="placeholder")
-    for node in filter(is_pinned, inputs):
-        given = node.meta["input"]
+    for node in filter(is_mutated, inputs):
+        given = input_of(node)
         if given.sharded or given.split:
             raise CannotCapture(f"it writes to {given.name} in place")
-        if sum(other.meta.get("storage") == node.meta["storage"] for other in inputs) > 1:
+        if sum(input_of(other).storage == given.storage for other in inputs) > 1:
             raise CannotCapture(f"it writes to {given.name}, which shares memory with another input")
 
 
@@ -150,7 +151,7 @@ class _Lowering(Interpreter):
 
     def _requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         if requires_grad:
-            self.recorder.add_call(_requiring_grad, (tensor,), {}, tensor).meta["eager"] = True
+            facts(self.recorder.add_call(_requiring_grad, (tensor,), {}, tensor)).eager = True
         return tensor
 
     def _checkpoint(self, body: GraphModule, args: Sequence[Any]) -> Any:
@@ -237,6 +238,4 @@ def _is_pointwise(body: GraphModule) -> bool:
     sized = any(isinstance(leaf, torch.SymInt) for node in recorder.graph.nodes for leaf in tree_leaves(node.args))
     reads_size = any(node.target in ("size", "numel") and node.users for node in body.graph.nodes)
     calls = [node for node in recorder.graph.nodes if node.op == "call_function"]
-    return (
-        not sized and not reads_size and all(is_pointwise(node.target) and op_name(node) != "expand" for node in calls)
-    )
+    return not sized and not reads_size and all(is_pointwise(node.target) for node in calls)

@@ -31,7 +31,8 @@ from tpcompile.compat.dispatch import (
     without_modes,
 )
 from tpcompile.passes.ir.emitter import new_call
-from tpcompile.passes.ir.graph import Input, Origin, aten
+from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, with_value
+from tpcompile.passes.ir.graph import aten
 
 
 class CannotCapture(Exception):
@@ -70,7 +71,7 @@ class Recorder(TorchDispatchMode):
         first_call = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
         with self.graph.inserting_before(first_call) if first_call else contextlib.nullcontext():
             node = self.graph.placeholder(f"input_{len(self._nodes)}")
-        node.meta.update(val=value, input=given)
+        with_value(node, value, NodeFacts(input=given))
         self._nodes[id(traced) if isinstance(traced, Tensor) else id(node)] = traced, node
         return node
 
@@ -99,7 +100,7 @@ class Recorder(TorchDispatchMode):
 
     def _node(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         node = new_call(self.graph, target, args, kwargs)
-        node.meta["origin"] = replace(self.origin, serial=len(self.graph.nodes))
+        facts(node).origin = replace(self.origin, serial=len(self.graph.nodes))
         return node
 
     def finish(self, results: Any) -> Graph:

@@ -14,6 +14,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -39,11 +40,21 @@ from tpcompile.compat.dispatch import (
 from tpcompile.compat.modules import called_in, tensor_tables
 from tpcompile.distributed import python_rng
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.graph import Input, ModuleCall, Origin, aten, source_line
+from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, with_value
+from tpcompile.passes.ir.graph import aten, source_line
 from tpcompile.passes.ir.setting import Setting
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Trace:
+    graph: Graph
+    #: Whether a value that depends on data was guessed.
+    guessed: bool
+    #: Whether the model used the generators of `random` or NumPy.
+    uses_python_rng: bool
 
 
 def as_arguments(inputs: Any) -> Arguments:
@@ -118,7 +129,7 @@ class _Guessing(Recorder):
     def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
         node = super().add_call(target, args, kwargs, result)
         if isinstance(target, OpOverload) and torch.Tag.dynamic_output_shape in target.tags:
-            node.meta["val"] = result
+            with_value(node, result)
         return node
 
 
@@ -179,36 +190,36 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Graph]:
-    """Dense graphs of the model in training mode: one, or two if it branches on data."""
-    graphs, errors = [], []
+def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
+    """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data."""
+    traces, errors = [], []
     for guess in (False, True):
         with _quiet(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
             recorder = _Guessing(guess, setting.device)
             try:
-                graph = _record(model, call, recorder)
+                traced = _record(model, call, recorder)
+                graph = traced.graph
                 # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
                 unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
                 graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
                 with without_autocast():
-                    graphs.append(pipeline.run(pipeline.PREPARE, graph, setting))
+                    traces.append(replace(traced, graph=pipeline.run(pipeline.PREPARE, graph, setting)))
             except Exception as error:
                 errors.append(error)
         if not recorder.guessed:
             break
-    if not graphs:
+    if not traces:
         raise errors[0]
-    return graphs
+    return traces
 
 
-def trace_step(model: nn.Module, call: Arguments, device: torch.device) -> tuple[Graph, bool]:
-    """The captured graph of a training step, in the fake mode in force, and whether a branch was guessed."""
-    recorder = _Locating(model, device)
+def trace_step(model: nn.Module, call: Arguments, device: torch.device) -> Trace:
+    """Capture a training step in the fake mode in force, with each node's place in the model."""
     with _quiet():
-        return _record(model, call, recorder), recorder.guessed
+        return _record(model, call, _Locating(model, device))
 
 
-def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
+def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -234,12 +245,11 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Graph:
             module.training = True
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with dynamo.as_if_compiling(), python_rng.fixed() as has_drawn, recorder.recording():
+        with dynamo.as_if_compiling(), python_rng.fixed() as was_used, recorder.recording():
             results = model.forward(*args, **kwargs)
-            draws = has_drawn()
+            uses_python_rng = was_used()
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
-                inputs[name][1].meta["replaced"] = True
+                facts(inputs[name][1]).input = Input(name, "buffer", replaced=True)
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    graph.output_node().meta["uses_python_rng"] = draws
-    return graph
+    return Trace(graph, recorder.guessed, uses_python_rng)

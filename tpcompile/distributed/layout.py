@@ -6,7 +6,7 @@ import enum
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -156,6 +156,9 @@ class Split(Immutable):
     axis: Axis
     #: Whether the cut dimension is a vocabulary.
     vocabulary: bool = False
+
+    def along(self, dim: int) -> Split:
+        return self if dim == self.cut.dim else replace(self, cut=replace(self.cut, dim=dim))
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import FlopCounterMode
 
 from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
-from tpcompile.ops import flat, head_loss, loss, pairs
-from tpcompile.passes.ir.graph import arg, aten, is_eager, operands, origin, val
-from tpcompile.passes.rules.kinds import Dims
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.ops import flat, head_loss, loss
+from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, val
+from tpcompile.passes.ir.graph import Opaque, arg, aten, pair_of
+
+#: torch's counter has formulas for the GPU's attention kernels alone.
+_CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def _number(size: Any) -> Any:
@@ -43,74 +48,56 @@ def gathered_bytes(graph: Graph, keep_weights: bool) -> int:
     return max(map(sum, zip(alive, gradients, [*gradients[1:], 0], strict=False)), default=0)
 
 
-def matrix_work(graph: Graph) -> int:
-    """Multiplications in the forward products."""
-    total = 0
-    for node in (node for node in graph.nodes if node.op == "call_function"):
-        shapes = [sizes(value) for operand in operands(node) if isinstance(value := val(operand), Tensor)]
-        attends = aten.scaled_dot_product_attention.default
-        if node.target is attends or (node.target is rng.with_rank_rng and node.args[2] is attends):
-            total += math.prod(shapes[0][:-1]) * shapes[1][-2] * (shapes[0][-1] + shapes[2][-1])
-        elif node.target is head_loss.head_loss:
-            parts = [sizes(val(part)) for part in arg(node, "operands")]
-            total += sum(hidden[0] * math.prod(head) for hidden, head in zip(parts[::2], parts[1::2], strict=False))
-        elif node.target is aten.convolution.default:
-            total += math.prod(sizes(val(node))) * math.prod(shapes[1][1:])
-        elif isinstance(rule := rule_for(node), Dims) and rule.product and not rule.attention:
-            extents: dict[Any, int] = {}
-            for labels, operand in zip(rule.operands, shapes, strict=True):
-                extents |= {
-                    label: max(size, extents.get(label, 1)) for label, size in zip(labels, operand, strict=True)
-                }
-            total += math.prod(extents.values())
-    return total
+def blank(like: Any) -> Any:
+    """Return a stand-in for a node's value in the fake mode in force, with numbers for its symbolic sizes."""
+    if not isinstance(like, Tensor):
+        return map_aggregate(like, blank) if isinstance(like, tuple | list) else _number(like)
+    return torch.empty(sizes(like), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad).clone()
 
 
-def activation_bytes(graph: Graph) -> int:
-    """What autograd saves when the graph runs uncompiled. A checkpoint saves its inputs alone."""
+def run_node(node: Node, values: Mapping[Node, Any]) -> Any:
+    args: Any
+    args, kwargs = map_aggregate((node.args, node.kwargs), lambda a: values[a] if isinstance(a, Node) else _number(a))
+    op, args = (args[2], args[3:]) if node.target is rng.with_rank_rng else (node.target, args)
+    return op(*args, **kwargs)
+
+
+def _attention_flops(query: Any, key: Any, value: Any, *others: Any, **options: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def work_and_activations(graph: Graph) -> tuple[int, int]:
+    """Return forward's multiplications, and the bytes that autograd saves uncompiled. A checkpoint saves its inputs."""
     saved: dict[StorageWeakRef, int] = {}
-    weights: set[StorageWeakRef] = set()
     values: dict[Node, Any] = {}
+    counter, flops = FlopCounterMode(display=False, custom_mapping={_CPU_ATTENTION: _attention_flops}), 0
 
     def save(tensor: Any) -> None:
         if isinstance(tensor, Tensor):
             saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
 
-    def blank(like: Any) -> Any:
-        if not isinstance(like, Tensor):
-            return _number(like)
-        return torch.empty(sizes(like), dtype=like.dtype, device=like.device, requires_grad=like.requires_grad).clone()
-
     with FakeTensorMode(), torch.enable_grad(), without_autocast():
         for node in (node for node in graph.nodes if node.op != "output"):
-            target, (args, kwargs) = (
-                node.target,
-                map_aggregate(
-                    (node.args, node.kwargs), lambda each: values[each] if isinstance(each, Node) else _number(each)
-                ),
-            )
-            if target is rng.with_rank_rng:
-                target, args = args[2], args[3:]
-            elif node.op == "placeholder" or is_eager(node):
-                values[node] = map_aggregate(val(node), blank)
-                is_weight = (
-                    node.meta["input"].kind != "data"
-                    if node.op == "placeholder"
-                    else operands(node)[:1] and operands(node)[0].target is flat.flat_gather
+            if node.op == "placeholder" or (facts(node).eager and node.target is not rng.with_rank_rng):
+                values[node] = blank(val(node))
+                parts = [values[part] for part in arg(node, "operands")] if node.target is head_loss.head_loss else []
+                flops += sum(
+                    2 * len(hidden) * head.numel() for hidden, head in zip(parts[::2], parts[1::2], strict=False)
                 )
-                if is_weight and isinstance(values[node], Tensor):
-                    weights.add(StorageWeakRef(values[node].untyped_storage()))
-                if target is head_loss.head_loss:  # it keeps the gradients that it formed in forward
-                    for part in filter(lambda part: part.requires_grad, args[0]):
-                        save(torch.empty_like(part, dtype=loss.work_dtype(part)))
-                continue
-            elif target in (pairs.copy, pairs.copy_bucket, pairs.once, pairs.leave):  # views when they really run
-                values[node] = args[0]
-                continue
-            recomputed = origin(node).checkpoint
-            for source in node.all_input_nodes if recomputed is not None else ():
-                save(values[source] if origin(source).checkpoint != recomputed else None)
-            pack: Any = save if recomputed is None else lambda _: None
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
-                values[node] = target(*args, **kwargs)
-    return sum(size for storage, size in saved.items() if storage not in weights)
+                for part in filter(lambda part: part.requires_grad, parts):  # it forms these gradients in forward
+                    save(torch.empty_like(part, dtype=loss.work_dtype(part)))
+            elif (pair := pair_of(node)) and pair.aliases:  # on fake tensors it would copy
+                values[node] = map_arg(node.args[0], values.__getitem__)
+            else:
+                recomputed = origin(node).checkpoint
+                for source in node.all_input_nodes if recomputed is not None else ():
+                    save(values[source] if origin(source).checkpoint != recomputed else None)
+                pack: Any = save if recomputed is None else lambda _: None
+                counted: Any = contextlib.nullcontext() if isinstance(node.target, Opaque) else counter
+                with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed), counted:
+                    values[node] = run_node(node, values)
+                flops += counter.get_total_flops() if counted is counter else 0
+    gathered = [item for node in graph.find_nodes(op="call_function", target=flat.flat_gather) for item in node.users]
+    held = [node for node in graph.find_nodes(op="placeholder") if input_of(node).kind != "data"]
+    weights = {StorageWeakRef(values[node].untyped_storage()) for node in (*held, *gathered) if is_tensor(node)}
+    return flops // 2, sum(size for storage, size in saved.items() if storage not in weights)

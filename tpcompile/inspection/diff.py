@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from tpcompile.distributed.axes import Placement
 from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
 from tpcompile.ops import flat
-from tpcompile.passes.ir.graph import local_of, op_name, origin, tensor_val
-from tpcompile.passes.schedule.segments import block_of, find_blocks
+from tpcompile.passes.ir.blocks import block_of, find_blocks
+from tpcompile.passes.ir.facts import facts, origin, tensor_val, val
+from tpcompile.passes.ir.graph import local_of, op_name
 
 _DTYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
 
@@ -59,7 +61,12 @@ def short_path(path: str) -> str:
 
 
 def _is_shown(node: Node) -> bool:
-    return node.op == "call_function" and node.target not in (operator.getitem, flat.new_block, flat.prefetch, local_of)
+    return node.op == "call_function" and node.target not in (
+        operator.getitem,
+        flat.new_block,
+        flat.Block.prefetch,
+        local_of,
+    )
 
 
 def _shown_inputs(node: Node) -> list[Node]:
@@ -70,14 +77,14 @@ def _shown_inputs(node: Node) -> list[Node]:
 
 
 def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
-    value = tensor_val(node) if node.meta["val"] is not None and node.target is not flat.flat_gather else None
+    value = tensor_val(node) if val(node) is not None and node.target is not flat.flat_gather else None
     dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else ""
     shape = f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "") if isinstance(value, Tensor) else ""
     modules = origin(node).modules
     return Op(
         node.name,
         op_name(node) or getattr(node.target, "__name__", str(node.target)).strip("_"),
-        node.meta.get("kind", ""),
+        str(max(facts(node).placements.values(), key=list(Placement).index, default="")),
         shape,
         short_path(modules[-1].path) if modules else "",
         origin(node).source,

@@ -16,6 +16,8 @@ from tpcompile.distributed.axes import Axes, Axis
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
+from tpcompile.passes.ir.facts import facts, input_of, val
+from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
@@ -60,23 +62,21 @@ def explain(
     call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
-    axes = Axes(Axis("tp", tp), Axis("dp", dp))
+    axes = Axes(Axis("tp", tp, group="tp"), Axis("dp", dp, group="dp"))
     flags: dict[str, Any] = {"sequence_parallel": sequence_parallel, "keep_weights": keep_weights}
     setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), **flags)
     plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
     autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         with autocast:
-            graph, guessed = trace_step(model, call, setting.device)
-        graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
+            step = trace_step(model, call, setting.device)
+        step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
         # A step's trace follows one side of each branch, where the plan sees both.
         with without_modes():
-            plan.adopt(trace(model, call, setting) if guessed else [graph])
+            plan.adopt(trace(model, call, setting) if step.guessed else [step])
         for node in graph.find_nodes(op="placeholder"):
-            if (given := node.meta["input"]).kind == "weight":
-                node.meta["input"] = replace(
-                    given, layout=plan.layout(given.name, node.meta["val"].shape), sharded=True
-                )
+            if (given := input_of(node)).kind == "weight":
+                facts(node).input = replace(given, layout=plan.layout(given.name, val(node).shape), sharded=True)
         pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
-    guess = ["The model branches on data, so one side was guessed. A real run has a graph break there."] * guessed
-    return Report(**vars(build(model, plan, [history], setting.notes + guess, after)))
+    guess = ["The model branches on data, so one side was guessed. A real run has a graph break there."] * step.guessed
+    return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after)))

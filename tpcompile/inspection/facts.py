@@ -16,10 +16,10 @@ from tpcompile.distributed.layout import Pattern
 from tpcompile.inspection import costs
 from tpcompile.inspection.diff import Section, diff
 from tpcompile.inspection.traffic import Collective, collectives_of
-from tpcompile.passes.ir.graph import op_name, origin
+from tpcompile.passes.ir.facts import input_of, origin
 from tpcompile.passes.pipeline import History
-from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.rules.kinds import Dims
+from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 from tpcompile.runtime.planning import Plan
 
 
@@ -73,20 +73,20 @@ class Facts:
 
 
 def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None) -> Facts:
-    axes, device = plan.setting.axes, plan.setting.device
+    axes = plan.setting.axes
     sections, sent, sides = [], [], ("dense", f"rank {axes.tp.rank} of tp={axes.tp.size}")
     for history in histories:
-        found = collectives_of(history.rewritten, axes, device)
+        found = collectives_of(history.rewritten, axes)
         sent += [each for collectives in found.values() for each in collectives]
         pair = history.around(after) if after else (history.dense, history.rewritten)
         for graph in pair if after else ():
-            found |= collectives_of(graph, axes, device)
+            found |= collectives_of(graph, axes)
         sections += diff(*pair, found)
     sizes = [python_rng.STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
     sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
-    def total(cost: Any) -> Amount:
-        return Amount(sum(cost(each.dense) for each in histories), sum(cost(each.rewritten) for each in histories))
+    measured = [[*map(costs.work_and_activations, (each.dense, each.rewritten))] for each in histories]
+    work, activations = (Amount(*(sum(each[side][cost] for each in measured) for side in (0, 1))) for cost in (0, 1))
 
     def stored(trainable: bool, copies: int = 1) -> Amount:
         chosen = [(name, p) for name, p in model.named_parameters() if p.requires_grad or not trainable]
@@ -106,8 +106,8 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         [Finding(note, _advice(note)) for note in dict.fromkeys(notes)] + _whole_weights(model, plan, histories),
         _parameters(model, plan),
         sent,
-        memory | {"activations": total(costs.activation_bytes)},
-        total(costs.matrix_work),
+        memory | {"activations": activations},
+        work,
         sections,
     )
 
@@ -141,20 +141,14 @@ def _advice(note: str) -> str:
 def _reader(node: Node) -> Node:
     """The first op that does more with a weight than rearrange or cast it."""
     user = next(iter(node.users))
-    rearranges = isinstance(rule_for(user), Reshape | Slice) or op_name(user) in (
-        "transpose",
-        "permute",
-        "_to_copy",
-        "detach",
-    )
-    return _reader(user) if rearranges and user.users else user
+    return _reader(user) if has_trait(user.target, Trait.MOVES | Trait.CONVERTS) and user.users else user
 
 
 def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -> list[Finding]:
     if plan.setting.axes.tp.size == 1:
         return []
     inputs: Mapping[str, Node] = {
-        node.meta["input"].name: node
+        input_of(node).name: node
         for each in histories
         for node in each.dense.find_nodes(op="placeholder")
         if node.users

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import html
+import statistics
 from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
 
-import igraph
 import jinja2
 
 from tpcompile.inspection.diff import Op, Section
@@ -45,11 +44,7 @@ def _drawings(section: Section) -> list[_Drawing]:
     # The gathered weights feed half the block, and an edge to each reader would hide the rest.
     edges[1] = [(a, b) for a, b in edges[1] if (op := section.rows[a].after) and op.op != "flat_gather"]
     count, union = len(section.rows), sorted({edge for side in edges for edge in side if edge[0] < edge[1]})
-    layers = _layers(count, union)
-    # One component, or igraph would set the parts side by side.
-    graph = igraph.Graph(count + 1, [*union, *((count, at) for at in range(count) if layers[at] == 0)], directed=True)
-    columns = [point[0] for point in graph.layout_sugiyama([layer + 1 for layer in layers] + [0]).coords[:count]]
-    places = _spaced(columns, layers)
+    places = _places(_layers(count, union), union)
     width, height = (
         max(place[axis] for place in places) + size + _MARGIN for axis, size in enumerate((_WIDTH, _HEIGHT))
     )
@@ -86,17 +81,15 @@ def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
     return layers
 
 
-def _spaced(columns: list[float], layers: list[int]) -> list[tuple[float, float]]:
-    """Keep the layout's order within each layer, and centre the layers."""
-    members = [
-        sorted((at for at, its in enumerate(layers) if its == layer), key=columns.__getitem__)
-        for layer in range(max(layers) + 1)
-    ]
-    widest = max(map(len, members))
-    return [
-        (_MARGIN + (members[layer].index(at) + (widest - len(members[layer])) / 2) * _COLUMN, _MARGIN + layer * _LINE)
-        for at, layer in enumerate(layers)
-    ]
+def _places(layers: list[int], edges: list[tuple[int, int]]) -> list[tuple[float, float]]:
+    """Centre each layer, and order its nodes by where their inputs stand, so that few edges cross."""
+    across: dict[int, float] = {}
+    for layer in range(max(layers) + 1):
+        pulls = {at: [across[a] for a, b in edges if b == at] for at, its in enumerate(layers) if its == layer}
+        members = sorted(pulls, key=lambda at: statistics.fmean(pulls[at] or [_ACROSS]))
+        across |= {at: index - len(members) / 2 for index, at in enumerate(members)}
+    left = min(across.values())
+    return [(_MARGIN + (across[at] - left) * _COLUMN, _MARGIN + layer * _LINE) for at, layer in enumerate(layers)]
 
 
 def render(report: Facts) -> str:
@@ -112,8 +105,3 @@ def render(report: Facts) -> str:
         sections=[(section, _drawings(section)) for section in report.sections],
         box_size=(_WIDTH, _HEIGHT),
     )
-
-
-def framed(report: Facts) -> str:
-    """For notebooks, whose own styles and scripts must not mix with the page's."""
-    return f'<iframe srcdoc="{html.escape(render(report))}" style="width:100%;height:720px;border:0"></iframe>'

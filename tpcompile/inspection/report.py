@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from html import escape
 
-from tpcompile.inspection import terminal
+from tpcompile.inspection import page, terminal
 from tpcompile.inspection.facts import Facts
 
 
@@ -17,8 +18,6 @@ class Report(Facts):
 
     def html(self) -> str:
         """One page that needs no network."""
-        from tpcompile.inspection import page
-
         return page.render(self)
 
     def json(self) -> str:
@@ -28,6 +27,5 @@ class Report(Facts):
         return self.text()
 
     def _repr_html_(self) -> str:
-        from tpcompile.inspection import page
-
-        return page.framed(self)
+        """A frame, because a notebook's own styles and scripts must not mix with the page's."""
+        return f'<iframe srcdoc="{escape(self.html())}" style="width:100%;height:720px;border:0"></iframe>'

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.autograd import Function
 from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import collectives, context, identifiers
 from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.ops.staging import BlockSpec
 from tpcompile.tensors import pieces
 from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.sharded import Shard, ShardedTensor
@@ -116,6 +118,18 @@ class Averaging:
             parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(names)])
             shards.update(zip(indices, map(Shard, parts, layouts), strict=True))
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
+
+
+def sent(spec: BlockSpec, dtypes: Mapping[int, torch.dtype]) -> Iterator[tuple[str, Axis, int]]:
+    """Give the kind, axis and bytes of each collective that averages the gradients with these indices and dtypes."""
+    counts: Counter[tuple[torch.dtype, bool]] = Counter()
+    for index, dtype in dtypes.items():
+        counts[dtype, index == spec.alone] += spec.layouts[index].piece_numel
+    if counts:
+        counts[min(counts, key=lambda group: group[1])[0], False] += identifiers.BITS
+    for ((dtype, _), count), axis in itertools.product(counts.items(), spec.axes.averaging):
+        kind, parts = ("reduce-scatter", axis.size) if axis == spec.axes.dp else ("all-reduce", 1)
+        yield kind, axis, parts * count * dtype.itemsize
 
 
 def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:

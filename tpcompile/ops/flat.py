@@ -7,7 +7,6 @@ block's results refills them. Autograd runs nodes in reverse order of creation, 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,7 +78,7 @@ class Block:
         slices = {index: weight for buffer in self.buffers for index, weight in buffer.weights().items()}
         return [slices[index] for index in range(len(self.shards))]
 
-    def release(self, results: Sequence[Tensor]) -> None:
+    def release(self, *results: Tensor) -> None:
         # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
         recomputing = in_backward()
         self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not recomputing]
@@ -161,14 +160,6 @@ def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTenso
     return Block(spec, previous, *parameters)
 
 
-def prefetch(block: Block) -> None:
-    block.prefetch()
-
-
 def flat_gather(block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:
     link, block.link = block.link, None
     return _Gather.apply(block, link, [parameter.requires_grad for parameter in parameters])
-
-
-def release(block: Block, *results: Tensor) -> None:
-    block.release(results)

@@ -39,6 +39,12 @@ def chunk_rows(device: torch.device) -> int:
     return 256 if device.type == "cpu" else 2048
 
 
+def sent_bytes(rows: int, device: torch.device) -> list[int]:
+    """Return what a rank puts into each of the loss's all-gathers."""
+    step = chunk_rows(device)
+    return [loss.STATISTICS * torch.float64.itemsize * min(step, rows - start) for start in range(0, rows, step)]
+
+
 def _finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
     """The logits and their slope. `tail` is `(scale,)`, or `(inner, outer)` for `outer * tanh(inner * raw)`."""
     logits = raw.to(dtype) if tail[0] == 1 else raw.to(dtype) * tail[0]

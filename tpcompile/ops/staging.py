@@ -72,6 +72,12 @@ class BlockSpec:
             groups.append(Group(tuple(indices), tuple(itertools.accumulate(sizes, initial=0)), regathered))
         return groups
 
+    def sent_bytes(self, again: bool) -> list[int]:
+        """Return what a rank puts into each all-gather of forward or, with `again`, of backward."""
+        sent = {at: size for at, size in enumerate(self.piece_bytes) if self.regathered[at] or not again}
+        alone = [size for at, size in sent.items() if at == self.alone]
+        return [identifiers.BYTES + sum(sent.values()) - sum(alone), *alone] if sent and self.axes.dp.size > 1 else []
+
 
 class Buffer:
     """The memory of a group's gathered weights. Autograd saves views of it, so it is freed by shrinking its storage."""

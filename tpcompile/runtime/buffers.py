@@ -14,7 +14,8 @@ from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.modules import is_persistent
 from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axes
-from tpcompile.passes.ir.graph import arg, is_pinned
+from tpcompile.passes.ir.facts import input_of, is_mutated
+from tpcompile.passes.ir.graph import arg
 
 
 def changed_in(graph: Graph) -> list[Node]:
@@ -22,8 +23,8 @@ def changed_in(graph: Graph) -> list[Node]:
         users = (user for user in node.users if isinstance(user.target, OpOverload))
         return any(node in (arg(user, "running_mean"), arg(user, "running_var")) for user in users)
 
-    held = (node for node in graph.find_nodes(op="placeholder") if node.meta["input"].kind == "buffer")
-    return [node for node in held if is_pinned(node) or "replaced" in node.meta or is_statistic(node)]
+    held = (node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "buffer")
+    return [node for node in held if is_mutated(node) or input_of(node).replaced or is_statistic(node)]
 
 
 def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:

@@ -18,7 +18,8 @@ from tpcompile.distributed import context
 from tpcompile.distributed.axes import Axes
 from tpcompile.distributed.mesh import require_native
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.graph import Input, is_random
+from tpcompile.passes.ir.facts import Input
+from tpcompile.passes.ir.graph import fallbacks, is_random
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import buffers, plain_weights, planning
@@ -39,14 +40,10 @@ class Backend:
     def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
         _require_native_dtypes(module)
         call, broken = context.current.call, dynamo.ends_in_break(module)
-        setting = replace(
-            self.setting,
-            notes=[],
-            results_stay_split=call is not None or broken,
-            average_plain_weights=call is None,
-        )
+        setting = replace(self.setting, results_stay_split=bool(call) or broken, average_plain_weights=not call)
+        notes = []
         if setting.axes and call is None:  # a call reports its own
-            setting.notes.extend(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
+            notes = list(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
             limit = dynamo.recompile_limit()
             if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
                 context.warn([dynamo.recompile_limit_note(limit)])
@@ -61,7 +58,11 @@ class Backend:
                     graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
             lower.check(graph, differentiable)
         except CannotCapture as reason:
-            return _uncaptured(module, values, str(reason), setting)
+            if call is None:
+                plain_weights.adopt(values, setting.axes, graph_averages=False)
+            why = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
+            context.note([*notes, why])
+            return module.forward  # sharded weights gather themselves, so Dynamo's own graph gives the right numbers
         if planning.settle(graph, values):
             dynamo.restart()
         if call is not None:
@@ -77,7 +78,7 @@ class Backend:
         vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
-        context.note(setting.notes)
+        context.note(notes + fallbacks(history.rewritten))
         return Program(
             program.forward,
             Runtime(setting),
@@ -108,12 +109,3 @@ def _input(node: Node, value: Any, axes: Axes) -> Input:
     if isinstance(value, torch.nn.Parameter):
         return Input(name, "weight")
     return Input(name, "buffer" if "_buffers_" in str(node.target) else "data")
-
-
-def _uncaptured(module: GraphModule, values: Sequence[Any], reason: str, setting: Setting) -> Callable[..., Any]:
-    """Sharded weights gather themselves, so Dynamo's own graph gives the right numbers."""
-    if context.current.call is None:
-        plain_weights.adopt(values, setting.axes, graph_averages=False)
-    note = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
-    context.note([*setting.notes, note])
-    return module.forward

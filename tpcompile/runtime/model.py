@@ -58,13 +58,13 @@ class ModelRuntime(Runtime):
             return
         self.tracing = True
         try:
-            graphs = trace(self.model, call, self.setting)
+            traces = trace(self.model, call, self.setting)
         except Exception:  # a model that cannot run on fake tensors is planned graph by graph instead
             self.plan.traced = True
             return
         finally:
             self.tracing = False
-        self.plan.adopt(graphs)
+        self.plan.adopt(traces)
         self.plan.agree_on_python_rng()
         self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
 

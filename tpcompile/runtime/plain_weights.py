@@ -18,7 +18,7 @@ from tpcompile.compat.modules import called_in
 from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axes
 from tpcompile.ops.averaging import whole_mean
-from tpcompile.passes.ir.graph import is_pinned
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, val
 from tpcompile.passes.planner.plan import plan
 from tpcompile.runtime import planning
 
@@ -50,9 +50,9 @@ def _mean(grad: Tensor | None, axes: Axes, name: str) -> Tensor | None:
 
 
 def plan_slices(graph: Graph, axes: Axes) -> None:
-    inputs = [node for node in graph.find_nodes(op="placeholder") if not is_pinned(node)]
-    plain = [node for node in inputs if node.meta["input"].kind == "weight" and not node.meta["input"].sharded]
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not is_mutated(node)]
+    plain = [node for node in inputs if input_of(node).kind == "weight" and not input_of(node).sharded]
     decisions = plan(graph, axes.tp.size, fixed=planning.decided(graph)) if plain else {}
     for node in plain:
-        given = node.meta["input"]
-        node.meta["input"] = replace(given, layout=decisions[given.name].layout(node.meta["val"].shape, axes))
+        given = input_of(node)
+        facts(node).input = replace(given, layout=decisions[given.name].layout(val(node).shape, axes))

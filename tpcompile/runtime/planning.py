@@ -9,9 +9,11 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
+from tpcompile.capture.trace import Trace
 from tpcompile.distributed import collectives
 from tpcompile.distributed.agreement import require_agreement
 from tpcompile.distributed.layout import Cut, Layout, Pattern
+from tpcompile.passes.ir.facts import input_of, layout_of, shape
 from tpcompile.passes.ir.graph import (
     aten,
     concrete,
@@ -19,7 +21,6 @@ from tpcompile.passes.ir.graph import (
     is_random,
     op_name,
     operands,
-    shape,
     steering_numbers,
     weight_only,
 )
@@ -51,15 +52,15 @@ class Plan:
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
 
-    def adopt(self, graphs: list[Graph]) -> None:
+    def adopt(self, traces: list[Trace]) -> None:
         """Plan on traces of the whole model."""
-        self.traced = True
+        self.traced, graphs = True, [each.graph for each in traces]
         for graph in graphs:
             self.extend(graph)
-        self.changed_buffers = {node.meta["input"].name for graph in graphs for node in buffers.changed_in(graph)}
+        self.changed_buffers = {input_of(node).name for graph in graphs for node in buffers.changed_in(graph)}
         random_ops = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.random_in_training = bool(random_ops)
-        self.uses_python_rng = any(graph.output_node().meta["uses_python_rng"] for graph in graphs)
+        self.uses_python_rng = any(each.uses_python_rng for each in traces)
         self.has_random_scalars = any(map(steering_numbers, graphs))
         self.random_always = any(
             op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node)
@@ -74,7 +75,7 @@ class Plan:
         return self.random_always or (self.random_in_training and training)
 
     def extend(self, graph: Graph) -> None:
-        read = {node.meta["input"].name for node in graph.find_nodes(op="placeholder") if node.users}
+        read = {input_of(node).name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(vocabularies_of(graph))
@@ -119,8 +120,10 @@ def plan_of(model: nn.Module, caller: str) -> Plan:
 
 def decided(graph: Graph) -> dict[str, Decision]:
     """The layouts that the graph's sharded weights have."""
-    inputs = [node.meta["input"] for node in graph.find_nodes(op="placeholder")]
-    return {i.name: Decision("", i.layout.cut, i.layout.pattern, padded=i.layout.padded) for i in inputs if i.sharded}
+    layouts = {
+        input_of(node).name: layout_of(node) for node in graph.find_nodes(op="placeholder") if input_of(node).sharded
+    }
+    return {name: Decision("", at.cut, at.pattern, padded=at.padded) for name, at in layouts.items()}
 
 
 def settle(graph: Graph, values: Sequence[Any]) -> bool:

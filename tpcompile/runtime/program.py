@@ -15,7 +15,7 @@ from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import collectives, context, rng
 from tpcompile.distributed.axes import Axis
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.graph import Input
+from tpcompile.passes.ir.facts import Input
 from tpcompile.runtime import buffers
 from tpcompile.runtime.calls import Runtime
 

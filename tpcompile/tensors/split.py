@@ -7,22 +7,17 @@ that share an element all hold its whole gradient.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpcompile.compat.autograd import in_backward
-from tpcompile.compat.dispatch import OpOverload, is_fake, is_mutable, run_composite, tree_leaves, tree_map_only
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import collectives, context
+from tpcompile.distributed import collectives
 from tpcompile.distributed.layout import Split
-from tpcompile.tensors import row_rules
 from tpcompile.tensors.backward import with_backward
-from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
-
-aten = torch.ops.aten
+from tpcompile.tensors.wrapper import Wrapper
 
 
 @dataclass
@@ -53,11 +48,13 @@ class _Part:
         return whole
 
 
-def _part_of(dense: Tensor, split: Split) -> Tensor:
+def part_of(dense: Tensor, split: Split) -> Tensor:
     return collectives.take(dense, split.cut.dim, split.cut.ranges[split.axis.rank])
 
 
 class SplitTensor(Wrapper):
+    """`runtime.outputs` gives it its `run`."""
+
     part: _Part
 
     @staticmethod
@@ -73,7 +70,7 @@ class SplitTensor(Wrapper):
     @property
     @torch.compiler.disable  # Dynamo's own code reads it for a symbolic size, and would compile it into calling itself
     def local(self) -> Tensor:
-        return (_part_of(self.part.dense(), self.sharding) if self.part.is_dense else self.part.local).contiguous()
+        return (part_of(self.part.dense(), self.sharding) if self.part.is_dense else self.part.local).contiguous()
 
     @property
     def sharding(self) -> Split:
@@ -96,81 +93,6 @@ class SplitTensor(Wrapper):
     def __tensor_unflatten__(inner: dict[str, Tensor], split: Split, size: Any, stride: Any) -> SplitTensor:
         return SplitTensor(inner["local"], split, size, stride)
 
-    @staticmethod
-    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)]
-        first = operands[0]
-        if op is aten.detach.default:
-            alias = SplitTensor(first.part.local, first.sharding, first.shape, first.stride(), first.storage_offset())
-            alias.part = first.part
-            return alias
-        if is_fake(first.part.local):
-            args, kwargs = tree_map_only(SplitTensor, _blank, (args, kwargs))
-            return op(*args, **kwargs)
-        if (result := run_composite(op, args, kwargs)) is not NotImplemented:
-            return result
-        if all(not t.part.is_dense and t.sharding == first.sharding for t in operands):
-            if op in _KEEPS_CUT and _KEEPS_CUT[op](first.sharding.cut.dim, first.ndim, *args):
-                args = tree_map_only(SplitTensor, lambda t: t.part.local, args)
-                return SplitTensor(op(*args, **kwargs), first.sharding)
-            is_logits = (
-                first.sharding.vocabulary and context.current.call is None and len(operands) == 1 and first is args[0]
-            )
-            if is_logits and (result := _on_logits(op, first, args[1:], kwargs)) is not None:
-                return result
-        return _on_dense(op, args, kwargs)
-
-
-def _blank(tensor: SplitTensor) -> Tensor:
-    return tensor.part.local.new_empty_strided(tensor.shape, tensor.stride())
-
-
-def _on_dense(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    if context.current.call is not None:
-        context.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
-    keep = op.is_view or is_mutable(op)
-    plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
-    return args[0] if is_mutable(op) and result is plain_args[0] else result
-
-
-def _on_logits(op: OpOverload, logits: SplitTensor, rest: Args, kwargs: Kwargs) -> Tensor | None:
-    """What a training loop does to logits before its loss, and the backward of that, run on this rank's columns."""
-    if op not in row_rules.RULES or kwargs.get("device") not in (None, logits.device):
-        return None
-    if any(isinstance(value, Tensor) for value in rest):
-        return None
-    before = torch.empty(logits.untyped_storage().nbytes() + logits.storage_offset(), dtype=logits.dtype, device="meta")
-    before = before.as_strided(logits.shape, logits.stride(), logits.storage_offset())
-    split, local = logits.sharding, logits.part.local
-    like = op(before, *rest, **{name: value for name, value in kwargs.items() if name != "device"})
-    dim = row_rules.RULES[op](split.cut.dim, before.shape, like.shape, *rest)
-    if dim is None:
-        return None
-    sizes = [*like.shape[:dim], local.shape[split.cut.dim], *like.shape[dim + 1 :]]
-    if op in row_rules.RESHAPES:
-        local = local.reshape(sizes)
-    else:
-        local = op(local, *((sizes, *rest[1:]) if op in row_rules.SIZED else rest), **kwargs)
-    split = replace(split, cut=replace(split.cut, dim=dim))
-    result = SplitTensor(local, split, like.shape, like.stride(), like.storage_offset())
-    result.part.strides = like.stride()
-    result.part.base = (logits.part, lambda whole: op(whole, *rest, **kwargs)) if op.is_view else None
-    return result
-
-
-def _all_split(*values: Any) -> bool:
-    return all(isinstance(value, SplitTensor) for value in values)
-
-
-#: What caches and autograd do to split values, and when it can run on the parts: (cut dim, ndim, *args) -> bool.
-_KEEPS_CUT: dict[OpOverload, Callable[..., bool]] = {
-    aten.index_select.default: lambda cut, ndim, x, dim, index: _all_split(x) and dim % ndim != cut,
-    aten.index.Tensor: lambda cut, ndim, x, index: len(index) == 1 and cut > 0 and index[0].ndim == 1 and _all_split(x),
-    aten.cat.default: lambda cut, ndim, xs, dim=0: _all_split(*xs) and dim % ndim != cut,
-    aten.add.Tensor: lambda cut, ndim, x, y: in_backward() and _all_split(x, y) and x.shape == y.shape,
-}
-
 
 def wrap(local: Tensor, split: Split) -> Tensor:
     """Return a rank's part as a `SplitTensor`. Differentiable."""
@@ -178,7 +100,7 @@ def wrap(local: Tensor, split: Split) -> Tensor:
     def backward(grad: Tensor) -> Tensor:
         if isinstance(grad, SplitTensor) and grad.sharding == split:
             return grad.local
-        return _part_of(grad, split)
+        return part_of(grad, split)
 
     return with_backward(lambda part: SplitTensor(part.detach(), split), backward, local)
 

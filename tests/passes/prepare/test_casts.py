@@ -10,7 +10,8 @@ from torch import nn
 
 import tpcompile
 from tpcompile.distributed import identifiers
-from tpcompile.passes.ir.graph import arg, aten, shape
+from tpcompile.passes.ir.facts import shape
+from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.runtime.model import runtime_of
 
 #: bf16 has 8 bits.

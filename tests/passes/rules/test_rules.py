@@ -17,7 +17,8 @@ from tpcompile.distributed.collectives import take
 from tpcompile.distributed.layout import Split
 from tpcompile.distributed.mesh import axes_of
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.graph import Input, aten
+from tpcompile.passes.ir.facts import Input
+from tpcompile.passes.ir.graph import aten, fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.rules import table
@@ -186,7 +187,8 @@ def _check(mesh, name, seed):
         setting = Setting(axes, torch.device("cpu"))
         with FakeTensorMode():
             graph = dense_graph(function, tensors, [Input("x", split=each) for each in splits])
-            program = as_module(pipeline.run([*pipeline.PREPARE, *pipeline.REWRITE], graph, setting))
+            graph = pipeline.run([*pipeline.PREPARE, *pipeline.REWRITE], graph, setting)
+            gathered, program = fallbacks(graph), as_module(graph)
         given_as = [
             t
             if at is None
@@ -214,7 +216,7 @@ def _check(mesh, name, seed):
                         mine, dense, what, 1e-6 if name == "like" else 1e-10, scale=1 + dense.abs().max().item()
                     )
         if letter in free and not clashes:
-            assert not setting.notes, what
+            assert not gathered, what
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -232,5 +234,5 @@ def test_every_rule_has_a_case():
             graph = dense_graph(function, tensors, [Input("x")] * len(tensors))
             graph = pipeline.run(pipeline.PREPARE, graph, Setting(Axes(), torch.device("cpu")))
         seen |= {getattr(node.target, "overloadpacket", None) for node in graph.nodes}
-    names = {getattr(op, "overloadpacket", op) for op in table._rules}
+    names = {getattr(op, "overloadpacket", op) for op in table._table}
     assert {op.__name__ for op in names - seen if not str(op).startswith("tests.")} == ELSEWHERE
