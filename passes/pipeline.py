@@ -1,18 +1,16 @@
 """The passes, in order."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
 
-from tpcompile.passes.ir.emitter import copy_nodes
+from tpcompile.passes.ir import Setting
+from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import facts
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.ir.verify import verify
 from tpcompile.passes.parallel.merge_reduces import merge_reduces
 from tpcompile.passes.parallel.place_copies import place_copies
@@ -35,7 +33,7 @@ Pass = Callable[[Graph, Setting], Graph]
 
 
 def deferred_logits(graph: Graph, setting: Setting) -> Graph:
-    """Deferred logits have a graph of their own, which goes through the same passes."""
+    """Run the passes on the graphs that compute deferred logits."""
     for node in graph.find_nodes(op="call_function", target=deferred.defer):
         computation = node.args[0]
         own = replace(setting, compile_region=None, results_stay_split=True)
@@ -93,7 +91,7 @@ class History:
 
     def record(self, done: Pass, graph: Graph) -> None:
         if self.every_pass or done in (normalize, flat_shard):
-            copy_nodes(self.graphs.setdefault(done.__name__, Graph()), graph.nodes, {})
+            self.graphs[done.__name__] = subgraph({}, graph.nodes)
 
 
 def run(passes: Sequence[Pass], graph: Graph, setting: Setting, history: History | None = None) -> Graph:

@@ -16,6 +16,7 @@ import tpcompile
 
 DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 BACKEND = "eager" if DEVICE == "cpu" else "inductor"
+READS = {f"aten::{name}" for name in ["item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"]}
 
 
 def _llama(kv_heads=2):
@@ -26,15 +27,31 @@ def _batch(seed=0, padded=True):
     return {name: tensor.to(DEVICE) for name, tensor in zoo.batch(seed=seed, padded=padded).items()}
 
 
+def _reads_a_value(event):
+    """Whether the op would make the host wait on a GPU. Inside another op, a read belongs to that op's CPU kernel."""
+    inside_a_kernel = event.cpu_parent is not None and event.cpu_parent.name.startswith("aten::")
+    return event.name in READS and not inside_a_kernel
+
+
 @contextlib.contextmanager
 def _host_never_waits():
     if DEVICE == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
-        yield
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            yield profile
     finally:
         if DEVICE == "cuda":
             torch.cuda.set_sync_debug_mode("default")
+    if DEVICE == "cpu" and (reads := [event.name for event in profile.events() if _reads_a_value(event)]):
+        raise RuntimeError(f"called {reads}, which are synchronizing on a GPU")
+
+
+@pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda x: x.equal(x)])
+def test_a_wait_of_the_host_is_noticed(read):
+    one = torch.ones(1, device=DEVICE)
+    with pytest.raises(RuntimeError, match="synchronizing"), _host_never_waits():
+        read(one)
 
 
 @pytest.fixture
@@ -61,9 +78,7 @@ def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(o
         optimizer.step()
 
     step()
-    with _host_never_waits():
-        step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with _host_never_waits() as profile:
         step()
     assert any("flash_attention" in event.name or "cudnn_attention" in event.name for event in profile.events())
     assert masks_of(model) == ["causal"]

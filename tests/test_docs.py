@@ -18,6 +18,7 @@ from parity import BOTH
 
 import tpcompile
 from tpcompile import api, backend, cli
+from tpcompile.distributed import collectives
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
@@ -37,17 +38,24 @@ def _run_python(mesh, snippets, folder, complete):
     given |= {"batch": batch, "batches": [batch] * 2, "ids": batch["input_ids"]}
     given["dataset"] = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
     eager = [mock.patch.object(module, "region_compiler", uncompiled) for module in (api, backend)]
+    silent = []
     with contextlib.chdir(folder), as_under_torchrun(), eager[0], eager[1]:
         for snippet in snippets:
             names = {} if complete else given | {"model": _llama(), "dense": _llama()}
-            exec(snippet.replace(PUBLISHED, "tiny"), names)
-    return len(snippets)
+            with mock.patch.object(collectives, "on_axis", wraps=collectives.on_axis) as collective:
+                exec(snippet.replace(PUBLISHED, "tiny"), names)
+            silent += [snippet] * (not collective.called)
+    return silent
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if _snippets(page, "python")], ids=lambda page: page.name)
-def test_python_snippets_run(ranks, page, tmp_path):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+)
+def test_python_snippets_run_and_use_the_mesh(ranks, page, tmp_path):
     _llama().save_pretrained(tmp_path / "tiny")
-    assert all(ranks.run(_run_python, BOTH, _snippets(page, "python"), tmp_path, page.name == "README.md"))
+    snippets = _snippets(page, "python")
+    assert len(snippets) == page.read_text("utf-8").count("```python")
+    assert ranks.run(_run_python, BOTH, snippets, tmp_path, page.name == "README.md") == [[]] * 4
 
 
 def _commands():
@@ -56,7 +64,9 @@ def _commands():
 
 
 def _starting(*words):
-    return pytest.mark.parametrize("command", [c for c in _commands() if c[: len(words)] == list(words)], ids=" ".join)
+    commands = [command for command in _commands() if command[: len(words)] == list(words)]
+    assert commands, f"no page has a command that starts with {words}"
+    return pytest.mark.parametrize("command", commands, ids=" ".join)
 
 
 def _with(command, values):

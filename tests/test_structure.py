@@ -34,9 +34,8 @@ def _module_of(name):
     package, *parts = name.split(".")
     if package != "tpcompile":
         return name
-    return next(
-        (each for end in (len(parts), len(parts) - 1) if (each := ".".join(parts[:end])) in SOURCES), "__init__"
-    )
+    places = (parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"])
+    return next(each for each in map(".".join, places) if each in SOURCES)
 
 
 IMPORTS = nx.DiGraph((name, _module_of(each)) for name, tree in SOURCES.items() for each in _imported(tree))

@@ -9,10 +9,9 @@ from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
 from tpcompile.checkpoint.state import load, save
 from tpcompile.checkpoint.weights import from_pretrained, load_weights
-from tpcompile.distributed import layout
+from tpcompile.distributed import VocabLayout, layout
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.context import FallbackError, FallbackWarning
-from tpcompile.distributed.layout import VocabLayout
 from tpcompile.distributed.mesh import init_mesh
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report

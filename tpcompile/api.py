@@ -1,7 +1,5 @@
 """`parallelize`, and reading a parallelized model."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -56,7 +54,7 @@ def parallelize(
         backend: `"eager"` runs the rewritten graph as it is. `None` only shards, and you call `torch.compile`.
         overrides: name patterns, each with `"column"`, `"row"`, `"replicate"` or a `VocabLayout`.
         param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
-        sequence_parallel: cut norms, dropout and the residual stream by tokens over tp, which saves activations.
+        sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
@@ -77,7 +75,7 @@ def parallelize(
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
-    cuts = {f"the cut of {name}": decision.cut for name, decision in plan.decisions.items()}
+    cuts = {f"the sharding of {name}": decision.cut for name, decision in plan.decisions.items()}
     require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
     plan.agree_on_python_rng()
     shard_parameters(model, plan)
@@ -87,7 +85,7 @@ def parallelize(
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The dense `state_dict`, on every rank. Tied weights stay one tensor. A collective."""
+    """Return the dense `state_dict`, on every rank. Tied weights stay one tensor. A collective."""
     state, dense = uncompiled(model).state_dict(), {}
     for key, value in state.items():
         if isinstance(value, ShardedTensor):
@@ -109,7 +107,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 
 def summary(model: nn.Module) -> str:
-    """A few lines on how a parallelized model is split. It starts no collective."""
+    """Return a few lines on how a parallelized model is split. It starts no collective."""
     plan = plan_of(model, "summary")
     sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
     for name, parameter in model.named_parameters():

@@ -1,7 +1,5 @@
 """The two `torch.compile` backends, and their options."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,22 +9,22 @@ from torch.fx import GraphModule
 from tpcompile.compat import inductor
 from tpcompile.distributed import context
 from tpcompile.distributed.mesh import axes_of, device_of
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir import Setting
 from tpcompile.runtime import planning
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.program import region_compiler
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors import ShardedTensor
 
 _FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches")
 
 
 def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
-    """`torch.compile(..., backend="tpcompile", options={"mesh": mesh})`. Other options are Inductor's."""
+    """Compile for `torch.compile(..., backend="tpcompile", options={"mesh": mesh})`. Other options are Inductor's."""
     return _from_options(inputs, compiles=True, **keywords)(module, inputs)
 
 
 def eager_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
-    """`backend="tpcompile_eager"`: the same rewrite, run as it is."""
+    """Rewrite for `backend="tpcompile_eager"`, and run the result as it is."""
     return _from_options(inputs, compiles=False, **keywords)(module, inputs)
 
 

@@ -1,7 +1,5 @@
 """The `tpcompile` command."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile
@@ -23,7 +21,7 @@ from tpcompile.passes.pipeline import SHOWN
 
 class _Positive(click.IntRange):
     def fail(self, message: str, param: Any = None, ctx: Any = None) -> NoReturn:
-        """One line and the status 1, like every other mistake."""
+        """Report it in one line and with the status 1, like every other mistake."""
         raise click.ClickException(f"{param.opts[0]} must be a positive integer: {message}")
 
 
@@ -77,7 +75,7 @@ def main() -> None:
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
 )
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
-@click.option("--sequence-parallel", is_flag=True, help="Cut norms and the residual stream by tokens.")
+@click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
 @click.option("--checkpointing", is_flag=True, help="Turn on a transformers model's gradient checkpointing.")
 @click.option("--after", metavar="PASS", help=f"Show the change of one pass: {', '.join(SHOWN)}.")

@@ -1,7 +1,5 @@
 """A model's blocks, such as its transformer layers, found from the modules that the nodes ran in."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 
@@ -18,7 +16,7 @@ def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
 
 
 def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
-    """The calls that are members of a list or have a twin, unless they hold such a run themselves.
+    """Return the calls that are members of a list or have a twin, unless they hold such a run themselves.
 
     Each maps to whether it has submodules.
     """

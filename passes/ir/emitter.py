@@ -1,17 +1,16 @@
-"""Adding nodes to a graph."""
-
-from __future__ import annotations
+"""Adding nodes to a graph, and removing them."""
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.distributed.axes import Placement
+from tpcompile.compat.dispatch import is_mutable
+from tpcompile.distributed import Placement
 from tpcompile.passes.ir.facts import NodeFacts, facts, val, with_value
 from tpcompile.passes.ir.graph import aten, pair_of
 
@@ -55,7 +54,7 @@ class Emitter:
 
 
 def _placements(node: Node) -> dict[str, Placement]:
-    """On each axis, an op is partial if an operand is, and else split if one is. Only a collective pair differs."""
+    """Infer a node's placements: partial if an operand is, else split if one is, unless it is a collective pair."""
     found = [each for source in node.all_input_nodes for each in facts(source).placements.items()]
     placements = dict(sorted(found, key=lambda each: _ORDER[each[1]]))
     return placements | {pair.axis.name: pair.gives} if (pair := pair_of(node)) else placements
@@ -63,16 +62,36 @@ def _placements(node: Node) -> dict[str, Placement]:
 
 def new_call(graph: Graph, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
     node = graph.create_node("call_function", target)
-    node.args, node.kwargs = args, kwargs  # given to `create_node`, a symbolic size would draw a warning
+    node.args, node.kwargs = args, kwargs  # given to `create_node`, a symbolic size would cause a warning
     return node
 
 
-def copy_nodes(graph: Graph, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:
-    """Append copies of `nodes`. `copies` maps what they read from outside, and gains each of them."""
+def subgraph(inputs: Mapping[Node, NodeFacts], nodes: Iterable[Node], results: Sequence[Node] | None = None) -> Graph:
+    """Return a new graph that copies `nodes`, with a placeholder for each of the `inputs` that they read."""
+    emit = Emitter(Graph())
+    copies = {node: emit.placeholder(f"input_{at}", val(node), inputs[node]) for at, node in enumerate(inputs)}
     for node in nodes:
-        if node.op == "call_function":
-            copy = new_call(graph, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
-        else:
-            copy = graph.create_node(node.op, node.target)
-            copy.args = map_arg(node.args, copies.__getitem__)
+        copy = emit.graph.create_node(node.op, node.target)
+        copy.args, copy.kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = with_value(copy, val(node), replace(facts(node)))
+    if results is not None:
+        emit.graph.output(tuple(copies[node] for node in results))
+    return emit.graph
+
+
+def remove_dead(graph: Graph) -> Graph:
+    def has_effect(node: Node) -> bool:
+        if node.op != "call_function" or val(node) is None:
+            return True
+        return is_mutable(node.target)
+
+    for node in reversed(graph.nodes):
+        if not node.users and not has_effect(node):
+            graph.erase_node(node)
+    return graph
+
+
+def with_operands(node: Node, new: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the node's arguments with `new` in the places of its `operands`."""
+    supply = iter(new)
+    return list(map_arg(node.args, lambda _: next(supply))), dict(map_arg(node.kwargs, lambda _: next(supply)))

@@ -4,8 +4,6 @@ Symbolic sizes stand in arguments as `SymInt`s until `regions` binds them, so no
 dense one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,8 +11,7 @@ from typing import Any, Literal, NamedTuple
 from torch import SymInt, Tensor
 from torch.fx import Node
 
-from tpcompile.distributed.axes import Axis, Placement
-from tpcompile.distributed.layout import Layout, Split
+from tpcompile.distributed import Axis, Layout, Placement, Split
 
 Size = int | SymInt
 

@@ -1,7 +1,5 @@
 """Questions about a graph and its ops."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.compat.dispatch import OpOverload, is_mutable, schema
-from tpcompile.distributed.axes import Axis
-from tpcompile.distributed.layout import name_of
+from tpcompile.compat.dispatch import OpOverload, schema
+from tpcompile.distributed import Axis, name_of
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import Pair
 from tpcompile.passes.ir import kernels
@@ -53,19 +50,19 @@ class Opaque:
 
 
 def args_of(node: Node) -> Any:
-    """Ours also hold objects that FX's types do not foresee."""
+    """Return the node's arguments untyped, because ours hold objects that FX's types do not foresee."""
     return node.args
 
 
 def operands(node: Node) -> list[Node]:
-    """The node's tensor arguments in order, repeats included."""
+    """Return the node's tensor arguments in order, repeats included."""
     found: list[Node] = []
     map_arg((node.args, node.kwargs), found.append)
     return found
 
 
 def arg(node: Node, name: str) -> Any:
-    """An op's argument by its name in the schema."""
+    """Return an op's argument by its name in the schema."""
     assert isinstance(node.target, OpOverload)
     for index, argument in enumerate(schema(node.target).arguments):
         if argument.name == name:
@@ -78,14 +75,14 @@ def op_name(node: Node) -> str:
 
 
 def concrete(size: Size) -> int | None:
-    """The size, if it is the same in every call of this graph. Adds no guard."""
+    """Return the size, if it is the same in every call of this graph. Adds no guard."""
     if isinstance(size, int):
         return size
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
 def is_cast(node: Node) -> bool:
-    """A change of floating-point dtype, and of nothing else."""
+    """Whether the node changes a floating-point dtype, and nothing else."""
     if node.target is not aten._to_copy.default:
         return False
     before, after = val(operands(node)[0]), val(node)
@@ -109,10 +106,20 @@ def touches_mutated(node: Node) -> bool:
     return any(map(is_mutated, (node, *node.all_input_nodes)))
 
 
-def with_operands(node: Node, new: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Return the node's arguments with `new` in the places of its `operands`."""
-    supply = iter(new)
-    return list(map_arg(node.args, lambda _: next(supply))), dict(map_arg(node.kwargs, lambda _: next(supply)))
+def readers_past(users: Iterable[Node], passes: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+    """Walk on from `users` through the nodes that `passes` accepts. Return those in graph order, and the others."""
+    passed, readers, frontier = [], [], list(users)
+    while frontier:
+        if passes(node := frontier.pop()):
+            passed.append(node)
+            frontier += node.users
+        else:
+            readers.append(node)
+    return sorted(passed), readers
+
+
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
 
 
 def fallbacks(graph: Graph) -> list[str]:
@@ -132,12 +139,12 @@ def is_random(node: Node) -> bool:
 
 
 def local_of(weight: Tensor) -> Tensor:
-    """Stands for a sharded weight's tp slice until `flat_shard` replaces it."""
+    """Stand for a sharded weight's tp slice, until `flat_shard` replaces this call."""
     raise AssertionError("flat_shard has not run")
 
 
 def weight_only(graph: Graph) -> set[Node]:
-    """The values that do not depend on the batch: weights, buffers, constants and what is made of them alone."""
+    """Return the values that do not depend on the batch: weights, buffers, constants and what they alone make."""
     found: set[Node] = set()
     for node in graph.nodes:
         if is_mutated(node):  # the batch may be written into it later
@@ -150,31 +157,25 @@ def weight_only(graph: Graph) -> set[Node]:
     return found
 
 
-def remove_dead(graph: Graph) -> Graph:
-    def has_effect(node: Node) -> bool:
-        if node.op != "call_function" or val(node) is None:
-            return True
-        return is_mutable(node.target)
-
-    for node in reversed(graph.nodes):
-        if not node.users and not has_effect(node):
-            graph.erase_node(node)
-    return graph
+def spelled(graph: Graph, name: Callable[[Node], Any]) -> str:
+    """Return a text that is equal for two graphs whose nodes have the same `name` and the same arguments."""
+    numbers = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    return repr([(name(node), map_arg((node.args, node.kwargs), numbers.get)) for node in graph.nodes])
 
 
 def describe(node: Node) -> str:
-    """The op and its place in the user's code, for messages."""
+    """Return the op and its place in the user's code, for messages."""
     where = origin(node).source
     return f"{node.target}" + (f" at {where}" if where else "")
 
 
 def steering_numbers(graph: Graph) -> set[Node]:
-    """Single random numbers on which the model may branch, as in LayerDrop. All data ranks must draw them alike.
+    """Return the single random numbers on which the model may branch, as in LayerDrop. Data ranks must share them.
 
-    A draw for each row, as in DropPath, meets the batch. That tells it apart where a rank's batch has one row.
+    A number for each row, as in DropPath, meets the batch. That tells it apart where a rank's batch has one row.
     """
-    draws = [node for node in graph.nodes if is_random(node) and not operands(node)]
-    single = [node for node in draws if concrete(tensor_val(node).numel()) == 1]
+    numbers = [node for node in graph.nodes if is_random(node) and not operands(node)]
+    single = [node for node in numbers if concrete(tensor_val(node).numel()) == 1]
     apart = weight_only(graph) if single else set()
     for node in reversed(graph.nodes) if single else ():
         if any(user.op != "output" and user not in apart for user in node.users):

@@ -1,7 +1,5 @@
 """Fused attention kernels other than `scaled_dot_product_attention`: which dimension of each operand is the heads."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +33,7 @@ def _flash_op(target: Any) -> OpOverload | None:
 def _flash_operands(
     node: Node, value_of: Callable[[Node], Any]
 ) -> tuple[dict[str, tuple[Node, int | None]], bool] | None:
-    """By argument name, each with its dimension of heads, and whether the kernel has dropout."""
+    """Return a flash kernel's operands by name, each with its dimension of heads, and whether it has dropout."""
     if (op := _flash_op(node.target)) is None:
         return None
     names = [argument.name for argument in schema(op).arguments]
@@ -57,7 +55,7 @@ def of_op(node: Node, value_of: Callable[[Node], Any]) -> Heads | None:
 
 
 def of_function(forward: GraphModule, backward: GraphModule, arguments: Sequence[Any]) -> Heads | None:
-    """For an autograd function that is one flash kernel, from the graphs that Dynamo made of it."""
+    """Return the heads of an autograd function that is one flash kernel, from Dynamo's graphs of it."""
     calls = [node for body in (forward, backward) for node in body.graph.nodes if node.op.startswith("call")]
     kernels = [node for node in forward.graph.nodes if _flash_op(node.target)]
     inputs = forward.graph.find_nodes(op="placeholder")
@@ -88,14 +86,14 @@ def _keeps_heads(node: Node) -> bool:
 
 
 def of_flex(arguments: Sequence[Any]) -> Heads:
-    """`flex_attention`'s higher-order op. What its score and mask functions have captured stays whole."""
+    """Return the heads of `flex_attention`. What its score and mask functions have captured stays whole."""
     block_mask, captured = arguments[4], [*arguments[7], *arguments[8]]
     by_head = 3 + sum(isinstance(value, Tensor) for value in block_mask)
     return Heads((1,) * by_head + (None,) * sum(isinstance(value, Tensor) for value in captured))
 
 
 def flex_from_head(first: int, arguments: Sequence[Any]) -> Sequence[Any]:
-    """The same arguments for a rank whose heads start at `first`: score and mask functions see the dense number."""
+    """Return the arguments for a rank whose heads start at `first`, so that score and mask see dense numbers."""
     query, key, value, score, (*blocks, mask), *rest = arguments
 
     def local_score(value: Tensor, batch: Tensor, head: Tensor, *others: Any) -> Any:

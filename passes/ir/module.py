@@ -1,7 +1,5 @@
 """From a graph that holds symbolic sizes and Python objects in its arguments, to a module that can run."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

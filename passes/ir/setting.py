@@ -1,7 +1,5 @@
 """What a pass is given beside the graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes
 
 
 @dataclass(frozen=True)
@@ -33,5 +31,5 @@ class Setting:
 
 
 def as_half(param_dtype: torch.dtype | None) -> torch.dtype | None:
-    """`Setting.param_dtype` for the user's option, which may also name the weights' own dtype."""
+    """Return `Setting.param_dtype` for the user's option, which may also name the weights' own dtype."""
     return param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None

@@ -1,13 +1,10 @@
 """The verifier, which runs after every pass if `TPCOMPILE_VERIFY_PASSES` is set, as it is in the tests."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch.fx import Graph, Node
 
-from tpcompile.distributed import rng
-from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed import Axes, Axis, rng
 from tpcompile.ops import loss
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
 from tpcompile.passes.ir.facts import facts, is_mutated, needs_grad, placement

@@ -3,19 +3,16 @@
 That is how a row adapter joins its base layer's all-reduce, and how a parallel attention and MLP share one.
 """
 
-from __future__ import annotations
-
 import heapq
 
 from torch.fx import Graph, Node
 
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed import Axis
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.facts import is_mutated, origin, placed, placement, val
 from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pair, op_name, operands, touches_mutated, weight_only
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.values import Mover
 from tpcompile.passes.rules.table import Trait, has_trait
 

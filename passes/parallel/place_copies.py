@@ -5,21 +5,17 @@ cheapest set of copies is a minimum cut. For a column adapter it is the input, w
 A's weight.
 """
 
-from __future__ import annotations
-
 import networkx as nx
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed.axes import Axis
-from tpcompile.distributed.layout import name_of
+from tpcompile.distributed import Axis, name_of
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import REPLICATED, SPLIT
+from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
-from tpcompile.passes.ir.emitter import Emitter
 from tpcompile.passes.ir.facts import facts, is_tensor, needs_grad, placed, placement, shape, val
 from tpcompile.passes.ir.graph import concrete, is_pair, is_weight, touches_mutated
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.merge_reduces import Linearity
 from tpcompile.passes.parallel.values import Mover
 
@@ -76,7 +72,7 @@ def place_copies(graph: Graph, setting: Setting) -> Graph:
 
 
 def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node]) -> set[Node]:
-    """The nodes that should become rank-local."""
+    """Return the nodes that should become rank-local."""
     network = nx.DiGraph()
     network.add_nodes_from(["replicated", "local"])
     network.add_edges_from((("replicated", node) for node in movable), capacity=1)  # of equal cuts, move the least

@@ -1,7 +1,5 @@
 """One rank's graph as it is built: what each dense node has become, and its inputs and results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,14 +8,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload, schema
-from tpcompile.distributed import context
-from tpcompile.distributed.layout import Pattern, Split
+from tpcompile.distributed import Pattern, Split, context
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, needs_grad, placed, shape, val
-from tpcompile.passes.ir.graph import aten, local_of, op_name, operands, weight_only, with_operands
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import aten, local_of, op_name, operands, weight_only
 from tpcompile.passes.parallel.values import Mover, Value
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.marks import Marks
@@ -41,7 +37,7 @@ class RankGraph:
         self.copies: dict[Node, Value] = {}
         #: Weights with a padded vocabulary, and their casts: the slice with its padding, and every rank's length.
         self.padded: dict[Node, tuple[Node, tuple[int, ...]]] = {}
-        #: For a value made of weights alone, those that are cut.
+        #: For a value made of weights alone, those that are split.
         self.cut_weights: dict[Node, list[Node]] = {}
         #: Split inputs before their first use, which emits the rest so that it lands in the block that uses them.
         self.unused: dict[Node, Value] = {}
@@ -112,7 +108,7 @@ class RankGraph:
         return f"Gathered {what}, because {why}."
 
     def part(self, node: Node, wanted: Marks, gather: bool = False) -> Node:
-        """This rank's part of any value."""
+        """Return this rank's part of any value."""
         value = self.value(node)
         if value.owners is None or gather:
             whole = self.whole(node)
@@ -123,7 +119,7 @@ class RankGraph:
         return self.move.narrowed(value, wanted)
 
     def call(self, node: Node, locals_: Sequence[Node], **changes: Any) -> Node:
-        """The node's op on other operands, with arguments changed by name."""
+        """Return the node's op on other operands, with arguments changed by name."""
         args, kwargs = with_operands(node, locals_)
         for name, value in changes.items():
             assert isinstance(node.target, OpOverload)
@@ -160,7 +156,7 @@ class RankGraph:
 
 
 def _is_also_used(node: Node) -> bool:
-    """A value that is both returned and used, or a slice of one, is taken for a cache entry."""
+    """Whether a result looks like a cache entry: the graph also uses it, or the value that it is a slice of."""
     return any(user.op != "output" for user in node.users) or (
         op_name(node) == "slice" and len(operands(node)[0].users) > 1
     )

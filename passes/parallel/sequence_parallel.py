@@ -1,18 +1,16 @@
-"""Cut by tokens the replicated work that follows an all-reduce: the residual stream, its norms and its dropout.
+"""Split by tokens the replicated work that follows an all-reduce: the residual stream, its norms and its dropout.
 
 The all-reduce becomes a reduce-scatter, and the next `copy` an all-gather, which together send as much as before.
-Weights that meet the cut values pass through `copy`, so their gradients are summed.
+Weights that meet the split values pass through `copy`, so their gradients are summed.
 """
-
-from __future__ import annotations
 
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed import Axis
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import REPLICATED, SPLIT, gather_tokens, scatter_tokens
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, is_mutated, is_tensor, placed, placement, shape, val
 from tpcompile.passes.ir.graph import (
     aten,
@@ -20,12 +18,10 @@ from tpcompile.passes.ir.graph import (
     is_pair,
     is_random,
     operands,
-    remove_dead,
+    readers_past,
     touches_mutated,
     weight_only,
-    with_operands,
 )
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.parallel.place_copies import is_copy, place_copies
 from tpcompile.passes.parallel.values import Mover, use_rank_rng
 from tpcompile.passes.rules import dimensions
@@ -91,7 +87,7 @@ def _works_by_row(node: Node, cut: set[Node]) -> bool:
     """Whether each row of the result comes from that row of some operands, and from the whole of the others."""
     if not isinstance(node.target, OpOverload) or touches_mutated(node) or not isinstance(rule := rule_for(node), Dims):
         return False
-    if rule.sized or None in (rows := rule.result[:-1]) or rule.normalized.intersection(rows):
+    if rule.sized or rule.joins is not None or None in (rows := rule.result[:-1]) or rule.normalized.intersection(rows):
         return False
     for operand, labels in zip(operands(node), rule.operands, strict=True):
         if operand in cut and (labels[:-1] != rows or not same_shape(shape(operand)[:-1], shape(node)[:-1])):
@@ -123,7 +119,7 @@ def _on_own_rows(move: Mover, node: Node, own: dict[Node, Node]) -> Node:
 
 
 def _reaches_copy(node: Node, axis: Axis) -> bool:
-    return is_copy(node, axis) or (_keeps_rows(node) and any(_reaches_copy(user, axis) for user in node.users))
+    return any(is_copy(reader, axis) for reader in readers_past([node], _keeps_rows)[1])
 
 
 def _gather(move: Mover, node: Node, own: Node) -> None:
@@ -138,7 +134,7 @@ def _gather(move: Mover, node: Node, own: Node) -> None:
 
 
 def _absorb_copies(move: Mover, node: Node) -> None:
-    """The node's gradient is now summed over tp. So it needs no `copy`, and replicated work must count once."""
+    """Drop the copies of a node whose gradient is now summed over tp, and have replicated readers count once."""
     placed(node, move.axis, SPLIT)
     for user in list(node.users):
         if is_copy(user, move.axis):

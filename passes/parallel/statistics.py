@@ -1,9 +1,7 @@
-"""Norms and means written with sums, for when the dimension that they run over is cut.
+"""Norms and means written with sums, for when the dimension that they run over is split.
 
 The rewrite then reduces each sum, which is one number per row. Each function adds dense nodes and returns the last.
 """
-
-from __future__ import annotations
 
 import math
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import shape, val
 from tpcompile.passes.ir.graph import arg, aten, op_name, operands
 
@@ -45,7 +43,7 @@ def with_sums(emit: Emitter, node: Node, dims: list[int]) -> Node:
 
 
 def _root(emit: Emitter, squares: Node) -> Node:
-    """A square root whose gradient at zero is zero, like a norm's."""
+    """Return a square root whose gradient at zero is zero, like a norm's."""
     zero = emit(aten.eq.Scalar, squares, 0)
     root = emit(aten.sqrt.default, emit(aten.masked_fill.Scalar, squares, zero, 1))
     return emit(aten.masked_fill.Scalar, root, zero, 0)

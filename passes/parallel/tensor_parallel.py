@@ -5,8 +5,6 @@ derives the backward from the ops in `tpcompile.ops`. Every path from a replicat
 exactly one `copy`. Whatever the layouts are, the result is right: where no rule fits, the operand is gathered.
 """
 
-from __future__ import annotations
-
 import operator
 from dataclasses import replace
 
@@ -17,25 +15,14 @@ from torch.fx import Graph, Node
 from tpcompile.distributed import rng
 from tpcompile.distributed.layout import Pattern, ranges_of
 from tpcompile.ops.pairs import REPLICATED, SPLIT
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, layout_of, placed, shape, val
-from tpcompile.passes.ir.graph import (
-    Opaque,
-    aten,
-    describe,
-    is_cast,
-    is_random,
-    operands,
-    remove_dead,
-    steering_numbers,
-    with_operands,
-)
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
 from tpcompile.passes.rules import dimensions, ownership
-from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
 from tpcompile.passes.rules.meet import Meeting, meet
 from tpcompile.passes.rules.table import rule_for
@@ -88,7 +75,7 @@ class _Rewrite(RankGraph):
         placed(value.node, self.axis, REPLICATED if value.owners is None else SPLIT)
 
     def _with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
-        """Strides decide which later reshapes alias this memory."""
+        """Copy a value into the strides of `like`, because they decide which later reshapes alias its memory."""
         order = list(like.dim_order())
         dense = self.emit(
             aten.clone.default, self.emit(aten.permute.default, node, order), memory_format=torch.contiguous_format
@@ -96,17 +83,17 @@ class _Rewrite(RankGraph):
         return self.emit(aten.permute.default, dense, np.argsort(order).tolist())
 
     def _split(self, node: Node, rule: Rule | None) -> Value | None:
-        """The op on split operands, or `None` if they must be gathered."""
+        """Emit the op on split operands, or return `None` if they must be gathered."""
         first = self.value(operands(node)[0])
         match rule:
             case Reshape() if node.target is operator.getitem:
                 return Value(self.call(node, [first.node]), first.owners)
             case Reshape() | Slice():
                 return self._rearranged(node, rule, first)
-            case Concatenate(dim, dims):
-                return self._concatenated(node, dim) or self._labelled(node, dims)
-            case Lookup(dims):
-                return vocabulary.lookup(self, node) or self._labelled(node, dims)
+            case Dims(joins=int(dim)):
+                return self._concatenated(node, dim) or self._labelled(node, rule)
+            case Dims(looks_up=True):
+                return vocabulary.lookup(self, node) or self._labelled(node, rule)
             case Loss(class_dims):
                 return vocabulary.loss(self, node, class_dims)
             case Dims():
@@ -139,7 +126,7 @@ class _Rewrite(RankGraph):
         return Value(self.call(node, [self.part(p, marks) for p, marks in zip(parts, each, strict=True)]), owners)
 
     def _meeting(self, node: Node, rule: Dims) -> tuple[Meeting, set[int]] | None:
-        """With the operands that must be gathered first, because they are split differently from the one that leads."""
+        """Return how the operands meet, and which must be gathered first, being split unlike the leading one."""
         sources = operands(node)
         owners, shapes = [self.owners(source) for source in sources], [shape(source) for source in sources]
         if meeting := meet(rule, owners, shapes, shape(node)):
@@ -186,7 +173,7 @@ class _Rewrite(RankGraph):
         return value
 
     def _summed(self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int]) -> Value:
-        """A sum over a cut dimension. A bias joins after the all-reduce, so it counts once."""
+        """Emit a sum over a split dimension, as in a row-parallel linear. A bias joins after the all-reduce."""
         sources = operands(node)
         factors = [
             self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources) if at != rule.addend

@@ -1,7 +1,5 @@
 """The values of a rank's graph, and the nodes that change one's placement."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable
@@ -12,12 +10,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from tpcompile.distributed import rng
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed import Axis, rng
 from tpcompile.distributed.layout import Cut, Ranges, name_of, ranges_of
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import SPLIT
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape
 from tpcompile.passes.ir.graph import aten, concrete
 from tpcompile.passes.rules import ownership
@@ -45,7 +42,7 @@ class Mover:
         return [*map(name_of, cut), name_of(self.axis)]
 
     def copied(self, node: Node) -> Value:
-        """A replicated value as a split one that every rank holds."""
+        """Return a replicated value as a split one that every rank holds."""
         owners = ownership.everywhere(self.axis.size, shape(node))
         return Value(self.collective(pairs.copy, node, None) if needs_grad(node) else node, owners)
 
@@ -66,7 +63,7 @@ class Mover:
         return self.emit(aten.reshape.default, node, sizes)
 
     def narrowed(self, value: Value, wanted: Marks) -> Node:
-        """The part of a split value that `wanted` gives this rank. It must hold that part already."""
+        """Return the part of a split value that `wanted` gives this rank. It must hold that part already."""
         assert value.owners is not None
         pair = aligned([value.owners, wanted])
         assert pair is not None
@@ -90,8 +87,7 @@ class Mover:
 
     def gathered(self, value: Value) -> Node:
         owners, node = value.owners, value.node
-        if owners is None:
-            return node
+        assert owners is not None
         if not owners.dims:
             return self.collective(pairs.leave, node, None)
         if cut := ownership.as_cut(owners):

@@ -1,12 +1,10 @@
-"""The rewrite of lookups and losses where the vocabulary is cut."""
-
-from __future__ import annotations
+"""The rewrite of lookups and losses where the vocabulary is split."""
 
 from collections.abc import Sequence
 
 from torch.fx import Node
 
-from tpcompile.distributed.layout import Cut
+from tpcompile.distributed import Cut
 from tpcompile.passes.ir.facts import shape
 from tpcompile.passes.ir.graph import arg, aten, describe, operands
 from tpcompile.passes.parallel.rank_graph import RankGraph
@@ -21,7 +19,7 @@ def _vocabulary_cut(rank: RankGraph, node: Node, dim: int) -> Cut | None:
 
 
 def lookup(rank: RankGraph, node: Node) -> Value | None:
-    """Each rank looks up the ids that it holds and leaves zeros for the rest. One all-reduce."""
+    """Emit a vocab-parallel embedding: each rank looks up its own ids, with zeros for the rest. One all-reduce."""
     table, ids = operands(node)
     cut, emit = _vocabulary_cut(rank, table, 0), rank.move.local
     if cut is None or (table not in rank.padded and not all(cut.widths)):
@@ -43,7 +41,7 @@ def lookup(rank: RankGraph, node: Node) -> Value | None:
 
 
 def loss(rank: RankGraph, node: Node, class_dims: Sequence[int | None]) -> Value | None:
-    """The same op on this rank's classes. It gathers its own statistics, so the result is replicated."""
+    """Emit a vocab-parallel loss. It gathers its own statistics, so the result is replicated."""
     sources = operands(node)
     cuts = {s: _vocabulary_cut(rank, s, dim) for s, dim in zip(sources, class_dims, strict=True) if dim is not None}
     cut = next((cut for cut in cuts.values() if cut), None)

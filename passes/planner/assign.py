@@ -1,6 +1,4 @@
-"""Deal a component's units to the tp ranks, and push that ownership back to the weights."""
-
-from __future__ import annotations
+"""Assign a component's units to the tp ranks, and push that ownership back to the weights."""
 
 from collections.abc import Sequence
 
@@ -19,8 +17,8 @@ def _evenly(count: int, parts: int) -> np.ndarray:
     return np.repeat(np.arange(parts), aligned_widths(count, parts))
 
 
-def deal(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[dict[str, Cut], int]:
-    """Each weight's cut, and the number of units.
+def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[dict[str, Cut], int]:
+    """Give each rank its heads or neurons. Return each weight's cut, and the number of units.
 
     Units that share something, like the query heads of one KV head, form a group. Whole groups go to a rank or, where
     there are fewer groups than ranks, whole ranks to a group.
@@ -82,7 +80,7 @@ def deal(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[di
     for (name, dim), mask in masks.items():
         mask[:, ~mask.any(0)] = True
         if not mask.all() and mask.any(1).all() and cuts.setdefault(name, Cut.from_mask(dim, mask)).dim != dim:
-            raise Refused(f"{name} would be cut on two dimensions")
+            raise Refused(f"{name} would be split on two dimensions")
     if not cuts:
-        raise Refused("no weight can follow its cut")
+        raise Refused("no weight can be split to match")
     return cuts, int(is_unit.sum())

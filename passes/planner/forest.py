@@ -1,7 +1,5 @@
 """Union-find over arrays of ids. networkx's takes one at a time, and a 70B model has millions of features."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

@@ -4,8 +4,6 @@ Each output feature of a product with a weight gets an id. Ids that meet are mer
 ends the *component*, and the classes of ids that remain are its *units*: neurons or heads. No names are read.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -17,7 +15,7 @@ from torch.fx import Graph, Node
 from tpcompile.passes.ir.facts import input_of, is_mutated, shape, val
 from tpcompile.passes.ir.graph import aten, concrete, describe, operands, weight_only
 from tpcompile.passes.planner.forest import Forest
-from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice, carried
+from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import Marks, aligned, concatenated
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 
@@ -135,7 +133,7 @@ class _Walk:
         keeps_ids = isinstance(rule, Reshape) or has_trait(node.target, Trait.MOVES | Trait.CONVERTS | Trait.KEEPS_IDS)
         if sources and keeps_ids:
             self.ids_of[node] = min(sources)
-        if isinstance(rule, Lookup):
+        if isinstance(rule, Dims) and rule.looks_up:
             table, ids = operands(node)
             if ids not in self.weight_only:
                 self.tables += [(at, self.ids_of.get(ids)) for at, m in self.positions[table].items() if m.dims == [0]]
@@ -157,14 +155,14 @@ class _Walk:
                 return None
             case Reshape() | Slice() if (ids := carried(node, rule, flows[0].ids)) is not None:
                 return replace(flows[0], ids=ids)
-            case Concatenate(dim) if (
+            case Dims(joins=int(dim)) if (
                 len(flows) == len(operands(node))
                 and any(dim in f.ids.dims for f in flows.values())
                 and (ids := concatenated([flow.ids for flow in flows.values()], dim, shape(node)))
             ):
                 self.joined.union(*(flow.start.number for flow in flows.values()))
                 return _Flow(ids, flows[0].start)
-            case Concatenate(_, dims) | Lookup(dims) | (Dims() as dims):
+            case Dims() as dims:
                 return self._through(node, dims, flows)
             case Loss():
                 for flow in flows.values():
@@ -207,13 +205,13 @@ class _Walk:
         return _Flow(ids, product, bare=True)
 
     def _through(self, node: Node, rule: Dims, flows: dict[int, _Flow]) -> _Flow | None:
-        """An op that neither starts nor ends features."""
+        """Carry features through an op that neither starts nor ends them."""
         arriving = []
         for index, flow in flows.items():
             ids, labels = self._current(flow.ids), rule.operands[index]
             lost = [dim for dim in ids.dims if labels[dim] is None or labels[dim] not in rule.result]
             normalized = [dim for dim in ids.dims if labels[dim] in rule.normalized]
-            if rule.product:  # attention: only batch dimensions, which every factor has, can be cut
+            if rule.product:  # attention: only batch dimensions, which every factor has, can be split
                 flow.start.passes.add("attention")
                 factors = [each for at, each in enumerate(rule.operands[:2]) if at != rule.addend]
                 by_weight = self._weight_operand(node, rule) is not None

@@ -1,19 +1,17 @@
 """From the user's name patterns to a wish for each parameter."""
 
-from __future__ import annotations
-
 import difflib
 import fnmatch
 from collections.abc import Mapping
 
 from torch import nn
 
-from tpcompile.distributed.layout import VocabLayout
+from tpcompile.distributed import VocabLayout
 from tpcompile.passes.planner.plan import Override
 
 
 def resolve(model: nn.Module, overrides: Mapping[str, Override], ranks: int) -> dict[str, Override]:
-    """A pattern is a glob that matches any run of the dotted parts of a parameter's name. Later ones win."""
+    """Return the wish for each parameter. A pattern is a glob for any run of a name's parts, and later ones win."""
     canonical = {parameter: name for name, parameter in model.named_parameters()}
     names = {name: canonical[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
     wishes: dict[str, Override] = {}

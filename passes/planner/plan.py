@@ -1,16 +1,14 @@
 """Choose the components to split. Greedy, linear in the graph, and the same on every rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch.fx import Graph
 
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes
 from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
-from tpcompile.passes.planner.assign import Refused, deal
+from tpcompile.passes.planner.assign import Refused, assign
 from tpcompile.passes.planner.match import Matches, Product, match
 
 Override = Literal["column", "row", "replicate"] | VocabLayout
@@ -28,7 +26,7 @@ class Decision:
     reason: str
     cut: Cut | None = None
     pattern: Pattern | None = None
-    #: "column", "row", "vocabulary", "replicated", or "follows" for a weight that is cut with the features it meets.
+    #: "column", "row", "vocabulary", "replicated", or "follows" for a weight that is split with the features it meets.
     role: str = "replicated"
     padded: tuple[int, ...] | None = None
 
@@ -39,7 +37,7 @@ class Decision:
 def plan(
     graph: Graph, ranks: int, overrides: Mapping[str, Override] = {}, fixed: Mapping[str, Decision] = {}
 ) -> dict[str, Decision]:
-    """A decision for each weight that the graph reads. Those in `fixed` were decided on an earlier graph."""
+    """Decide how each weight that the graph reads is split. Those in `fixed` were decided on an earlier graph."""
     matches = match(graph)
     overrides = {name: wish for name, wish in overrides.items() if name in matches.shapes and name not in fixed}
     forbidden = {name: Decision("overrides keep it whole") for name, wish in overrides.items() if wish == "replicate"}
@@ -61,10 +59,10 @@ def _forced(name: str, role: Override, matches: Matches, ranks: int) -> Decision
     out = dims[0] if dims else int(any(table == (name, 0) for table, _ in matches.tables))
     dim = out if role == "column" else int(out == 0)
     if dim >= len(sizes) or ranks == 1:
-        return Decision("overrides cut its layer by rows, so it is added once")
+        return Decision("overrides split its layer by rows, so it is added once")
     if sizes[dim] < ranks:
-        raise ValueError(f"overrides cut {name} by {role}s, but it has {sizes[dim]} of them for tp={ranks}.")
-    return Decision("overrides force the cut", Cut.even(dim, sizes[dim], ranks), Pattern.LONE, str(role))
+        raise ValueError(f"overrides split {name} by {role}s, but it has {sizes[dim]} of them for tp={ranks}.")
+    return Decision("overrides force the split", Cut.even(dim, sizes[dim], ranks), Pattern.LONE, str(role))
 
 
 def _weights(component: Component, role: str) -> list[str]:
@@ -87,7 +85,7 @@ class _Planner:
     ) -> None:
         self.matches, self.ranks, self.vocabularies = matches, ranks, vocabularies
         self.decisions = {name: decision for name, decision in fixed.items() if name in matches.shapes}
-        #: Why a weight has not been cut so far.
+        #: Why a weight has not been split so far.
         self.reasons: dict[str, str] = {}
         self.adapters: set[str] = set()
 
@@ -111,7 +109,7 @@ class _Planner:
         return decisions
 
     def _is_adapter(self, component: Component) -> bool:
-        """Two linears with a thin middle and nothing between them, whose result is added to something."""
+        """Whether it is LoRA: two linears with a thin middle and nothing between, whose result is an addend."""
         first, *others = component
         ends = [self.matches.products[number] for number, _ in first.ends]
         width = len(first.ids)
@@ -129,7 +127,7 @@ class _Planner:
         return _loops(component), _passes(component, "norm") and not _passes(component, "attention"), blocked, -size
 
     def _vocabulary(self, open_ended: Sequence[Component]) -> None:
-        """The table that the input indexes, heads of the same width, and a loss's classes."""
+        """Split the vocabulary: the table that the input indexes, heads of the same width, and a loss's classes."""
         shapes, tables = self.matches.shapes, self.matches.tables
         rows = {table: shapes[table[0]][table[1]] for table, _ in tables}
         indexed = [(source, rows[table]) for table, source in tables if source is not None]
@@ -161,7 +159,7 @@ class _Planner:
             raise Refused(f"{blocks[0]} needs all its features" if blocks else "no later product ends its features")
         if _loops(component) and _passes(component, "norm"):
             raise Refused("it writes to the residual stream")
-        cuts, units = deal(component, self.matches, self.ranks)
+        cuts, units = assign(component, self.matches, self.ranks)
         clashes = [name for name, cut in cuts.items() if name in self.decisions and self.decisions[name].cut != cut]
         starts = set(_weights(component, "column"))
         if any(self.decisions[name].cut for name in clashes) or starts & set(cuts) <= set(clashes):
@@ -180,7 +178,7 @@ class _Planner:
             self.decisions[name].cut for name in _weights(self.matches.products, "column") if name in self.decisions
         )
         for component in components:
-            # An op with no rule gathers its operand. The linear before it is cut all the same, and the gather reported.
+            # An op with no rule gathers its operand. The linear before it is still split, and the gather reported.
             ruleless = not _loops(component) and any(not ruled for p in component for _, ruled in p.blocks)
             for product in component:
                 bindings, width = [b for b in product.bindings if b.role == "column"], len(product.ids)

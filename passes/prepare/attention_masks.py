@@ -4,18 +4,15 @@ Under a compiler, transformers cannot see that a batch is not packed, so it writ
 grouped heads. Where a mask is provably causal, or hides nothing, it goes again, and so do the repeats.
 """
 
-from __future__ import annotations
-
 import sympy
 import torch
 from torch.backends import cuda
 from torch.fx import Graph, Node
 
 from tpcompile.ops import pairs
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import is_mutated, needs_grad, shape, val
-from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, op_name, operands, remove_dead
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, is_view, op_name, operands
 from tpcompile.passes.prepare import formulas
 from tpcompile.passes.rules.marks import same, same_shape
 
@@ -51,16 +48,15 @@ def attention_strides(graph: Graph, setting: Setting) -> Graph:
 
 
 def _may_be_broadcast(node: Node) -> bool:
-    """It follows the views back, because a fake value has the strides that it had before its `copy` was moved."""
+    """Whether the value, or one that it views, has a stride of zero. Its own may date from before `place_copies`."""
     dims = zip(shape(node), val(node).stride(), strict=True)
     if any(concrete(stride) == 0 and concrete(size) != 1 for size, stride in dims):
         return True
-    is_view = getattr(node.target, "is_view", False) or node.target in (pairs.copy, pairs.leave)
-    return is_view and _may_be_broadcast(operands(node)[0])
+    return (is_view(node) or node.target in (pairs.copy, pairs.leave)) and _may_be_broadcast(operands(node)[0])
 
 
 def _is_causal(mask: Node) -> bool | None:
-    """True if it shows each query the keys up to its own place, False if it shows all, and else `None`."""
+    """Return `True` for a causal mask, `False` for one that hides nothing, and `None` for any other."""
     *batch, place, gap = (sympy.Dummy(integer=True, nonnegative=True) for _ in range(max(2, len(shape(mask)))))
     try:
         earlier = formulas.element(mask, [*batch, place + gap, place])
@@ -104,7 +100,7 @@ def _takes_groups(query: Node, key: Node, value: Node) -> bool:
 
 
 def _before_repeat(node: Node) -> Node | None:
-    """The `[batch, heads, 1, tokens, size]` whose heads this value repeats, before any casts."""
+    """Return the `[batch, heads, 1, tokens, size]` whose heads this value repeats, before any casts."""
     node = _before_copies(node)
     if op_name(node) != "reshape" or len(shape(node)) != 4:
         return None

@@ -1,16 +1,13 @@
 """Write every cross-entropy as one op that can be split by classes, and normalize its mean over dp."""
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Graph, Node
 
 from tpcompile.ops import loss
-from tpcompile.passes.ir.emitter import Emitter
-from tpcompile.passes.ir.facts import is_mutated, shape, val
-from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands, remove_dead
-from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.prepare.rows import replay, source_dim
+from tpcompile.passes.ir import Emitter, Setting, remove_dead
+from tpcompile.passes.ir.facts import is_mutated, needs_grad, shape, val
+from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands
+from tpcompile.passes.rules import dimensions
 
 _NONE, _MEAN = 0, 1
 
@@ -20,12 +17,9 @@ def cross_entropy(graph: Graph, setting: Setting) -> Graph:
         if op_name(node) in ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d"):
             with graph.inserting_before(node):
                 emit = Emitter(graph, node)
-                dim = min(1, len(shape(arg(node, "self"))) - 1)
-                logits = (
-                    arg(node, "self")
-                    if op_name(node) == "cross_entropy_loss"
-                    else _logits(emit, arg(node, "self"), dim)
-                )
+                scores = arg(node, "self")
+                dim = min(1, len(shape(scores)) - 1)
+                logits = scores if op_name(node) == "cross_entropy_loss" else _logits(emit, scores, dim)
                 if logits is not None and concrete(shape(logits)[dim]):
                     node.replace_all_uses_with(_loss(emit, node, logits, dim, setting))
                 elif arg(node, "reduction") == _MEAN and setting.axes.data:
@@ -34,16 +28,16 @@ def cross_entropy(graph: Graph, setting: Setting) -> Graph:
 
 
 def _logits(emit: Emitter, node: Node, dim: int) -> Node | None:
-    """What `log_softmax` was applied to, rearranged like its result."""
+    """Return what `log_softmax` was applied to, rearranged like its result."""
     steps = []
-    while (before := source_dim(node, dim)) is not None:
+    while (before := dimensions.before_move(node, dim)) is not None:
         steps.append((node, dim))
         node, dim = operands(node)[0], before
     if op_name(node) not in ("log_softmax", "_log_softmax") or arg(node, "dim") % len(shape(node)) != dim:
         return None
     if is_mutated(node) or is_mutated(operands(node)[0]):
         return None
-    return replay(emit, steps, operands(node)[0], dim)
+    return dimensions.replay(emit, steps, operands(node)[0], dim)
 
 
 def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -> Node:
@@ -73,19 +67,9 @@ def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -
 
 
 def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
-    """A mean over log-probabilities that come from elsewhere: a sum, over the sum of the same call on all -1."""
-    given = [arg(node, name) for name in ("self", "target", "weight")]
-    # As wide as in `_loss`, which a rank with other shapes may be running.
-    dtype = loss.work_dtype(*(each and val(each) for each in given))
-    scores, target, weight = (emit.cast(x, dtype) if x and val(x).is_floating_point() else x for x in given)
-    rest = (target, weight, 2, arg(node, "ignore_index"))
-    if op_name(node) == "cross_entropy_loss":
-        total = emit(node.target, scores, *rest, arg(node, "label_smoothing"))
-    else:
-        total = emit(node.target, scores, *rest)
-    if val(arg(node, "target")).is_floating_point():
-        rows = val(scores).numel() // shape(scores)[min(1, len(shape(scores)) - 1)]
-        count = emit(aten.full.default, [], rows, dtype=val(total).dtype, device=val(total).device)
-    else:
-        count = emit(aten.nll_loss_nd.default, emit(aten.full_like.default, scores, -1), *rest)
-    return emit.cast(emit.eager(val(total), loss.global_mean, total, count, setting.axes), val(node).dtype)
+    """Emit the mean over dp of a loss that cannot be split, as one over log-probabilities that come from elsewhere."""
+    scores, target, weight, ignored = (arg(node, name) for name in ("self", "target", "weight", "ignore_index"))
+    smoothing = [arg(node, "label_smoothing")] * (op_name(node) == "cross_entropy_loss")
+    rows = emit(node.target, scores, target, weight, _NONE, ignored, *smoothing)
+    wide = val(rows).new_empty((), dtype=loss.work_dtype(val(rows))).requires_grad_(needs_grad(rows))
+    return emit.cast(emit.eager(wide, loss.mean_of_rows, rows, target, weight, ignored, setting.axes), val(node).dtype)

@@ -1,7 +1,5 @@
 """An integer or boolean value that depends on no input, such as a causal mask, as a formula of its indices."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,7 +31,7 @@ _LOGIC = {
 
 
 def element(value: Any, index: Index) -> Any:
-    """The element at `index`, which is broadcast to the value's dimensions."""
+    """Return the element at `index`, which is broadcast to the value's dimensions."""
     if isinstance(value, int | torch.SymInt):
         return value.node.expr if isinstance(value, torch.SymInt) else sympy.sympify(value)
     if not isinstance(value, Node) or not is_tensor(value) or is_mutated(value):
@@ -74,7 +72,7 @@ def _replaced(index: Index, dim: int, at: Any) -> list[Any]:
 
 
 def _reshaped(node: Node, index: Index) -> Any:
-    """Only dimensions of size one may come and go."""
+    """Follow a reshape in which only dimensions of size one come and go."""
     source = operands(node)[0]
     kept = [(size, at) for size, at in zip(shape(node), index, strict=True) if concrete(size) != 1]
     sizes = [size for size in shape(source) if concrete(size) != 1]
@@ -102,7 +100,7 @@ def _indexed(node: Node, index: Index) -> Any:
 
 
 def _difference(node: Node, index: Index) -> Any:
-    """Known if all steps are alike, the one from the prepended element too."""
+    """Follow a `diff` whose steps are all alike, the one from the prepended element too."""
     source, first, dim = (arg(node, name) for name in ("self", "prepend", "dim"))
     step = sympy.Dummy(integer=True, nonnegative=True)
     if first is None or concrete(shape(first)[dim]) != 1 or arg(node, "n") != 1 or arg(node, "append") is not None:
@@ -117,7 +115,7 @@ def _difference(node: Node, index: Index) -> Any:
 
 
 def _summed(node: Node, index: Index) -> Any:
-    """Known if there is nothing to sum."""
+    """Follow a `cumsum` that has nothing to sum."""
     anywhere = _replaced(index, arg(node, "dim"), sympy.Dummy(integer=True, nonnegative=True))
     if val(node).dtype != torch.int64 or element(arg(node, "self"), anywhere) not in (sympy.false, sympy.Integer(0)):
         raise Unknown

@@ -1,7 +1,5 @@
 """Fuse a head with the scalar loss that it feeds. Logits that the graph also returns are computed when read."""
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import dataclass, field
@@ -9,7 +7,8 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from tpcompile.ops import head_loss, loss
-from tpcompile.passes.ir.emitter import Emitter, copy_nodes
+from tpcompile.passes.ir import Setting, remove_dead
+from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import (
     Input,
     NodeFacts,
@@ -22,9 +21,8 @@ from tpcompile.passes.ir.facts import (
     shape,
     val,
 )
-from tpcompile.passes.ir.graph import arg, aten, is_cast, op_name, operands, remove_dead, weight_only
-from tpcompile.passes.ir.setting import Setting
-from tpcompile.passes.prepare.rows import Step, replay, source_dim
+from tpcompile.passes.ir.graph import arg, aten, is_cast, op_name, operands, weight_only
+from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.marks import same_shape
 from tpcompile.tensors import deferred
 
@@ -36,7 +34,7 @@ class _Head:
     weights: set[Node]
     #: Every node from the products to the loss.
     nodes: list[Node] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[tuple[Node, int]] = field(default_factory=list)
     #: `[inner]` or `[inner, outer]`.
     tail: list[float] = field(default_factory=lambda: [1.0])
     #: Hidden states, weight, whether the weight is transposed, and scale.
@@ -46,7 +44,7 @@ class _Head:
     def read(self, node: Node) -> bool:
         dim = len(shape(node)) - 1
         while node.op == "call_function":
-            if (before := source_dim(node, dim)) is not None:
+            if (before := dimensions.before_move(node, dim)) is not None:
                 self.steps.append((node, dim))
                 dim = before
             elif (factor := _scalar_factor(node)) is not None:
@@ -124,7 +122,7 @@ def _fused(emit: Emitter, rows: Node, head: _Head, setting: Setting) -> list[Nod
     parts = []
     # The widest product comes first: it sets the dtype of the logits, and adapters are added to it.
     for hidden, weight, transposed, scale in sorted(head.products, key=lambda product: -int(shape(product[0])[-1])):
-        hidden = replay(emit, head.steps, scaled(hidden, scale), len(shape(hidden)) - 1)
+        hidden = dimensions.replay(emit, head.steps, scaled(hidden, scale), len(shape(hidden)) - 1)
         parts.append(emit(aten.reshape.default, hidden, [count, shape(hidden)[-1]]))
         parts.append(emit(aten.transpose.int, weight, 0, 1) if transposed else weight)
     if head.biases:
@@ -140,7 +138,7 @@ def _fused(emit: Emitter, rows: Node, head: _Head, setting: Setting) -> list[Nod
 
 
 def _deferred(graph: Graph, result: Node, inside: set[Node]) -> Node:
-    """A node whose first argument is the dense graph of `result`, which the pipeline later compiles by itself."""
+    """Emit the logits as a `DeferredTensor`. Its first argument holds their dense graph, for `deferred_logits`."""
     needed, frontier = {result}, [result]
     while frontier:
         node = frontier.pop()
@@ -148,15 +146,9 @@ def _deferred(graph: Graph, result: Node, inside: set[Node]) -> Node:
         needed.update(fresh)
         frontier += fresh
     sizes = [node for node in graph.find_nodes(op="placeholder") if not is_tensor(node)]
-    inputs = sizes + [
-        node for node in graph.nodes if node in needed and (node.op == "placeholder" or node not in inside)
-    ]
-    later = Graph()
-    copies = {}
-    for node in inputs:
-        given = input_of(node) if node.op == "placeholder" and not input_of(node).split else Input(node.name)
-        copies[node] = Emitter(later).placeholder(node.name, val(node), NodeFacts(input=given))
-    copy_nodes(later, [node for node in graph.nodes if node in needed and node not in copies], copies)
-    later.output([copies[result]])
+    inputs = sizes + [n for n in graph.nodes if n in needed and (n.op == "placeholder" or n not in inside)]
+    given = {n: input_of(n) if n.op == "placeholder" and not input_of(n).split else Input(n.name) for n in inputs}
+    nodes = [node for node in graph.nodes if node in needed and node not in given]
+    later = subgraph({node: NodeFacts(input=each) for node, each in given.items()}, nodes, [result])
     computation = deferred.Computation(later, val(result).dtype)
-    return Emitter(graph).eager(val(result), deferred.defer, computation, list(shape(result)), *inputs)
+    return Emitter(graph).eager(val(result), deferred.defer, computation, list(shape(result)), *given)

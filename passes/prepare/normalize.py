@@ -1,13 +1,11 @@
 """The first pass: give every node its fake value, and remove in-place ops where nothing can tell."""
 
-from __future__ import annotations
-
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.autograd import base
+from tpcompile.passes.ir import Setting, remove_dead
 from tpcompile.passes.ir.facts import needs_grad, origin, val, with_value
-from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, remove_dead, touches_mutated
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, touches_mutated
 from tpcompile.passes.prepare.writes import remove_writes
 
 
@@ -29,7 +27,7 @@ def _is_fresh(node: Node) -> bool:
 
 
 def _share_casts(graph: Graph) -> None:
-    """Autocast casts an input once for each linear that reads it. One cast lets them share one `copy`."""
+    """Merge equal casts, so that the linears which read one input under autocast share one `copy`."""
     first: dict[tuple[object, ...], Node] = {}
     results = set(graph.output_node().all_input_nodes)
     for node in graph.nodes:

@@ -3,8 +3,6 @@
 Memory that must really be written, such as an input's, is marked as `mutated` on all its aliases.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import torch
@@ -12,9 +10,9 @@ from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.dispatch import OpOverload, out_of_place, schema, written_arguments
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import facts, is_tensor, shape, val
-from tpcompile.passes.ir.graph import arg, aten, op_name, operands
+from tpcompile.passes.ir.graph import arg, aten, is_view, op_name, operands
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
@@ -36,7 +34,7 @@ def remove_writes(graph: Graph) -> None:
             writes[StorageWeakRef(val(target).untyped_storage())].append(node)
     for number, (storage, nodes) in enumerate(writes.items()):
         root, *others = aliases[storage]
-        replayable = all(node in nodes or getattr(node.target, "is_view", False) for node in others)
+        replayable = all(node in nodes or is_view(node) for node in others)
         if root.op != "placeholder" and replayable and all(_can_remove(node, root) for node in nodes):
             _remove(graph, root, others, set(nodes))
         else:
@@ -71,7 +69,7 @@ def _can_remove(write: Node, root: Node) -> bool:
 
 
 def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> None:
-    """Each write makes a new version of the root, from which later readers take their views again."""
+    """Replace each write by a new version of the root, from which later readers take their views again."""
     emit, members = Emitter(graph), {root, *others}
     parents = {node: operands(node)[0] for node in others}
     current = {root: root}
@@ -110,7 +108,7 @@ def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> 
 
 
 def _written_back(emit: Emitter, view: Node, value: Node, parent: Node) -> Node:
-    """`parent`, with `value` in the place that `view` shows."""
+    """Return `parent` with `value` in the place that `view` shows."""
     if op_name(view) in _RESHAPES:
         return emit(aten.reshape.default, value, list(shape(parent)))
     if op_name(view) == "transpose":

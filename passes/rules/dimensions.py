@@ -3,19 +3,18 @@
 That is all that logits' classes, sequence parallelism's features and a split output's cut need of a rule.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
 
+from tpcompile.passes.ir import Emitter, with_operands
 from tpcompile.passes.ir.facts import Size, shape
-from tpcompile.passes.ir.graph import aten, operands
-from tpcompile.passes.rules.kinds import Concatenate, Dims, Reshape, Slice
+from tpcompile.passes.ir.graph import aten, is_cast, op_name, operands, touches_mutated
+from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules.marks import same, same_shape
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 
 
 def destination(node: Node, dim: int, operand: int = 0) -> int | None:
@@ -27,7 +26,7 @@ def destination(node: Node, dim: int, operand: int = 0) -> int | None:
             found = [at for at in range(len(after)) if same(math.prod(after[at + 1 :]), math.prod(before[dim + 1 :]))]
         case Slice():
             found = [dim]
-        case Concatenate(_, dims) | (Dims() as dims):
+        case Dims() as dims:
             label = dims.operands[operand][dim]
             found = [at for at, its in enumerate(dims.result) if its == label and its not in (None, *dims.normalized)]
     return next((at for at in reversed(found) if same(after[at], before[dim])), None)
@@ -49,3 +48,20 @@ def resized(
     if isinstance(rule, Dims) and rule.sized:
         args = (args[0], list(sizes), *args[2:])
     return node.target, args, kwargs
+
+
+def before_move(node: Node, dim: int) -> int | None:
+    """Return the `source` of `dim` if the op only moves or casts, so that it can as well be done before a product."""
+    moves = is_cast(node) or has_trait(node.target, Trait.MOVES)
+    return source(node, dim) if moves and not touches_mutated(node) else None
+
+
+def replay(emit: Emitter, steps: list[tuple[Node, int]], start: Node, dim: int) -> Node:
+    """Do such ops on `start`, whose `dim` may have another size. Each comes with its result's dim, the last first."""
+    width = shape(start)[dim]
+    for node, at in reversed(steps):
+        if not is_cast(node) and op_name(node) != "clone":
+            sizes = [width if index == at else size for index, size in enumerate(shape(node))]
+            op, args, kwargs = resized(node, *with_operands(node, [start]), sizes)
+            start = emit(op, *args, **kwargs)
+    return start

@@ -1,7 +1,5 @@
 """What a rule can say about an op, and how marks follow it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -30,6 +28,10 @@ class Dims:
     attention: bool = False
     #: Whether its second argument is the shape of its result.
     sized: bool = False
+    #: The dimension along which it concatenates its operands. That one may be split too, though it has no label.
+    joins: int | None = None
+    #: Whether it looks up rows of its first operand, which may be split too, as a vocabulary is.
+    looks_up: bool = False
 
 
 class Reshape:
@@ -43,35 +45,22 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Concatenate:
-    dim: int
-    #: The rule where the operands are not cut along `dim`.
-    otherwise: Dims
-
-
-@dataclass(frozen=True)
-class Lookup:
-    #: The rule where the table is not cut by rows.
-    otherwise: Dims
-
-
-@dataclass(frozen=True)
 class Loss:
     #: For each tensor operand, its dimension of classes.
     class_dims: tuple[int | None, ...]
 
 
-Rule = Dims | Reshape | Slice | Concatenate | Lookup | Loss
+Rule = Dims | Reshape | Slice | Loss
 
 
 def carried(node: Node, rule: Rule | None, marks: Marks, operand: int = 0) -> Marks | None:
-    """One operand's marks on the result, if every dimension on which they vary arrives there."""
+    """Return one operand's marks on the result, if every dimension on which they vary arrives there."""
     match rule:
         case Reshape():
             return marks.reshaped(shape(node))
         case Slice(dim, span):
             return marks.sliced(dim, span, shape(node))
-        case Concatenate(_, dims) | Lookup(dims) | (Dims() as dims):
+        case Dims() as dims:
             labels = dims.operands[operand]
             if all(labels[dim] is not None and labels[dim] in dims.result for dim in marks.dims):
                 return marks.relabel(labels, dims.result, shape(node))

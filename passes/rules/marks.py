@@ -65,7 +65,7 @@ class Marks:
 
     @classmethod
     def along(cls, dim: int, rows: np.ndarray, shape: Sequence[Size]) -> Marks:
-        """`rows`, which is `[channels, size]`, laid along one dimension."""
+        """Lay `rows`, which is `[channels, size]`, along one dimension."""
         counts = [rows.shape[1] if index == dim else 1 for index in range(len(shape))]
         return cls(rows.reshape(len(rows), *counts), (1,) * len(shape), tuple(shape))
 
@@ -75,7 +75,7 @@ class Marks:
         return [dim for dim, count in enumerate(self.array.shape[1:]) if count > 1]
 
     def holding(self, array: np.ndarray) -> Marks:
-        """Other marks on the same elements, in their smallest form."""
+        """Return other marks on the same elements, in their smallest form."""
         for axis in range(1, array.ndim):
             if array.shape[axis] > 1 and (array == array.take([0], axis)).all():
                 array = array.take([0], axis)
@@ -95,13 +95,13 @@ class Marks:
         return Marks(array.reshape(len(array), *counts), tuple(inner), tuple(shape))
 
     def refined(self, dim: int, inner: int, period: int) -> Marks:
-        """The same marks, with `inner` elements to a mark, written out over `period` elements of `dim`."""
+        """Return the same marks, with `inner` elements to a mark, written out over `period` elements of `dim`."""
         array = self.array.repeat(int(self.inner[dim]) // inner, dim + 1)
         array = array.take(np.arange(period // inner) % array.shape[dim + 1], dim + 1)
         return Marks(array, (*self.inner[:dim], inner, *self.inner[dim + 1 :]), self.shape)
 
     def spread(self, dim: int) -> Marks | None:
-        """With one mark for each index of `dim`."""
+        """Return the same marks with one for each index of `dim`, if its size is known."""
         size = concrete(self.shape[dim])
         return None if size is None else self.refined(dim, 1, size)
 
@@ -115,7 +115,7 @@ class Marks:
         return Marks(array, spread.inner, tuple(shape)).holding(array)
 
     def reshaped(self, shape: Sequence[Size]) -> Marks | None:
-        """`None` where the new dimensions cut across the marks."""
+        """Return the marks after a reshape, or `None` where the new dimensions run across them."""
         digits: list[_Digit] = []
         for dim in self.dims:
             digit = _Digit(_plain(math.prod(self.shape[dim + 1 :]) * self.inner[dim]), self.array.shape[dim + 1])
@@ -154,7 +154,7 @@ class Marks:
 
 
 def aligned(all_marks: Sequence[Marks]) -> list[Marks] | None:
-    """Marks on values of one shape, rewritten so that their arrays broadcast against each other."""
+    """Rewrite marks on values of one shape, so that their arrays broadcast against each other."""
     results, inners = list(all_marks), []
     for dim in range(len(results[0].shape)):
         varying = [index for index, marks in enumerate(results) if dim in marks.dims]
@@ -172,7 +172,7 @@ def aligned(all_marks: Sequence[Marks]) -> list[Marks] | None:
 
 
 def concatenated(parts: Sequence[Marks], dim: int, shape: Sequence[Size]) -> Marks | None:
-    """Of parts that vary along no other dimension."""
+    """Join the marks of parts along `dim`, if they vary along no other dimension."""
     spread = [part.spread(dim) for part in parts]
     if any(part is None or set(part.dims) - {dim} for part in spread):
         return None

@@ -1,7 +1,5 @@
 """Which part of an op each rank computes, given how its operands are split."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +23,7 @@ class Meeting:
 def meet(
     rule: Dims, owners: Sequence[Marks | None], shapes: Sequence[Sequence[Size]], result: Sequence[Size]
 ) -> Meeting | None:
-    """Each rank takes the elements that it holds of every split operand. `None` if that would leave work undone."""
+    """Give each rank the elements that it holds of every split operand, or return `None` if work would be left."""
     sizes = dict(zip(rule.result, result, strict=True))
     for labels, operand in zip(rule.operands, shapes, strict=True):
         for label, size in zip(labels, operand, strict=True):

@@ -3,13 +3,11 @@
 A rank's local tensor is the dense one with each dimension narrowed to the indices that it holds, in increasing order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
 
-from tpcompile.distributed.layout import Cut
+from tpcompile.distributed import Cut
 from tpcompile.passes.ir.facts import Size
 from tpcompile.passes.rules.marks import Marks
 
@@ -23,7 +21,7 @@ def of_cut(cut: Cut, shape: Sequence[Size]) -> Marks:
 
 
 def held(owners: Marks, dim: int) -> np.ndarray:
-    """`[ranks, n]`: which of the dimension's marks each rank holds."""
+    """Return which of a dimension's marks each rank holds, as `[ranks, n]`."""
     return np.asarray(owners.array.any(tuple(axis for axis in range(1, owners.array.ndim) if axis != dim + 1)))
 
 
@@ -47,7 +45,7 @@ def has_idle_rank(owners: Marks) -> bool:
 
 
 def as_cut(owners: Marks) -> Cut | None:
-    """The same ownership as a cut of one dimension of fixed size, if it is one."""
+    """Return the same ownership as a cut of one dimension of fixed size, if it is one."""
     if len(owners.dims) != 1 or (spread := owners.spread(owners.dims[0])) is None:
         return None
     return Cut.from_mask(owners.dims[0], held(spread, owners.dims[0]))

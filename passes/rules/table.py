@@ -4,8 +4,6 @@ The planner, tensor and sequence parallelism, and split outputs all read it. A r
 and the op then gets whole operands.
 """
 
-from __future__ import annotations
-
 import enum
 import operator
 import re
@@ -20,7 +18,7 @@ from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mu
 from tpcompile.ops import head_loss, loss
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
-from tpcompile.passes.rules.kinds import Concatenate, Dims, Lookup, Loss, Reshape, Rule, Slice
+from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
 
 _Maker = TypeVar("_Maker", bound=Callable[[Node], Rule | None])
@@ -123,7 +121,7 @@ def _ndim(node: Node) -> int:
 
 
 def _right(count: int) -> tuple[int, ...]:
-    """Labels that count from the right, as broadcasting does."""
+    """Return labels that count from the right, as broadcasting does."""
     return tuple(range(-count, 0))
 
 
@@ -196,14 +194,14 @@ def _unslice(node: Node) -> Reshape | Dims:
 
 
 @_for("cat", Trait.PICKS | Trait.KEEPS_IDS)
-def _cat(node: Node) -> Concatenate | None:
+def _cat(node: Node) -> Dims | None:
     if any(_ndim(part) != _ndim(node) for part in operands(node)):
         return None
-    return Concatenate(arg(node, "dim") % _ndim(node), _along(node, [arg(node, "dim")]))
+    return replace(_along(node, [arg(node, "dim")]), joins=arg(node, "dim") % _ndim(node))
 
 
 def _along(node: Node, whole: Any) -> Dims:
-    """An op that mixes elements along the dimensions `whole`, and keeps the rest."""
+    """Return the rule of an op that mixes elements along the dimensions `whole`, and keeps the rest."""
     labels = _except(_right(_ndim(node)), whole)
     return Dims(tuple(labels if _ndim(t) == len(labels) else (None,) * _ndim(t) for t in operands(node)), labels)
 
@@ -386,7 +384,7 @@ def _heads_at(dim: int | None, ndim: int) -> Labels:
 
 
 def _kernel_result(node: Node, index: int) -> Labels:
-    """A result is shaped like the query, or is a number for each head and token, or has no heads."""
+    """Label a kernel's result. It is shaped like the query, has a number for each head and token, or has no heads."""
     heads, query = heads_of(node), shape(operands(node)[0])
     assert heads is not None and heads.dims[0] is not None
     sizes = (val(node)[index] if isinstance(val(node), tuple | list) else val(node)).shape
@@ -403,10 +401,9 @@ def _kernel(node: Node, dims: tuple[int | None, ...]) -> Dims | None:
 
 
 @_for("embedding")
-def _embedding(node: Node) -> Lookup | Dims:
+def _embedding(node: Node) -> Dims:
     ids = (None,) * _ndim(arg(node, "indices"))
-    dims = Dims(((None, "feature"), ids), (*ids, "feature"))
-    return dims if arg(node, "scale_grad_by_freq") else Lookup(dims)
+    return Dims(((None, "feature"), ids), (*ids, "feature"), looks_up=not arg(node, "scale_grad_by_freq"))
 
 
 def _rows_loss(node: Node) -> Loss:

@@ -1,15 +1,12 @@
 """Sum the gradients of a segment's replicated weights, such as adapter factors and q/k norms, in one collective."""
 
-from __future__ import annotations
-
 from torch.fx import Graph
 
-from tpcompile.distributed.layout import name_of, named
+from tpcompile.distributed import name_of, named
 from tpcompile.ops import pairs
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import facts
-from tpcompile.passes.ir.graph import arg, is_pair, is_weight, operands, remove_dead
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import arg, is_pair, is_weight, operands
 from tpcompile.passes.schedule.segments import by_segment
 
 

@@ -1,10 +1,8 @@
-"""Flat sharding: each segment gathers its weights over dp just before it runs, and frees them after.
+"""Shard over dp as FSDP and ZeRO-3 do: each segment gathers its weights just before it runs, and frees them after.
 
 One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. The next
 segment's gather starts early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
 """
-
-from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -13,13 +11,12 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed.layout import Layout
+from tpcompile.distributed import Layout
 from tpcompile.ops import averaging, flat, head_loss, pairs
 from tpcompile.ops.staging import BlockSpec
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import Origin, facts, input_of, is_tensor, layout_of, needs_grad, origin, val
-from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of, remove_dead
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of
 from tpcompile.passes.schedule.narrow_weights import narrow_dtype, read_narrow
 from tpcompile.passes.schedule.segments import by_segment
 from tpcompile.tensors import deferred
@@ -44,7 +41,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(layouts), is_last)
         # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
         with graph.inserting_before(last_prefetch or segment[0]):
-            block = emit.eager((), flat.new_block, spec, block, *parameters)
+            block = emit.eager((), flat.Block, spec, block, *parameters)
         with graph.inserting_before(last_gather.next if last_gather else segment[0]):
             last_prefetch = emit.eager(None, flat.Block.prefetch, block)
         with graph.inserting_before(segment[0]):
@@ -124,7 +121,7 @@ def _place_with(node: Node, member: Node) -> None:
 
 
 def _average_plain_weights(emit: Emitter, segment: list[Node], setting: Setting) -> None:
-    """For the backend on a model that was not parallelized."""
+    """Average the gradients of whole weights over dp, for the backend on a model that was not parallelized."""
     averaged: dict[Node, Node] = {}
     for node in segment:
         for source in node.all_input_nodes if node.target is not deferred.defer else ():

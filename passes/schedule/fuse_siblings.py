@@ -4,17 +4,15 @@ A thin product leaves most of a device idle, and each reads the whole input. Wid
 weights costs. The joined weight is saved for backward, so with dp > 1, where that must stay small, only adapters join.
 """
 
-from __future__ import annotations
-
+import itertools
 from collections import defaultdict
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.facts import facts, needs_grad, origin, shape
-from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, touches_mutated
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, is_view, readers_past, touches_mutated
 from tpcompile.passes.schedule.segments import served_results
 
 _THIN, _THIN_WHEN_GATHERED = 512, 64
@@ -43,16 +41,9 @@ def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
 
 
 def _is_used_inside(node: Node) -> bool:
-    """The parts have the strides of the joined result, which only the compiler of their own region knows."""
-    seen, frontier = set(), [node]
-    while frontier:
-        for user in frontier.pop().users:
-            if facts(user).segment != facts(node).segment or facts(user).eager:
-                return False
-            if getattr(user.target, "is_view", False) and user not in seen:
-                seen.add(user)
-                frontier.append(user)
-    return True
+    """Whether only its own region reads the node. No other would know the strides of a joined result's parts."""
+    users = itertools.chain(*readers_past(node.users, is_view))
+    return all(facts(user).segment == facts(node).segment and not facts(user).eager for user in users)
 
 
 def _can_precede(source: Node, first: Node) -> bool:

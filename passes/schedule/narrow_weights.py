@@ -4,33 +4,21 @@ That halves the traffic. It also keeps autocast's copy of the weight from being 
 free it.
 """
 
-from __future__ import annotations
-
 import torch
 from torch.fx import Node, map_arg
 
 from tpcompile.ops.embedding import wide_embedding
 from tpcompile.passes.ir.facts import is_mutated, val, with_value
-from tpcompile.passes.ir.graph import arg, aten, is_cast, operands
+from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, operands, readers_past
 from tpcompile.passes.rules.table import Trait, has_trait
 
 
-def _views_and_readers(users: list[Node]) -> tuple[list[Node], list[Node]]:
-    """The views of a weight that has these users, in graph order, and the other nodes that read it or them."""
-    views, readers, frontier = [], [], list(users)
-    while frontier:
-        node = frontier.pop()
-        is_view = getattr(node.target, "is_view", False) and has_trait(node.target, Trait.MOVES | Trait.CONVERTS)
-        if is_view and not is_mutated(node):
-            views.append(node)
-            frontier += node.users
-        else:
-            readers.append(node)
-    return sorted(views), readers
+def _is_plain_view(node: Node) -> bool:
+    return is_view(node) and has_trait(node.target, Trait.MOVES | Trait.CONVERTS) and not is_mutated(node)
 
 
 def narrow_dtype(weight: Node, users: list[Node], param_dtype: torch.dtype | None) -> torch.dtype | None:
-    """The dtype to which these users cast the weight, or its views, if that is all they do with it.
+    """Return the dtype to which these users cast the weight, or its views, if that is all they do with it.
 
     Autocast leaves lookups alone, so those count as such a cast only under `param_dtype`.
     """
@@ -41,13 +29,13 @@ def narrow_dtype(weight: Node, users: list[Node], param_dtype: torch.dtype | Non
         keeps_layout = is_cast(reader) and val(reader).stride() == val(operands(reader)[0]).stride()
         return val(reader).dtype if keeps_layout and not is_mutated(reader) else None
 
-    dtype, *others = {wanted(reader) for reader in _views_and_readers(users)[1]}
+    dtype, *others = {wanted(reader) for reader in readers_past(users, _is_plain_view)[1]}
     return dtype if dtype is not None and not others and dtype.itemsize < val(weight).itemsize else None
 
 
 def read_narrow(users: list[Node]) -> None:
     """Remove the casts after users that now get the weight in its `narrow_dtype`."""
-    views, readers = _views_and_readers(users)
+    views, readers = readers_past(users, _is_plain_view)
     for view in views:
         assert callable(view.target)
         args, kwargs = map_arg((view.args, view.kwargs), val)

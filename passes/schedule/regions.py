@@ -1,10 +1,8 @@
 """The last pass: hand each distinct run of nodes to the compiler once, and wrap checkpointed segments."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.passes.ir.emitter import Emitter, copy_nodes
+from tpcompile.passes.ir import Setting
+from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val
-from tpcompile.passes.ir.graph import Opaque, fallbacks, is_random, op_name, touches_mutated
+from tpcompile.passes.ir.graph import Opaque, fallbacks, is_random, is_view, op_name, spelled, touches_mutated
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.segments import by_segment, is_sum_over_ranks, saves_nothing
@@ -40,7 +38,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
             if _is_worth_compiling(nodes):
                 recompute = recomputed.get(facts(nodes[0]).segment)
                 call, inner = _outline(graph, nodes, symbols)
-                key = _structure(inner), recompute
+                key = spelled(inner, _identity), recompute
                 call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute))
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
@@ -60,7 +58,7 @@ def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
 
     The compiler recomputes those itself. It then repeats only what backward reads, which spares a block's last
     product, and can run the gradient's collectives beside the rest. Others need torch's checkpoint around them, which
-    also repeats random draws.
+    also restores the RNG state.
     """
     sizes, found = Counter(origin(node).checkpoint for node in graph.nodes), {}
     for nodes in by_segment(graph):
@@ -83,11 +81,11 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _is_worth_compiling(nodes: list[Node]) -> bool:
-    """The same on all tp ranks, because a compiled backward also runs the collectives of results that are not used.
+    """Whether a run has enough work to compile. All tp ranks must agree, as a compiled backward sends more.
 
-    So slicing, joining and padding do not count, of which each rank needs another amount.
+    It also runs the collectives of unused results. So slicing, joining and padding, which vary by rank, do not count.
     """
-    working = [n for n in nodes if not getattr(n.target, "is_view", False) and op_name(n) not in _JOINS]
+    working = [n for n in nodes if not is_view(n) and op_name(n) not in _JOINS]
     return len(working) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes)
 
 
@@ -112,17 +110,8 @@ def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(as_it_is, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 
 
-def _place(node: Node) -> tuple[int | None, int | None] | None:
-    return None if facts(node).eager or facts(node).segment is None else (facts(node).segment, origin(node).checkpoint)
-
-
-def _runs(graph: Graph, key: Callable[[Node], Any]) -> Iterator[list[Node]]:
-    calls = [node for node in graph.nodes if node.op == "call_function"]
-    return iter([list(nodes) for value, nodes in itertools.groupby(calls, key) if value is not None])
-
-
 def _fresh(value: Any, written: bool) -> Any:
-    """A fake input that aliases nothing. Autograd forbids writes to a leaf."""
+    """Return a fake input that aliases nothing. Autograd forbids writes to a leaf."""
     if not isinstance(value, (torch.Tensor, *SYMBOLIC)):
         return value
     if not isinstance(value, torch.Tensor):  # Inductor would use a size's first name, though a guard has renamed it
@@ -141,13 +130,7 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a) if isinstance(a, SYMBOLIC) else None)
     used = {symbol for size in sizes for symbol in free_symbols(size)}
     inputs = list(dict.fromkeys([*(node for symbol, node in symbols.items() if symbol in used), *sources]))
-    inner = Graph()
-    copies = {
-        node: Emitter(inner).placeholder(f"input_{index}", val(node), NodeFacts(mutated=facts(node).mutated))
-        for index, node in enumerate(inputs)
-    }
-    copy_nodes(inner, nodes, copies)
-    inner.output(tuple(copies[node] for node in results))
+    inner = subgraph({node: NodeFacts(mutated=facts(node).mutated) for node in inputs}, nodes, results)
     emit = Emitter(graph, nodes[0])
     with graph.inserting_before(nodes[0]):
         call = emit.eager([val(node) for node in results], _recomputed, *inputs)
@@ -160,19 +143,18 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
     return call, inner
 
 
-def _structure(graph: Graph) -> str:
-    """Equal for two regions that one compiled function can serve."""
-    numbers = {node: index for index, node in enumerate(graph.nodes)}
+def _identity(node: Node) -> Any:
+    """Return what must be equal for two regions' nodes, if one compiled function is to serve both."""
+    if node.op != "placeholder":
+        return (node.target.code, node.target.first_head) if isinstance(node.target, Opaque) else node.target
+    value = val(node)
+    return (value.dtype, value.device, value.shape, value.stride(), value.requires_grad) if is_tensor(node) else value
 
-    def spelled(node: Node) -> Any:
-        if node.op == "placeholder":
-            value = val(node)
-            return (
-                (value.dtype, value.device, value.shape, value.stride(), value.requires_grad)
-                if is_tensor(node)
-                else value
-            )
-        target = (node.target.code, node.target.first_head) if isinstance(node.target, Opaque) else node.target
-        return target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}")
 
-    return repr([spelled(node) for node in graph.nodes])
+def _place(node: Node) -> tuple[int | None, int | None] | None:
+    return None if facts(node).eager or facts(node).segment is None else (facts(node).segment, origin(node).checkpoint)
+
+
+def _runs(graph: Graph, key: Callable[[Node], Any]) -> list[list[Node]]:
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    return [list(nodes) for value, nodes in itertools.groupby(calls, key) if value is not None]

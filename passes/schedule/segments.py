@@ -1,10 +1,8 @@
-"""Cut the graph into *segments*: the model's blocks, and what lies between them.
+"""Split the graph into *segments*: the model's blocks, and what lies between them.
 
 A segment's weights are gathered together, its small gradients are summed together, and it is compiled by itself.
 Nothing here depends on sizes, so dp ranks with different batches find the same segments.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator
@@ -14,14 +12,14 @@ from torch.fx import Graph, Node
 
 from tpcompile.ops import head_loss, loss
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, scatter_tokens
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, needs_grad, origin
 from tpcompile.passes.ir.graph import is_weight, local_of, pair_of
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.prepare.writes import written
 from tpcompile.passes.rules.table import Trait, has_trait
 
-_LOSSES = (loss.global_mean, loss.cross_entropy_rows, head_loss.head_loss)
+_LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:
@@ -70,12 +68,12 @@ def is_sum_over_ranks(node: Node) -> bool:
 
 
 def _tail(nodes: list[Node]) -> list[Node]:
-    """What ends a block and saves nothing: its last all-reduce and residual add."""
+    """Return the nodes that end a block and save nothing: its last all-reduce and residual add."""
     return list(itertools.takewhile(saves_nothing, reversed(nodes)))[::-1]
 
 
 def _trim_checkpoints(nodes: list[Node]) -> None:
-    """A checkpoint's tail need not run again."""
+    """Take each checkpoint's tail out of it, because that need not run again."""
     for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
         for node in _tail(list(members)) if checkpoint is not None else ():
             facts(node).origin = replace(origin(node), checkpoint=None)
@@ -108,7 +106,7 @@ def _reads_weight(node: Node) -> bool:
 
 
 def served_results(graph: Graph) -> dict[Node, int]:
-    """For each value, a bit for each result whose gradient reaches it."""
+    """Return for each value a bit for each result whose gradient reaches it."""
     results = {node: 1 << index for index, node in enumerate(graph.output_node().all_input_nodes)}
     reaches: dict[Node, int] = {}
     for node in reversed(graph.nodes):
@@ -119,7 +117,7 @@ def served_results(graph: Graph) -> dict[Node, int]:
 
 
 def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
-    """For each value, the sets of results that the weights upstream of it serve.
+    """Return for each value the sets of results that the weights upstream of it serve.
 
     A compiled region gives zeros to a weight that only an unused result depends on, where dense gives `None`. So
     weights that serve different results, like two heads on one trunk, must not share a region.
@@ -137,7 +135,7 @@ def _audiences(graph: Graph) -> dict[Node, frozenset[int]]:
 
 
 def _main_result(graph: Graph, audiences: dict[Node, frozenset[int]]) -> int:
-    """The bit of the result that backward most likely starts from: a cross-entropy, or else the one of most weights."""
+    """Return the bit of the result that backward likely starts from: a cross-entropy, or the one of most weights."""
     reaches = served_results(graph)
     of_losses = [reaches[node] for node in graph.nodes if node.target in _LOSSES]
     of_weights = [each for node in graph.nodes if is_weight(node) for each in audiences[node]]
@@ -150,7 +148,7 @@ def _main_result(graph: Graph, audiences: dict[Node, frozenset[int]]) -> int:
 
 
 def _inside_writes(nodes: list[Node]) -> set[int]:
-    """Where a cut would part an alias from a write to its memory."""
+    """Return the places where a segment's border would part an alias from a write to its memory."""
     first: dict[int, int] = {}
     inside: set[int] = set()
     for index, node in enumerate(nodes):

@@ -221,7 +221,8 @@ def test_boxes_describe_the_piece_and_cover_the_tensor_once(data):
         for box in boxes.held(layout):
             box.within(piece).copy_(dense[box.index])
         assert torch.equal(piece, pieces.piece_of(dense, layout))
-        for box in boxes.owned(layout):
+        written = {tuple(item.index.offset) for item in boxes.write_items("", layout, torch.float32)}
+        for box in (box for box in boxes.held(layout) if box.offsets in written):
             writers[box.index] += 1
     assert (writers == 1).all()
 

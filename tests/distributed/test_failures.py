@@ -231,6 +231,6 @@ def test_500_steps_with_changing_lengths_level_off(ranks, shape):
 
 def test_message_for_a_device_assert_is_as_short_as_cuda_demands():
     with mock.patch.object(identifiers, "assert_async") as check:
-        identifiers.check_averaged(torch.empty(99, device="meta"), ("long_name." * 20,), Axis("dp", 2))
+        identifiers.Checks(Axis("dp", 2), at_once=True).averaged(torch.empty(99, device="meta"), ("long_name." * 20,))
     message = check.call_args.args[1]
     assert len(message.encode()) < 255 and "data axis" in message and "different block" in message

@@ -80,7 +80,7 @@ def _different_models(mesh):
     model = plain.Function(
         lambda m, x: m.b(m.a(x).softmax(-1) if odd else m.a(x).relu()), a=nn.Linear(4, 6), b=nn.Linear(6, 4)
     )
-    with pytest.raises(ValueError, match=r"Ranks disagree on the cut of b\.weight"):
+    with pytest.raises(ValueError, match=r"Ranks disagree on the sharding of b\.weight"):
         tpcompile.parallelize(model, mesh, example_inputs=(torch.randn(3, 4),))
     for options in ({"backend": "none" if odd else None}, {"example_inputs": (torch.randn(3, 4 + odd),)}):
         with pytest.raises((ValueError, RuntimeError), match=r"backend must be|cannot be traced"):

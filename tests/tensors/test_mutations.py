@@ -7,6 +7,7 @@ import test_training
 from parity import BOTH, TP2
 
 from tpcompile.ops import loss
+from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import shape
 from tpcompile.passes.ir.graph import aten, operands
 from tpcompile.passes.parallel import tensor_parallel
@@ -38,7 +39,12 @@ MUTATIONS = {
 
 def _mutated(mesh, name):
     owner, attribute, mutant, test, what = MUTATIONS[name]
-    with mock.patch.object(owner, attribute, mutant), pytest.raises(AssertionError, match=f"{what}.*off by"):
+    unverified = mock.patch.object(pipeline, "verify")  # which would name the first two before any number is wrong
+    with (
+        unverified,
+        mock.patch.object(owner, attribute, mutant),
+        pytest.raises(AssertionError, match=f"{what}.*off by"),
+    ):
         test(mesh)
 
 

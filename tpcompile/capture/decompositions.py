@@ -3,8 +3,6 @@
 Each function returns the op's result, or `NotImplemented` to keep the op.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +45,7 @@ def _select(tensor: Tensor, dim: int, index: int) -> Any:
 
 
 def _known_number(tensor: Tensor) -> Any:
-    """The one element of a tensor that the graph itself has made from a number. Else `None`."""
+    """Return the one element of a tensor that the graph itself has made from a number. Else `None`."""
     constant = getattr(tensor, "constant", None)
     if constant is None or constant.numel() != 1:
         return None
@@ -67,7 +65,7 @@ def _to_copy(tensor: Tensor, *, dtype: torch.dtype | None = None, device: Any = 
 
 
 def _index(tensor: Tensor, indices: Sequence[Any]) -> Any:
-    """`x[..., [k], :]` is a slice."""
+    """Write `x[..., [k], :]` as a slice."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     dim, index = given[0]
     position = _known_number(index)
@@ -77,7 +75,7 @@ def _index(tensor: Tensor, indices: Sequence[Any]) -> Any:
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """Caches start from an empty vector, which `cat` skips."""
+    """Drop the empty vector from which a cache starts, as `cat` itself does."""
     kept = [t for t in tensors if not (t.ndim == 1 and isinstance(t.shape[0], int) and t.shape[0] == 0)]
     if not kept or len(kept) == len(tensors) or len({t.dtype for t in tensors}) > 1:
         return NotImplemented
@@ -90,7 +88,7 @@ def _glu(tensor: Tensor, dim: int = -1) -> Tensor:
 
 
 def _new_filled(fill: float | None) -> Callable[..., Tensor]:
-    """`x.new_zeros(...)` does not read `x`."""
+    """Write `x.new_zeros(...)` and the like as `full`, which does not read `x`."""
 
     def new(like: Tensor, size: Sequence[int], value: float | None = fill, **options: Any) -> Tensor:
         dtype, device = options.get("dtype") or like.dtype, options.get("device") or like.device
@@ -113,7 +111,7 @@ def _addmm(addend: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alph
 
 
 def _embedding(table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
-    """Pieces of a gradient are dense."""
+    """Drop `sparse=True`, because the pieces of a gradient are dense."""
     return aten.embedding.default(table, ids, padding, by_frequency) if sparse else NotImplemented
 
 

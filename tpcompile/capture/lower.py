@@ -1,7 +1,5 @@
 """Lower a Dynamo graph to dense ATen ops, by running it on stand-ins under the recorder."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re
@@ -16,22 +14,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
+from tpcompile.compat import dispatch
 from tpcompile.compat.autograd import version
-from tpcompile.compat.dispatch import (
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
-    is_batched,
-    tree_flatten,
-    tree_leaves,
-    tree_map_only,
-    tree_unflatten,
-    without_top_mode,
-)
+from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
 from tpcompile.compat.dynamo import example_value, place_of
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, input_of, is_mutated, needs_grad
-from tpcompile.passes.ir.graph import Opaque, source_line
+from tpcompile.passes.ir.graph import Opaque, source_line, spelled
 from tpcompile.passes.rules.table import is_pointwise
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -45,7 +34,7 @@ _SWITCHES = re.compile(
 
 
 def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tuple[Node, str]]]:
-    """The graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
+    """Return the graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
     recorder = Recorder()
     values: list[Any] = []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
@@ -144,7 +133,7 @@ class _Lowering(Interpreter):
                 result = getattr(self, node.op)(node.target, args, kwargs)
         if result is None and len(self.recorder.graph.nodes) == recorded and not _SWITCHES.fullmatch(name):
             raise CannotCapture(f"it calls {name}")
-        is_plain = isinstance(result, Tensor) and not is_batched(result)
+        is_plain = isinstance(result, Tensor) and not dispatch.is_batched(result)
         if is_plain and isinstance(example, Tensor) and example.requires_grad and torch.is_grad_enabled():
             self.differentiable.append((self.recorder.node_of(result), name))
         return result
@@ -164,7 +153,7 @@ class _Lowering(Interpreter):
 
     def _opaque(self, target: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Keep a call whole, with the autocast that it ran under. Tracing a custom function would drop its backward."""
-        leaves, spec = tree_flatten((args, kwargs))
+        leaves, spec = dispatch.tree_flatten((args, kwargs))
         varying = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor | torch.SymInt)]
         values, fixed = (
             [leaves[at] for at in varying],
@@ -176,12 +165,12 @@ class _Lowering(Interpreter):
 
         def call(first_head: int | None, *values: Any) -> Any:
             given = dict(zip(varying, values, strict=True))
-            args, kwargs = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)], spec)
+            args, kwargs = dispatch.tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)], spec)
             with torch.autocast(*autocast):
                 return target(*(kernels.flex_from_head(first_head, args) if first_head else args), **kwargs)
 
         versions = [version(tensor) for tensor in tensors if not tensor.is_inference()]
-        with self.recorder.paused(), without_top_mode():  # higher-order ops refuse a mode that they do not know
+        with dispatch.without_top_mode():
             result = call(None, *values)
         if result is None or versions != [version(tensor) for tensor in tensors if not tensor.is_inference()]:
             raise CannotCapture(f"{name} writes to its arguments")
@@ -199,7 +188,7 @@ class _Lowering(Interpreter):
 
 
 def _misses_a_cast(result: Any, example: Tensor) -> bool:
-    """Autocast may know only the parts of an op that is recorded whole, as with `cross_entropy` on CUDA."""
+    """Whether autocast has passed over an op that is recorded whole, as it does `cross_entropy` on CUDA."""
     if not (isinstance(result, Tensor) and result.is_floating_point()):
         return False
     return result.dtype != example.dtype and torch.is_autocast_enabled(result.device.type)
@@ -210,18 +199,13 @@ def _requiring_grad(tensor: Tensor) -> Tensor:
 
 
 def _code(body: GraphModule) -> str:
-    numbers = {node: index for index, node in enumerate(body.graph.nodes)}
-    steps = [
-        (node.target, torch.fx.map_arg((node.args, node.kwargs), lambda source: f"%{numbers[source]}"))
-        for node in body.graph.nodes
-        if node.op != "placeholder"
-    ]
-    return repr((steps, [_code(child) for child in body.children() if isinstance(child, GraphModule)]))
+    children = [_code(child) for child in body.children() if isinstance(child, GraphModule)]
+    return repr((spelled(body.graph, lambda node: node.op != "placeholder" and node.target), children))
 
 
 def _is_pointwise(body: GraphModule) -> bool:
     """Whether a custom function's forward or backward works element by element, and so on any part of its operands."""
-    with without_top_mode():
+    with dispatch.without_top_mode():
         recorder, values = Recorder(), []
         for node in body.graph.find_nodes(op="placeholder"):
             example = example_value(node)

@@ -5,8 +5,6 @@ and autocast's casts as ops. An op under `no_grad` gets detached operands. The g
 move its nodes and cut it anywhere.
 """
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
@@ -19,17 +17,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from tpcompile.capture.decompositions import decompose
-from tpcompile.compat.dispatch import (
-    FakeTensor,
-    OpOverload,
-    TorchDispatchMode,
-    below_autograd,
-    is_mutable,
-    out_of_place,
-    tree_leaves,
-    tree_map_only,
-    without_modes,
-)
+from tpcompile.compat import dispatch
+from tpcompile.compat.dispatch import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from tpcompile.passes.ir.emitter import new_call
 from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, with_value
 from tpcompile.passes.ir.graph import aten
@@ -40,7 +29,7 @@ class CannotCapture(Exception):
 
 
 def stand_in(like: Tensor, device: torch.device | None = None) -> Tensor:
-    """A dense tensor in the fake mode in force."""
+    """Return a dense tensor in the fake mode in force."""
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device or like.device)
 
 
@@ -51,23 +40,14 @@ class Recorder(TorchDispatchMode):
         self.grad_at_start = torch.is_grad_enabled()
         # By `id`. Holding the tensors keeps their ids from being used again.
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
-        self._paused = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with below_autograd(), self:
+        with dispatch.below_autograd(), self:
             yield
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
 
     def add_input(self, value: Any, given: Input, traced: Any = None) -> Node:
-        """`value` becomes the placeholder's `val`. Ops will be run on `traced`, which they may change."""
+        """Add a placeholder with the fake `value`. Ops will be run on `traced`, which they may change."""
         first_call = next((node for node in self.graph.nodes if node.op != "placeholder"), None)
         with self.graph.inserting_before(first_call) if first_call else contextlib.nullcontext():
             node = self.graph.placeholder(f"input_{len(self._nodes)}")
@@ -89,7 +69,7 @@ class Recorder(TorchDispatchMode):
         if torch.is_grad_enabled() and not self.grad_at_start:
             raise CannotCapture("it turns gradients on")
         node = self._node(target, *tree_map_only(Tensor, operand, (tuple(args), dict(kwargs))))
-        in_place = is_mutable(target)
+        in_place = dispatch.is_mutable(target)
         if isinstance(result, Tensor) and not (in_place and self.grad_at_start and not torch.is_grad_enabled()):
             self._nodes[id(result)] = result, node
         elif isinstance(result, tuple | list):
@@ -109,22 +89,17 @@ class Recorder(TorchDispatchMode):
 
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if has_free_unbacked_symbols(
-            [
-                leaf
-                for leaf in tree_leaves(result)
-                if isinstance(leaf, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
-            ]
-        ):
+        symbolic = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+        if has_free_unbacked_symbols([leaf for leaf in tree_leaves(result) if isinstance(leaf, symbolic)]):
             raise CannotCapture(f"the result of {op} has a size that depends on data")
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or op.namespace in ("prim", "profiler"):
+        if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
-            with without_modes():
+            with dispatch.without_modes():
                 data = args[0].tolist()
             result = op(*args, **kwargs)
             self.add_call(torch.tensor, (data,), {"dtype": result.dtype, "device": result.device}, result)
@@ -133,7 +108,7 @@ class Recorder(TorchDispatchMode):
             if (result := decompose(op, args, kwargs)) is not NotImplemented:
                 return result
         if torch.Tag.inplace_view in op.tags:  # it changes this tensor's shape, and no memory
-            twin = out_of_place(op)
+            twin = dispatch.out_of_place(op)
             if twin is None or not twin.is_view or self.node_of(args[0]).op == "placeholder":
                 raise CannotCapture(f"it calls {op}")
             with self:
@@ -141,7 +116,7 @@ class Recorder(TorchDispatchMode):
             self._nodes[id(args[0])] = args[0], self.node_of(view)
             return op(*args, **kwargs)
         result = self.run_op(op, args, kwargs)
-        unchanged = bool(args) and result is args[0] and not is_mutable(op)
+        unchanged = bool(args) and result is args[0] and not dispatch.is_mutable(op)
         if not unchanged and (result is None or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
             self.add_call(op, args, kwargs, result)
         return result

@@ -4,8 +4,6 @@ The plan decides only where weights are stored, and any plan gives the right num
 runs plain Python across what would be graph breaks, and guesses at data-dependent values.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect
@@ -24,25 +22,15 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.compat import dynamo
+from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
-from tpcompile.compat.dispatch import (
-    NEEDS_DATA,
-    FakeTensor,
-    FakeTensorMode,
-    HigherOrderOperator,
-    OpOverload,
-    tree_leaves,
-    tree_map_only,
-    without_autocast,
-    without_modes,
-)
+from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
 from tpcompile.compat.modules import called_in, tensor_tables
-from tpcompile.distributed import python_rng
+from tpcompile.distributed import rng
 from tpcompile.passes import pipeline
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, with_value
 from tpcompile.passes.ir.graph import aten, source_line
-from tpcompile.passes.ir.setting import Setting
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -64,7 +52,7 @@ def as_arguments(inputs: Any) -> Arguments:
 
 
 def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = False) -> Arguments | None:
-    """Inputs for a model that describes them as transformers' models do. They depend on no generator."""
+    """Make up inputs for a model that describes them as transformers' models do. They use no global RNG state."""
     config: Any = getattr(model, "config", None)
     name, generator = getattr(model, "main_input_name", None), torch.Generator().manual_seed(0)
     ids = torch.randint(getattr(config, "vocab_size", 2), (rows, tokens), generator=generator, device="cpu")
@@ -95,8 +83,7 @@ class _Guessing(Recorder):
 
     def node_of(self, tensor: Tensor) -> Node:
         if id(tensor) not in self._nodes:  # a tensor attribute, or a global
-            with self.paused():
-                self.add_input(stand_in(tensor, self.device), Input("constant", "buffer"), tensor)
+            self.add_input(stand_in(tensor, self.device), Input("constant", "buffer"), tensor)
         return super().node_of(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,7 +98,7 @@ class _Guessing(Recorder):
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         try:
             return op(*args, **kwargs)
-        except NEEDS_DATA:
+        except dispatch.NEEDS_DATA:
             self.guessed = True
         if op in (aten._local_scalar_dense.default, aten.item.default):
             return (
@@ -121,7 +108,7 @@ class _Guessing(Recorder):
             )
         if op in (aten.is_nonzero.default, aten.equal.default, aten.allclose.default):
             return self.guess
-        with without_modes():
+        with dispatch.without_modes():
             ones = tree_map_only(FakeTensor, lambda t: torch.ones(t.shape, dtype=t.dtype), (args, kwargs))
             result = op(*ones[0], **ones[1])
         return tree_map_only(Tensor, lambda tensor: stand_in(tensor, self.device), result)
@@ -180,7 +167,7 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Whatever is worth saying, the real call will say."""
+    """Silence warnings and logs. The real call will repeat those that matter."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -194,7 +181,12 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
     """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data."""
     traces, errors = [], []
     for guess in (False, True):
-        with _quiet(), torch.inference_mode(False), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        with (
+            _quiet(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            dispatch.FakeTensorMode(allow_non_fake_inputs=True),
+        ):
             recorder = _Guessing(guess, setting.device)
             try:
                 traced = _record(model, call, recorder)
@@ -202,7 +194,7 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
                 # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
                 unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
                 graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
-                with without_autocast():
+                with dispatch.without_autocast():
                     traces.append(replace(traced, graph=pipeline.run(pipeline.PREPARE, graph, setting)))
             except Exception as error:
                 errors.append(error)
@@ -237,7 +229,7 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
     for leaf in tree_leaves(call):
         if isinstance(leaf, Tensor):
             fake(leaf, Input("argument"))
-    with without_modes():  # an argument such as a cache is changed by the call
+    with dispatch.without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
     with _unchanged(model):
@@ -245,7 +237,7 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
             module.training = True
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with dynamo.as_if_compiling(), python_rng.fixed() as was_used, recorder.recording():
+        with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():
             results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
         for name, buffer in model.named_buffers():

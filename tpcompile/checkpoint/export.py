@@ -1,7 +1,5 @@
 """`export`: a folder that stock transformers or PEFT opens, written tensor by tensor."""
 
-from __future__ import annotations
-
 import copy
 import json
 import os
@@ -18,20 +16,18 @@ from torch import Tensor, nn
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
 from tpcompile.compat.modules import uncompiled
-from tpcompile.distributed import collectives
+from tpcompile.distributed import Axes, collectives
 from tpcompile.distributed.agreement import together
-from tpcompile.distributed.axes import Axes
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.tensors import boxes
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors import ShardedTensor, boxes
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
 
-def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = False) -> None:
+def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False) -> None:
     """Write the model as safetensors, with its config if it is a transformers model. A collective; rank 0 writes.
 
     A PEFT model gives an adapter folder or, with `merge_lora`, the base model with the active adapters merged in.
@@ -44,19 +40,18 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
     staging = folder / f".export-{uuid.uuid4().hex}"
 
-    def on_first(work: Any, *args: Any) -> None:
-        together(axes, "Exporting", lambda: work(*args) if axes.rank == 0 else None)
+    def on_first(work: Any, *args: Any, **kwargs: Any) -> None:
+        together(axes, "Exporting", lambda: work(*args, **kwargs) if axes.rank == 0 else None)
 
     try:
         on_first(os.makedirs, staging)
         if is_peft(model) and not merge_lora:
-            on_first(_save_adapters, model, staging, _adapter_state(model, axes))
+            on_first(type(model).save_pretrained, model, str(staging), state_dict=_adapter_state(model, axes))
         else:
             tensors, tied = _merged(model) if merge_lora else _unmerged(model)
             keys: list[list[str]] = []
-            for batch in _batches(
-                tensors, max(_FILE_BYTES, *(p.numel() * p.itemsize // 4 for p in model.parameters())), axes
-            ):
+            limit = max(_FILE_BYTES, *(p.numel() * p.itemsize // 4 for p in model.parameters()))
+            for batch in _batches(tensors, limit, axes):
                 on_first(save_file, batch, staging / str(len(keys)), {"format": "pt"})
                 keys.append(list(batch))
                 batch.clear()
@@ -67,7 +62,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, merge_lora: bool = 
 
 
 def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
-    """Piece by piece, so that nobody holds more than the tensor and one piece. Other ranks get a meta tensor."""
+    """Gather a tensor on rank 0 piece by piece, which bounds the memory. Other ranks get a meta tensor."""
     if not isinstance(tensor, ShardedTensor):
         return tensor.detach().cpu().contiguous() if axes.rank == 0 else tensor.to("meta")
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if axes.rank == 0 else "meta")
@@ -121,7 +116,7 @@ def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
     state, tied = _without_ties(base_of(model), state, set(owners))
 
     def merged(key: str) -> Tensor:
-        """PEFT merges a dense copy of the one layer, so every variant comes out as it would there."""
+        """Have PEFT merge a dense copy of the one layer, so that every variant comes out as it would there."""
         layer: Any = owners[key]
         memo: dict[int, Any] = {id(p): nn.Parameter(p.full_tensor(), False) for p in layer.parameters()}
         memo |= {id(vars(each)["forward"]): None for each in layer.modules() if "forward" in vars(each)}
@@ -154,7 +149,7 @@ def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) 
 
 
 def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:
-    """The state dict, dense where PEFT will save it."""
+    """Return the state dict, dense where PEFT will save it."""
     from peft import get_peft_model_state_dict
 
     state = model.state_dict()
@@ -168,10 +163,6 @@ def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:
         k: _dense_on_first(t, axes) if isinstance(t, ShardedTensor) and id(t.shard) in saved else t
         for k, t in state.items()
     }
-
-
-def _save_adapters(model: Any, staging: Path, state: dict[str, Tensor]) -> None:
-    type(model).save_pretrained(model, str(staging), state_dict=state)
 
 
 def _publish(staging: Path, folder: Path) -> None:

@@ -1,7 +1,5 @@
 """What loading needs from transformers, PEFT and the hub. They are imported only for their own models."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import json
@@ -30,7 +28,7 @@ def base_of(model: Any) -> Any:
 
 
 def download(name: str) -> Path:
-    """The local path of a hub model's safetensors file or index."""
+    """Return the local path of a hub model's safetensors file or index."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -113,7 +111,7 @@ class Converted:
 
 
 def match_keys(model: Any, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:
-    """The stored tensor for each key that has one, the stored keys left over, and the keys that need none."""
+    """Return the stored tensor for each key that has one, the stored keys left over, and the keys that need none."""
     keys, base = list(model.state_dict()), base_of(model)
     if stored.keys() == set(keys):
         return dict(stored), [], set()
@@ -134,7 +132,7 @@ def match_keys(model: Any, stored: Mapping[str, Any]) -> tuple[dict[str, Any], l
 
 
 def plain_key(key: str) -> str:
-    """A PEFT model's key, as the model without adapters has it."""
+    """Return a PEFT model's key, as the model without adapters has it."""
     return re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.", "", key)
 
 
@@ -163,7 +161,7 @@ def _renamed(model: Any, stored: Mapping[str, Any], wanted: dict[str, bool]) -> 
 
 
 def _not_ignorable(model: Any, extra: list[str]) -> list[str]:
-    """Published files also hold old buffers, and the heads of the tasks that the model was pretrained on."""
+    """Return the extra keys but for old buffers and pretraining heads, which published files often hold."""
     import transformers
 
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(extra))

@@ -1,7 +1,5 @@
 """Giving values to a model that was built on the meta device."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tpcompile.compat.autograd import version
-from tpcompile.compat.modules import tensor_tables
+from tpcompile.compat.modules import swapped, tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.context import listed
 from tpcompile.runtime import planning
@@ -21,7 +19,7 @@ def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = No
     """Initialise a parallelized model for training from scratch. A collective.
 
     By default it runs transformers' `initialize_weights`, or else each module's `reset_parameters`. `init` is applied
-    to every module after that, for parameters that they leave out. Each tensor is drawn whole, one at a time, so
+    to every module after that, for parameters that they leave out. Each tensor is initialised whole, one at a time, so
     it has the dense model's distribution on any mesh.
     """
     setting = planning.plan_of(model, "init_weights").setting
@@ -41,7 +39,11 @@ def fill_buffers(model: nn.Module) -> None:
     if not any(buffer.is_meta for buffer in model.buffers()):
         return
     device, persistent = planning.plan_of(model, "load_weights").setting.device, set(model.state_dict())
-    with torch.random.fork_rng([]), _real_buffers(model, device, keep=persistent) as unset, _meta_parameters(model):
+    blank: Any = {  # initialisers then cost nothing, and reach only buffers
+        name: nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
+        for name, old in model.named_parameters()
+    }
+    with torch.random.fork_rng([]), _real_buffers(model, device, persistent) as unset, swapped(model, blank, True):
         _run_initializers(model)
     if unset:
         raise ValueError(
@@ -81,7 +83,7 @@ def reset_adapters(module: Any) -> None:
 
 @contextlib.contextmanager
 def _real_buffers(model: nn.Module, device: torch.device, keep: set[str] | None = None) -> Iterator[list[str]]:
-    """On exit, buffers that nothing wrote go back to meta and are listed, but for those in `keep`."""
+    """Give meta buffers memory. On exit, those that nothing wrote go back and are listed, unless in `keep`."""
     unset: list[str] = []
     made: dict[Tensor, Tensor] = {}
     places = []
@@ -99,18 +101,3 @@ def _real_buffers(model: nn.Module, device: torch.device, keep: set[str] | None 
             unset.append(key)
         else:
             table[name] = now.to(device)
-
-
-@contextlib.contextmanager
-def _meta_parameters(model: nn.Module) -> Iterator[None]:
-    """Initialisers then cost nothing, and reach only buffers."""
-    kept = [(table, dict(table)) for table, _ in map(tensor_tables, model.modules())]
-    for table, parameters in kept:
-        for name, old in parameters.items():
-            if old is not None:
-                table[name] = nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
-    try:
-        yield
-    finally:
-        for table, parameters in kept:
-            table.update(parameters)

@@ -3,8 +3,6 @@
 Each save writes a new `data-*` folder, and then replaces `.metadata`, which names the files, in one rename.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import pickle
@@ -20,14 +18,13 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.optim import Optimizer
 
-from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives, rng
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
-from tpcompile.runtime.refusals import require_filled
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.runtime.refusals import require_filled, require_same_tensors
+from tpcompile.tensors import ShardedTensor
 
 FORMAT = 1
 _DATA = "data-" + "[0-9a-f]" * 32
@@ -44,7 +41,8 @@ def save(
     model = uncompiled(model)
     axes, first = setting.axes, setting.axes.rank == 0
     require_filled(model)
-    every_rank = collectives.gather_objects((uuid.uuid4().hex, _random_state(setting.device)), axes)
+    states = {kind: each.get_state().numpy().tobytes() for kind, each in rng.generators(setting.device).items()}
+    every_rank = collectives.gather_objects((uuid.uuid4().hex, states), axes)
     data = folder / f"data-{every_rank[0][0]}"
 
     def write() -> Metadata:
@@ -99,7 +97,10 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer 
     )
     if optimizer is not None:
         _restore_optimizer(optimizer, _group_names(model, optimizer), tensors, details["optimizer"])
-    _set_random_state(details["random"][axes.rank % len(details["random"])], setting.device)
+    generators = rng.generators(setting.device)
+    for kind, data in details["random"][axes.rank % len(details["random"])].items():
+        if kind in generators:
+            generators[kind].set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
     return details["extra"]
 
 
@@ -113,7 +114,7 @@ def _only_sharded(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_part(state: dict[str, Any], part: Path, folder: Path) -> Metadata:
-    """Each rank writes a checkpoint of its own boxes, so a save needs no process group that spans the mesh."""
+    """Write a checkpoint of this rank's boxes alone, so that a save needs no group that spans the mesh."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         dcp.save(state, checkpoint_id=part, no_dist=True)
     metadata = dcp.FileSystemReader(part).read_metadata()  # what torch 2.11's `save` returns lacks the files
@@ -198,7 +199,7 @@ def _group_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its tensors by parameter name, and all the rest."""
+    """Return the optimizer's tensors by parameter name, and all the rest."""
     state, groups = optimizer.state_dict(), _group_names(model, optimizer)
     names = [name for group in groups for name in group]
     entries = {names[index]: values for index, values in state["state"].items()}
@@ -252,13 +253,3 @@ def _restore_optimizer(
         group | {"params": [index[n] for n in names]} for group, names in zip(saved["groups"], groups, strict=True)
     ]
     optimizer.load_state_dict({"state": state, "param_groups": options})
-
-
-def _random_state(device: torch.device) -> dict[str, bytes]:
-    return {kind: generator.get_state().numpy().tobytes() for kind, generator in rng.generators(device).items()}
-
-
-def _set_random_state(saved: dict[str, bytes], device: torch.device) -> None:
-    for kind, generator in rng.generators(device).items():
-        if kind in saved:
-            generator.set_state(torch.frombuffer(bytearray(saved[kind]), dtype=torch.uint8))

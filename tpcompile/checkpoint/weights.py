@@ -1,7 +1,5 @@
 """Filling the shards from safetensors files. Each rank reads only its own boxes."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass
@@ -15,13 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
 from tpcompile.checkpoint import huggingface
-from tpcompile.checkpoint.fit import require_same_tensors
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
-from tpcompile.tensors import boxes
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.runtime.refusals import require_same_tensors
+from tpcompile.tensors import ShardedTensor, boxes
 
 
 @dataclass(frozen=True)
@@ -116,7 +113,7 @@ def _stored(file: Path) -> dict[str, Stored]:
 
 
 def _sources(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """What to read for each key of the model. Of tied keys, only one."""
+    """Return what to read for each key of the model. Of tied keys, only one is read."""
     stored = {key: tensor for file in _files(name_or_folder) for key, tensor in _stored(file).items()}
     state = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     found, extra, optional = huggingface.match_keys(model, stored)

@@ -1,7 +1,5 @@
 """Running Dynamo, and reading its graphs."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import logging
@@ -22,6 +20,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
+graph_breaks = torch._dynamo.utils.graph_break_reasons
 mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
 
@@ -30,17 +29,17 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 
 def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Dynamo keeps its caches and its recompile count by code object."""
+    """Copy a function with its code object, by which Dynamo keeps its caches and its recompile count."""
     return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
 
 
 def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled `(function, args, kwargs) -> result`."""
+    """Return a compiled `(function, args, kwargs) -> result`."""
     return torch.compile(with_own_code(_call, f"call_{id(backend):x}"), backend=backend)
 
 
 def never_compile_frame(function: Callable[..., Any]) -> None:
-    """Dynamo may still inline the function, and still compiles what it calls."""
+    """Have Dynamo skip the function's own frame. It may still inline it, and still compiles what it calls."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
@@ -64,7 +63,7 @@ def _raised_limits(limit_is_error: bool) -> dict[str, Any]:
 
 
 def raise_limits_if_reached(limit_is_error: bool) -> bool:
-    """For the user's own `torch.compile`, whose calls `settings` cannot enclose. So the change is for the process.
+    """Raise the recompile limits for the process, under the user's own `torch.compile`, which `settings` misses.
 
     After its last compile Dynamo would run the function as it is, and no graph would average its gradients.
     """
@@ -78,7 +77,7 @@ def raise_limits_if_reached(limit_is_error: bool) -> bool:
 
 @contextlib.contextmanager
 def settings(limit_is_error: bool) -> Iterator[None]:
-    """What Dynamo needs to capture a model in one graph. It holds for our calls only."""
+    """Set what Dynamo needs to capture a model in one graph, for one call of ours."""
     logging_functions = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     changes = {
         "ignore_logging_functions": config.ignore_logging_functions | logging_functions,
@@ -100,14 +99,14 @@ def settings(limit_is_error: bool) -> Iterator[None]:
 
 
 def _without_config_log() -> contextlib.AbstractContextManager[Any]:
-    """Before 2.13, torch cannot write `ignore_logging_functions` to its metrics, and prints a traceback per compile."""
+    """Skip the log of Dynamo's config before torch 2.13, which fails on `ignore_logging_functions` at each compile."""
     if torch.__version__ >= "2.13":
         return contextlib.nullcontext()
     return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
 
 
 def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
-    """transformers adds its hooks for `output_hidden_states` and the like inside the call, which breaks the graph."""
+    """Add transformers' hooks for `output_hidden_states` and the like before the call, where they break no graph."""
     capturing = sys.modules.get("transformers.utils.output_capturing")
     options = getattr(getattr(model, "config", None), "__dict__", {}) | kwargs
     if capturing and any("output_" in key and value is True for key, value in options.items()):
@@ -122,7 +121,7 @@ def fake_mode() -> Any:
 
 @contextlib.contextmanager
 def running_passes() -> Iterator[None]:
-    """Autocast's casts are in the graph. Some C++ kernels, like `linear`'s in torch 2.11, would fix symbolic sizes."""
+    """Disable autocast, whose casts are in the graph, and C++ kernels that fix symbolic sizes (`linear` in 2.11)."""
     with torch._C._DisableAutocast(), enable_python_dispatcher():
         yield
 
@@ -137,21 +136,17 @@ def ends_in_break(module: GraphModule) -> bool:
     return reason is not None and reason.graph_break
 
 
-def count_breaks() -> int:
-    return len(torch._dynamo.utils.graph_break_reasons)
-
-
 def breaks_since(count: int) -> list[str]:
-    """Where and why Dynamo has broken a graph since `count_breaks` gave `count`."""
+    """Return where and why Dynamo has broken a graph since `graph_breaks` had `count` entries."""
     return [
         (f"at {each.user_stack[-1].filename}:{each.user_stack[-1].lineno} " if each.user_stack else "")
         + f"({each.reason.strip().splitlines()[0]})"
-        for each in torch._dynamo.utils.graph_break_reasons[count:]
+        for each in graph_breaks[count:]
     ]
 
 
 def cause_of(error: BaseException) -> BaseException | None:
-    """What a backend raised, if Dynamo has wrapped it in `error`."""
+    """Return what a backend raised, if Dynamo has wrapped it in `error`."""
     return error.inner_exception if isinstance(error, torch._dynamo.exc.BackendCompilerFailed) else None
 
 

@@ -1,7 +1,5 @@
 """Running Inductor on one region."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -16,7 +14,7 @@ from torch.fx import GraphModule
 
 from tpcompile.compat.autograd import base
 from tpcompile.compat.dynamo import fake_mode
-from tpcompile.compat.joint_graph import PinCollectives, Recompute
+from tpcompile.compat.joint_graph import AnchorCollectives, Recompute
 from tpcompile.compat.overlap import beside_products
 
 _OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
@@ -41,7 +39,7 @@ def require_compiler(device: torch.device) -> None:
 
 @functools.cache
 def _source_digest() -> str:
-    """Inductor's cache knows our ops by name alone, so its key must also follow their code."""
+    """Hash our source for the key of Inductor's cache, which knows our ops by name alone."""
     package = Path(__file__).parents[1]  # in a checkout `passes` is a link, which `rglob` does not follow
     sources = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -50,13 +48,13 @@ def _source_digest() -> str:
 def compile_region(
     module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Inductor's code for one region. With `recompute`, it saves only its inputs for backward."""
+    """Compile one region with Inductor. With `recompute`, it saves only its inputs for backward."""
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
     if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
-        options = _OVERLAP | options | {"joint_custom_post_pass": PinCollectives(earlier, recompute)}
+        options = _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute)}
     settings: Any = torch.compiler.config
     partitioner: Any = torch._functorch.config
     with (

@@ -4,8 +4,6 @@ A rank that holds none of some elements sends zeros, which depend on nothing. AO
 from backward to forward, run it in both, or merge it with its twin, and do so on that rank alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +24,7 @@ class Recompute:
 
 @torch.library.custom_op("tpcompile::after", mutates_args=())
 def _after(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
-    """A copy that a compiler cannot make before `others` exist, or take for another."""
+    """Return a copy that a compiler cannot make before `others` exist, or take for another."""
     return tensor.clone()
 
 
@@ -47,8 +45,8 @@ def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> N
     return held
 
 
-def pin_collectives(graph: Graph, recompute: Recompute | None = None) -> None:
-    """On the joint graph of forward and backward, just before it is cut in two."""
+def anchor_collectives(graph: Graph, recompute: Recompute | None = None) -> None:
+    """Tie each collective to forward or backward, on their joint graph, just before it is partitioned."""
     tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
     downstream, in_forward = set(tangents), []
     # Two nodes have one number if they are the same op on the same operands.
@@ -86,7 +84,7 @@ def _repeat_first(collectives: list[Node], tangents: list[Node]) -> None:
         tangent.replace_all_uses_with(held, lambda user: user is not held)
 
 
-class PinCollectives(CustomGraphPass):
+class AnchorCollectives(CustomGraphPass):
     """Inductor has one place for a last joint pass. `earlier` is what the user had put there."""
 
     def __init__(self, earlier: Callable[[Graph], None] | list[Any] | None, recompute: Recompute | None) -> None:
@@ -96,8 +94,8 @@ class PinCollectives(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
-        pin_collectives(graph, self.recompute)
+        anchor_collectives(graph, self.recompute)
 
     def uuid(self) -> str | None:
-        """The cache's tag follows our source. `None` turns the cache off."""
+        """Return the cache's key for this pass, or `None`, which turns the cache off, if the user's passes run too."""
         return None if self.earlier else f"tpcompile {self.recompute}"

@@ -5,7 +5,12 @@ from types import FrameType
 from typing import Any
 
 from torch import nn
-from torch.nn._reduction import legacy_get_string as legacy_reduction  # noqa: F401
+from torch.nn import _reduction
+from torch.nn.utils import stateless
+
+legacy_reduction = _reduction.legacy_get_string
+#: `(model, tensors by name, whether to follow ties)`: a block in which the model has other tensors.
+swapped = stateless._reparametrize_module
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,7 +1,5 @@
 """The order of a compiled region's kernels: each collective runs beside a matrix product, where the graph has one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch._inductor import comms
@@ -36,7 +34,7 @@ def _precedes(first: Any, second: Any) -> bool:
 
 
 def _postponed(order: list[Any], product: Any, wait: Any) -> list[Any]:
-    """With the product, and what reads it, just before `wait`, unless a collective needs them sooner."""
+    """Move a product, and what reads it, to just before `wait`, unless a collective needs them sooner."""
     end = order.index(wait)
     moved = [node for node in order[: end + 1] if node is product or _precedes(product, node)]
     if any(contains_collective(node) or contains_wait(node) for node in moved):

@@ -1,7 +1,5 @@
 """Checks that ranks have what they must have in common. Each raises on every rank that takes part."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -32,7 +30,7 @@ def together(axes: Axes, doing: str, work: Callable[[], Result]) -> Result:
 
 
 def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
-    """All ranks of the mesh must have the same facts."""
+    """Raise on every rank unless all have the same facts."""
     first, *others = collectives.gather_objects({key: repr(value) for key, value in facts.items()}, axes)
     for rank, theirs in enumerate(others, start=1):
         for key in (*first, *theirs):

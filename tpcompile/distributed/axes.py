@@ -29,6 +29,7 @@ ROLES = {
     "dp": Role.SPLITS_BATCH | Role.SHARDS_WEIGHTS,
     "dp_replicate": Role.SPLITS_BATCH | Role.REPLICATES_WEIGHTS,
 }
+_STORES_A_PART = Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS
 
 
 class Placement(enum.StrEnum):
@@ -59,6 +60,16 @@ class Axis(Immutable):
     group: str = ""
 
 
+def _having(roles: Role, any_of: bool = True) -> cached_property[Axes]:
+    """Return the axes that have one of `roles` or, without `any_of`, none of them."""
+    return cached_property(lambda axes: Axes(*(axis for axis in axes if bool(ROLES[axis.name] & roles) == any_of)))
+
+
+def _one(role: Role, absent: str) -> cached_property[Axis]:
+    """Return the axis that has `role`, or else one of size 1."""
+    return cached_property(lambda axes: next((axis for axis in axes if role in ROLES[axis.name]), Axis(absent)))
+
+
 @dataclass(frozen=True, init=False)
 class Axes(Immutable):
     """The axes of a mesh, or of a part of it, that have more than one rank. It iterates from the innermost."""
@@ -82,47 +93,11 @@ class Axes(Immutable):
     def rank(self) -> int:
         return sum(axis.rank * Axes(*self.members[:index]).size for index, axis in enumerate(self))
 
-    def having(self, roles: Role, any_of: bool = True) -> Axes:
-        """Return the axes that have one of `roles` or, with `any_of=False`, none of them."""
-        return Axes(*(axis for axis in self if bool(ROLES[axis.name] & roles) == any_of))
-
-    def _one(self, role: Role, absent: str) -> Axis:
-        [axis] = self.having(role) or [Axis(absent)]
-        return axis
-
-    @cached_property
-    def tp(self) -> Axis:
-        return self._one(Role.SPLITS_FEATURES, "tp")
-
-    @cached_property
-    def dp(self) -> Axis:
-        return self._one(Role.SHARDS_WEIGHTS, "dp")
-
-    @cached_property
-    def dp_replicate(self) -> Axis:
-        return self._one(Role.REPLICATES_WEIGHTS, "dp_replicate")
-
-    @cached_property
-    def data(self) -> Axes:
-        """Where ranks get different batches."""
-        return self.having(Role.SPLITS_BATCH)
-
-    @cached_property
-    def peers(self) -> Axes:
-        """Where they work on one batch together."""
-        return self.having(Role.SPLITS_BATCH, any_of=False)
-
-    @cached_property
-    def averaging(self) -> Axes:
-        """Where they average their gradients."""
-        return self.having(Role.SHARDS_WEIGHTS | Role.REPLICATES_WEIGHTS)
-
-    @cached_property
-    def sharding(self) -> Axes:
-        """Where they store different parts of a weight."""
-        return self.having(Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS)
-
-    @cached_property
-    def replicas(self) -> Axes:
-        """Where they store the same parts."""
-        return self.having(Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS, any_of=False)
+    #: Where ranks get different batches, and where they work on one together.
+    data, peers = _having(Role.SPLITS_BATCH), _having(Role.SPLITS_BATCH, False)
+    #: Where they store different parts of a weight, and where the same.
+    sharding, replicas = _having(_STORES_A_PART), _having(_STORES_A_PART, False)
+    #: Where they average their gradients.
+    averaging = _having(Role.SHARDS_WEIGHTS | Role.REPLICATES_WEIGHTS)
+    tp, dp = _one(Role.SPLITS_FEATURES, "tp"), _one(Role.SHARDS_WEIGHTS, "dp")
+    dp_replicate = _one(Role.REPLICATES_WEIGHTS, "dp_replicate")

@@ -1,7 +1,5 @@
 """Collectives over one axis of the mesh, and the slicing that goes with them. Nothing here is differentiable."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pickle
@@ -49,7 +47,7 @@ def on_axis(axis: Axis) -> Iterator[None]:
 
 @contextlib.contextmanager
 def among_other_work(axis: Axis) -> Iterator[None]:
-    """`on_axis` for compiled code, whose other errors pass as they are."""
+    """Do as `on_axis` around compiled code, whose other errors pass as they are."""
     try:
         yield
     except RuntimeError as error:
@@ -68,12 +66,12 @@ def _has_backend(axis: Axis, device: str, backend: str = "") -> bool:
 
 
 def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
-    """For a CPU tensor it needs no process group, of which `explain` has none."""
+    """Whether gloo carries the tensor. For a CPU tensor it asks no process group, of which `explain` has none."""
     return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
 
 
 def require_same_size(tensor: Tensor, axis: Axis) -> None:
-    """Before a collective over a data axis, whose ranks may have taken different branches."""
+    """Raise if another data rank is about to send another size, as after another branch. Only gloo needs this."""
     if axis.size > 1 and _has_backend(axis, tensor.device.type, "gloo"):
         with on_axis(axis):
             size = ledger.first_size(process_group(axis), tensor.nbytes)
@@ -91,7 +89,7 @@ def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
 
 
 def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
-    """Every rank's tensor, stacked on a new first dimension."""
+    """Return every rank's tensor, stacked on a new first dimension."""
     if axis.size == 1:
         return tensor[None]
     if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
@@ -102,7 +100,7 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
 
 
 def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
-    """The sum over the ranks of this rank's row of `rows`, which is `[ranks, ...]`."""
+    """Reduce-scatter `rows`, which is `[ranks, ...]`, and return the sum of this rank's row."""
     with on_axis(axis):
         if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
             ones = [1] * axis.size
@@ -151,7 +149,7 @@ def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) ->
 
 
 def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pending:
-    """The mean over the ranks of this rank's row of `rows`, which is `[ranks, n]`."""
+    """Start reduce-scattering `rows`, which is `[ranks, n]`, into the mean of this rank's row."""
     if axis.size == 1:
         return lambda: rows[0]
     require_same_size(rows, axis)
@@ -185,7 +183,7 @@ def start_average(tensor: Tensor, axis: Axis) -> Pending:
 
 
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
-    """The tensor of the rank that is first on each of `axes`."""
+    """Return the tensor of the rank that is first on each of `axes`."""
     for axis in axes:
         if axis.size > 1 and tensor.numel():
             data = tensor.contiguous().view(-1).view(torch.uint8)
@@ -218,7 +216,7 @@ def in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]
 
 
 def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
-    """On the mesh's first rank, the vector of the rank at `sender`. Other ranks get anything.
+    """Send the vector of the rank at `sender` to the mesh's first rank. Other ranks get anything.
 
     It is an all-to-all with one message, because NCCL would open a communicator for each pair that uses `send`.
     """
@@ -235,7 +233,7 @@ def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tenso
 
 
 def gather_objects(value: Any, axes: Axes) -> list[Any]:
-    """Every rank's value, in the order of `Axes.rank`."""
+    """Return every rank's value, in the order of `Axes.rank`."""
     values = [pickle.dumps(value)]
     for axis in axes:
         parts: list[Any] = [None] * axis.size
@@ -251,7 +249,7 @@ def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:
 
 
 def place(part: Tensor, dim: int, ranges: Ranges, size: int) -> Tensor:
-    """The inverse of `take`, with zeros outside `ranges`."""
+    """Undo `take`, with zeros outside `ranges`."""
     parts, taken, end = [], 0, 0
     for start, stop in (*ranges, (size, size)):
         parts.append(part.new_zeros((*part.shape[:dim], start - end, *part.shape[dim + 1 :])))
@@ -261,7 +259,7 @@ def place(part: Tensor, dim: int, ranges: Ranges, size: int) -> Tensor:
 
 
 def join(part: Tensor, cut: Cut, axis: Axis) -> Tensor:
-    """The dense tensor, from each rank's part of it. One all-gather."""
+    """Return the dense tensor, from each rank's part of it. One all-gather."""
     widest, width = max(cut.widths), cut.widths[axis.rank]
     parts = all_gather(part if width == widest else place(part, cut.dim, ((0, width),), widest), axis)
     runs = [parts[rank].narrow(cut.dim, start, stop - start) for rank, start, stop in cut.sources]

@@ -1,7 +1,5 @@
 """The context in which a model runs, and the one warning in which a call reports its fallbacks."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator

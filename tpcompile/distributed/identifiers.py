@@ -3,8 +3,6 @@
 Blocks have equal sizes, so data ranks on different branches would otherwise mix weights or gradients and not notice.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 
@@ -23,18 +21,14 @@ _CUDA_MESSAGE_LENGTH = 254
 
 
 @functools.cache
-def as_bytes(names: Names, device: torch.device) -> Tensor:
-    return torch.tensor(list(hashlib.sha256(repr(names).encode()).digest()[:BYTES]), dtype=torch.uint8, device=device)
-
-
-@functools.cache
-def _repeated(names: Names, ranks: int, device: torch.device) -> Tensor:
-    return as_bytes(names, device).repeat(ranks)
+def as_bytes(names: Names, device: torch.device, rows: int = 1) -> Tensor:
+    digest = hashlib.sha256(repr(names).encode()).digest()[:BYTES]
+    return torch.tensor(list(digest * rows), dtype=torch.uint8, device=device)
 
 
 @functools.cache
 def as_bits(names: Names, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`rows` times the `BITS`, as a vector. A mean of bits, in any dtype, still tells zero from one."""
+    """Return the identifier's `BITS`, `rows` times over. A mean of bits, in any dtype, still tells zero from one."""
     code = as_bytes(names, device)
     return (torch.cat([code & (1 << shift) for shift in range(BITS // BYTES)]) != 0).to(dtype).repeat(rows)
 
@@ -47,25 +41,25 @@ class Checks:
     The owner calls `run` before any result reaches the user.
     """
 
-    def __init__(self, axis: Axis) -> None:
-        self.axis = axis
+    def __init__(self, axis: Axis, at_once: bool = False) -> None:
+        self.axis, self.at_once = axis, at_once
         self._sizes: dict[str, int] = {}
         #: What arrived, what should have, and what this rank was doing.
         self._waiting: list[tuple[Tensor, Tensor, str]] = []
 
     def before(self, kind: str, size: int) -> None:
-        """Call this before starting a collective."""
+        """End the run of equal collectives, if the one that is about to start has another size."""
         if self._sizes.get(kind) != size:
             self.run()
         self._sizes[kind] = size
 
     def gathered(self, rows: Tensor, names: Names) -> None:
-        """`rows` is `[ranks, BYTES]`."""
-        expected = _repeated(names, self.axis.size, rows.device)
+        """Check the `[ranks, BYTES]` that an all-gather has brought."""
+        expected = as_bytes(names, rows.device, self.axis.size)
         self._add(rows.reshape(-1), expected, f"gathers {names[0] or 'a tensor'}")
 
     def averaged(self, mean: Tensor, names: Names) -> None:
-        """`mean` ends with the mean of the ranks' bits."""
+        """Check the bits at the end of a mean."""
         if self.axis.size > 1:
             expected = as_bits(names, 1, torch.uint8, mean.device)
             bits = (mean[-BITS:] != 0).view(torch.uint8)
@@ -73,7 +67,7 @@ class Checks:
 
     def _add(self, arrived: Tensor, expected: Tensor, doing: str) -> None:
         self._waiting.append((arrived, expected, doing))
-        if _is_free_to_check(arrived):
+        if self.at_once or _is_free_to_check(arrived):
             self.run()
 
     def run(self) -> None:
@@ -84,26 +78,12 @@ class Checks:
             _require(same.all(), self.axis, doings[0] + ", or soon after" * (len(doings) > 1))
 
 
-def check_gathered(rows: Tensor, names: Names, axis: Axis) -> None:
-    """`Checks.gathered`, at once."""
-    checks = Checks(axis)
-    checks.gathered(rows, names)
-    checks.run()
-
-
-def check_averaged(mean: Tensor, names: Names, axis: Axis) -> None:
-    """`Checks.averaged`, at once."""
-    checks = Checks(axis)
-    checks.averaged(mean, names)
-    checks.run()
-
-
 def _is_free_to_check(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
 def _require(same: Tensor, axis: Axis, doing: str) -> None:
-    """On an accelerator the host does not wait to find out."""
+    """Raise unless `same`. On an accelerator it is a device assert, so that the host does not wait."""
     error = CollectiveError(axis, f"another rank has a different block while this one {doing}")
     if not same.is_cpu:
         assert_async(same, ascii(str(error))[1:-1][:_CUDA_MESSAGE_LENGTH])

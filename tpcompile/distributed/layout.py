@@ -33,7 +33,7 @@ def even_widths(total: int, parts: int) -> list[int]:
 
 
 def aligned_widths(total: int, parts: int) -> list[int]:
-    """Nearly equal widths. Wide ones are multiples of 8, all but the last, as a GPU's fast products need."""
+    """Return nearly equal widths. Wide ones are multiples of 8, all but the last, as a GPU's fast products need."""
     if total // parts < _WIDE:
         return even_widths(total, parts)
     *widths, last = (_GRAIN * count for count in even_widths(total // _GRAIN, parts))
@@ -41,7 +41,7 @@ def aligned_widths(total: int, parts: int) -> list[int]:
 
 
 def ranges_of(mask: np.ndarray) -> Ranges:
-    """The runs of true values in a vector."""
+    """Return the runs of true values in a vector."""
     edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
     return tuple(zip(edges[::2], edges[1::2], strict=True))
 
@@ -52,7 +52,7 @@ def length(ranges: Iterable[tuple[int, int]]) -> int:
 
 @dataclass(frozen=True)
 class Cut(Immutable):
-    """The ranges of one dimension that each tp rank holds, in increasing order.
+    """How one dimension is sharded: the ranges that each tp rank holds, in increasing order.
 
     Ranges may be uneven, several to a rank, or shared. Of the ranks that share an element, the lowest is its
     *primary* owner: the one that counts it in sums.
@@ -68,7 +68,7 @@ class Cut(Immutable):
 
     @classmethod
     def from_widths(cls, dim: int, size: int, widths: Sequence[int]) -> Cut:
-        """One range to a rank. What lies beyond `size` belongs to nobody."""
+        """Give each rank one range. What lies beyond `size` belongs to nobody."""
         edges = [min(edge, size) for edge in itertools.accumulate(widths, initial=0)]
         return cls(dim, size, tuple(((a, b),) if a < b else () for a, b in itertools.pairwise(edges)))
 
@@ -103,7 +103,7 @@ class Cut(Immutable):
         return not self.is_shared and self.ranges == Cut.from_widths(self.dim, self.size, self.widths).ranges
 
     def local(self, rank: int, wanted: np.ndarray) -> Ranges:
-        """Where the dense elements marked in `wanted` lie in this rank's part."""
+        """Return where the dense elements marked in `wanted` lie in this rank's part."""
         return ranges_of(wanted[self.mask[rank]])
 
     @cached_property
@@ -139,7 +139,7 @@ class VocabLayout(Immutable):
 
     @classmethod
     def even(cls, size: int, ranks: int, multiple_of: int = 1) -> VocabLayout:
-        """Nearly equal widths. With `multiple_of`, equal widths that are padded up to a multiple of it."""
+        """Make nearly equal widths or, with `multiple_of`, equal ones that are padded up to a multiple of it."""
         if multiple_of == 1 and size >= ranks:
             return cls(even_widths(size, ranks), size)
         return cls([math.ceil(size / ranks / multiple_of) * multiple_of] * ranks, size)
@@ -163,7 +163,7 @@ class Split(Immutable):
 
 @dataclass(frozen=True)
 class Layout(Immutable):
-    """How a parameter is stored: `cut` gives each tp rank a slice, which is flattened and cut evenly over dp."""
+    """How a parameter is stored: `cut` gives each tp rank a slice, which is flattened and sharded evenly over dp."""
 
     shape: tuple[int, ...]
     axes: Axes
@@ -182,12 +182,8 @@ class Layout(Immutable):
         return (*self.shape[: self.cut.dim], widths[self.axes.tp.rank], *self.shape[self.cut.dim + 1 :])
 
     @cached_property
-    def slice_numel(self) -> int:
-        return math.prod(self.slice_shape())
-
-    @cached_property
     def piece_numel(self) -> int:
-        return -(-self.slice_numel // self.axes.dp.size)
+        return -(-math.prod(self.slice_shape()) // self.axes.dp.size)
 
     @cached_property
     def span(self) -> tuple[int, int]:
@@ -201,7 +197,7 @@ _named: dict[str, Any] = {}
 
 
 def name_of(value: Any) -> str:
-    """A string that stands for `value` in an op's arguments. It spells the value out, so compile caches stay right."""
+    """Return a string that stands for `value` in an op's arguments. It spells it out, so compile caches stay right."""
     name = repr(value)
     _named.setdefault(name, value)
     return name

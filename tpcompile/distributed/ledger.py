@@ -3,8 +3,7 @@
 So each first writes its size into the group's store, where the earliest entry stands. Nobody waits for that.
 """
 
-from __future__ import annotations
-
+import itertools
 import uuid
 
 import torch.distributed as dist
@@ -14,25 +13,17 @@ from tpcompile.compat.distributed import store_of
 
 #: Keys are used again in turn. Ranks are never that many collectives apart.
 _KEYS = 64
+#: For each group: its store, a counter of its collectives, and the entry that last stood under each key.
 _ledgers = WeakIdKeyDictionary()
 
 
-class _Ledger:
-    def __init__(self, group: dist.ProcessGroup) -> None:
+def first_size(group: dist.ProcessGroup, size: int) -> int:
+    """Return the size that the earliest rank has entered for the group's next collective. This rank's is `size`."""
+    if group not in _ledgers:
         prefix = [uuid.uuid4().hex]  # a store may outlive its group
         dist.broadcast_object_list(prefix, group=group, group_src=0)
-        self.store = dist.PrefixStore(prefix[0], store_of(group))
-        self.count, self.entries = 0, [""] * _KEYS
-
-    def enter(self, size: int) -> int:
-        key, entry = self.count % _KEYS, f"{self.count} {size}"
-        standing = self.store.compare_set(str(key), self.entries[key], entry).decode()
-        self.count, self.entries[key] = self.count + 1, standing
-        return int(standing.split()[1])
-
-
-def first_size(group: dist.ProcessGroup, size: int) -> int:
-    """The size that the earliest rank has entered for the group's next collective. This rank's is `size`."""
-    if group not in _ledgers:
-        _ledgers[group] = _Ledger(group)
-    return _ledgers[group].enter(size)
+        _ledgers[group] = dist.PrefixStore(prefix[0], store_of(group)), itertools.count(), [""] * _KEYS
+    store, counter, entries = _ledgers[group]
+    key = (count := next(counter)) % _KEYS
+    entries[key] = store.compare_set(str(key), entries[key], f"{count} {size}").decode()
+    return int(entries[key].split()[1])

@@ -1,7 +1,5 @@
 """Starting the process group, and what follows from a `DeviceMesh`: its axes, its device and its sampler."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from datetime import timedelta
@@ -113,7 +111,7 @@ def axes_of(mesh: DeviceMesh) -> Axes:
 def sampler(
     dataset: Any, mesh: DeviceMesh, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
 ) -> DistributedSampler[int]:
-    """The `DistributedSampler` for this rank. Call its `set_epoch` before each epoch, for a new order.
+    """Return the `DistributedSampler` for this rank. Call its `set_epoch` before each epoch, for a new order.
 
     Every rank gets equally many samples, as it must: a few are repeated or, with `drop_last`, left out.
     """
@@ -134,7 +132,7 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 
 @torch.compiler.assume_constant_result
 def _lacks_bf16(device: torch.device) -> str:
-    """The name of a GPU that can only emulate bf16, as those before Ampere do. Empty for any other device."""
+    """Return the name of a GPU that can only emulate bf16, as those before Ampere do. Empty for any other device."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0):
         return ""
     return torch.cuda.get_device_name(device)

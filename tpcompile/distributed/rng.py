@@ -3,12 +3,13 @@
 Each is seeded from the default CPU generator, so there is no state of our own to save or to replay.
 """
 
-from __future__ import annotations
-
 import contextlib
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -17,6 +18,8 @@ from tpcompile.distributed.axes import Axes
 
 _SEEDS = 2**62
 _RANK_STRIDE = 0x1E3779B97F4A7C15
+#: Room for the pickled states of `random` and NumPy.
+PYTHON_STATE_BYTES = 8192
 
 
 def generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -77,3 +80,32 @@ class AgreeOnRandomScalars(TorchFunctionMode):
         if function is torch.rand and not torch.compiler.is_compiling() and result.shape in ((), (1,)):
             return agreed_on_mesh(result, self.axes, self.device)
         return result
+
+
+def _python_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
+def _restore_python(state: bytes) -> None:
+    python, numpy = pickle.loads(state)
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def python_fixed() -> Iterator[Callable[[], bool]]:
+    """Seed `random` and NumPy alike on every rank for a block, which gets a test of whether they were used."""
+    before = _python_state()
+    random.seed(0)
+    np.random.seed(0)
+    start = _python_state()
+    try:
+        yield lambda: _python_state() != start
+    finally:
+        _restore_python(before)
+
+
+def share_python(peers: Axes, device: torch.device) -> None:
+    """Give peers the first one's state of `random` and NumPy, which a forward may use for masks or LayerDrop."""
+    state = torch.frombuffer(bytearray(_python_state().ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
+    _restore_python(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())

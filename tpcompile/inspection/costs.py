@@ -1,7 +1,5 @@
 """What a graph costs one rank: matrix work, gathered weights and saved activations."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -27,7 +25,7 @@ _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def _number(size: Any) -> Any:
-    """A symbolic size, as it was when the graph was compiled."""
+    """Return a symbolic size, as it was when the graph was compiled."""
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
@@ -40,7 +38,7 @@ def nbytes(tensor: Tensor) -> int:
 
 
 def gathered_bytes(graph: Graph, keep_weights: bool) -> int:
-    """What flat sharding holds at once, at most: two blocks' weights, or all, and two blocks' gradients."""
+    """Return the most that is gathered over dp at once: two blocks' weights, or all, and two blocks' gradients."""
     blocks = [val(node) for node in graph.find_nodes(op="call_function", target=flat.flat_gather)]
     weights = [sum(map(nbytes, block)) for block in blocks]
     gradients = [sum(nbytes(weight) for weight in block if weight.requires_grad) for block in blocks]
@@ -56,9 +54,9 @@ def blank(like: Any) -> Any:
 
 
 def run_node(node: Node, values: Mapping[Node, Any]) -> Any:
-    args: Any
-    args, kwargs = map_aggregate((node.args, node.kwargs), lambda a: values[a] if isinstance(a, Node) else _number(a))
-    op, args = (args[2], args[3:]) if node.target is rng.with_rank_rng else (node.target, args)
+    call: Any = node.args[2:] if node.target is rng.with_rank_rng else (node.target, *node.args)
+    given: Any = map_aggregate((call, node.kwargs), lambda a: values[a] if isinstance(a, Node) else _number(a))
+    (op, *args), kwargs = given
     return op(*args, **kwargs)
 
 

@@ -1,7 +1,5 @@
 """Two graphs as aligned rows, by block, with repeated blocks folded."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import operator
@@ -12,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from tpcompile.distributed.axes import Placement
+from tpcompile.distributed import Placement
 from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
 from tpcompile.ops import flat
@@ -55,18 +53,14 @@ class Section:
 
 
 def short_path(path: str) -> str:
-    """Dynamo's `L['self'].layers[0]` or `._modules['0']`, as `named_modules` spells it."""
+    """Spell Dynamo's `L['self'].layers[0]` or `._modules['0']` as `named_modules` does."""
     path = re.sub(r"^L\['\w+'\](\.__self__|\[0\])?|\._modules(?=\[)|\.inner\.__self__", "", path)
     return re.sub(r"\['?([^]']+)'?\]", r".\1", path).lstrip(".")
 
 
 def _is_shown(node: Node) -> bool:
-    return node.op == "call_function" and node.target not in (
-        operator.getitem,
-        flat.new_block,
-        flat.Block.prefetch,
-        local_of,
-    )
+    hidden = (operator.getitem, flat.Block, flat.Block.prefetch, local_of)
+    return node.op == "call_function" and node.target not in hidden
 
 
 def _shown_inputs(node: Node) -> list[Node]:
@@ -94,12 +88,12 @@ def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
 
 
 def diff(before: Graph, after: Graph, collectives: Mapping[Node, list[Collective]]) -> list[Section]:
-    """`collectives` are those of both graphs' nodes."""
+    """Align two graphs block by block. `collectives` are those of both graphs' nodes."""
     shown = [[node for node in graph.nodes if _is_shown(node)] for graph in (before, after)]
     blocks = find_blocks([*shown[0], *shown[1]])
 
     def runs(nodes: list[Node]) -> dict[tuple[str, str], list[Node]]:
-        """By block. What lies between blocks is named by the block before it."""
+        """Group nodes by block. What lies between blocks is named by the block before it."""
         found: dict[tuple[str, str], list[Node]] = {}
         last = ""
         for block, members in itertools.groupby(nodes, lambda node: block_of(node, blocks)):

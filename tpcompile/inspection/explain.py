@@ -1,7 +1,5 @@
 """`explain`: run the passes in one process, with no weights, and report on the result."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +10,7 @@ from torch import nn
 from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
-from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed import Axes, Axis
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline

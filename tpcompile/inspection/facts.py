@@ -1,7 +1,5 @@
 """What a report says, and how that is worked out from a plan and its graphs."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,12 +9,12 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
-from tpcompile.distributed import python_rng
-from tpcompile.distributed.layout import Pattern
+from tpcompile.distributed import Pattern, rng
 from tpcompile.inspection import costs
 from tpcompile.inspection.diff import Section, diff
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.passes.ir.facts import input_of, origin
+from tpcompile.passes.ir.graph import readers_past
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
@@ -82,7 +80,7 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         for graph in pair if after else ():
             found |= collectives_of(graph, axes)
         sections += diff(*pair, found)
-    sizes = [python_rng.STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
+    sizes = [rng.PYTHON_STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
     sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
     measured = [[*map(costs.work_and_activations, (each.dense, each.rewritten))] for each in histories]
@@ -138,12 +136,6 @@ def _advice(note: str) -> str:
     return "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."
 
 
-def _reader(node: Node) -> Node:
-    """The first op that does more with a weight than rearrange or cast it."""
-    user = next(iter(node.users))
-    return _reader(user) if has_trait(user.target, Trait.MOVES | Trait.CONVERTS) and user.users else user
-
-
 def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -> list[Finding]:
     if plan.setting.axes.tp.size == 1:
         return []
@@ -162,12 +154,13 @@ def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -
     findings = []
     for folded, members in sorted(groups.items(), key=lambda group: -sum(p.numel() for _, p in group[1])):
         (name, parameter), count = members[0], f" × {len(members)}" if len(members) > 1 else ""
-        reader, reason = _reader(inputs[name]), plan.decisions[name].reason
+        _, readers = readers_past(inputs[name].users, lambda node: has_trait(node.target, Trait.MOVES | Trait.CONVERTS))
+        reader, reason = min(readers or inputs[name].users), plan.decisions[name].reason
         rule = rule_for(reader)
         if rule is None:
             reason, advice = "that op has no rule", "Describe the op with tpcompile.register_rule."
         elif isinstance(rule, Dims) and rule.product:
-            advice = f"If it is large, force a cut: overrides={{{folded!r}: 'column'}}."
+            advice = f"If it is large, force a split: overrides={{{folded!r}: 'column'}}."
         else:
             reason, advice = "it is in no product", "Nothing, unless it is large. It is still sharded over dp."
         where = f" at {origin(reader).source}" if origin(reader).source else ""
@@ -192,7 +185,7 @@ def _flop(multiplications: int) -> str:
 
 
 def collective_totals(report: Facts) -> list[tuple[str, str, str, int, int]]:
-    """Phase, axis, kind, count and bytes."""
+    """Return rows of phase, axis, kind, count and bytes."""
     groups: dict[tuple[str, str, str], list[int]] = {}
     for each in sorted(report.collectives, key=lambda c: (c.phase != "forward", c.axis != "tp", c.kind)):
         groups.setdefault((each.phase, each.axis, each.kind), []).append(each.bytes)
@@ -200,7 +193,7 @@ def collective_totals(report: Facts) -> list[tuple[str, str, str, int, int]]:
 
 
 def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
-    """Label, dense, this rank, and this rank's share."""
+    """Return rows of a label, the dense figure, this rank's, and this rank's share."""
     labels = {"optimizer": "optimizer (Adam)", "activations": "activations (estimate)"}
     total = Amount(*(sum(getattr(each, side) for each in report.memory.values()) for side in ("dense", "rank")))
     rows: list[Any] = [

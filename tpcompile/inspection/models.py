@@ -1,7 +1,5 @@
 """The model that a command line names: a hub name, a folder with a config, or `file.py:factory`."""
 
-from __future__ import annotations
-
 import runpy
 import sys
 from dataclasses import dataclass
@@ -28,7 +26,7 @@ class ModelSpec:
     layers: int | None = None
 
     def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
-        """The model with fresh weights, and example inputs."""
+        """Return the model with fresh weights, and example inputs."""
         file, colon, factory = self.name.rpartition(":")
         if self.name.endswith(".py"):
             raise ValueError(f"Name the function that builds the model, as in {self.name}:build.")

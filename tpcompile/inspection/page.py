@@ -1,7 +1,5 @@
 """The report as one HTML file that needs no network."""
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter
 from dataclasses import dataclass
@@ -36,7 +34,7 @@ class _Drawing:
 
 
 def _drawings(section: Section) -> list[_Drawing]:
-    """Both sides share one layout, of their union, so that counterparts stand in the same place."""
+    """Lay out both sides as their union, so that counterparts stand in the same place."""
     sides = [
         {op.id: (at, op) for at, row in enumerate(section.rows) if (op := getattr(row, s))} for s in ("before", "after")
     ]
@@ -68,7 +66,7 @@ def _drawings(section: Section) -> list[_Drawing]:
 
 
 def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
-    """Each node in the first layer below its inputs that has room. One with no input here stands above its reader."""
+    """Put each node in the first layer below its inputs that has room, or with no input, just above its reader."""
     layers, filled = [0] * count, Counter[int]()
     readers = {target for _, target in edges}
     for node in sorted(readers):

@@ -1,7 +1,5 @@
 """The report that `explain` returns."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from html import escape
@@ -17,7 +15,7 @@ class Report(Facts):
         return terminal.plain(self, full, backward)
 
     def html(self) -> str:
-        """One page that needs no network."""
+        """Return one page that needs no network."""
         return page.render(self)
 
     def json(self) -> str:
@@ -27,5 +25,5 @@ class Report(Facts):
         return self.text()
 
     def _repr_html_(self) -> str:
-        """A frame, because a notebook's own styles and scripts must not mix with the page's."""
+        """Show the page in a frame, so that a notebook's own styles and scripts do not mix with it."""
         return f'<iframe srcdoc="{escape(self.html())}" style="width:100%;height:720px;border:0"></iframe>'

@@ -1,7 +1,5 @@
 """The report in a terminal. Every string from the model goes in as `Text`, so none is read as markup."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Sequence

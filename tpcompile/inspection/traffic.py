@@ -3,8 +3,6 @@
 Ops on functional collectives are run on fake tensors, and watched. Those that start their own say what they send.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,13 +12,13 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
-from tpcompile.distributed import rng
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, rng
 from tpcompile.inspection.costs import blank, nbytes, run_node, sizes
 from tpcompile.ops import averaging, flat, head_loss, loss
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, operands, pair_of
 
+_WATCHED = (loss.cross_entropy_rows, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 _KINDS = {
     "all_reduce": "all-reduce",
     "all_gather_into_tensor": "all-gather",
@@ -56,12 +54,10 @@ def collectives_of(graph: Graph, axes: Axes) -> dict[Node, list[Collective]]:
     visited, found = _differentiated(graph), {}
     for node in graph.nodes:
         items = [args_of(user)[1] for user in node.users if user in visited and user.target is operator.getitem]
-        is_watched = pair_of(node) or node.target in (loss.cross_entropy_rows, loss.global_mean, rng.agreed_on_mesh)
-        sent = (
-            _watched(node, items or [0] * (node in visited), axes)
-            if is_watched
-            else [*_said(node, items, visited, axes)]
-        )
+        if pair_of(node) or node.target in _WATCHED:
+            sent = _watched(node, items or [0] * (node in visited), axes)
+        else:
+            sent = list(_said(node, items, visited, axes))
         forward = [each for each in sent if each.phase == "forward"]
         repeated = forward if origin(node).checkpoint is not None and node in visited else []
         if sent:

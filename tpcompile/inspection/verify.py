@@ -1,7 +1,5 @@
 """`verify`: run a model dense and sharded on one batch, and compare."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -91,7 +89,7 @@ def _floats(result: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _step(model: nn.Module, call: Arguments) -> dict[str, Tensor]:
-    """Backward runs from the scalar outputs, or else from all, with the same weights on both sides."""
+    """Run forward, and backward from the scalar outputs or else from all, with fixed weights on their elements."""
     outputs = dict(_floats(model(*call[0], **call[1])))
     differentiable = [tensor for tensor in outputs.values() if tensor.requires_grad]
     if roots := [tensor for tensor in differentiable if not tensor.ndim] or differentiable:
@@ -103,7 +101,7 @@ def _step(model: nn.Module, call: Arguments) -> dict[str, Tensor]:
 
 
 def _module_outputs(model: nn.Module, call: Arguments) -> dict[tuple[str, str], Tensor]:
-    """In the order in which the modules finish."""
+    """Return every module's outputs, in the order in which the modules finish."""
     seen: list[tuple[str, Any]] = []
     for path, module in model.named_modules():
         module.register_forward_hook(lambda _, args, result, path=path: seen.append((path, result)))

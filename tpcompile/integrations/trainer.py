@@ -1,7 +1,5 @@
 """transformers' `Trainer`, for a parallelized model."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -17,8 +15,7 @@ from torch import Tensor, nn
 from tpcompile import api
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, collectives
 from tpcompile.runtime.logits import split_logits
 from tpcompile.runtime.planning import plan_of
 
@@ -32,6 +29,8 @@ class Trainer(transformers.Trainer):
     Every rank must call `train`, `evaluate`, `predict` and `save_model`.
     """
 
+    model: Any
+
     def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
         setting = plan_of(model, "tpcompile.hf.Trainer").setting
         self.mesh_axes = setting.axes
@@ -43,7 +42,7 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         accelerator: Any = self.accelerator
         accelerator.__class__, accelerator.mesh_axes = _Accelerator, self.mesh_axes
-        accelerator.dataloader_config.dispatch_batches = False  # it would deal batches to all processes
+        accelerator.dataloader_config.dispatch_batches = False  # it would spread batches to all processes
         accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
         accelerator.syncs_each_batch = accumulation.get("sync_each_batch", True)
 
@@ -61,7 +60,7 @@ class Trainer(transformers.Trainer):
             return super().prediction_step(model, inputs, prediction_loss_only, *others, **options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder, model = Path(output_dir or self.args.output_dir or ""), self._parallelized
+        folder, model = Path(output_dir or self.args.output_dir or ""), self.model
         export(folder, model)
         if _internal_call and self.args.save_only_model:
             save(folder / _STATE, _trained_part(model))
@@ -72,21 +71,17 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    @property
-    def _parallelized(self) -> Any:
-        return self.model
-
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, scheduler = self._stepping
-        save(Path(output_dir, _STATE), _trained_part(self._parallelized), optimizer, scheduler.state_dict())
+        save(Path(output_dir, _STATE), _trained_part(self.model), optimizer, scheduler.state_dict())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
-        self._schedule = load(Path(resume_from_checkpoint, _STATE), _trained_part(self._parallelized))
+        self._schedule = load(Path(resume_from_checkpoint, _STATE), _trained_part(self.model))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self._schedule is not None:
             optimizer, scheduler = self._stepping
-            load(Path(checkpoint, _STATE), _trained_part(self._parallelized), optimizer)
+            load(Path(checkpoint, _STATE), _trained_part(self.model), optimizer)
             scheduler.load_state_dict(self._schedule)
 
     def _load_best_model(self) -> None:
@@ -112,7 +107,7 @@ def _check(args: Any, axes: Axes, device: torch.device) -> None:
 
 
 def _trained_part(model: nn.Module) -> nn.Module:
-    """The trainable parameters and the stored buffers, so that a checkpoint of adapters leaves out their base."""
+    """Return a module of the trainable parameters and stored buffers, so that adapters are saved without the base."""
     part = nn.Module()
     for key, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter):
@@ -124,7 +119,7 @@ def _trained_part(model: nn.Module) -> nn.Module:
 
 
 class _Accelerator(accelerate.Accelerator):
-    """One whose processes are the data ranks. The stock Trainer then deals batches and counts tokens rightly."""
+    """One whose processes are the data ranks. The stock Trainer then distributes batches and counts tokens rightly."""
 
     mesh_axes: Axes
     syncs_each_batch: bool

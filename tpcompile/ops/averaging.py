@@ -1,23 +1,16 @@
 """Averaging gradients over the data axes."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 from tpcompile.compat.autograd import accumulates_all
-from tpcompile.distributed import collectives, context, identifiers
-from tpcompile.distributed.axes import Axes, Axis
+from tpcompile.distributed import Axes, Axis, collectives, context, identifiers
 from tpcompile.ops.staging import BlockSpec
-from tpcompile.tensors import pieces
-from tpcompile.tensors.backward import with_backward
-from tpcompile.tensors.sharded import Shard, ShardedTensor
+from tpcompile.tensors import Shard, ShardedTensor, pieces, with_backward
 
 #: The parameters in a collective, the names that its identifier stands for, if it has one, and the wait for it.
 _Sent = tuple[list[int], identifiers.Names, collectives.Pending]
@@ -34,7 +27,7 @@ class Averaging:
     def __init__(
         self, parameters: Sequence[ShardedTensor], alone: int | None, checks: Mapping[Axis, identifiers.Checks]
     ) -> None:
-        """Makes the wait for the last collective."""
+        """Make the wait for the last collective."""
         self.parameters, self.alone = parameters, alone
         self.axes = parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
@@ -44,15 +37,15 @@ class Averaging:
         self.pending: list[_Sent] = []
         self._link: Tensor | None = None
         if len(self.checks) > 1:
-            self._link = _Wait.apply(self.finish, *parameters)
+            self._link = _waiting(self.finish, *parameters)
 
     def link(self) -> Tensor:
         """Make the wait for the first collective. The node that calls `start` takes this empty tensor as an input."""
         last, self._link = self._link, None
-        return _Wait.apply(self.finish, *self.parameters) if last is None else _Wait.apply(self._pass_on, last)
+        return _waiting(self.finish, *self.parameters) if last is None else _waiting(self._pass_on, last)
 
     def start(self, grads: Sequence[Tensor | None]) -> None:
-        """`grads` are those of the tp slices."""
+        """Start averaging the gradients of the tp slices."""
         self.shards, self.pending = {}, []
         together: dict[tuple[torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
@@ -72,7 +65,7 @@ class Averaging:
             self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
 
     def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
-        """The first collective carries the identifier of all. It is not a lone weight's, which would be copied."""
+        """Start the collectives. The first carries the identifier, and is no lone weight's, which would be copied."""
         names = tuple(self.parameters[index].shard.name for *_, parts in groups for index in parts)
         axis, device = self.axes.dp, self.parameters[0].device
         for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
@@ -141,25 +134,14 @@ def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:
     return (earlier + pieces.padded_rows(flat, parameter.shard.layout)).view(-1)
 
 
-class _Wait(Function):
-    """Forward: an empty tensor. Backward: `wait`, which gives the gradients of `inputs`."""
-
-    @staticmethod
-    def forward(ctx: Any, wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor:
-        ctx.wait = wait
-        return torch.empty(0, device=inputs[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.wait()
+def _waiting(wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor:
+    """Return an empty tensor, whose backward is `wait`. That gives the gradients of `inputs`."""
+    return with_backward(lambda first, *_: torch.empty(0, device=first.device), lambda _: tuple(wait()), *inputs)
 
 
 def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
-    """The mean gradient of a weight that is whole on every data rank."""
-    flat = torch.cat([grad.reshape(-1), identifiers.as_bits((name,), 1, grad.dtype, grad.device)])
-    for axis in axes.averaging:
-        flat = pieces.checked_mean(flat, axis, name)
-    return flat[: grad.numel()].view(grad.shape)
+    """Return the mean gradient of a weight that is whole on every data rank."""
+    return pieces.averaged(grad.reshape(1, -1), axes, name).view(grad.shape)
 
 
 def average_gradient(weight: Tensor, axes: Axes, name: str) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile.ops.library import define
-from tpcompile.tensors.backward import first_order
+from tpcompile.ops.pairs import define
+from tpcompile.tensors import require_first_order
 
 
 class _WideEmbedding(Function):
@@ -20,8 +20,8 @@ class _WideEmbedding(Function):
         return torch.embedding(table, ids).to(dtype)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         summed = torch.ops.aten.embedding_dense_backward(grad, *ctx.saved_tensors, *ctx.options)
         return summed.to(ctx.dtype), None, None, None, None
 

@@ -1,4 +1,4 @@
-"""Flat sharding at run time: a block's weights are gathered over dp for its forward, and again for its backward.
+"""FSDP-style sharding at run time: a block's weights are gathered over dp for its forward, and again for its backward.
 
 Autograd saves the gathered tensors, so they are freed by shrinking their storage and refilled in place. A hook on the
 block's results refills them. Autograd runs nodes in reverse order of creation, so by then every later block is done.
@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
-from tpcompile.distributed import collectives, context, identifiers
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed import Axis, collectives, context, identifiers
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
-from tpcompile.tensors.backward import first_order, require_first_order
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors import ShardedTensor
+from tpcompile.tensors.backward import require_first_order
 
 _order = itertools.count()
 
@@ -28,6 +27,8 @@ class Block:
     """One run of one block. Making it, and then `prefetch`, each make one of the waits of its `Averaging`."""
 
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
+        if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
+            _free_from(0)
         self.spec, self.previous, self.order = spec, previous, next(_order)
         self.shards = [parameter.shard for parameter in parameters]
         self.names = tuple(shard.name for shard in self.shards)
@@ -67,7 +68,7 @@ class Block:
             buffer.free()
 
     def slices(self) -> list[Tensor]:
-        """Each weight's tp slice."""
+        """Return each weight's tp slice."""
         if self.spec.axes.dp.size == 1:
             return [
                 shard.piece.view(shape).detach() for shard, shape in zip(self.shards, self.spec.shapes, strict=True)
@@ -108,7 +109,7 @@ class Block:
             self.previous._request()
 
     def clean_up_after_backward(self) -> None:
-        """Backward may end at this block. Then it and the one before it are freed, and all identifiers compared."""
+        """When backward ends, which may be at this block, free it and the one before, and compare all identifiers."""
 
         def clean_up() -> None:
             _free_from(self.order, self.previous)
@@ -144,20 +145,14 @@ class _Gather(Function):
         return tuple(slices)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        require_first_order()
         ctx.block.check_unchanged()
         _free_from(ctx.block.order)
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
         ctx.block.averaging.start([g if trains else None for g, trains in zip(grads, ctx.trainable, strict=True)])
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
-
-
-def new_block(spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> Block:
-    if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
-        _free_from(0)
-    return Block(spec, previous, *parameters)
 
 
 def flat_gather(block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:

@@ -4,8 +4,6 @@ The loss is a scalar, so a chunk's gradients can be formed in forward, while its
 matrix products, as without fusion, or two with a frozen head. Backward only scales them.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,14 +17,11 @@ from torch.autograd import Function
 from tpcompile.compat.autograd import retains_graph
 from tpcompile.compat.dispatch import tree_map_only
 from tpcompile.compat.dynamo import mark_dynamic, with_own_code
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axis
-from tpcompile.distributed.layout import VocabLayout, name_of
+from tpcompile.distributed import Axis, VocabLayout, collectives, name_of
 from tpcompile.distributed.mesh import axis_of, require_native
 from tpcompile.ops import loss
-from tpcompile.ops.library import define
-from tpcompile.ops.pairs import copy
-from tpcompile.tensors.backward import first_order
+from tpcompile.ops.pairs import copy, define
+from tpcompile.tensors import require_first_order
 
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12
@@ -35,7 +30,7 @@ _Labels = tuple[Tensor, Tensor | None, loss.Columns, float]
 
 
 def chunk_rows(device: torch.device) -> int:
-    """Enough for an efficient product. The same on all ranks, whatever their widths."""
+    """Return a chunk's rows: enough for an efficient product, and the same on all ranks, whatever their widths."""
     return 256 if device.type == "cpu" else 2048
 
 
@@ -46,7 +41,7 @@ def sent_bytes(rows: int, device: torch.device) -> list[int]:
 
 
 def _finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
-    """The logits and their slope. `tail` is `(scale,)`, or `(inner, outer)` for `outer * tanh(inner * raw)`."""
+    """Return the logits and their slope. `tail` is `(scale,)`, or `(inner, outer)` for `outer * tanh(inner * raw)`."""
     logits = raw.to(dtype) if tail[0] == 1 else raw.to(dtype) * tail[0]
     if len(tail) == 1:
         return logits, tail[0]
@@ -73,7 +68,7 @@ def _finish_chunk(
 
 @functools.cache
 def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
-    """Compiled once for each variant, so that variants share no recompile limit."""
+    """Compile a function once for each variant, so that variants share no recompile limit."""
     compiled = torch.compile(with_own_code(function, function.__name__), fullgraph=True)
 
     def run(raw: Tensor, tail: Sequence[float], labels: _Labels, *rest: Any) -> Any:
@@ -87,7 +82,7 @@ def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    """`total += alpha * left @ right`, where `total` may be wider than the operands."""
+    """Do `total += alpha * left @ right`, where `total` may be wider than the operands."""
     if total.dtype == left.dtype:
         total.addmm_(left, right, alpha=alpha)
     elif left.is_cuda:
@@ -99,12 +94,12 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0)
 
 
 def _width_multiple(device: torch.device) -> int:
-    """cuBLAS runs its fast kernels only on sizes that are multiples of 16 bytes."""
+    """Return what widths are padded to. cuBLAS runs its fast kernels only on multiples of 16 bytes."""
     return 1 if device.type == "cpu" else 8
 
 
 def _panels(head: Tensor, padded: int) -> list[tuple[slice, Tensor]]:
-    """The head as blocks of rows whose counts are aligned, each with its columns of the padded logits.
+    """Return the head as blocks of rows whose counts are aligned, each with its columns of the padded logits.
 
     Only the last few rows are copied to be padded, because a head may take gigabytes.
     """
@@ -124,7 +119,7 @@ def _loss_and_gradients(
     operands: list[Tensor], needed: list[bool], target: Tensor, weight: Tensor | None, valid: Tensor, tail: list[float],
     smoothing: float, widths: list[int], classes: int, rank: int, group: str, compile: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """The summed loss, its normalizer, and the sum's gradient for each needed operand, in fp32 at least.
+    """Return the summed loss, its normalizer, and the sum's gradient for each needed operand, in fp32 at least.
 
     `operands` is `hidden, head, hidden, head, ...`, whose products are added, and last a bias if there is one.
     """
@@ -186,8 +181,8 @@ class _HeadLoss(Function):
         return total, count
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, d_total: Tensor, d_count: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         if ctx.gradients is None:
             raise RuntimeError(
                 "Trying to backward through the loss a second time. Pass retain_graph=True the first time."
@@ -196,11 +191,8 @@ class _HeadLoss(Function):
             scaled = iter([gradient * d_total for gradient in ctx.gradients])
         else:  # the head's gradient is as large as the head, so no second one is made
             scaled, ctx.gradients = iter([gradient.mul_(d_total) for gradient in ctx.gradients]), None
-        return (
-            None,
-            None,
-            *(next(scaled).to(dtype) if n else None for n, dtype in zip(ctx.needed, ctx.dtypes, strict=True)),
-        )
+        grads = (next(scaled).to(dtype) if need else None for need, dtype in zip(ctx.needed, ctx.dtypes, strict=True))
+        return None, None, *grads
 
 
 def _head_loss(operands: list[Tensor], target: Tensor, weight: Tensor | None, valid: Tensor, *options: Any) -> Any:

@@ -4,8 +4,6 @@ With coefficients c = weight · ((1 − ε) · target + ε / classes), a row's l
 columns to five numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, Literal, NamedTuple, overload
 
@@ -15,12 +13,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.compat.dispatch import assert_async
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes, Axis
-from tpcompile.distributed.layout import VocabLayout
+from tpcompile.distributed import Axes, Axis, VocabLayout, collectives
 from tpcompile.distributed.mesh import axis_of
-from tpcompile.ops.library import define
-from tpcompile.tensors.backward import first_order, with_backward
+from tpcompile.ops.pairs import define
+from tpcompile.tensors import require_first_order, with_backward
 
 #: The numbers that a rank sends for each row.
 STATISTICS = 5
@@ -44,7 +40,7 @@ class Columns(NamedTuple):
 
 
 def _times(coefficient: Tensor, value: Tensor) -> Tensor:
-    """The product, where zero times anything is zero."""
+    """Return the product, where zero times anything is zero."""
     return torch.where(coefficient == 0, 0, coefficient * value)
 
 
@@ -55,7 +51,7 @@ def _real(tensor: Tensor, columns: Columns, fill: float) -> Tensor:
 
 
 def _distribution(target: Tensor, like: Tensor, columns: Columns, smoothing: float) -> Tensor:
-    """The smoothed target, over this rank's columns."""
+    """Return the smoothed target, over this rank's columns."""
     if not target.is_floating_point():
         target = torch.arange(like.shape[-1], device=like.device) == (target - columns.start)[..., None]
     target = target.to(like.dtype)
@@ -87,7 +83,7 @@ def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, column
 
 
 def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
+    """Return each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
     shift, exponentials, total, dot, normalizer = statistics.unbind(1)
     lse = (shift + exponentials.log()).logsumexp(0)
     values = (_times(total, lse - shift) - dot).sum(0)
@@ -104,7 +100,7 @@ def logits_gradient(
     logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float,
     lse: Tensor, total: Tensor, scale: Tensor,
 ) -> Tensor:  # fmt: skip
-    """The gradient of Σ scale · loss. Rows whose scale is zero may hold anything."""
+    """Return the gradient of Σ scale · loss. Rows whose scale is zero may hold anything."""
     coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
     gradient = _log_probabilities(logits, lse).exp() * total.to(logits.dtype)[..., None] - coefficients
     return _real(_times(scale.to(logits.dtype)[..., None], gradient), columns, 0)
@@ -115,7 +111,7 @@ def work_dtype(*operands: Tensor | None) -> torch.dtype:
 
 
 def check_labels(target: Tensor, valid: Tensor, classes: int) -> None:
-    """Labels are equal on all tp ranks, so each checks by itself, without waiting for the device."""
+    """Assert that counted labels are in range. They are equal on all tp ranks, so this needs no collective or wait."""
     in_range = (~valid | ((target >= 0) & (target < classes))).all()
     assert_async(in_range, f"A label is out of bounds: it is neither ignored nor in [0, {classes}).")
 
@@ -137,8 +133,8 @@ class _Rows(Function):
         return values.to(dtype), normalizers
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, d_values: Tensor, d_normalizers: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         logits, target, weight, valid, lse, total = ctx.saved_tensors
         columns, smoothing = ctx.columns, ctx.smoothing
         wide, scale = logits.to(d_values.dtype), torch.where(valid, d_values, 0)
@@ -184,7 +180,7 @@ cross_entropy_rows = define(
 
 
 def safe_mean(total: Tensor, count: Tensor) -> Tensor:
-    """`total / count`. Over nothing it is NaN, as in torch, but with zero gradients."""
+    """Return `total / count`. Over nothing it is NaN, as in torch, but with zero gradients."""
     return torch.where(count == 0, torch.nan, total / torch.where(count == 0, 1, count))
 
 
@@ -197,6 +193,14 @@ def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
         summed = functools.partial(functools.reduce, collectives.all_reduce, axes.data)
         total, count = with_backward(summed, summed, torch.stack([total, count]))
     return safe_mean(total, count)
+
+
+def mean_of_rows(rows: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, axes: Axes) -> Tensor:
+    """Return the `global_mean` of what `F.cross_entropy` or `F.nll_loss` gives with `reduction="none"`."""
+    counts = torch.ones_like(rows) if target.is_floating_point() else target != ignore_index
+    if weight is not None and not target.is_floating_point():
+        counts = counts * weight[target.long() * counts]
+    return global_mean(rows.sum(dtype=work_dtype(rows)), counts.sum(dtype=work_dtype(rows)), axes)
 
 
 def checked_arguments(

@@ -4,8 +4,6 @@
 tool runs it on fake tensors to see what it sends. Axes and cuts arrive in an op's arguments through `name_of`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +14,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axis, Placement
+from tpcompile.distributed import Axis, Placement, collectives
 from tpcompile.distributed.collectives import place, take
 from tpcompile.distributed.layout import Cut, length, named, ranges_of
-from tpcompile.ops.library import define
-from tpcompile.tensors.backward import with_backward
+from tpcompile.tensors import with_backward
 
 REPLICATED, SPLIT, PARTIAL = Placement
 
@@ -40,7 +36,18 @@ class Pair:
     fills_unused: bool = True
 
 
+_library = torch.library.Library("tpcompile", "FRAGMENT")
 _pairs: dict[Any, Callable[..., Pair]] = {}
+
+
+def define(schema: str, kernel: Callable[..., Any]) -> OpOverload:
+    """Define an op whose only kernel applies an `autograd.Function`.
+
+    AOTAutograd traces through it, so Inductor sees functional collectives, and yet graphs that hold it can be cached.
+    """
+    name = _library.define(schema)
+    _library.impl(name, kernel, "CompositeImplicitAutograd")
+    return getattr(torch.ops.tpcompile, name).default
 
 
 def describe(op: Any, args: Sequence[Any]) -> Pair | None:
@@ -135,7 +142,7 @@ def _on_first(tensor: Tensor, axis: Axis) -> Tensor:
 
 
 def _on_primary(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
-    """This rank's part of a replicated gradient, with each shared element kept by its primary owner alone."""
+    """Return this rank's part of a replicated gradient, with each shared element kept by its primary owner alone."""
     if not cut.is_shared:
         return grad
     mine = cut.local(axis.rank, cut.primary[axis.rank])
@@ -153,7 +160,7 @@ def _summed(grads: Sequence[Tensor | None], cuts: Sequence[Cut | None], axis: Ax
 
 
 def _shared_part(grad: Tensor, cut: Cut, axis: Axis) -> Tensor:
-    """All the elements that any ranks share: this rank's gradient for those it holds, else zero."""
+    """Return all the elements that any ranks share: this rank's gradient for those it holds, else zero."""
     shared = cut.mask.sum(0) > 1
     slots = ranges_of(cut.mask[axis.rank][shared])
     return place(take(grad, cut.dim, cut.local(axis.rank, shared)), cut.dim, slots, int(shared.sum()))

@@ -4,8 +4,6 @@ What does not change between steps is worked out once, and each copy is one kern
 for every call here three times in each block.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict
@@ -17,9 +15,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import foreach_copy
-from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.axes import Axes
-from tpcompile.distributed.layout import Layout
+from tpcompile.distributed import Axes, Layout, collectives, identifiers
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -95,7 +91,7 @@ class Buffer:
         }
 
     def weights(self) -> dict[int, Tensor]:
-        """Each weight's tp slice, by its index in the block."""
+        """Return each weight's tp slice, by its index in the block."""
         spec, weights = self.spec, {}
         typed = {dtype: self._bytes.view(dtype) for dtype in set(spec.dtypes)}
         for index, offset in zip(self.group.indices, self.group.offsets, strict=False):

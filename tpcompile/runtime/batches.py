@@ -1,7 +1,5 @@
 """tp peers work on one batch together. So they must get the same inputs, and the same gradients of the results."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib
@@ -13,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes
-from tpcompile.tensors.wrapper import Wrapper
+from tpcompile.distributed import Axes, collectives
+from tpcompile.tensors import Wrapper
 
 _FIRST_CALLS = 2
 #: Relative to a tensor's norm. Gradients come from the user's own kernels, which need not repeat their rounding.
@@ -68,7 +65,7 @@ def _require_same_gradient(name: str, peers: Axes, grad: Tensor | None) -> None:
 
 
 def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The whole tensors in a batch. Pytrees would miss dataclasses and a tokenizer's `BatchEncoding`."""
+    """Return the whole tensors in a batch. Pytrees would miss dataclasses and a tokenizer's `BatchEncoding`."""
     if isinstance(value, Tensor):
         if not isinstance(value, Wrapper) and value.layout == torch.strided:
             yield name, value

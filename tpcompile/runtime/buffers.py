@@ -3,8 +3,6 @@
 Each data rank updates them from its own batch, and all take the first one's before the next call.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor, nn
@@ -12,8 +10,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.modules import is_persistent
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, collectives
 from tpcompile.passes.ir.facts import input_of, is_mutated
 from tpcompile.passes.ir.graph import arg
 
@@ -28,7 +25,7 @@ def changed_in(graph: Graph) -> list[Node]:
 
 
 def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
-    """Those that are not in the `state_dict` are caches, which may follow a rank's own sequence length."""
+    """Return the changed buffers but for non-persistent ones. Those are caches, which may follow a rank's length."""
     if changed is not None and not changed:
         return []
     return [
@@ -40,7 +37,7 @@ def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
 
 
 def take_first_ranks(buffers: Iterable[Tensor], axes: Axes) -> None:
-    """One broadcast for each dtype and data axis."""
+    """Give every data rank the first one's values, with one broadcast for each dtype and data axis."""
     stored = [buffer.data for buffer in buffers]  # an earlier forward may have saved a buffer, and must see no write
     firsts = collectives.in_buckets(stored, lambda flat: collectives.broadcast(flat, *axes.data)) if axes.data else ()
     for buffer, first in zip(stored, firsts, strict=False):

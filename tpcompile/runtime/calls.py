@@ -1,7 +1,5 @@
 """What surrounds each outermost call: of a parallelized module, or of a graph under the user's own `torch.compile`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,12 +9,11 @@ import torch
 from tpcompile.compat import dynamo, subclasses
 from tpcompile.compat.autograd import in_backward
 from tpcompile.distributed import context
-from tpcompile.passes.ir.setting import Setting
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import logits
 from tpcompile.runtime.batches import BatchCheck
-from tpcompile.tensors.sharded import ShardedTensor
-from tpcompile.tensors.wrapper import Wrapper
+from tpcompile.tensors import ShardedTensor, Wrapper
 
 
 class Runtime:
@@ -47,7 +44,7 @@ class Runtime:
         with dynamo.settings(limit_is_error=bool(axes.data)):
             if by_user:
                 prepare()
-            breaks = dynamo.count_breaks()
+            breaks = len(dynamo.graph_breaks)
             with context.changed("call", call):
                 yield by_user
         if axes:

@@ -1,7 +1,5 @@
 """From one Dynamo graph to one rank's program."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +12,17 @@ from tpcompile.capture import lower
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
 from tpcompile.compat.dynamo import example_value
-from tpcompile.distributed import context
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, context
 from tpcompile.distributed.mesh import require_native
 from tpcompile.passes import pipeline
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input
 from tpcompile.passes.ir.graph import fallbacks, is_random
 from tpcompile.passes.ir.module import as_module
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.runtime import buffers, plain_weights, planning
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.program import Program
-from tpcompile.tensors.sharded import ShardedTensor
-from tpcompile.tensors.split import SplitTensor
+from tpcompile.tensors import ShardedTensor, SplitTensor
 
 
 @dataclass(eq=False)
@@ -79,19 +75,12 @@ class Backend:
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         context.note(notes + fallbacks(history.rewritten))
-        return Program(
-            program.forward,
-            Runtime(setting),
-            history,
-            inputs,
-            changed,
-            has_random_ops,
-            None if broken else vocabularies,
-        )
+        watched = None if broken else vocabularies
+        return Program(program.forward, Runtime(setting), history, inputs, changed, has_random_ops, watched)
 
 
 def _require_native_dtypes(module: GraphModule) -> None:
-    """`parallelize` checks the weights, but the model may be cast later, or run under the user's own autocast."""
+    """Refuse a dtype that the GPU lacks, which a later cast or the user's own autocast may have brought in."""
     for graph in (each.graph for each in module.modules() if isinstance(each, GraphModule)):
         for node in graph.nodes:
             if isinstance(value := example_value(node), torch.Tensor):

@@ -1,7 +1,5 @@
 """Logits in the user's hands: losses and log-probabilities that are taken outside the compiled graph."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,16 +10,14 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import tree_leaves, without_torch_function
 from tpcompile.compat.modules import legacy_reduction
-from tpcompile.distributed import context
-from tpcompile.distributed.axes import Axes, Axis
-from tpcompile.distributed.layout import VocabLayout, name_of
+from tpcompile.distributed import Axes, Axis, VocabLayout, context, name_of
 from tpcompile.ops import loss, pairs
 from tpcompile.tensors.deferred import DeferredTensor
 from tpcompile.tensors.split import SplitTensor, unwrap
 
 
 def local_logits(logits: Tensor) -> tuple[Tensor, VocabLayout]:
-    """This rank's columns of a model's logits, and their layout. Differentiable, and nothing is gathered.
+    """Return this rank's columns of a model's logits, and their layout. Differentiable, and nothing is gathered.
 
     Logits that are already whole come back as they are, with a layout of one width.
     """
@@ -44,7 +40,7 @@ def token_log_probs(logits: Tensor, tokens: Tensor, *, ignore_index: int = -100)
 
 @contextlib.contextmanager
 def split_logits() -> Iterator[None]:
-    """Inside this block, models return their logits split also under `no_grad`, where they would else gather them."""
+    """Have models return their logits split inside this block, also under `no_grad`."""
     with context.changed("splits_logits", True):
         yield
 
@@ -65,7 +61,7 @@ def _columns(logits: Tensor) -> tuple[Tensor, VocabLayout, Axis]:
 def _row_losses(
     local: Tensor, vocab: VocabLayout, axis: Axis, target: Tensor, weight: Tensor | None, ignore: int, smoothing: float
 ) -> Tensor:
-    """`target` and `weight` are whole."""
+    """Return each row's loss from this rank's columns. `target` and `weight` are whole."""
 
     def own(whole: Tensor) -> Tensor:
         if whole.shape[-1] != vocab.size:
@@ -86,7 +82,7 @@ def _loss(
     function: Callable[..., Tensor], input: Any, target: Tensor, *, weight: Tensor | None = None,
     size_average: Any = None, ignore_index: int = -100, reduce: Any = None, reduction: str = "mean", **smoothing: float,
 ) -> Tensor:  # fmt: skip
-    """`F.cross_entropy` or `F.nll_loss`, on this rank's columns if it can be, with the mean of the joined batch."""
+    """Run `F.cross_entropy` or `F.nll_loss`, on this rank's columns if it can be, with the joined batch's mean."""
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
     options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index, **smoothing}
@@ -106,13 +102,9 @@ def _loss(
         dtype = rows.dtype
     else:
         return function(logits, target, reduction=reduction, **options)
-    total = rows.sum(dtype=loss.work_dtype(rows))
     if reduction != "mean":
-        return (total if reduction == "sum" else rows).to(dtype)
-    counts = torch.ones_like(rows) if soft else target != ignore_index
-    if weight is not None and not soft:
-        counts = counts * weight[target.long() * counts]
-    return loss.global_mean(total, counts.sum(dtype=total.dtype), axes if is_global else Axes()).to(dtype)
+        return (rows.sum(dtype=loss.work_dtype(rows)) if reduction == "sum" else rows).to(dtype)
+    return loss.mean_of_rows(rows, target, weight, ignore_index, axes if is_global else Axes()).to(dtype)
 
 
 class _Watched:

@@ -1,7 +1,5 @@
 """Methods of a model, other than `forward`, that must know that it is sharded. They are set on the instance."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,8 +10,8 @@ from torch import Tensor, nn
 
 from tpcompile.compat.modules import set_conversion, tensor_tables
 from tpcompile.distributed import rng
-from tpcompile.passes.ir.setting import Setting
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.passes.ir import Setting
+from tpcompile.tensors import ShardedTensor
 
 
 def install(module: nn.Module, setting: Setting) -> None:
@@ -25,7 +23,7 @@ def install(module: nn.Module, setting: Setting) -> None:
 
 
 def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
-    """tp peers sample the same tokens, and dp ranks go on until the last has finished."""
+    """Generate so that tp peers sample the same tokens, and dp ranks go on until the last has finished."""
     if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
     with rng.shared(setting.axes, setting.device):
@@ -33,7 +31,7 @@ def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwar
 
 
 def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
-    """People call it on one rank, so it must not gather."""
+    """Refuse to write sharded weights. People call this on one rank, so it must not gather."""
     state = kwargs.get("state_dict")
     if state is None or any(isinstance(value, ShardedTensor) for value in state.values()):
         raise RuntimeError(
@@ -44,7 +42,7 @@ def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any,
 
 
 def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """`to`, `half` and the like. Torch's own swaps tensor objects, which it refuses once Dynamo has seen them."""
+    """Convert in place for `to`, `half` and the like. torch's own way swaps objects, which fails after Dynamo."""
     modules = list(model.modules()) if recurse else [model]
     for parameter in model.parameters(recurse):
         like = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))

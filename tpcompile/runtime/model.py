@@ -1,7 +1,5 @@
 """What happens when a parallelized model, or one of its submodules, is called."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable
@@ -14,15 +12,14 @@ from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
-from tpcompile.distributed import context, python_rng, rng
+from tpcompile.distributed import context, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.runtime import buffers, methods
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.tensors.sharded import ShardedTensor
-from tpcompile.tensors.split import SplitTensor
+from tpcompile.tensors import ShardedTensor, SplitTensor
 
 
 class ModelRuntime(Runtime):
@@ -79,13 +76,13 @@ class ModelRuntime(Runtime):
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and self._needs_peers(module):
-            python_rng.take_first_ranks(setting.axes.peers, setting.device)
+            rng.share_python(setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
 
     def _needs_peers(self, module: nn.Module) -> bool:
-        """A submodule with nothing split over tp may be called on one rank alone."""
+        """Whether peers must call it together. A submodule with nothing split over tp may run on one rank alone."""
         return module is self.model or any(
             isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters()
         )

@@ -1,7 +1,5 @@
 """How ops run on split outputs outside a graph: on this rank's part where the op's rule allows, and else gathered."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, is_fake, is_mutable, run_composite, tree_leaves, tree_map_only
 from tpcompile.distributed import context
-from tpcompile.passes.ir.emitter import Emitter
+from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import NodeFacts, is_tensor, val
 from tpcompile.passes.ir.graph import aten
 from tpcompile.passes.rules import dimensions
@@ -101,4 +99,4 @@ def _on_parts(op: OpOverload, first: SplitTensor, args: Args, kwargs: Kwargs) ->
     return result
 
 
-SplitTensor.run = staticmethod(on_parts_or_dense)  # type: ignore[method-assign]
+SplitTensor.run = on_parts_or_dense

@@ -1,7 +1,5 @@
 """The backends on a model that was not parallelized. Its weights stay whole, and each graph takes slices of them."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import traceback
@@ -15,8 +13,7 @@ from torch.fx import Graph
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat.modules import called_in
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, collectives
 from tpcompile.ops.averaging import whole_mean
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, val
 from tpcompile.passes.planner.plan import plan

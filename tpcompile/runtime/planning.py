@@ -1,4 +1,4 @@
-"""A parallelized model's plan: when it is made, how ranks agree on it, and re-cutting the parameters to follow it."""
+"""A parallelized model's plan: when it is made, how ranks agree on it, and resharding the parameters to follow it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from torch import nn
 from torch.fx import Graph
 
 from tpcompile.capture.trace import Trace
-from tpcompile.distributed import collectives
+from tpcompile.distributed import Cut, Layout, Pattern, collectives
 from tpcompile.distributed.agreement import require_agreement
-from tpcompile.distributed.layout import Cut, Layout, Pattern
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, layout_of, shape
 from tpcompile.passes.ir.graph import (
     aten,
@@ -24,10 +24,9 @@ from tpcompile.passes.ir.graph import (
     steering_numbers,
     weight_only,
 )
-from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.planner.plan import Decision, Override, plan
 from tpcompile.runtime import buffers
-from tpcompile.tensors.sharded import Shard, ShardedTensor
+from tpcompile.tensors import Shard, ShardedTensor
 
 
 @dataclass(eq=False)
@@ -91,12 +90,12 @@ class Plan:
         return Layout(tuple(shape), axes, cut, provisional=True)
 
     def apply(self, shards: Sequence[Shard]) -> None:
-        """Re-cut the provisional shards that are now decided. A collective."""
+        """Reshard the provisional shards that are now decided. A collective."""
         moving = [shard for shard in shards if shard.layout.provisional and shard.name in self.decisions]
         moving.sort(key=lambda shard: shard.name)
-        require_agreement({f"the cut of {s.name}": self.decisions[s.name].cut for s in moving}, self.setting.axes)
+        require_agreement({f"the sharding of {s.name}": self.decisions[s.name].cut for s in moving}, self.setting.axes)
         for shard in moving:
-            shard.recut(self.layout(shard.name, shard.layout.shape))
+            shard.reshard(self.layout(shard.name, shard.layout.shape))
 
 
 def vocabularies_of(graph: Graph) -> set[int]:
@@ -119,7 +118,7 @@ def plan_of(model: nn.Module, caller: str) -> Plan:
 
 
 def decided(graph: Graph) -> dict[str, Decision]:
-    """The layouts that the graph's sharded weights have."""
+    """Return the layouts that the graph's sharded weights have."""
     layouts = {
         input_of(node).name: layout_of(node) for node in graph.find_nodes(op="placeholder") if input_of(node).sharded
     }

@@ -1,7 +1,5 @@
 """What Dynamo runs in place of a graph: one rank's program, and the compiled regions in it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +10,7 @@ from torch.fx import GraphModule
 from tpcompile.compat import inductor
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed import collectives, context, rng
-from tpcompile.distributed.axes import Axis
+from tpcompile.distributed import Axis, collectives, context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import Input
 from tpcompile.runtime import buffers

@@ -1,7 +1,5 @@
 """Models and options that could not be trained rightly, refused by name."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -13,7 +11,7 @@ from tpcompile.compat import inductor
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.mesh import require_native
-from tpcompile.tensors.sharded import ShardedTensor
+from tpcompile.tensors import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
 
@@ -71,7 +69,7 @@ def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None
 
 @functools.cache
 def refuse_later_wrappers() -> None:
-    """DDP would average different ranks' shards with each other. Its constructor registers the model as a child."""
+    """Make DDP's and FSDP's constructors refuse a parallelized model, whose shards they would mix up."""
 
     def refuse(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if (
@@ -89,7 +87,7 @@ def refuse_later_wrappers() -> None:
 
 
 def description(model: nn.Module) -> dict[str, Any]:
-    """What must be the same on every rank."""
+    """Return what must be the same on every rank."""
     facts: dict[str, Any] = {
         name: (tuple(t.shape), t.dtype, "trainable" if t.requires_grad else "frozen", "meta" if t.is_meta else "real")
         for name, t in (*model.named_parameters(), *model.named_buffers())
@@ -98,7 +96,7 @@ def description(model: nn.Module) -> dict[str, Any]:
 
 
 def _kind(module: nn.Module) -> str:
-    """Its class and, for torch's own modules, options such as an epsilon or a dropout rate."""
+    """Return a module's class and, for torch's own modules, options such as an epsilon or a dropout rate."""
     own = type(module).__module__.startswith("torch.nn.modules.")
     lists_devices = isinstance(module, nn.ParameterList | nn.ParameterDict)
     return f"{type(module).__name__}({module.extra_repr() if own and not lists_devices else ''})"
@@ -115,3 +113,10 @@ def require_filled(model: nn.Module) -> None:
 
 def blank_parameters(model: nn.Module) -> list[str]:
     return [name for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.shard.is_blank]
+
+
+def require_same_tensors(where: str, missing: list[str], extra: list[str], misshapen: list[str]) -> None:
+    problems = {"Missing": missing, "Not in the model": extra, "Of another shape": misshapen}
+    if any(problems.values()):
+        details = " ".join(f"{what}: {listed(names)}." for what, names in problems.items() if names)
+        raise ValueError(f"The tensors in {where} do not fit the model, which is unchanged. {details}")

@@ -1,7 +1,5 @@
 """Turning a model's parameters into sharded ones, in place."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from typing import Any
@@ -11,11 +9,9 @@ from torch import Tensor, nn
 
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
-from tpcompile.distributed import collectives
-from tpcompile.distributed.axes import Axes
+from tpcompile.distributed import Axes, collectives
 from tpcompile.runtime.planning import Plan
-from tpcompile.tensors import pieces
-from tpcompile.tensors.sharded import Shard, ShardedTensor
+from tpcompile.tensors import Shard, ShardedTensor, pieces
 
 
 @torch.no_grad()

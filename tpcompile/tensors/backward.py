@@ -1,8 +1,5 @@
 """Giving a computation a backward of our own."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,23 +9,12 @@ from torch.autograd import Function
 
 
 def require_first_order() -> None:
-    """Refuse double backward. Call it in backward, where gradients are enabled only under `create_graph=True`."""
+    """Refuse `create_graph=True`, in backward. `once_differentiable` misses a gradient with no graph, as a loss's."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
             "tpcompile does not support double backward (create_graph=True): its collectives and its loss have no "
             "second derivative, and would drop terms of the result. Compute gradient penalties on a dense model."
         )
-
-
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a backward with `require_first_order`. `once_differentiable` misses a gradient that has no graph."""
-
-    @functools.wraps(backward)
-    def checked(ctx: Any, *grads: Any) -> Any:
-        require_first_order()
-        return backward(ctx, *grads)
-
-    return checked
 
 
 class _WithBackward(Function):
@@ -39,8 +25,8 @@ class _WithBackward(Function):
         return forward(*tensors)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         results = ctx.transpose(*grads)
         return None, None, None, *(results if isinstance(results, tuple) else [results])
 

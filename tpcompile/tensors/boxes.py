@@ -1,7 +1,5 @@
 """A rank's flat piece as a few boxes in dense coordinates, which is what checkpoints and weight files speak."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -38,17 +36,8 @@ class Box:
 
 
 def held(layout: Layout) -> list[Box]:
-    """The boxes that this rank stores. Those that it writes to a checkpoint are among them."""
+    """Return the boxes that this rank stores. Those that it writes to a checkpoint are among them."""
     return _of(layout, primary=True) + _of(layout, primary=False)
-
-
-def owned(layout: Layout) -> list[Box]:
-    """Over the mesh these cover each element once."""
-    return _of(layout, primary=True) if layout.axes.replicas.rank == 0 else []
-
-
-def find(layout: Layout, index: MetadataIndex) -> Box:
-    return next(box for box in held(layout) if box.offsets == tuple(index.offset or ()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -60,13 +49,14 @@ def _of(layout: Layout, primary: bool) -> list[Box]:
 
 
 def write_items(key: str, layout: Layout, dtype: torch.dtype) -> list[WriteItem]:
+    """Describe the boxes that this rank writes to a checkpoint. Over the mesh they cover each element once."""
     return [
         WriteItem(
             MetadataIndex(key, box.offsets),
             WriteItemType.SHARD,
             tensor_data=TensorWriteData(box.chunk, TensorProperties(dtype), torch.Size(layout.shape)),
         )
-        for box in owned(layout)
+        for box in (_of(layout, primary=True) if layout.axes.replicas.rank == 0 else ())
     ]
 
 
@@ -90,7 +80,7 @@ def _boxes(layout: Layout, ranges: Ranges) -> Iterator[Box]:
 
 
 def _cover(shape: Sizes, start: int, stop: int) -> Iterator[tuple[Sizes, Sizes]]:
-    """Corners and sizes of boxes that hold the elements `start:stop` of a flattened tensor."""
+    """Give the corners and sizes of boxes that hold the elements `start:stop` of a flattened tensor."""
     if start >= stop:
         return
     if not shape:

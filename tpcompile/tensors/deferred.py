@@ -14,7 +14,7 @@ from torch.fx import Graph
 from tpcompile.compat.autograd import hooks, version
 from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_map_only
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.tensors.backward import first_order
+from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
 
@@ -66,14 +66,14 @@ class DeferredTensor(Wrapper):
         return self
 
     def computed(self) -> Tensor:
-        """The logits, still split if the head is. Differentiable."""
+        """Return the logits, still split if the head is. Differentiable."""
         if version(self) or hooks(self)[0] or self.retains_grad:  # computing them anew would go around these
             return self.clone()
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
             return self.recipe.compute(self.recipe.inputs)
 
     def full_tensor(self) -> Tensor:
-        """The dense tensor. A differentiable collective: every rank must call it."""
+        """Return the dense tensor. A differentiable collective: every rank must call it."""
         return self.clone()
 
     def describe(self) -> str:
@@ -97,8 +97,8 @@ class _Defer(Function):
         )
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        require_first_order()
         needs = ctx.needs_input_grad[2:]
         with torch.enable_grad():
             inputs = [t.detach().requires_grad_() if n else t for t, n in zip(ctx.recipe.inputs, needs, strict=True)]

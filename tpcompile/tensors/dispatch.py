@@ -4,8 +4,6 @@ What can run on the pieces does. Any other read gathers. Any other write gathers
 again. So a sharded model is right before any pass runs, and the passes only remove those gathers.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +14,7 @@ from torch import Tensor, is_tensor
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
-from tpcompile.distributed import collectives, context
-from tpcompile.distributed.layout import Layout
+from tpcompile.distributed import Layout, collectives, context
 from tpcompile.tensors import pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
@@ -26,7 +23,7 @@ aten = torch.ops.aten
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    """The tensors among an op's arguments, whose lists hold no lists."""
+    """Return the tensors among an op's arguments, whose lists hold no lists."""
     lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
     return [value for each in lists for value in each if isinstance(value, Tensor)]
 
@@ -73,14 +70,14 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _common_layout(tensors: list[Tensor], writing: bool) -> Layout | None:
-    """The layout on whose pieces an elementwise op over these tensors can run, if there is one."""
+    """Return the layout on whose pieces an elementwise op over these tensors can run, if there is one."""
     shards = [tensor.shard for tensor in tensors if isinstance(tensor, ShardedTensor)]
     if not shards:
         return None
     layout = next((shard.layout for shard in shards if not shard.layout.provisional), shards[0].layout)
     for shard in shards:  # state that an optimizer made before the plan follows its parameter now
         if shard.layout.provisional and not layout.provisional and shard.layout.shape == layout.shape:
-            shard.recut(layout)
+            shard.reshard(layout)
     if any(shard.layout is not layout and shard.layout != layout for shard in shards):
         return None
     if any(type(t) is not ShardedTensor and (isinstance(t, ShardedView) or (t.ndim and not writing)) for t in tensors):
@@ -131,7 +128,7 @@ def _to_copy(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _new_like(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Autograd copies a gradient that it cannot keep into `new_empty_strided`."""
+    """Make a plain tensor, or a sharded one where autograd copies a gradient into `new_empty_strided`."""
     like, shape = args[:2]
     if op is aten.new_empty_strided.default and tuple(shape) == like.shape and not like.shard.name:
         return ShardedTensor(Shard(torch.zeros_like(like.piece, dtype=kwargs.get("dtype")), like.shard.layout))
@@ -139,7 +136,7 @@ def _new_like(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _row_layouts(lists: list[Any], written: list[Tensor]) -> list[Layout | None] | None:
-    """For each place in the lists, its tensors' layout, or `None` if they are plain. `None` if some must gather."""
+    """Return each place's layout in the lists, `None` for plain tensors. Return `None` if some must be gathered."""
     # Such as an optimizer's dense state. A write to a piece of it would be lost.
     written_whole = {id(tensor) for tensor in written if tensor.ndim and not isinstance(tensor, ShardedTensor)}
     layouts = []
@@ -153,7 +150,7 @@ def _row_layouts(lists: list[Any], written: list[Tensor]) -> list[Layout | None]
 
 
 def _each(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A `_foreach_*` or fused optimizer op: elementwise across lists. Plain tensors may stand among sharded ones."""
+    """Run a `_foreach_*` or fused optimizer op on the pieces. Plain tensors may stand among sharded ones."""
     lists = {at: each for at, each in enumerate(args) if isinstance(each, list | tuple) and each and is_tensor(each[0])}
     first, written = next(iter(lists.values())), _written(op, args, kwargs)
     shards = {at: [t.shard for t in each] for at, each in lists.items() if set(map(type, each)) == {ShardedTensor}}
@@ -189,7 +186,7 @@ def _with_defaults(args: Args, *defaults: Any) -> Args:
 
 
 def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
-    """Each tensor's norm, with one collective per mesh axis for all of them."""
+    """Return each tensor's norm, with one collective per mesh axis for all of them."""
     shards = [tensor.shard for tensor in tensors]
     stored, dtypes = {shard.piece.dtype for shard in shards}, [dtype or shard.piece.dtype for shard in shards]
     wide = torch.float64 if torch.float64 in (dtype, *stored) else torch.float32
@@ -209,15 +206,10 @@ def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return _norms([tensor], order, kwargs.get("dtype"))[0]
 
 
-def _on_one_mesh(first: ShardedTensor, second: ShardedTensor) -> bool:
-    axes = first.shard.layout.axes
-    return axes is second.shard.layout.axes or axes == second.shard.layout.axes
-
-
 def _each_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors, order, dtype = _with_defaults(args, None, 2, kwargs.get("dtype"))
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    if order <= 0 or any(not _on_one_mesh(tensor, sharded[0]) for tensor in sharded):
+    if order <= 0 or any(t.shard.layout.axes.members != sharded[0].shard.layout.axes.members for t in sharded):
         return on_dense(op, args, kwargs)
     norms = iter(_norms(sharded, order, dtype))
     return [
@@ -227,7 +219,7 @@ def _each_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-    """`GradScaler`: an overflow in any rank's piece makes all ranks skip the step."""
+    """Unscale for `GradScaler`, so that an overflow in any rank's piece makes all ranks skip the step."""
     grads, found_inf, inverse_scale = args
     op([grad.piece if isinstance(grad, ShardedTensor) else grad for grad in grads], found_inf, inverse_scale)
     for axis in next(grad for grad in grads if isinstance(grad, ShardedTensor)).shard.layout.axes:
@@ -289,5 +281,5 @@ def on_pieces_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return handler(op, args, kwargs)
 
 
-ShardedTensor.run = staticmethod(on_pieces_or_dense)  # type: ignore[method-assign]
-ShardedView.run = staticmethod(on_dense)  # type: ignore[method-assign]
+ShardedTensor.run = on_pieces_or_dense
+ShardedView.run = on_dense

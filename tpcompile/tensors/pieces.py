@@ -1,7 +1,5 @@
 """Between a dense tensor and the flat piece of it that one rank stores."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -12,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tpcompile.compat.dispatch import chunk_cat
-from tpcompile.distributed import collectives, identifiers
-from tpcompile.distributed.axes import Axis
-from tpcompile.distributed.layout import Cut, Layout, named
+from tpcompile.distributed import Axes, Cut, Layout, collectives, identifiers, named
 
 
 def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
@@ -29,12 +25,12 @@ def _as_rows(vector: Tensor, ranks: int, width: int) -> Tensor:
 
 
 def padded_rows(flat: Tensor, layout: Layout) -> Tensor:
-    """A flattened tp slice as `[dp, piece]`."""
+    """Return a flattened tp slice as `[dp, piece]`."""
     return _as_rows(flat, layout.axes.dp.size, layout.piece_numel)
 
 
 def piece_of(dense: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece, in memory of its own."""
+    """Return this rank's piece, in memory of its own."""
     start, stop = layout.span
     piece = dense.new_zeros(layout.piece_numel)
     piece[: stop - start] = _flat_slice(dense, layout)[start:stop]
@@ -42,7 +38,7 @@ def piece_of(dense: Tensor, layout: Layout) -> Tensor:
 
 
 def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Tensor:
-    """`[ranks, n]` in `dtype`: side by side, each vector cut into one piece for each rank."""
+    """Pack vectors side by side into `[ranks, n]` of `dtype`, with one piece of each for each rank."""
     vectors = [vector for vector in vectors if vector.numel()]
     widths = [-(-vector.numel() // ranks) for vector in vectors]
     main = max(vectors, key=Tensor.numel)
@@ -56,30 +52,29 @@ def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Te
     return rows
 
 
-def checked_mean(vector: Tensor, axis: Axis, name: str) -> Tensor:
-    """Overwrite a vector that ends with the identifier of `name` with its mean over a data axis."""
-    mean = collectives.start_average(vector, axis)()
-    identifiers.check_averaged(mean, (name,), axis)
-    return mean
+def averaged(rows: Tensor, axes: Axes, name: str) -> Tensor:
+    """Return the mean of one weight's gradient over the data axes, at once.
 
-
-def averaged(rows: Tensor, layout: Layout, name: str) -> Tensor:
-    """This rank's piece of the mean, over the data axes, of a weight's gradient that is given as `[dp, piece]`."""
+    From `[dp, piece]` that is this rank's piece, and from a single row the whole.
+    """
     bits = identifiers.as_bits((name,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
-    mean = collectives.start_average_scatter(torch.cat([rows, bits], 1), layout.axes.dp)()
-    identifiers.check_averaged(mean, (name,), layout.axes.dp)
-    return checked_mean(mean, layout.axes.dp_replicate, name)[: layout.piece_numel]
+    mean = torch.cat([rows, bits], 1)
+    for axis in axes.averaging:
+        start = collectives.start_average_scatter if len(mean) > 1 else collectives.start_average
+        mean = start(mean, axis)().view(1, -1)
+        identifiers.Checks(axis, at_once=True).averaged(mean[0], (name,))
+    return mean[0, : rows.shape[1]]
 
 
 def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
-    """The same for a dense gradient that is equal on tp peers."""
+    """Return this rank's piece of the mean of a dense gradient that is equal on peers."""
     if not layout.axes.averaging:
         return piece_of(dense, layout)
-    return averaged(padded_rows(_flat_slice(dense, layout), layout), layout, name)
+    return averaged(padded_rows(_flat_slice(dense, layout), layout), layout.axes, name)
 
 
 def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tensor:
-    """`piece_of` a tensor that may differ between ranks, as noise does. Replicas of an element get the same value."""
+    """Return `piece_of` a tensor that may differ between ranks, as noise does. Replicas get the same values."""
     axes, cut = layout.axes, layout.cut
     if cut is not None and cut.is_shared:
         dense = collectives.broadcast(dense.to(device), axes.tp)
@@ -89,13 +84,13 @@ def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tens
 
 @functools.cache
 def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor | bool:
-    """Which of its indices a rank counts: all, none, or those marked."""
+    """Return which of its indices a rank counts: all, none, or those marked."""
     primary = cut.primary[rank][cut.mask[rank]]
     return torch.tensor(primary, device=device) if primary.any() and not primary.all() else bool(primary.all())
 
 
 def counted(piece: Tensor, layout: Layout) -> Tensor | None:
-    """The elements of the piece that this rank counts in a sum over tp and dp, if there are any."""
+    """Return the elements of the piece that this rank counts in a sum over tp and dp, if there are any."""
     (start, stop), cut, rank = layout.span, layout.cut, layout.axes.tp.rank
     primary = rank == 0 if cut is None else not cut.is_shared or _primary(cut, rank, piece.device)
     if primary is False or start == stop:
@@ -111,14 +106,14 @@ def counted(piece: Tensor, layout: Layout) -> Tensor | None:
 # An op of its own, so that Dynamo spends one fake call on each use of a weight.
 @torch.library.custom_op("tpcompile::dense_of", mutates_args=())
 def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
-    """The dense tensor: one all-gather over dp, then one over tp."""
+    """Return the dense tensor: one all-gather over dp, then one over tp."""
     layout: Layout = named(layout_name)
     shape, axis = layout.slice_shape(padding=False), layout.axes.dp
     if axis.size > 1:
         sent = torch.cat([identifiers.as_bytes((name,), piece.device), piece.contiguous().view(torch.uint8)])
         collectives.require_same_size(sent, axis)
         rows = collectives.all_gather(sent, axis)
-        identifiers.check_gathered(rows[:, : identifiers.BYTES], (name,), axis)
+        identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (name,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
     part = piece[: math.prod(shape)].view(shape)
     if layout.cut is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed.layout import Layout, name_of
+from tpcompile.distributed import Layout, name_of
 from tpcompile.tensors import boxes, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
@@ -43,14 +43,14 @@ class Shard:
     def settle(self) -> None:
         """Add what is not yet averaged to the piece. A collective, if there is any."""
         if self.unaveraged is not None:
-            mean = pieces.averaged(self.unaveraged, self.layout, self.gradient_of)
+            mean = pieces.averaged(self.unaveraged, self.layout.axes, self.gradient_of)
             self.piece, self.unaveraged = self.piece + mean, None
 
     def dense(self) -> Tensor:
         self.settle()
         return pieces.dense_of(self.piece, name_of(self.layout), self.name)
 
-    def recut(self, layout: Layout) -> None:
+    def reshard(self, layout: Layout) -> None:
         moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
         with torch.inference_mode(False), torch.no_grad():
             if moves and self.is_blank:
@@ -78,12 +78,12 @@ class ShardedTensor(Wrapper):
         return self.shard.piece
 
     def full_tensor(self) -> Tensor:
-        """The dense tensor, detached. A collective: every rank must call it."""
+        """Return the dense tensor, detached. A collective: every rank must call it."""
         with torch.no_grad():
             return self.shard.dense()
 
     def average_dense_gradients(self) -> None:
-        """Have a dense gradient, which comes from uncompiled code, averaged over dp and cut like this parameter."""
+        """Have a dense gradient, which comes from uncompiled code, averaged over dp and sharded like this parameter."""
         if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
             return
         state = vars(self)  # not `self`, which the hook would keep alive
@@ -123,14 +123,14 @@ class ShardedTensor(Wrapper):
             self._hold(self.piece.to(dtype), written=False)
 
     def _hold(self, piece: Tensor, written: bool) -> None:
-        """In a shard of its own, because aliases, such as an earlier `.data` or a state dict, keep what they hold."""
+        """Take a new piece. It gets a new `Shard`, so that aliases, such as an earlier `.data`, keep what they hold."""
         shard = replace(self.shard, piece=piece, writes=self.shard.writes + written, unaveraged=None)
         Tensor.data.__set__(self, ShardedTensor(shard))  # type: ignore[attr-defined]
         self.shard = shard
 
     def describe(self) -> str:
         layout = self.shard.layout
-        over_tp = f"cut on dim {layout.cut.dim}" if layout.cut else "replicated"
+        over_tp = f"split on dim {layout.cut.dim}" if layout.cut else "replicated"
         return f"{over_tp} over tp={layout.axes.tp.size}, {layout.piece_numel} elements over dp={layout.axes.dp.size}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -151,7 +151,8 @@ class ShardedTensor(Wrapper):
         return [box.chunk for box in boxes.held(self.shard.layout)]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return boxes.find(self.shard.layout, index).within(self.piece)
+        [box] = (box for box in boxes.held(self.shard.layout) if box.offsets == tuple(index.offset or ()))
+        return box.within(self.piece)
 
     def __tensor_flatten__(self) -> tuple[list[str], Layout]:
         return ["piece"], self.shard.layout
@@ -188,5 +189,5 @@ def within(tensor: Tensor, dense: Tensor) -> Tensor:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """The bytes that this rank stores for a sharded or plain tensor."""
+    """Return the bytes that this rank stores for a sharded or plain tensor."""
     return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import collectives
-from tpcompile.distributed.layout import Split
+from tpcompile.distributed import Split, collectives
 from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.wrapper import Wrapper
 
@@ -77,14 +76,14 @@ class SplitTensor(Wrapper):
         return self.part.split
 
     def full_tensor(self) -> Tensor:
-        """The dense tensor. A differentiable collective: every tp rank must call it."""
+        """Return the dense tensor. A differentiable collective: every tp rank must call it."""
         return with_backward(lambda t: t.part.dense().clone() if t.part.is_dense else t.part.dense(), lambda g: g, self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return SplitTensor(self.local.clone(), self.sharding)
 
     def describe(self) -> str:
-        return f"cut on dim {self.sharding.cut.dim} over tp={self.sharding.axis.size}"
+        return f"split on dim {self.sharding.cut.dim} over tp={self.sharding.axis.size}"
 
     def __tensor_flatten__(self) -> tuple[list[str], Split]:
         return ["local"], self.sharding

@@ -1,8 +1,6 @@
 """The base of the tensors that have a dense shape, and hold less than that."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,16 +16,15 @@ class Wrapper(Tensor):
     # Only `__torch_dispatch__`, so that Dynamo records exactly the dense model's graph.
     __torch_function__ = NO_TORCH_FUNCTION
 
-    @staticmethod
-    def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
+    #: `(op, args, kwargs)`: runs an op that has such a tensor among its arguments.
+    run: ClassVar[Any]
 
     def full_tensor(self) -> Tensor:
-        """The dense tensor. A collective: every rank must call it."""
+        """Return the dense tensor. A collective: every rank must call it."""
         raise NotImplementedError
 
     def describe(self) -> str:
-        """How it is held. Printing starts no collective."""
+        """Say how it is held. Printing starts no collective."""
         raise NotImplementedError
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -228,7 +228,10 @@ def _compiled(mesh, options):
     parity.compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(2)])
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize(("shape", "options"), [(BOTH, {}), (TP2, {"sequence_parallel": True})], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [pytest.param(BOTH, {}, marks=pytest.mark.wide), (TP2, {"sequence_parallel": True})],
+    ids=mesh_id,
+)
 def test_adapters_train_through_inductor(ranks, shape, options):
     ranks.run(_compiled, shape, options)

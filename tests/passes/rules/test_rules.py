@@ -2,9 +2,11 @@
 
 import numpy as np
 import parity
+import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
+from custom_ops import known
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import assert_close
@@ -17,11 +19,12 @@ from tpcompile.distributed.collectives import take
 from tpcompile.distributed.layout import Split
 from tpcompile.distributed.mesh import axes_of
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.facts import Input
-from tpcompile.passes.ir.graph import aten, fallbacks
+from tpcompile.passes.ir.facts import Input, shape
+from tpcompile.passes.ir.graph import aten, fallbacks, op_name
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.rules import table
+from tpcompile.runtime.model import runtime_of
 from tpcompile.tensors import split
 
 
@@ -158,6 +161,8 @@ CASES = {
 #: Random ops have no dense value to compare with, and `test_randomness` covers their rule, the pointwise one.
 #: `select` is kept only with a symbolic index, `copy` is never recorded, and `test_loss_pass` covers the fused head.
 ELSEWHERE = {"dropout", "native_dropout", "rand_like", "randn_like", "bernoulli", "select", "copy", "head_loss"}
+#: Only split outputs meet these, and `test_outside_loss` sees that they gather nothing.
+ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
 
 
 def dense_graph(function, tensors, inputs):
@@ -169,7 +174,7 @@ def dense_graph(function, tensors, inputs):
     return recorder.finish(results)
 
 
-def _check(mesh, name, seed):
+def _check(mesh, name, seed, in_graph):
     signature, function, free = CASES[name]
     random, axes = np.random.default_rng(seed), axes_of(mesh)
     sizes, terms = dict(zip("abcde", random.integers(3, 7, 5).tolist(), strict=True)), signature.split(",")
@@ -179,16 +184,18 @@ def _check(mesh, name, seed):
             torch.randn([sizes[each] for each in term], dtype=torch.float64, requires_grad=True) for term in terms
         ]
         shared, splits = random.random() < 0.4, [None] * len(terms)
-        splits[0] = Split(random_cut(random, dim, sizes[letter], axes.tp.size, shared), axes.tp)
+        splits[0] = Split(random_cut(random, dim, sizes[letter], axes.tp.size, shared), axes.tp, not in_graph)
         clashes = len(terms) > 1 and random.random() < 0.3
         if clashes:
             other = int(random.integers(len(terms[1])))
             splits[1] = Split(random_cut(random, other, sizes[terms[1][other]], axes.tp.size, shared), axes.tp)
         setting = Setting(axes, torch.device("cpu"))
-        with FakeTensorMode():
-            graph = dense_graph(function, tensors, [Input("x", split=each) for each in splits])
-            graph = pipeline.run([*pipeline.PREPARE, *pipeline.REWRITE], graph, setting)
-            gathered, program = fallbacks(graph), as_module(graph)
+        gathered, program = [], lambda *values: [function(*values)]
+        if in_graph:
+            with FakeTensorMode():
+                graph = dense_graph(function, tensors, [Input("x", split=each) for each in splits])
+                graph = pipeline.run([*pipeline.PREPARE, *pipeline.REWRITE], graph, setting)
+                gathered, program = fallbacks(graph), as_module(graph)
         given_as = [
             t
             if at is None
@@ -223,7 +230,47 @@ def _check(mesh, name, seed):
 @settings(max_examples=3)
 @given(seed=st.integers(0, 10**6))
 def test_rule(ranks, name, seed):
-    ranks.run(_check, parity.TP3 if seed % 2 else parity.TP2, name, seed)
+    ranks.run(_check, parity.TP3 if seed % 2 else parity.TP2, name, seed, in_graph=True)
+
+
+def _on_outputs(mesh):
+    for seed, name in enumerate(CASES):
+        _check(mesh, name, seed, in_graph=False)
+
+
+def test_every_case_on_split_logits_outside_a_graph(ranks):
+    ranks.run(_on_outputs, parity.TP3)
+
+
+def _taught_once(mesh):
+    def forward(m, x):
+        """The op meets a split of the features, then of the tokens, and then the logits that the user holds."""
+        h = m.down(known(m.up(m.table(x)), m.inner))
+        return m.head(m.norm(known(h, m.outer)))
+
+    def build():
+        scales = {"inner": plain.weight(plain.HIDDEN), "outer": plain.weight(plain.WIDTH)}
+        sizes = {"up": (plain.WIDTH, plain.HIDDEN), "down": (plain.HIDDEN, plain.WIDTH), "head": (plain.WIDTH, 131)}
+        linears = {name: torch.nn.Linear(*each) for name, each in sizes.items()}
+        table, norm = torch.nn.Embedding(131, plain.WIDTH), torch.nn.LayerNorm(plain.WIDTH)
+        return plain.Function(forward, table=table, norm=norm, **linears, **scales)
+
+    def loss_of(model, batch):
+        return F.cross_entropy(known(model(batch["x"]), torch.linspace(1, 2, 131)).flatten(0, 1), batch["y"].flatten())
+
+    dense, model = parity.pair(build, mesh, sequence_parallel=True)
+    step = parity.compare_step(mesh, dense, model, plain.text_batch(), loss_of=loss_of)
+    [graph] = (history.rewritten for history in runtime_of(model).last_graphs)
+    rows = parity.ROWS * parity.TOKENS
+    assert [shape(node) for node in graph.nodes if op_name(node) == "known"] == [
+        (parity.ROWS, parity.TOKENS, plain.HIDDEN // 2),
+        (1, rows // 2, plain.WIDTH),
+    ]
+    assert step.forward.collectives[-2:] == [("all_gather", rows // 2 * plain.WIDTH), ("all_gather", 5 * rows)]
+
+
+def test_one_registered_rule_serves_features_tokens_and_outputs(ranks):
+    ranks.run(_taught_once, parity.TP2)
 
 
 def test_every_rule_has_a_case():

@@ -33,6 +33,10 @@ def test_keep_weights_saves_the_gathers_of_backward(ranks):
     ranks.run(_kept, DP2)
 
 
+#: The autograd node of a wait for gradients. Over dp alone, the only other of its kind is the mean loss's.
+WAIT = "_WithBackwardBackward"
+
+
 def _order_of(function, names):
     with torch.profiler.profile() as profile:
         function()
@@ -43,7 +47,8 @@ def _order_of(function, names):
 def _reduce_scatter_overlap(mesh):
     _, model = pair(_stack, mesh)
     loss = model(**own_rows(plain.batch(), mesh))
-    order = _order_of(loss.backward, {"c10d::alltoall_base_": "(", "_WaitBackward": ")", "SiluBackward0": "work"})
+    order = _order_of(loss.backward, {"c10d::alltoall_base_": "(", WAIT: ")", "SiluBackward0": "work"})
+    order = order.removeprefix(")")  # the loss's own
     assert order == "work(work)(work)()"
 
 
@@ -172,8 +177,8 @@ def test_dp_replicate_trains_saves_and_draws_like_dp(ranks, shape, tmp_path):
 def _all_reduce_of_replicas_overlap(mesh):
     _, model = pair(_stack, mesh)
     loss = model(**own_rows(plain.batch(), mesh))
-    names = {"c10d::alltoall_base_": "S", "c10d::allreduce_": "R", "_WaitBackward": ")", "SiluBackward0": "work"}
-    return _order_of(loss.backward, names).removeprefix("RR")  # the loss's own
+    names = {"c10d::alltoall_base_": "S", "c10d::allreduce_": "R", WAIT: ")", "SiluBackward0": "work"}
+    return _order_of(loss.backward, names).removeprefix(")RR")  # the loss's own
 
 
 def test_all_reduce_over_replicas_runs_beside_the_block_after_next(ranks):
