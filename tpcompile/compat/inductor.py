@@ -11,6 +11,7 @@ import torch._dynamo
 from torch._dispatch.python import no_python_dispatcher
 from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tpcompile.compat.autograd import base
 from tpcompile.compat.dynamo import fake_mode
@@ -45,6 +46,17 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
+def _keep_strides_of_lone_cats(module: GraphModule) -> None:
+    """Follow a `cat` of one tensor with a contiguous copy. Inductor gives it that tensor's strides, unlike torch."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        filled = [part for part in node.args[0] if not statically_known_true(part.meta["val"].numel() == 0)]
+        if len(filled) == 1 and node.meta["val"].is_contiguous():
+            with module.graph.inserting_after(node):
+                copy = module.graph.call_function(torch.clone, (node,), {"memory_format": torch.contiguous_format})
+            node.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
+    module.recompile()
+
+
 def compile_region(
     module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -52,6 +64,7 @@ def compile_region(
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
+    _keep_strides_of_lone_cats(module)
     if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
         options = _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute)}
