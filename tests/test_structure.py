@@ -6,6 +6,8 @@ import re
 import networkx as nx
 from commands import ROOT, run
 
+import tpcompile
+
 #: Each may import those before it. Every module is in one of them.
 LAYERS = [
     "compat", "distributed", "tensors", "ops",
@@ -129,3 +131,13 @@ def test_import_patches_nothing():
         "True",
         "['_foreach_supported_types', '_global_module_registration_hooks', 'python_key_table']",  # `parallelize` adds
     ], result.stderr
+
+
+RELEASED = """CollectiveError FallbackError FallbackWarning LossTerms MismatchError Report VocabLayout explain export
+from_pretrained full_state_dict init_mesh init_weights load load_weights local_logits no_sync parallelize register_rule
+sampler save split_logits summary token_log_probs verify vocab_parallel_cross_entropy
+vocab_parallel_linear_cross_entropy"""
+
+
+def test_released_names_are_there():
+    assert set(RELEASED.split()) <= set(tpcompile.__all__) <= set(dir(tpcompile))

@@ -12,7 +12,7 @@ from tpcompile.checkpoint.weights import from_pretrained, load_weights
 from tpcompile.distributed import VocabLayout, layout
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.context import FallbackError, FallbackWarning
-from tpcompile.distributed.mesh import init_mesh
+from tpcompile.distributed.mesh import init_mesh, sampler
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report
 from tpcompile.inspection.verify import MismatchError, verify

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from tpcompile.distributed import Axes, Axis, rng
 from tpcompile.ops import loss
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
-from tpcompile.passes.ir.facts import facts, is_mutated, needs_grad, placement
+from tpcompile.passes.ir.facts import facts, is_mutated, is_tensor, needs_grad, placement
 from tpcompile.passes.ir.graph import describe, op_name, pair_of
 
 
@@ -21,7 +21,7 @@ def verify(graph: Graph, axes: Axes, after: str) -> None:
 
 
 def _faults(node: Node, axis: Axis) -> Iterator[str]:
-    own, sources = placement(node, axis), {source: placement(source, axis) for source in node.all_input_nodes}
+    own, sources = placement(node, axis), {s: placement(s, axis) for s in node.all_input_nodes if is_tensor(s)}
     if is_mutated(node) and own is not REPLICATED:
         yield f"is written in place, but is {own} over {axis.name}"
     if (pair := pair_of(node)) and pair.axis == axis:

@@ -250,3 +250,21 @@ def _widths_change_behind_a_break(mesh):
 
 def test_one_frame_meets_split_values_of_two_widths(ranks):
     ranks.run(_widths_change_behind_a_break, TP2)
+
+
+def _checkpoints_behind_a_break(mesh):
+    def forward(m, x):
+        for layer in m.layers:
+            torch._dynamo.graph_break()  # in a loop, so each layer is compiled inside torch's own checkpoint
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+        return x
+
+    def build():
+        return plain.WithLoss(plain.Function(forward, layers=nn.ModuleList([plain.gated(), plain.gated()])))
+
+    step, (message,) = _warned(mesh, build, plain.batch())
+    assert "graph break" in message and step.work_share < 0.52
+
+
+def test_layer_that_is_first_compiled_inside_a_checkpoint(ranks):
+    ranks.run(_checkpoints_behind_a_break, TP2)

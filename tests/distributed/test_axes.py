@@ -28,13 +28,10 @@ def _with_a_spare_axis(mesh, folder):
     mesh = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("spare", "tp"))
     with mock.patch.dict(axes.ROLES, spare=axes.Role(0)):
         dense, model = parity.pair(plain.LanguageModel, mesh)
-        for each in (dense, model):
-            each(**plain.text_batch()).backward()
+        model(**plain.text_batch())  # compiling is not measured
+        ours, theirs = (parity.measure(lambda m=m: m(**plain.text_batch()).backward()) for m in (model, dense))
         parity.assert_same_gradients(model, dense)
-        assert (
-            parity.measure(lambda: model(**plain.text_batch())).work
-            < 0.52 * parity.measure(lambda: dense(**plain.text_batch())).work
-        )
+        assert ours.work < 0.52 * theirs.work
         norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 1) for each in (model, dense)]
         parity.assert_close(*norms)
 

@@ -121,8 +121,12 @@ def fake_mode() -> Any:
 
 @contextlib.contextmanager
 def running_passes() -> Iterator[None]:
-    """Disable autocast, whose casts are in the graph, and C++ kernels that fix symbolic sizes (`linear` in 2.11)."""
-    with torch._C._DisableAutocast(), enable_python_dispatcher():
+    """Disable autocast, whose casts are in the graph, and C++ kernels that fix symbolic sizes (`linear` in 2.11).
+
+    Hooks on saved tensors go too, or a checkpoint around the first call would count the passes' fake tensors.
+    """
+    without_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
+    with torch._C._DisableAutocast(), enable_python_dispatcher(), without_hooks():
         yield
 
 

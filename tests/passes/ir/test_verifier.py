@@ -52,7 +52,7 @@ def _doubling(op):
 def _bias_on_every_rank(graph):
     reduce = graph.find_nodes(op="call_function", target=pairs.reduce)[-1]
     with graph.inserting_before(reduce):
-        bias = Emitter(graph)(aten.ones.default, [plain.WIDTH])
+        bias = Emitter(graph)(aten.ones.default, [1])
         reduce.update_arg(0, Emitter(graph)(aten.add.Tensor, reduce.args[0], bias))
 
 

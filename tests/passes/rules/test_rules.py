@@ -86,6 +86,7 @@ CASES = {
         ),
         "abc",
     ),
+    "arithmetic": ("abc,c", lambda x, y: -x / (2 + y.clamp(-1, 1)) * x.remainder(3), "abc"),
     "prelu": ("abc,b", F.prelu, "abc"),
     "expand": ("abc", lambda x: x.unsqueeze(1).expand(-1, 2, -1, -1), "abc"),
     "merge": ("abc", lambda x: x.flatten(0, 1) * 2, "abc"),
