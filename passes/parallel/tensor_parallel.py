@@ -50,7 +50,8 @@ class _Rewrite(RankGraph):
             raw = [
                 self.inputs[s] if s.op == "placeholder" and not input_of(s).split else self.whole(s) for s in sources
             ]
-            self.values[node] = Value(self.call(node, raw))
+            self.values[node] = Value(deferring := self.call(node, raw))
+            facts(deferring).fallbacks = facts(node).fallbacks
             return
         value, rule = None, None
         if any(self.owners(source) for source in sources):

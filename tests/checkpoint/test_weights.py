@@ -249,3 +249,20 @@ def test_loading_and_exporting_a_gigabyte_needs_a_share_and_two_tensors(ranks, t
     for folder in ("big", "exported"):
         for file in (tmp_path / folder).iterdir():
             file.unlink()
+
+
+def _shared_module_on_meta(mesh, folder):
+    def build():
+        layer = nn.Linear(plain.WIDTH, plain.WIDTH)
+        return nn.Sequential(layer, nn.Tanh(), layer, nn.Flatten(0, 1), nn.BatchNorm1d(plain.WIDTH)).eval()
+
+    dense, saved = pair(build, mesh, strict=False)
+    tpcompile.save(folder, saved)
+    with torch.device("meta"):
+        model = build()
+    tpcompile.load(folder, tpcompile.parallelize(model, mesh, backend="eager"))
+    torch.testing.assert_close(tpcompile.full_state_dict(model), dense.state_dict(), rtol=0, atol=0)
+
+
+def test_module_with_two_names_is_filled(ranks, tmp_path):
+    ranks.run(_shared_module_on_meta, TP2, tmp_path)

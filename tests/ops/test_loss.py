@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from parity import ONE, TP2, TP3, TP4, assert_close, mesh_id
 
 from tpcompile import VocabLayout, vocab_parallel_cross_entropy, vocab_parallel_linear_cross_entropy
+from tpcompile.distributed import Axes
 from tpcompile.ops import head_loss
+from tpcompile.ops.loss import mean_of_rows
 
 
 def columns(dense, vocab, rank, fill=torch.nan, dim=-1):
@@ -311,3 +313,9 @@ def _padded_for_a_gpu(mesh):
 
 def test_columns_that_pad_a_product_count_in_nothing(ranks):
     ranks.run(_padded_for_a_gpu, TP3)
+
+
+def test_mean_of_rows_counts_byte_labels_that_wrap_to_the_ignored_one():
+    scores, labels = torch.randn(2, 200), torch.tensor([156, 3], dtype=torch.uint8)
+    rows = F.nll_loss(scores, labels, reduction="none")
+    torch.testing.assert_close(mean_of_rows(rows, labels, None, -100, Axes()), rows.mean())

@@ -43,7 +43,7 @@ def fill_buffers(model: nn.Module) -> None:
         name: nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
         for name, old in model.named_parameters()
     }
-    with torch.random.fork_rng([]), _real_buffers(model, device, persistent) as unset, swapped(model, blank, True):
+    with torch.random.fork_rng([]), _real_buffers(model, device, persistent) as unset, swapped(model, blank):
         _run_initializers(model)
     if unset:
         raise ValueError(

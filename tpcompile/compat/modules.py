@@ -1,5 +1,6 @@
 """The insides of `nn.Module`."""
 
+import functools
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -9,8 +10,8 @@ from torch.nn import _reduction
 from torch.nn.utils import stateless
 
 legacy_reduction = _reduction.legacy_get_string
-#: `(model, tensors by name, whether to follow ties)`: a block in which the model has other tensors.
-swapped = stateless._reparametrize_module
+#: `(model, tensors by name)`: a block in which the model has other tensors. Ties and shared modules are followed.
+swapped = functools.partial(stateless._reparametrize_module, tie_weights=True, stack_weights=True)
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -36,10 +36,6 @@ class Call:
     graphs: list[Any] = field(default_factory=list)
     compiled: bool = False
 
-    def all_notes(self) -> list[str]:
-        names = listed(list(self.gathered), 3)
-        return self.notes + [f"Gathered {names}, because code that is not compiled reads them."] * bool(names)
-
 
 @dataclass
 class Context:

@@ -139,11 +139,6 @@ def _waiting(wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor
     return with_backward(lambda first, *_: torch.empty(0, device=first.device), lambda _: tuple(wait()), *inputs)
 
 
-def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
-    """Return the mean gradient of a weight that is whole on every data rank."""
-    return pieces.averaged(grad.reshape(1, -1), axes, name).view(grad.shape)
-
-
 def average_gradient(weight: Tensor, axes: Axes, name: str) -> Tensor:
-    """Identity, and `whole_mean` in backward."""
-    return with_backward(lambda same: same.view_as(same), lambda grad: whole_mean(grad, axes, name), weight)
+    """Identity for a weight that is whole on every data rank. Backward averages its gradient."""
+    return with_backward(lambda same: same.view_as(same), lambda grad: pieces.whole_mean(grad, axes, name), weight)

@@ -197,7 +197,7 @@ def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
 
 def mean_of_rows(rows: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, axes: Axes) -> Tensor:
     """Return the `global_mean` of what `F.cross_entropy` or `F.nll_loss` gives with `reduction="none"`."""
-    counts = torch.ones_like(rows) if target.is_floating_point() else target != ignore_index
+    counts = torch.ones_like(rows) if target.is_floating_point() else target.long() != ignore_index
     if weight is not None and not target.is_floating_point():
         counts = counts * weight[target.long() * counts]
     return global_mean(rows.sum(dtype=work_dtype(rows)), counts.sum(dtype=work_dtype(rows)), axes)

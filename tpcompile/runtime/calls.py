@@ -54,7 +54,9 @@ class Runtime:
             self.compiling_calls += call.compiled
         if self.compiling_calls > limit:
             call.notes.append(dynamo.recompile_limit_note(limit))
-        fresh = dict.fromkeys(note for note in call.all_notes() if note not in self.reported)
+        if names := context.listed(list(call.gathered), 3):
+            call.notes.append(f"Gathered {names}, because code that is not compiled reads them.")
+        fresh = dict.fromkeys(note for note in call.notes if note not in self.reported)
         self.reported |= fresh
         context.warn(list(fresh))
 

@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat.modules import called_in
 from tpcompile.distributed import Axes, collectives
-from tpcompile.ops.averaging import whole_mean
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, val
 from tpcompile.passes.planner.plan import plan
 from tpcompile.runtime import planning
+from tpcompile.tensors.pieces import whole_mean
 
 #: The weights that hold rank 0's values, and those that have a hook to average their gradient.
 _agreed, _averaged = WeakIdKeyDictionary(), WeakIdKeyDictionary()

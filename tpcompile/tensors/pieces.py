@@ -66,6 +66,10 @@ def averaged(rows: Tensor, axes: Axes, name: str) -> Tensor:
     return mean[0, : rows.shape[1]]
 
 
+def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
+    return averaged(grad.reshape(1, -1), axes, name).view(grad.shape)
+
+
 def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
     """Return this rank's piece of the mean of a dense gradient that is equal on peers."""
     if not layout.axes.averaging:
