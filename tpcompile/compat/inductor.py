@@ -53,6 +53,7 @@ def _keep_strides_of_lone_cats(module: GraphModule) -> None:
         if len(filled) == 1 and node.meta["val"].is_contiguous():
             with module.graph.inserting_after(node):
                 copy = module.graph.call_function(torch.clone, (node,), {"memory_format": torch.contiguous_format})
+            copy.meta["val"] = node.meta["val"]
             node.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
     module.recompile()
 
