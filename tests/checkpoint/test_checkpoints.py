@@ -2,8 +2,10 @@
 
 import errno
 import os
+import random
 import shutil
 import signal
+import threading
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -179,6 +181,96 @@ def test_damaged_or_unfitting_checkpoints_are_refused_before_any_change(ranks, t
     ranks.run(
         _refused, TP2, good, r"Missing: side.weight. Not in the model: up.weight.*gate.weight is \(50, 24\)", other
     )
+
+
+def _flipped_bits(mesh, source, folder):
+    """Each flip is refused on every rank with nothing changed, or is in a byte that means nothing."""
+    model, rng, refused = tpcompile.parallelize(fixture_model(), mesh, backend="eager"), random.Random(0), 0
+    optimizer = torch.optim.Adam(model.parameters())
+    tpcompile.load(source, model, optimizer)
+    if source != FIXTURE:  # the fixture's index has no checksum
+        assert (source / ".metadata").read_bytes() != (FIXTURE / ".metadata").read_bytes()
+    expected, moments = tpcompile.full_state_dict(model), [s["exp_avg"].full_tensor() for s in optimizer.state.values()]
+    files = sorted(folder.rglob("*.distcp")) + [folder / ".metadata"] * (source != FIXTURE)
+    for _ in range(60):
+        file = rng.choice(files)
+        good = (source / file.relative_to(folder)).read_bytes()
+        at, bit = rng.randrange(len(good)), 1 << rng.randrange(8)
+        for parameter in model.parameters():
+            torch.nn.init.constant_(parameter, 9)
+        if dist.get_rank() == 0:
+            file.write_bytes(good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :])
+        dist.barrier(mesh.get_group("tp"))
+        try:
+            tpcompile.load(folder, model, optimizer)
+            torch.testing.assert_close(tpcompile.full_state_dict(model), expected, rtol=0, atol=0)
+        except ValueError as error:
+            assert "is damaged" in str(error) and _values(model) == {9}
+            refused += 1
+        for state, moment in zip(optimizer.state.values(), moments, strict=True):
+            assert torch.equal(state["exp_avg"].full_tensor(), moment)
+        if dist.get_rank() == 0:
+            file.write_bytes(good)
+    return refused
+
+
+def _save_fixture_again(mesh, folder):
+    model = tpcompile.parallelize(fixture_model(), mesh, backend="eager")
+    optimizer = torch.optim.Adam(model.parameters())
+    tpcompile.save(folder, model, optimizer, tpcompile.load(FIXTURE, model, optimizer))
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_flipped_bit_is_refused_before_any_change(ranks, tmp_path, released):
+    source = FIXTURE if released else tmp_path / "new"
+    if not released:
+        ranks.run(_save_fixture_again, TP2, source)
+    first, second = ranks.run(_flipped_bits, TP2, source, shutil.copytree(source, tmp_path / "copy"))
+    assert first == second >= 20
+
+
+def _in_background(mesh, folder):
+    _, model = pair(plain.LanguageModel, mesh)
+    optimizer, batch = _optimizer(model), own_rows(plain.text_batch(), mesh)
+    may_write, write, extra = threading.Event(), filesystem._write_item, {"step": 1}
+
+    def step():
+        model(**batch).backward()
+        optimizer.step()
+        return tpcompile.full_state_dict(model)
+
+    def held_back(*args, **kwargs):
+        assert may_write.wait(60)
+        return write(*args, **kwargs)
+
+    saved = step()
+    model.zero_grad()
+    with mock.patch.object(filesystem, "_write_item", held_back):
+        future = tpcompile.save(folder, model, optimizer, extra, wait=False)
+        extra["step"], following = 2, step()  # with its collectives, while nothing is written yet
+        assert not future.done() and not (folder / ".metadata").exists()
+        dist.barrier()
+        may_write.set()
+        assert tpcompile.load(folder, model, optimizer) == {"step": 1}  # it waits for the save
+    assert future.result(0) is None
+    torch.testing.assert_close(tpcompile.full_state_dict(model), saved, rtol=0, atol=0)
+    model.zero_grad()
+    torch.testing.assert_close(step(), following, rtol=0, atol=0)
+
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    with (
+        mock.patch.object(filesystem, "_write_item", full if dist.get_rank() == 1 else write),
+        pytest.warns(RuntimeWarning, match="was not saved"),
+        pytest.raises((OSError, RuntimeError), match="No space left"),
+    ):
+        tpcompile.save(folder, model, wait=False).result()
+    assert tpcompile.load(folder, model) == {"step": 1} and len(list(folder.glob("data-*"))) == 1
+    with pytest.raises(ValueError, match="Some ranks call save with wait=False"):
+        tpcompile.save(folder, model, wait=dist.get_rank() > 0)
+
+
+def test_training_goes_on_while_a_save_is_written(ranks, tmp_path):
+    ranks.run(_in_background, BOTH, tmp_path)
 
 
 def _from_the_future(mesh, folder):

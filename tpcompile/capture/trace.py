@@ -8,7 +8,6 @@ import contextlib
 import copy
 import inspect
 import logging
-import os
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
@@ -26,13 +25,12 @@ from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
 from tpcompile.compat.modules import called_in, tensor_tables
-from tpcompile.distributed import rng
+from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, with_value
 from tpcompile.passes.ir.graph import aten, source_line
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -139,7 +137,7 @@ class _Locating(_Guessing):
                 calls.append(ModuleCall(str(self._number(frame)), self.paths[module], type(module)))
             elif code.co_filename == torch.utils.checkpoint.__file__:
                 checkpoint = self._number(frame)
-            elif not source and not code.co_filename.startswith(_LIBRARIES):
+            elif not source and not code.co_filename.startswith(context.LIBRARIES):
                 source = source_line(code.co_filename, line)
         self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
         with torch.set_grad_enabled(torch.is_grad_enabled() or in_custom_function()):  # which passes gradients

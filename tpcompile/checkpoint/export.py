@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from tpcompile.checkpoint import publish
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives
@@ -24,21 +25,20 @@ from tpcompile.tensors import ShardedTensor, boxes
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 
 
 def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False) -> None:
     """Write the model as safetensors, with its config if it is a transformers model. A collective; rank 0 writes.
 
     A PEFT model gives an adapter folder or, with `merge_lora`, the base model with the active adapters merged in.
-    The model itself is not changed.
+    The model itself is not changed. An earlier export in the folder is replaced, and never mixed with this one.
     """
     folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes
     model = uncompiled(model)
     require_filled(model)
     if merge_lora and not is_peft(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
-    staging = folder / f".export-{uuid.uuid4().hex}"
+    staging = folder / f"{publish.STAGING}{uuid.uuid4().hex}"
 
     def on_first(work: Any, *args: Any, **kwargs: Any) -> None:
         together(axes, "Exporting", lambda: work(*args, **kwargs) if axes.rank == 0 else None)
@@ -52,13 +52,19 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
             keys: list[list[str]] = []
             limit = max(_FILE_BYTES, *(p.numel() * p.itemsize // 4 for p in model.parameters()))
             for batch in _batches(tensors, limit, axes):
-                on_first(save_file, batch, staging / str(len(keys)), {"format": "pt"})
+                on_first(
+                    save_file,
+                    batch,
+                    staging / str(len(keys)),
+                    {"format": "pt"} | (publish.MERGED if merge_lora else {}),
+                )
                 keys.append(list(batch))
                 batch.clear()
             on_first(_finish_model, base_of(model), staging, keys, tied)
-        on_first(_publish, staging, folder)
-    finally:
+    except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
+        raise
+    on_first(publish.publish, staging)
 
 
 def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
@@ -130,8 +136,8 @@ def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
 
 
 def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) -> None:
-    names = [f"model-{number:05}-of-{len(keys):05}.safetensors" for number in range(1, len(keys) + 1)]
-    for number, name in enumerate(names if len(names) > 1 else ["model.safetensors"]):
+    names = publish.shard_names(len(keys), staging)
+    for number, name in enumerate(names):
         (staging / str(number)).rename(staging / name)
     if len(names) > 1:
         weight_map = {key: name for name, batch in zip(names, keys, strict=True) for key in batch}
@@ -163,15 +169,3 @@ def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:
         k: _dense_on_first(t, axes) if isinstance(t, ShardedTensor) and id(t.shard) in saved else t
         for k, t in state.items()
     }
-
-
-def _publish(staging: Path, folder: Path) -> None:
-    """Move the finished files in. Weights of an earlier export go, since they could shadow these."""
-    if not (staging / "adapter_config.json").exists():
-        for stale in [file for pattern in _WEIGHT_FILES for file in folder.glob(pattern)]:
-            if not (staging / stale.name).exists():
-                stale.unlink()
-    for file in sorted(path for path in staging.rglob("*") if path.is_file()):
-        target = folder / file.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)

@@ -9,9 +9,11 @@ from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axes
 
 Result = TypeVar("Result")
+#: Returns every rank's value.
+Gather = Callable[[Any, Axes], list[Any]]
 
 
-def together(axes: Axes, doing: str, work: Callable[[], Result]) -> Result:
+def together(axes: Axes, doing: str, work: Callable[[], Result], gather: Gather = collectives.gather_objects) -> Result:
     """Run `work`, which has no collectives. If it fails on one rank it fails on all, so that none waits in vain."""
     failure: BaseException | None = None
     try:
@@ -20,7 +22,7 @@ def together(axes: Axes, doing: str, work: Callable[[], Result]) -> Result:
         failure = next(iter(error.failures.values()))[0]
     except Exception as error:
         failure = error
-    reports = collectives.gather_objects(failure and f"{type(failure).__name__}: {failure}", axes)
+    reports = gather(failure and f"{type(failure).__name__}: {failure}", axes)
     if failure is not None:
         raise failure
     for rank, report in enumerate(reports):

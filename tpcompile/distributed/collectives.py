@@ -31,6 +31,10 @@ class CollectiveError(RuntimeError):
             f"A collective on the {kind} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
             f"{what}. Every rank must be alive and run the same calls in the same order."
         )
+        self._given = axis, what
+
+    def __reduce__(self) -> Any:
+        return type(self), self._given, vars(self)
 
 
 @contextlib.contextmanager

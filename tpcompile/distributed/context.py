@@ -1,8 +1,12 @@
 """The context in which a model runs, and the one warning in which a call reports its fallbacks."""
 
 import contextlib
+import inspect
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +14,12 @@ import torch
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.distributed.axes import Axes
+
+#: The starts of the paths of code that is not the user's.
+LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__,
+    "<eval_with_key>",
+)  # fmt: skip
 
 
 class FallbackWarning(UserWarning):
@@ -50,6 +60,8 @@ class Context:
     no_sync: tuple[Any, ...] = ()
     #: The blocks whose weights the backward in progress has gathered again, or begun to.
     regathered: list[Any] = field(default_factory=list)
+    #: The last `save` with `wait=False`.
+    saving: Future[None] | None = None
 
 
 #: One for the process and not for the thread, because a GPU's backward and recomputation run in a thread of autograd's.
@@ -80,7 +92,14 @@ def warn(notes: list[str], most: int = 8) -> None:
     if notes:
         lines = notes[:most] + ([f"{len(notes) - most} more like these."] if len(notes) > most else [])
         heading = "tpcompile fell back to slower code. The numbers are still the dense model's."
-        warnings.warn("\n- ".join([heading, *lines]), FallbackWarning, stacklevel=2)
+        warn_user("\n- ".join([heading, *lines]), FallbackWarning)
+
+
+def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the innermost line that is neither ours nor torch's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((at for at, file in enumerate(files, start=1) if not file.startswith(LIBRARIES)), 1)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def graph_break(where: str) -> str:

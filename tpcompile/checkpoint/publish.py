@@ -1,0 +1,98 @@
+"""Moving a finished export into its folder, which may hold an earlier one and the user's own files.
+
+A loader starts from one weight file or index, so one rename switches it from the old model to the new. If the config
+changes too, the old entry is taken away first: for the few renames between, the folder is refused and never mixed.
+"""
+
+import filecmp
+import functools
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import safe_open
+
+STAGING = ".export-"
+#: In a safetensors file's metadata: adapters have been merged into these weights.
+MERGED = {"merged_adapters": "true"}
+_MODEL, _ADAPTER = ("model.safetensors", "model.safetensors.index.json"), "adapter_model.safetensors"
+_SHARDS, _CONFIGS = "model-?????-of-?????*.safetensors", ("config.json", "adapter_config.json")
+
+
+def shard_names(count: int, staging: Path) -> list[str]:
+    """Return names for the weight files. They are the usual ones, unless the folder's index may still need those."""
+    names = [f"model-{number:05}-of-{count:05}" for number in range(1, count + 1)]
+    is_taken = any((staging.parent / f"{name}.safetensors").exists() for name in names)
+    return [f"{name}{f'-{staging.name[-8:]}' * is_taken}.safetensors" for name in names] if count > 1 else [_MODEL[0]]
+
+
+def publish(staging: Path) -> None:
+    """Move the files in `staging` to its parent. If that fails, what has not moved stays in `staging`."""
+    folder = staging.parent
+    new = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+    for name in new:
+        with open(staging / name, "rb+") as file:
+            os.fsync(file.fileno())
+    entries = [name for name in new if name.name in (*_MODEL, _ADAPTER)]
+    stale = [name for name in _replaced(staging) if name not in new]
+    configs_change = any(
+        name.name in _CONFIGS and not _is_same(staging / name, folder / name) for name in (*new, *stale)
+    )
+    old_entries = [name for name in (*entries, *stale) if name.name in (*_MODEL, _ADAPTER) and configs_change]
+    steps: list[Callable[[], None]] = [
+        *(functools.partial(_move, folder / name, staging / "old" / name) for name in old_entries),
+        *(functools.partial(_move, staging / name, folder / name) for name in sorted(new, key=entries.__contains__)),
+        *(functools.partial((folder / name).unlink, missing_ok=True) for name in stale),
+    ]
+    try:
+        _run(steps)
+    except KeyboardInterrupt:
+        _run(steps)
+        raise
+    finally:
+        for leftover in () if steps else folder.glob(f"{STAGING}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _run(steps: list[Callable[[], None]]) -> None:
+    while steps:
+        steps[0]()
+        del steps[0]
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _replaced(staging: Path) -> list[Path]:
+    """Return the files of the earlier export that the new one replaces. transformers would load both together."""
+    folder = staging.parent
+    model = [*_MODEL, *sorted(path.name for path in folder.glob(_SHARDS))]
+    if not (staging / "adapter_config.json").exists():
+        names = [*model, _ADAPTER, "adapter_config.json"] if _has_model(staging) else []
+    else:
+        names = [] if _may_be_base(folder, staging) else [*model, *["config.json"] * _has_model(folder)]
+    return [Path(name) for name in names if (folder / name).exists()]
+
+
+def _has_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MODEL)
+
+
+def _may_be_base(folder: Path, staging: Path) -> bool:
+    """Whether the model in the folder is one that the new adapter needs: its base, or else a base with no name."""
+    base = json.loads((staging / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+    if base:
+        return Path(base).exists() and folder.samefile(base)
+    for weights in [*folder.glob(_MODEL[0]), *folder.glob(_SHARDS)][:1]:
+        with safe_open(weights, "pt") as file:
+            return not MERGED.items() <= (file.metadata() or {}).items()
+    return True
