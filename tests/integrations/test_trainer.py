@@ -4,8 +4,10 @@ import copy
 import functools
 import os
 import tempfile
+from pathlib import Path
 
 import parity
+import peft
 import pytest
 import torch
 import transformers
@@ -146,6 +148,91 @@ def test_best_model_predictions_and_bf16(ranks, two_ranks, shape, bf16, tmp_path
         logits = torch.from_numpy(ours[2])
         assert_close(logits, torch.from_numpy(predictions), "predictions", 5e-2 if bf16 else 1e-4)
         assert torch.equal(logits, logits.bfloat16().float()) == bf16
+
+
+class _Freeze(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad &= "mlp" not in name
+
+
+def _two_stages(mesh, folder, lora):
+    def stage(steps, resume=None, **options):
+        model = _model(lora)
+        if resume and options:
+            _Freeze().on_step_end(None, None, None, model)
+        model = tpcompile.parallelize(model, mesh, backend="eager")
+        options |= {"max_steps": steps, "save_steps": 1, "eval_strategy": "no"}
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, 2, **options)
+        trainer.add_callback(_Freeze())
+        trainer.train(resume and str(folder / resume))
+        return {key: value for key, value in tpcompile.full_state_dict(model).items() if "mlp" in key}
+
+    with as_under_torchrun():
+        learnt = stage(1)  # with the optimizer, which holds parameters that are frozen by now
+        assert any(not torch.equal(value, _model(lora).state_dict()[key]) for key, value in learnt.items())
+        stage(1, save_only_model=True)
+        for steps in (2, 3):
+            resumed = stage(steps, f"checkpoint-{steps - 1}", save_only_model=True)
+            torch.testing.assert_close(resumed, learnt, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_what_a_frozen_layer_has_learnt_is_saved_and_resumed(two_ranks, tmp_path, lora):
+    two_ranks.run(_two_stages, DP2, tmp_path, lora)
+
+
+def fixture_model(lora):
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config)
+    return peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=["q_proj", "up_proj"])) if lora else model
+
+
+def _released(mesh, folder, lora):
+    """Saved on dp=2 with `save_only_model`, when every weight was 0.5 and the MLP had been frozen."""
+    checkpoint = Path(__file__).parents[1] / "fixtures" / ("trainer-format-1" + "-lora" * lora)
+    model = tpcompile.parallelize(fixture_model(lora), mesh, backend="eager")
+    rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 4
+    with as_under_torchrun():
+        arguments = transformers.TrainingArguments(folder, max_steps=2, **OPTIONS | {"learning_rate": 0.0})
+        trainer = tpcompile.hf.Trainer(model, arguments, train_dataset=rows)
+        trainer.train(str(checkpoint))
+    weights = [value for key, value in tpcompile.full_state_dict(model).items() if "lora_" in key or not lora]
+    assert len(weights) == (4 if lora else 12) and all((value == 0.5).all() for value in weights)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_released_checkpoint_resumes_with_its_frozen_weights(two_ranks, tmp_path, lora):
+    two_ranks.run(_released, TP2, tmp_path, lora)
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return ({"input_ids": torch.arange(8) + row + 3} for row in range(self.count))
+
+
+class _SizedStream(_Stream):
+    def __len__(self):
+        return self.count
+
+
+def _streamed(mesh, folder):
+    model = tpcompile.parallelize(_model(False), mesh, backend="eager")
+    with as_under_torchrun():
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, 2)
+        for stream in _Stream(5), _Stream(1), _Stream(8), _SizedStream(7):
+            result = trainer.predict(stream)
+            assert result.label_ids[:, 0].tolist() == [row + 3 for row in range(stream.count)]
+            assert trainer.evaluate(stream)["eval_rows"] == len(result.predictions) == stream.count
+
+
+def test_each_streamed_row_is_predicted_once(two_ranks, tmp_path):
+    two_ranks.run(_streamed, DP2, tmp_path)
 
 
 def _refusals(mesh, folder):

@@ -11,16 +11,16 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from tpcompile import api
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
 from tpcompile.distributed import Axes, collectives
+from tpcompile.integrations import resuming, streams
+from tpcompile.integrations.resuming import STATE
 from tpcompile.runtime.logits import split_logits
 from tpcompile.runtime.planning import plan_of
-
-#: The folder in a checkpoint that holds what training changes, as `tpcompile.save` writes it.
-_STATE = "tpcompile"
 
 
 class Trainer(transformers.Trainer):
@@ -34,6 +34,8 @@ class Trainer(transformers.Trainer):
     def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
         setting = plan_of(model, "tpcompile.hf.Trainer").setting
         self.mesh_axes = setting.axes
+        #: The parameters that may differ from those that the model started with, also if they are frozen now.
+        self._changed: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
         args = args or transformers.TrainingArguments(use_cpu=setting.device.type == "cpu")
         _check(args, setting.axes, setting.device)
         super().__init__(model, args, *others, **options)
@@ -42,6 +44,8 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         accelerator: Any = self.accelerator
         accelerator.__class__, accelerator.mesh_axes = _Accelerator, self.mesh_axes
+        objects = self.args.eval_use_gather_object  # it was bound to the stock class's method
+        self.gather_function = functools.partial(accelerator.gather_for_metrics, use_gather_object=objects)
         accelerator.dataloader_config.dispatch_batches = False  # it would spread batches to all processes
         accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
         accelerator.syncs_each_batch = accumulation.get("sync_each_batch", True)
@@ -63,7 +67,7 @@ class Trainer(transformers.Trainer):
         folder, model = Path(output_dir or self.args.output_dir or ""), self.model
         export(folder, model)
         if _internal_call and self.args.save_only_model:
-            save(folder / _STATE, _trained_part(model))
+            save(folder / STATE, self._changed_part())
         if self.args.should_save:
             if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                 processor.save_pretrained(folder)
@@ -71,17 +75,34 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *others: Any, **options: Any) -> Any:
+        if isinstance(dataset, IterableDataset) and self.mesh_axes.data and not options.get("is_training"):
+            dataset = streams.CountedStream(dataset, batch_size * self.mesh_axes.data.size)
+        return super()._get_dataloader(dataset, description, batch_size, *others, **options)
+
+    def _changed_part(self) -> nn.Module:
+        self._changed.update(parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        self._changed.update(each for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"])
+        return resuming.part_of(self.model, self._changed)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, scheduler = self._stepping
-        save(Path(output_dir, _STATE), _trained_part(self.model), optimizer, scheduler.state_dict())
+        save(Path(output_dir, STATE), self._changed_part(), optimizer, scheduler.state_dict())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
-        self._schedule = load(Path(resume_from_checkpoint, _STATE), _trained_part(self.model))
+        self._stored = resuming.stored_parameters(Path(resume_from_checkpoint), self.model)
+        self._schedule = resuming.load_model(Path(resume_from_checkpoint), self.model, self._stored)
+        self._changed |= self._stored
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self._schedule is not None:
             optimizer, scheduler = self._stepping
-            load(Path(checkpoint, _STATE), _trained_part(self.model), optimizer)
+            if not all(self._stored.issuperset(group["params"]) for group in optimizer.param_groups):
+                raise ValueError(
+                    f"This run trains parameters that the one in {checkpoint} did not, so its optimizer cannot be "
+                    "resumed. Load the checkpoint's weights, and train without resume_from_checkpoint."
+                )
+            load(Path(checkpoint, STATE), resuming.part_of(self.model, self._stored), optimizer)
             scheduler.load_state_dict(self._schedule)
 
     def _load_best_model(self) -> None:
@@ -106,23 +127,13 @@ def _check(args: Any, axes: Axes, device: torch.device) -> None:
         )
 
 
-def _trained_part(model: nn.Module) -> nn.Module:
-    """Return a module of the trainable parameters and stored buffers, so that adapters are saved without the base."""
-    part = nn.Module()
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, nn.Parameter):
-            if tensor.requires_grad:
-                part.register_parameter(key.replace(".", "/"), tensor)
-        elif isinstance(tensor, Tensor):
-            part.register_buffer(key.replace(".", "/"), tensor)
-    return part
-
-
 class _Accelerator(accelerate.Accelerator):
     """One whose processes are the data ranks. The stock Trainer then distributes batches and counts tokens rightly."""
 
     mesh_axes: Axes
     syncs_each_batch: bool
+    #: While a stream's padded batch is evaluated: how many rows of the global batch are real.
+    real_rows: int | None = None
 
     @property
     def num_processes(self) -> int:
@@ -138,7 +149,10 @@ class _Accelerator(accelerate.Accelerator):
     def prepare_data_loader(self, loader: Any, *others: Any, **options: Any) -> Any:
         if isinstance(seed := loader.worker_init_fn, functools.partial) and "rank" in seed.keywords:
             loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
-        return super().prepare_data_loader(loader, *others, **options)
+        if not isinstance(loader.dataset, streams.CountedStream):
+            return super().prepare_data_loader(loader, *others, **options)
+        loader.collate_fn = streams.CollateCounted(loader.collate_fn)
+        return streams.CountedLoader(super().prepare_data_loader(loader, *others, **options), self)
 
     def no_sync(self, model: nn.Module) -> Any:
         return contextlib.nullcontext() if self.syncs_each_batch else api.no_sync(model)
@@ -152,8 +166,10 @@ class _Accelerator(accelerate.Accelerator):
         return recursively_apply(joined, tensors, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if not use_gather_object:
-            return super().gather_for_metrics(input_data)
-        parts = collectives.gather_objects(input_data, self.mesh_axes.data)
-        state, joined = self.gradient_state, [item for part in parts for item in part]
-        return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined
+        state = self.gradient_state
+        rows = self.real_rows or (state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
+        if use_gather_object:
+            parts = collectives.gather_objects(input_data, self.mesh_axes.data)
+            return [item for part in parts for item in part][:rows]
+        joined = super().gather_for_metrics(input_data)
+        return recursively_apply(lambda tensor: tensor[:rows], joined) if self.real_rows else joined
