@@ -76,6 +76,12 @@ def test_diff_is_coloured_in_a_terminal(folder, monkeypatch):
         (["verify", "{}/models.py:no_inputs"], "returns (model, inputs)"),
         (["diff", "{}/llama", "--tp", "0"], "--tp must be a positive integer"),
         (["verify", "{}/llama", "--dp", "two"], "--dp must be a positive integer"),
+        (["diff", "{}/llama", "--seq", "1000000000"], "--seq must be a positive integer, up to 67,108,864"),
+        (["diff", "{}/llama", "--seq", "10000", "--batch", "10000"], "--batch × --seq may be up to"),
+        (["diff", "{}/llama", "--lora", "1000000000"], "--lora must be a positive integer, up to"),
+        (["diff", "{}/llama", "--layers", "100000"], "--layers must be a positive integer, up to 1,024"),
+        (["diff", "{}/deep"], "num_hidden_layers may be up to 1,024"),
+        (["verify", "{}/llama", "--tp", "16", "--dp", "16"], "a process for each rank, up to 64"),
         (["diff", "{}/llama", "--after", "nothing"], "There is no pass"),
         (["diff", "{}/llama", "--html", "{}/no/such/page.html"], "No such file"),
     ],
@@ -83,6 +89,7 @@ def test_diff_is_coloured_in_a_terminal(folder, monkeypatch):
 def test_mistakes_get_one_line(folder, arguments, cause):
     (folder / "broken").mkdir()
     (folder / "broken" / "config.json").write_text("{")
+    zoo.config_of("llama", num_hidden_layers=2000).save_pretrained(folder / "deep")
     result = run(*(argument.format(folder) for argument in arguments))
     assert result.exit_code == 1 and cause in result.output and len(result.output.splitlines()) == 1
 

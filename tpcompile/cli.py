@@ -14,30 +14,34 @@ import torch.multiprocessing
 from rich.console import Console
 
 import tpcompile
-from tpcompile.inspection import terminal
+from tpcompile.inspection import models, terminal
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.passes.pipeline import SHOWN
+
+#: Each rank of `verify` is a process that holds the model twice.
+_MOST_PROCESSES = 64
 
 
 class _Positive(click.IntRange):
     def fail(self, message: str, param: Any = None, ctx: Any = None) -> NoReturn:
         """Report it in one line and with the status 1, like every other mistake."""
-        raise click.ClickException(f"{param.opts[0]} must be a positive integer: {message}")
+        raise click.ClickException(f"{param.opts[0]} must be a positive integer, up to {self.max:,}: {message}")
 
 
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for name, default, text in reversed(
+        for name, default, most, text in reversed(
             [
-                ("--tp", tp, "Tensor-parallel ranks."),
-                ("--dp", 1, "Data-parallel ranks."),
-                ("--lora", None, "Add adapters of this rank to every linear layer."),
-                ("--batch", batch, "Rows for each dp rank."),
-                ("--seq", seq, "Tokens to a row."),
-                ("--layers", None, "Build only this many layers."),
+                ("--tp", tp, 1024, "Tensor-parallel ranks."),
+                ("--dp", 1, 2**20, "Data-parallel ranks."),
+                ("--lora", None, 2**14, "Add adapters of this rank to every linear layer."),
+                ("--batch", batch, models.MOST_TOKENS, "Rows for each dp rank."),
+                ("--seq", seq, models.MOST_TOKENS, "Tokens to a row."),
+                ("--layers", None, models.MOST_LAYERS, "Build only this many layers."),
             ]
         ):
-            command = click.option(name, type=_Positive(1), default=default, show_default=True, help=text)(command)
+            kind = _Positive(1, most)
+            command = click.option(name, type=kind, default=default, show_default=True, help=text)(command)
         return click.argument("model")(command)
 
     return decorate
@@ -114,6 +118,8 @@ def verify(model: str, tp: int, dp: int, backend: str, **sizes: Any) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
     spec = ModelSpec(model, **sizes)
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
+        if tp * dp > _MOST_PROCESSES:
+            raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {tp * dp:,}.")
         spec.build("meta")  # so that a mistake is reported before any rank starts
         try:
             torch.multiprocessing.spawn(_verify_on_rank, (spec, tp, dp, backend, Path(folder)), tp * dp)

@@ -18,6 +18,7 @@ def _warned(mesh, build, batch, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tpcompile.FallbackWarning)
         step = compare_step(mesh, *pair(build, mesh, strict=False, **options), batch)
+    assert {each.filename for each in caught if each.category is tpcompile.FallbackWarning} <= {parity.__file__}
     return step, [str(each.message) for each in caught if each.category is tpcompile.FallbackWarning]
 
 

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 from datetime import timedelta
@@ -138,6 +139,13 @@ def test_device_errors_in_a_collective_keep_their_class(error, raised):
     with pytest.raises(RuntimeError) as caught, collectives.on_axis(Axis("dp", 2)):
         raise error
     assert caught.type is raised
+
+
+def test_errors_survive_pickling():
+    for error in tpcompile.MismatchError("layer", "differs"), tpcompile.CollectiveError(Axis("tp", 2), "timed out"):
+        error.add_note("in step 3")
+        twin = pickle.loads(pickle.dumps(error))
+        assert (type(twin), str(twin), vars(twin)) == (type(error), str(error), vars(error))
 
 
 def _replica_on_another_branch(mesh):

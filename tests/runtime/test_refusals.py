@@ -116,6 +116,25 @@ def test_sparse_quantized_and_wrapped_models(ranks):
     ranks.run(_unsupported, DP2)
 
 
+def _frozen_with_a_hook(mesh):
+    def build():
+        model = plain.build("gated")
+        model.body.up.weight.register_hook(lambda grad: 2 * grad)
+        model.body.up.requires_grad_(False)
+        return model
+
+    torch.manual_seed(0)
+    dense = build()
+    torch.manual_seed(0)
+    model = tpcompile.parallelize(build(), mesh, backend="eager")
+    assert not model.body.up.weight.requires_grad
+    parity.compare_step(mesh, dense.requires_grad_(), model.requires_grad_(), plain.batch())
+
+
+def test_frozen_parameter_keeps_its_hook(ranks):
+    ranks.run(_frozen_with_a_hook, DP2)
+
+
 def _double_backward(mesh):
     _, model = pair(plain.LanguageModel, mesh)
     with pytest.raises(NotImplementedError, match="double backward"):

@@ -15,6 +15,8 @@ from tpcompile.checkpoint import huggingface
 _DEPTHS = {
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
 }  # fmt: skip
+#: Far above any real model's depth, and any real batch of one rank.
+MOST_LAYERS, MOST_TOKENS = 1024, 2**26
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,14 @@ class ModelSpec:
         file, colon, factory = self.name.rpartition(":")
         if self.name.endswith(".py"):
             raise ValueError(f"Name the function that builds the model, as in {self.name}:build.")
+        if (tokens := self.batch * self.seq) > MOST_TOKENS:
+            raise ValueError(f"--batch × --seq may be up to {MOST_TOKENS:,} tokens, but is {tokens:,}.")
         with torch.device(device):
             model, inputs = (
                 self._call(Path(file), factory) if colon and file.endswith(".py") else self._from_config(dtype)
             )
-        if self.lora:
-            model = huggingface.with_adapters(model, self.lora)
+            if self.lora:
+                model = huggingface.with_adapters(model, self.lora)
         if inputs is None:
             call = default_inputs(model, self.batch, self.seq, labels=True)
             if call is None:
@@ -52,6 +56,9 @@ class ModelSpec:
                 setattr(config, key, self.layers)
             elif self.layers and key.endswith("layer_types") and isinstance(value, list):
                 setattr(config, key, (value * self.layers)[: self.layers])
+        for key, depth in vars(config).items():
+            if key in _DEPTHS and isinstance(depth, int) and depth > MOST_LAYERS:
+                raise ValueError(f"{key} may be up to {MOST_LAYERS:,}, but the config has {depth:,}. Use --layers.")
         return huggingface.from_config(config, dtype), None
 
     def _call(self, file: Path, factory: str) -> tuple[nn.Module, Any]:

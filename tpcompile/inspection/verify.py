@@ -25,7 +25,10 @@ class MismatchError(AssertionError):
 
     def __init__(self, module: str, message: str) -> None:
         super().__init__(f"{module or 'The model itself'} is the first module that differs: {message}")
-        self.module = module
+        self.module, self._message = module, message
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.module, self._message), vars(self)
 
 
 @dataclass(frozen=True)

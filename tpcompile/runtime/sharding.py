@@ -1,7 +1,6 @@
 """Turning a model's parameters into sharded ones, in place."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
-from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed import Axes, collectives, context
 from tpcompile.runtime.planning import Plan
 from tpcompile.tensors import Shard, ShardedTensor, pieces
 
@@ -24,32 +23,37 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
             piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
         else:
             piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta)
-        sharded: Any = nn.Parameter(ShardedTensor(shard), parameter.requires_grad)
-        vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
-        before, after = hooks(parameter)
-        parameter.grad = None
-        with contextlib.suppress(RuntimeError):  # the same object, so that an optimizer made earlier still holds it
-            torch.utils.swap_tensors(parameter, sharded)
-            sharded = parameter
-            clear_hooks(sharded)
+        sharded = _in_place_of(parameter, Shard(piece, layout, name, plan, from_meta=parameter.is_meta))
         if sharded is not parameter:
             replaced[parameter] = sharded
-        sharded.average_dense_gradients()
-        for hook in before:
-            sharded.register_hook(hook)
-        for hook in after:
-            sharded.register_post_accumulate_grad_hook(hook)
     if replaced:
-        warnings.warn(
+        context.warn_user(
             f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
-            "by new objects. Make the optimizer after parallelize.",
-            stacklevel=4,
+            "by new objects. Make the optimizer after parallelize."
         )
     replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
     for module in model.modules():
         for table in tensor_tables(module):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
+
+
+def _in_place_of(parameter: nn.Parameter, shard: Shard) -> Any:
+    """Return a sharded parameter with this one's attributes and hooks: the same object, if nothing else holds it."""
+    trains, (before, after) = parameter.requires_grad, hooks(parameter)
+    sharded: Any = nn.Parameter(ShardedTensor(shard), trains or bool(before or after))  # a frozen one takes no hooks
+    vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
+    parameter.grad = None
+    with contextlib.suppress(RuntimeError):  # so that an optimizer made earlier still holds it
+        torch.utils.swap_tensors(parameter, sharded)
+        sharded = parameter
+        clear_hooks(sharded)
+    sharded.average_dense_gradients()
+    for hook in before:
+        sharded.register_hook(hook)
+    for hook in after:
+        sharded.register_post_accumulate_grad_hook(hook)
+    sharded.requires_grad = trains
+    return sharded
 
 
 def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
