@@ -4,7 +4,7 @@ Symbolic sizes stand in arguments as `SymInt`s until `regions` binds them, so no
 dense one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +32,8 @@ class Origin:
     source: str = ""
     #: Which activation checkpoint the node is in.
     checkpoint: int | None = None
+    #: That checkpoint's `context_fn`, which may hold a policy of what to save.
+    contexts: Callable[[], Any] | None = None
     #: Which captured op the node is, or was made from.
     serial: int = -1
 

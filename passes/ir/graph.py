@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.compat.dispatch import OpOverload, schema
+from tpcompile.compat.dispatch import OpOverload, schema, written_arguments
 from tpcompile.distributed import Axis, name_of
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import Pair
@@ -102,6 +102,19 @@ def is_weight(node: Node) -> bool:
     return node.target is local_of or (node.op == "placeholder" and input_of(node).kind == "weight")
 
 
+def written(node: Node) -> list[Node]:
+    """Return the operands that the node writes to."""
+    found: list[Node] = []
+    if isinstance(node.target, OpOverload):
+        map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
+    return found
+
+
+def reads_strides(node: Node) -> bool:
+    """Whether the op addresses its first operand's memory, and not its elements."""
+    return op_name(node) in ("as_strided", "as_strided_copy", "as_strided_scatter", "_reshape_alias")
+
+
 def touches_mutated(node: Node) -> bool:
     return any(map(is_mutated, (node, *node.all_input_nodes)))
 
@@ -126,6 +139,11 @@ def fallbacks(graph: Graph) -> list[str]:
     return [note for node in graph.nodes for note in facts(node).fallbacks]
 
 
+def has_policy(node: Node) -> bool:
+    """Whether the node is in a checkpoint with a `context_fn`. That must see each op, so the node is not compiled."""
+    return origin(node).checkpoint is not None and origin(node).contexts is not None
+
+
 def heads_of(node: Node) -> kernels.Heads | None:
     return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node, val)
 
@@ -133,7 +151,7 @@ def heads_of(node: Node) -> kernels.Heads | None:
 def is_random(node: Node) -> bool:
     if heads := heads_of(node):
         return heads.has_dropout
-    if node.target is aten.scaled_dot_product_attention.default:
+    if op_name(node) == "scaled_dot_product_attention":
         return bool(arg(node, "dropout_p"))
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 

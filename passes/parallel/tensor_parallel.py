@@ -16,7 +16,7 @@ from tpcompile.distributed import rng
 from tpcompile.distributed.layout import Pattern, ranges_of
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import facts, input_of, is_mutated, layout_of, placed, shape, val
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
 from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
@@ -31,6 +31,13 @@ from tpcompile.tensors import deferred
 
 def tensor_parallel(graph: Graph, setting: Setting) -> Graph:
     return remove_dead(_Rewrite(graph, setting).run())
+
+
+def _starts_memory(node: Node) -> bool:
+    """Whether the value is new memory, whose strides follow its operands'. Those may no longer be the dense ones."""
+    sources = operands(node)
+    is_alias = any(facts(each).mutated == facts(node).mutated for each in sources)
+    return is_tensor(node) and bool(sources) and not is_alias
 
 
 class _Rewrite(RankGraph):
@@ -63,6 +70,8 @@ class _Rewrite(RankGraph):
             if node in self.steering:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))
+            if is_mutated(node) and _starts_memory(node):
+                value = Value(self._with_strides_of(val(node), value.node))
         elif is_mutated(node):
             why = f"the result of {describe(node)} is written in place"
             self.values[node] = value
@@ -78,10 +87,13 @@ class _Rewrite(RankGraph):
     def _with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
         """Copy a value into the strides of `like`, because they decide which later reshapes alias its memory."""
         order = list(like.dim_order())
+        if order == sorted(order):
+            return self.emit(aten.clone.default, node, memory_format=torch.contiguous_format)
         dense = self.emit(
             aten.clone.default, self.emit(aten.permute.default, node, order), memory_format=torch.contiguous_format
         )
-        return self.emit(aten.permute.default, dense, np.argsort(order).tolist())
+        # A second copy, because AOTAutograd refuses a write through `as_strided` of a view.
+        return self.emit(aten.clone.default, self.emit(aten.permute.default, dense, np.argsort(order).tolist()))
 
     def _split(self, node: Node, rule: Rule | None) -> Value | None:
         """Emit the op on split operands, or return `None` if they must be gathered."""

@@ -16,12 +16,14 @@ from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, is_view, op_
 from tpcompile.passes.prepare import formulas
 from tpcompile.passes.rules.marks import same, same_shape
 
-_ATTENTION = aten.scaled_dot_product_attention.default
+
+def _attentions(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if op_name(node) == "scaled_dot_product_attention"]
 
 
 def attention_masks(graph: Graph, setting: Setting) -> Graph:
     kinds: dict[Node, bool | None] = {}
-    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+    for node in _attentions(graph):
         mask, causal = arg(node, "attn_mask"), arg(node, "is_causal")
         if is_mutated(node) or (mask is not None and causal):
             continue
@@ -38,7 +40,7 @@ def attention_strides(graph: Graph, setting: Setting) -> Graph:
 
     torch predicts wrong strides for its gradient under flash attention, and Inductor's code then fails an assertion.
     """
-    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+    for node in _attentions(graph):
         on_gpu = val(node).is_cuda and needs_grad(node)
         for operand in filter(_may_be_broadcast, dict.fromkeys(operands(node)[:3]) if on_gpu else ()):
             with graph.inserting_before(node):
@@ -72,7 +74,8 @@ def _without_mask(emit: Emitter, node: Node, causal: bool) -> None:
     query, key, value = operands(node)[:3]
     grouped, sources = arg(node, "enable_gqa"), [_before_repeat(each) for each in (key, value)]
     if (
-        sources[0]
+        "backends" not in node.kwargs  # the chosen kernels may take no groups
+        and sources[0]
         and sources[1]
         and same_shape(shape(sources[0]), shape(sources[1]))
         and _takes_groups(query, key, value)
@@ -81,8 +84,8 @@ def _without_mask(emit: Emitter, node: Node, causal: bool) -> None:
         grouped = True
     elif arg(node, "attn_mask") is None:
         return
-    options = {"scale": arg(node, "scale"), "enable_gqa": grouped}
-    node.replace_all_uses_with(emit(_ATTENTION, query, key, value, None, arg(node, "dropout_p"), causal, **options))
+    options = {**node.kwargs, "enable_gqa": grouped}
+    node.replace_all_uses_with(emit(node.target, query, key, value, None, arg(node, "dropout_p"), causal, **options))
 
 
 def _takes_groups(query: Node, key: Node, value: Node) -> bool:

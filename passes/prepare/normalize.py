@@ -1,4 +1,4 @@
-"""The first pass: give every node its fake value, and remove in-place ops where nothing can tell."""
+"""The first pass: give every node its fake value, keep the layouts that ops read, and remove in-place ops."""
 
 from torch.fx import Graph, Node, map_arg
 
@@ -6,6 +6,7 @@ from tpcompile.compat.autograd import base
 from tpcompile.passes.ir import Setting, remove_dead
 from tpcompile.passes.ir.facts import needs_grad, origin, val, with_value
 from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, touches_mutated
+from tpcompile.passes.prepare.strides import keep_layouts
 from tpcompile.passes.prepare.writes import remove_writes
 
 
@@ -17,6 +18,7 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
         elif node.op == "call_function" and val(node) is None:
             args, kwargs = map_arg((node.args, node.kwargs), val)
             with_value(node, node.target(*args, **kwargs))
+    keep_layouts(graph)
     remove_writes(graph)
     _share_casts(graph)
     return remove_dead(graph)

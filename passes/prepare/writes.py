@@ -9,19 +9,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.compat.dispatch import OpOverload, out_of_place, schema, written_arguments
+from tpcompile.compat.dispatch import OpOverload, out_of_place, schema
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import facts, is_tensor, shape, val
-from tpcompile.passes.ir.graph import arg, aten, is_view, op_name, operands
+from tpcompile.passes.ir.graph import arg, aten, is_view, op_name, operands, reads_strides, written
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
-
-
-def written(node: Node) -> list[Node]:
-    found: list[Node] = []
-    if isinstance(node.target, OpOverload):
-        map_arg(written_arguments(node.target, node.args, node.kwargs), found.append)
-    return found
 
 
 def remove_writes(graph: Graph) -> None:
@@ -35,6 +28,7 @@ def remove_writes(graph: Graph) -> None:
     for number, (storage, nodes) in enumerate(writes.items()):
         root, *others = aliases[storage]
         replayable = all(node in nodes or is_view(node) for node in others)
+        replayable &= not any(reads_strides(user) for node in (root, *others) for user in node.users)
         if root.op != "placeholder" and replayable and all(_can_remove(node, root) for node in nodes):
             _remove(graph, root, others, set(nodes))
         else:

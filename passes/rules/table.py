@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
 from tpcompile.ops import head_loss, loss
+from tpcompile.ops.attention import chosen_attention
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice
@@ -136,7 +137,7 @@ def _as_list(dims: Any, ndim: int) -> list[int]:
     return [dim % max(ndim, 1) for dim in dims or range(ndim)]
 
 
-@_for("clone", Trait.MOVES)
+@_for("clone contiguous", Trait.MOVES)
 @_for("_to_copy", Trait.CONVERTS | Trait.SAVES_NOTHING)
 @_for("detach", Trait.CONVERTS)
 @_for("add", Trait.SAVES_NOTHING)
@@ -418,3 +419,4 @@ def _head_loss(node: Node) -> Loss:
 
 
 _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
+_table[chosen_attention] = _attention, Trait(0)

@@ -11,14 +11,23 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val
-from tpcompile.passes.ir.graph import Opaque, fallbacks, is_random, is_view, op_name, spelled, touches_mutated
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    fallbacks,
+    has_policy,
+    is_random,
+    is_view,
+    op_name,
+    spelled,
+    touches_mutated,
+)
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
@@ -43,7 +52,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
         body: Any = as_module(inner).forward
-        call.args = (body, *call.args)
+        call.args = (body, origin(call).contexts or noop_context_fn, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     for region in distinct.values():
@@ -77,7 +86,11 @@ def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
 def _is_repeatable(node: Node) -> bool:
     writes = touches_mutated(node)
     updates_statistics = "batch_norm" in op_name(node) or op_name(node) == "instance_norm"
-    return not (writes or updates_statistics or facts(node).eager or is_random(node) or isinstance(node.target, Opaque))
+    return not (writes or updates_statistics or _is_eager(node) or is_random(node) or isinstance(node.target, Opaque))
+
+
+def _is_eager(node: Node) -> bool:
+    return facts(node).eager or has_policy(node)
 
 
 def _is_worth_compiling(nodes: list[Node]) -> bool:
@@ -102,12 +115,14 @@ class _Region:
         return self.run(*args)
 
 
-def _recomputed(run: Callable[..., Any], *args: Any) -> Any:
+def _recomputed(run: Callable[..., Any], contexts: Callable[[], Any], *args: Any) -> Any:
     def as_it_is(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
         with without_autocast():
             return run(*args)
 
-    return checkpoint(as_it_is, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
+    if not torch.is_grad_enabled():
+        return run(*args)
+    return checkpoint(as_it_is, *args, use_reentrant=False, context_fn=contexts)
 
 
 def _fresh(value: Any, written: bool) -> Any:
@@ -152,7 +167,7 @@ def _identity(node: Node) -> Any:
 
 
 def _place(node: Node) -> tuple[int | None, int | None] | None:
-    return None if facts(node).eager or facts(node).segment is None else (facts(node).segment, origin(node).checkpoint)
+    return None if _is_eager(node) or facts(node).segment is None else (facts(node).segment, origin(node).checkpoint)
 
 
 def _runs(graph: Graph, key: Callable[[Node], Any]) -> list[list[Node]]:

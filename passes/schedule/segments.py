@@ -15,8 +15,7 @@ from tpcompile.ops.pairs import PARTIAL, REPLICATED, scatter_tokens
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, needs_grad, origin
-from tpcompile.passes.ir.graph import is_weight, local_of, pair_of
-from tpcompile.passes.prepare.writes import written
+from tpcompile.passes.ir.graph import is_weight, local_of, pair_of, written
 from tpcompile.passes.rules.table import Trait, has_trait
 
 _LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss)

@@ -39,7 +39,7 @@ def _split_evenly(tensor: Tensor, size: int, dim: int = 0) -> list[Tensor]:
 
 def _select(tensor: Tensor, dim: int, index: int) -> Any:
     size = tensor.shape[dim]
-    if not isinstance(size, int) or not isinstance(index, int):
+    if not isinstance(size, int) or not isinstance(index, int) or not -size <= index < size:
         return NotImplemented
     return aten.slice.Tensor(tensor, dim, index % size, index % size + 1).squeeze(dim)
 
@@ -71,6 +71,8 @@ def _index(tensor: Tensor, indices: Sequence[Any]) -> Any:
     position = _known_number(index)
     if len(given) > 1 or position is None or index.shape != (1,) or index.dtype != torch.int64:
         return NotImplemented
+    if not -tensor.shape[dim] <= position < tensor.shape[dim]:  # it must raise when it runs
+        return NotImplemented
     return tensor.select(dim, position).unsqueeze(dim).clone()
 
 
@@ -87,10 +89,12 @@ def _glu(tensor: Tensor, dim: int = -1) -> Tensor:
     return value * gate.sigmoid()
 
 
-def _new_filled(fill: float | None) -> Callable[..., Tensor]:
+def _new_filled(fill: float | None) -> Callable[..., Any]:
     """Write `x.new_zeros(...)` and the like as `full`, which does not read `x`."""
 
-    def new(like: Tensor, size: Sequence[int], value: float | None = fill, **options: Any) -> Tensor:
+    def new(like: Tensor, size: Sequence[int], value: float | None = fill, **options: Any) -> Any:
+        if options.get("pin_memory") or (options.get("layout") or like.layout) != torch.strided:
+            return NotImplemented
         dtype, device = options.get("dtype") or like.dtype, options.get("device") or like.device
         return aten.full.default(size, value, dtype=dtype, device=device)
 

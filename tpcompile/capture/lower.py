@@ -14,22 +14,22 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.compat import dispatch
+from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
-from tpcompile.compat.dynamo import example_value, place_of
+from tpcompile.compat.dynamo import checkpoint_contexts, example_value, place_of
 from tpcompile.passes.ir import kernels
-from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, input_of, is_mutated, needs_grad
+from tpcompile.passes.ir.facts import Input, ModuleCall, facts, input_of, is_mutated, needs_grad
 from tpcompile.passes.ir.graph import Opaque, source_line, spelled
 from tpcompile.passes.rules.table import is_pointwise
 
 _TORCH = os.path.dirname(torch.__file__)
-#: Calls that record no op, and whose effect the recording either holds or can do without.
+#: Calls that record no op. The recording holds their effect, or Dynamo's guards do, or they only label a profile.
 _SWITCHES = re.compile(
     r"_set_grad_enabled|_(enter|exit)_autocast|_(enter|exit)_inference_mode|set_autocast_\w+|autocast_(in|de)crement_nesting"
     r"|clear_autocast_cache|_vmap_(in|de)crement_nesting|lazy_load_decompositions|_log_api_usage_once|_sdpa_kernel"
     r"|_backend_from_string|_cur_sdpa_kernel_backends|_check\w*|_assert\w*|sym_constrain_range\w*|_record_function\w+"
-    r"|_saved_tensors_hooks_(en|dis)able|__setitem__|setitem"
+    r"|_saved_tensors_hooks_(en|dis)able|set_inplace_requires_grad_allowed|__setitem__|setitem"
 )
 
 
@@ -57,9 +57,10 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
         with recorder.recording():
             results = lowering.run(*values)
         if _modes() != modes:
-            raise CannotCapture("it leaves gradients or autocast switched")
+            raise CannotCapture("it leaves gradients, autocast or sdpa_kernel switched")
     finally:
         torch.set_grad_enabled(modes[0])
+        attention.restore(recorder.backends_at_start)
     return recorder.finish(results), lowering.differentiable
 
 
@@ -79,7 +80,7 @@ def check(graph: Graph, differentiable: list[tuple[Node, str]]) -> None:
 
 
 def _modes() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), attention.backends()
 
 
 def _source(stack_trace: str) -> str:
@@ -110,7 +111,7 @@ class _Lowering(Interpreter):
             return super().run_node(node)
         modules, stack_trace = place_of(node)
         calls = tuple(ModuleCall(key, *call) for key, call in modules.items())
-        self.recorder.origin = Origin(calls, _source(stack_trace), self.recorder.origin.checkpoint)
+        self.recorder.origin = replace(self.recorder.origin, modules=calls, source=_source(stack_trace))
         name, example = getattr(node.target, "__name__", str(node.target)), example_value(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         recorded = len(self.recorder.graph.nodes)
@@ -144,9 +145,11 @@ class _Lowering(Interpreter):
         return tensor
 
     def _checkpoint(self, body: GraphModule, args: Sequence[Any]) -> Any:
-        outer = self.recorder.origin
+        outer, contexts = self.recorder.origin, checkpoint_contexts(body)
         if outer.checkpoint is None:
-            self.recorder.origin = replace(outer, checkpoint=next(self.checkpoints))
+            self.recorder.origin = replace(outer, checkpoint=next(self.checkpoints), contexts=contexts)
+        elif contexts is not None:
+            raise CannotCapture("it has a checkpoint with a context_fn inside another checkpoint")
         results = _Lowering(body, self.recorder, self.differentiable, self.checkpoints).run(*args)
         self.recorder.origin = outer
         return results

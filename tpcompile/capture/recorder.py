@@ -1,8 +1,8 @@
 """Record ATen ops as they run on fake tensors.
 
 The recorder sits below autocast, with autograd switched off. So it sees `linear`, attention and cross-entropy whole,
-and autocast's casts as ops. An op under `no_grad` gets detached operands. The graph thus has no modes, and passes may
-move its nodes and cut it anywhere.
+and autocast's casts as ops. An op under `no_grad` gets detached operands, and attention under `sdpa_kernel` carries its
+kernels. The graph thus has no modes, and passes may move its nodes and cut it anywhere.
 """
 
 import contextlib
@@ -17,8 +17,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from tpcompile.capture.decompositions import decompose
-from tpcompile.compat import dispatch
+from tpcompile.compat import attention, dispatch
 from tpcompile.compat.dispatch import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from tpcompile.ops.attention import chosen_attention
 from tpcompile.passes.ir.emitter import new_call
 from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, with_value
 from tpcompile.passes.ir.graph import aten
@@ -37,7 +38,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph, self.origin = Graph(), Origin()
-        self.grad_at_start = torch.is_grad_enabled()
+        self.grad_at_start, self.backends_at_start = torch.is_grad_enabled(), attention.backends()
         # By `id`. Holding the tensors keeps their ids from being used again.
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
 
@@ -103,6 +104,10 @@ class Recorder(TorchDispatchMode):
                 data = args[0].tolist()
             result = op(*args, **kwargs)
             self.add_call(torch.tensor, (data,), {"dtype": result.dtype, "device": result.device}, result)
+            return result
+        if op is aten.scaled_dot_product_attention.default and attention.backends() != self.backends_at_start:
+            result = self.run_op(op, args, kwargs)
+            self.add_call(chosen_attention, args, kwargs | {"backends": attention.backends()}, result)
             return result
         with self:
             if (result := decompose(op, args, kwargs)) is not NotImplemented:

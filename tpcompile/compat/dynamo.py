@@ -175,6 +175,11 @@ def place_of(node: Node) -> tuple[dict[str, tuple[str, type]], str]:
     return node.meta.get("nn_module_stack") or {}, node.meta.get("stack_trace") or ""
 
 
+def checkpoint_contexts(body: GraphModule) -> Callable[[], Any] | None:
+    """Return the `context_fn` of the checkpoint whose body this is, such as a selective one's."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
 def evaluate(expression: Any, known: dict[Any, Any]) -> Any:
     """Compute a symbolic size with Python's operators, from the values or FX proxies of its symbols."""
     return sympy_interp(PythonReferenceAnalysis, known, expression)

@@ -17,7 +17,7 @@ from tpcompile.distributed.mesh import require_native
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input
-from tpcompile.passes.ir.graph import fallbacks, is_random
+from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
 from tpcompile.runtime import buffers, plain_weights, planning
 from tpcompile.runtime.calls import Runtime
@@ -65,6 +65,7 @@ class Backend:
             call.check_parameters()
             call.compiled = True
         elif setting.axes:
+            plain_weights.refuse_writes_from_the_batch(graph, setting.axes)
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
@@ -74,6 +75,8 @@ class Backend:
         vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
+        if setting.compile_region and torch.is_grad_enabled() and any(map(has_policy, history.rewritten.nodes)):
+            notes.append("A checkpoint with a context_fn is split but not compiled, so that its policy sees each op.")
         context.note(notes + fallbacks(history.rewritten))
         watched = None if broken else vocabularies
         return Program(program.forward, Runtime(setting), history, inputs, changed, has_random_ops, watched)

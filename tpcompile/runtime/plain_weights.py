@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat.modules import called_in
 from tpcompile.distributed import Axes, collectives
-from tpcompile.passes.ir.facts import facts, input_of, is_mutated, val
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, val
+from tpcompile.passes.ir.graph import describe, written
 from tpcompile.passes.planner.plan import plan
 from tpcompile.runtime import planning
 from tpcompile.tensors.pieces import whole_mean
@@ -44,6 +45,22 @@ def adopt(values: Sequence[Any], axes: Axes, graph_averages: bool) -> None:
 @torch.compiler.disable
 def _mean(grad: Tensor | None, axes: Axes, name: str) -> Tensor | None:
     return None if grad is None else whole_mean(grad, axes, name)
+
+
+def refuse_writes_from_the_batch(graph: Graph, axes: Axes) -> None:
+    """Each data rank would write its own values into its own copy, as an embedding's `max_norm` does."""
+    weights = [node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "weight"]
+    names = {facts(node).mutated: input_of(node).name for node in weights if is_mutated(node)}
+    from_batch: set[Node] = set()
+    for node in graph.nodes if names and axes.data else ():
+        is_data = node.op == "placeholder" and input_of(node).kind == "data" and is_tensor(node)
+        if is_data or from_batch.intersection(node.all_input_nodes):
+            from_batch.add(node)
+            if name := next((names[at] for each in written(node) if (at := facts(each).mutated) in names), None):
+                raise ValueError(
+                    f"{describe(node)} writes into {name} from the batch, so the dp ranks' copies would drift apart. "
+                    "Use tpcompile.parallelize on this model."
+                )
 
 
 def plan_slices(graph: Graph, axes: Axes) -> None:

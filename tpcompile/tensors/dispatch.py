@@ -4,6 +4,7 @@ What can run on the pieces does. Any other read gathers. Any other write gathers
 again. So a sharded model is right before any pass runs, and the passes only remove those gathers.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -64,9 +65,36 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     for key, shard in {id(t.shard): t.shard for t in written if isinstance(t, ShardedTensor | ShardedView)}.items():
         # Random numbers, and plain operands, may differ between ranks. Replicas must not.
         agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes)
+        if _is_in_forward_over_dp(shard) and not tracing:
+            _require_same_write(shard, dense[key], agreed)
         shard.piece.copy_(pieces.piece_of(agreed, shard.layout))
         shard.writes += 1
     return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
+
+
+def _is_in_forward_over_dp(shard: Shard) -> bool:
+    return context.current.call is not None and bool(shard.name and shard.layout.axes.data)
+
+
+def _require_same_write(shard: Shard, own: Tensor, first: Tensor) -> None:
+    """Refuse a write that follows each data rank's batch. No rank's result is that of the joined batch."""
+    is_same = torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (own, first)))
+    if all(collectives.gather_objects(is_same, shard.layout.axes)):
+        return
+    what = f"Forward wrote different values into {shard.name} on different ranks."
+    advice = "all-reduce them over dp first, or make it a buffer, which behaves as under DDP."
+    if not context.current.rng_is_shared:
+        raise ValueError(f"{what} They come from each rank's batch, so {advice}")
+    context.warn_user(f"{what} The first rank's stand, which is right for noise. If they come from the batch, {advice}")
+
+
+def _renormalize(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Apply an embedding's `max_norm` to the rows that any data rank looks up, as on the joined batch."""
+    table, ids, *others = args
+    if _is_in_forward_over_dp(table.shard) and not is_fake(table.piece):
+        used = ids.new_zeros(len(table)).index_fill_(0, ids.flatten().long(), 1)
+        ids = functools.reduce(collectives.all_reduce, table.shard.layout.axes.data, used).nonzero()
+    return on_dense(op, (table, ids, *others), kwargs)
 
 
 def _common_layout(tensors: list[Tensor], writing: bool) -> Layout | None:
@@ -108,6 +136,8 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if layout is None or not all(isinstance(t, ShardedTensor) for t in written):
         return on_dense(op, args, kwargs)
     if not written and _is_part_of_model(tensors):
+        return on_dense(op, args, kwargs)
+    if written and _is_in_forward_over_dp(written[0].shard) and any(type(t) is not ShardedTensor for t in tensors):
         return on_dense(op, args, kwargs)
     device = (written or tensors)[0].device
     kwargs = {key: _to_piece(value, layout, device) for key, value in kwargs.items() if key != "memory_format"}
@@ -238,6 +268,7 @@ Handler = Callable[[OpOverload, Args, Kwargs], Any]
 _handlers: dict[OpOverload, Handler] = {
     aten.is_same_size.default: lambda op, args, kwargs: args[0].shape == args[1].shape,
     aten._to_copy.default: _to_copy,
+    aten.embedding_renorm_.default: _renormalize,
     aten.linalg_vector_norm.default: _norm,
     aten._foreach_norm.Scalar: _each_norm,
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,

@@ -1,0 +1,79 @@
+"""Give the dense model's memory layout to the ops that can tell it from another.
+
+Passes keep values, and not strides: a gathered value is contiguous, and a joined product's parts are not.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tpcompile.compat.dispatch import OpOverload, is_mutable
+from tpcompile.passes.ir import Emitter
+from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val
+from tpcompile.passes.ir.graph import Opaque, arg, aten, op_name, operands, reads_strides, written
+
+
+def keep_layouts(graph: Graph) -> None:
+    aliases: dict[StorageWeakRef, list[Node]] = defaultdict(list)
+    last_write: dict[StorageWeakRef, Node] = {}
+    for node in graph.nodes:
+        if is_tensor(node):
+            aliases[_memory(node)].append(node)
+        last_write.update(dict.fromkeys(map(_memory, written(node)), node))
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if reads_strides(node):
+                memory = _memory(operands(node)[0])
+                root = aliases[memory][0]
+                # Memory that is written later must stay shared, which `remove_writes` sees to.
+                if (memory not in last_write or last_write[memory] < node) and not _is_callers(root):
+                    _read_a_copy(Emitter(graph, node), node, root)
+            elif _is_foreign(node):
+                for operand in dict.fromkeys(operands(node)):
+                    if is_tensor(operand) and operand.op != "placeholder" and _is_contiguous(val(operand)):
+                        node.replace_input_with(operand, Emitter(graph, node)(aten.contiguous.default, operand))
+
+
+def _memory(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(val(node).untyped_storage())
+
+
+def _is_callers(root: Node) -> bool:
+    """Whether the memory is a plain input's, and so is as the caller has it."""
+    return root.op == "placeholder" and not (input_of(root).sharded or input_of(root).split)
+
+
+def _read_a_copy(emit: Emitter, node: Node, root: Node) -> None:
+    """Have `node` read from a vector that holds the root's elements in the dense model's order."""
+    operand, like = operands(node)[0], val(operands(node)[0])
+    memory = emit(aten.reshape.default, emit(aten.permute.default, root, list(val(root).dim_order())), [-1])
+    memory = emit(aten.clone.default, memory, memory_format=torch.contiguous_format)
+    if needs_grad(memory) and not needs_grad(operand):
+        memory = emit(aten.detach.default, memory)
+    if like.dtype != val(root).dtype:
+        memory = emit(aten.view.dtype, memory, like.dtype)
+    same = emit(aten.as_strided.default, memory, list(shape(operand)), list(like.stride()), like.storage_offset())
+    node.update_arg(0, same)
+    if op_name(node) == "as_strided" and arg(node, "storage_offset") is None:  # Inductor would take it for 0
+        node.args, node.kwargs = (same, arg(node, "size"), arg(node, "stride"), like.storage_offset()), {}
+
+
+def _is_foreign(node: Node) -> bool:
+    """Whether it may run a kernel that takes its operands for contiguous. Capture drops a needless `contiguous()`."""
+    if isinstance(node.target, Opaque):
+        return not node.target.pointwise
+    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")
+    return is_custom and not is_mutable(node.target)
+
+
+def _is_contiguous(value: torch.Tensor) -> bool:
+    """Adds no guard."""
+    expected = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == expected)):
+            return False
+        expected = expected * size
+    return True
