@@ -6,14 +6,14 @@ Passes keep values, and not strides: a gathered value is contiguous, and a joine
 from collections import defaultdict
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.dispatch import OpOverload, is_mutable
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val
-from tpcompile.passes.ir.graph import Opaque, arg, aten, op_name, operands, reads_strides, written
+from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val, with_value
+from tpcompile.passes.ir.graph import Opaque, arg, aten, is_view, op_name, operands, reads_strides, written
 
 
 def keep_layouts(graph: Graph) -> None:
@@ -23,6 +23,7 @@ def keep_layouts(graph: Graph) -> None:
         if is_tensor(node):
             aliases[_memory(node)].append(node)
         last_write.update(dict.fromkeys(map(_memory, written(node)), node))
+    moved = []
     for node in list(graph.nodes):
         with graph.inserting_before(node):
             if reads_strides(node):
@@ -31,10 +32,22 @@ def keep_layouts(graph: Graph) -> None:
                 # Memory that is written later must stay shared, which `remove_writes` sees to.
                 if (memory not in last_write or last_write[memory] < node) and not _is_callers(root):
                     _read_a_copy(Emitter(graph, node), node, root)
+                    moved.append(node)
             elif _is_foreign(node):
                 for operand in dict.fromkeys(operands(node)):
                     if is_tensor(operand) and operand.op != "placeholder" and _is_contiguous(val(operand)):
                         node.replace_input_with(operand, Emitter(graph, node)(aten.contiguous.default, operand))
+    for node in moved:
+        _renew_values(node)
+
+
+def _renew_values(node: Node) -> None:
+    """Give the node and its views fake values in the memory that it now reads. Later passes find aliases by those."""
+    views = [user for user in node.users if is_view(user)]
+    args, kwargs = map_arg((node.args, node.kwargs), val)
+    with_value(node, node.target(*args, **kwargs))  # type: ignore[operator]
+    for view in views:
+        _renew_values(view)
 
 
 def _memory(node: Node) -> StorageWeakRef:

@@ -51,8 +51,8 @@ def regions(graph: Graph, setting: Setting) -> Graph:
                 call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute))
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
-        body: Any = as_module(inner).forward
-        call.args = (body, origin(call).contexts or noop_context_fn, *call.args)
+        functions: Any = as_module(inner).forward, origin(call).contexts or noop_context_fn
+        call.args = (*functions, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     for region in distinct.values():
