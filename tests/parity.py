@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 import tpcompile
 from tpcompile.passes.ir.graph import arg, aten
+from tpcompile.runtime import fingerprints
 from tpcompile.runtime.model import runtime_of
 from tpcompile.tensors.sharded import stored_bytes
 
@@ -83,6 +84,8 @@ class Measured:
     #: Multiplications in matrix products and attention.
     work: int
     result: object
+    #: The all-gathers in which tp peers compared a sample. They are not among the others.
+    checks: int
 
     @property
     def counts(self):
@@ -108,9 +111,11 @@ def measure(function):
         result = function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     sent = [event for event in events if event.name().startswith("gloo:") and event.shapes()]
+    checks = [event for event in sent if (event.shapes()[0], event.dtypes()[0]) == ([fingerprints.LENGTH], "double")]
+    sent = [event for event in sent if not any(event is check for check in checks)]
     calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]
     sizes = [count * _ITEM_BYTES[event.dtypes()[0]] for event, (_, count) in zip(sent, calls, strict=True)]
-    return Measured(calls, sizes, sum(_work(event.name(), event.shapes()) for event in events), result)
+    return Measured(calls, sizes, sum(_work(event.name(), event.shapes()) for event in events), result, len(checks))
 
 
 @dataclass

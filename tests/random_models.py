@@ -46,6 +46,13 @@ def _shortcuts(mode):
         yield mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward)
 
 
+def _shares(dense, batches):
+    """What each dp rank's mean weighs in that of the joined batch, times their number."""
+    classes = torch.ones(dense.words, dtype=torch.float64) if dense.classes is None else dense.classes
+    counts = torch.stack([classes[batch["y"][batch["y"] >= 0]].sum() for batch in batches])
+    return counts / counts.mean()
+
+
 def _compare(mesh, seed, mode):
     rng = random.Random(f"options {seed}")
     options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
@@ -57,13 +64,15 @@ def _compare(mesh, seed, mode):
         names = [name for name, p in RandomModel(seed).named_parameters() if p.ndim == 2 and min(p.shape) >= 4]
         chosen = rng.sample(names, min(2, len(names)))
         options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in chosen}
-    breaks = rng.random() < 0.1 and data_ranks == 1  # behind a break, a mean loss is each dp rank's own
+    breaks = rng.random() < 0.1
     aligns = rng.random() < 0.4  # as at real sizes, on a GPU
+    options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
+    own = torch.distributed.get_rank() // mesh["tp"].size()
 
-    def loss_of(model, batch):
+    def loss_of(model, batch, share=1.0):
         loss, logits, value = model(batch["x"], None if outside else batch["y"])
         loss = model.loss(logits, batch["y"]) if outside else loss
-        return loss + (logits.sin().mean() if reads_logits else 0) + (value.sin().mean() if reads_value else 0)
+        return loss * share + (logits.sin().mean() if reads_logits else 0) + (value.sin().mean() if reads_value else 0)
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         for shortcut in _shortcuts(mode):
@@ -75,14 +84,18 @@ def _compare(mesh, seed, mode):
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
         model.breaks_at = 2 if breaks else None
         for step in range(2):
-            batch = plain.text_batch(seed + step, rows * data_ranks, 5 + step * resizes, dense.words)
-            expected = loss_of(dense, batch)
-            expected.backward()
+            sizes = [(rows + ragged * at, 5 + step * resizes + ragged * at) for at in range(data_ranks)]
+            batches = [plain.text_batch(seed + step + 9 * at, *size, dense.words) for at, size in enumerate(sizes)]
+            shares = _shares(dense, batches) if options["joined_loss"] else [1.0] * data_ranks
+            expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
+            expected.mean().backward()
             with tpcompile.no_sync(model) if defers and not step else contextlib.nullcontext():
-                actual = loss_of(model, parity.own_rows(batch, mesh))
+                actual = loss_of(model, batches[own])
                 actual.backward()
-            if not (reads_logits or reads_value) or data_ranks == 1:
-                parity.assert_close(actual.detach(), expected.detach(), "loss", 1e-9)
+            if not options["joined_loss"]:
+                parity.assert_close(actual.detach(), expected[own].detach(), "loss", 1e-9)
+            elif not (reads_logits or reads_value) or data_ranks == 1:
+                parity.assert_close(actual.detach(), expected.mean().detach(), "loss", 1e-9)
     parity.assert_same_gradients(model, dense, 1e-8)
     return any(parameter.shard.layout.cut for name, parameter in model.named_parameters() if name.startswith("steps"))
 

@@ -48,6 +48,16 @@ def _without_gradient(a, b, c):
     return result
 
 
+def _by_strides(a, b, c):
+    """Each token and the next, read from memory that is not contiguous."""
+    memory = torch.cat([a, b[:, :1]], 1).transpose(0, 1).tanh()
+    return (
+        memory.as_strided((a.shape[1], 2, *memory.shape[1:]), (memory.stride(0), *memory.stride()))
+        .prod(1)
+        .transpose(0, 1)
+    )
+
+
 class _Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -105,6 +115,7 @@ MIXES = [
     _in_place,
     _through_a_view,
     _without_gradient,
+    _by_strides,
 ]
 
 
@@ -115,7 +126,7 @@ class Step(nn.Module):
         super().__init__()
         out, self.width = rng.choice([stream, stream, *WIDTHS]), width
         kinds = ["linear"] * 4 + ["mix"] * 6 + ["adapter", "checkpoint", "norm", "norm", "scale", "mlp", "mlp", "fused"]
-        kinds += ["raw", "convolution", "prelu", "parallel", "experts", "normed weight", "positions"]
+        kinds += ["raw", "convolution", "prelu", "parallel", "experts", "normed weight", "positions", "written"]
         kinds += ["halves"] * (width % 2 == 0 and width > 4) + ["attention", "head norm"] * (width % HEAD == 0)
         tied = [linear for linear in linears if linear.in_features == width]
         self.kind = rng.choice(kinds + ["tied"] * bool(tied))
@@ -150,6 +161,8 @@ class Step(nn.Module):
             self.router, self.matrix = nn.Linear(width, 3), nn.Parameter(torch.randn(3, width, width) / 4)
         elif self.kind == "normed weight":
             self.inner, self.width = nn.utils.parametrizations.weight_norm(nn.Linear(width, out)), out
+        elif self.kind == "written":
+            self.inner, self.width = nn.Linear(width, out), out
         elif self.kind == "positions":
             self.inner = nn.Embedding(8, width)
         self.mix = rng.choice(ATTENTIONS if self.kind == "attention" else MIXES)
@@ -184,6 +197,9 @@ class Step(nn.Module):
         if self.kind == "experts":
             return torch.einsum("bte,btf,efg->btg", self.router(a).softmax(-1), b, self.matrix)
         if self.kind == "normed weight":
+            return self.inner(a)
+        if self.kind == "written":  # twice is as once, so it may be recomputed
+            self.inner.weight.data.clamp_(-0.2, 0.2)
             return self.inner(a)
         if self.kind == "positions":
             return a + self.inner(torch.arange(a.shape[1]))

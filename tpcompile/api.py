@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.capture.trace import as_arguments, default_inputs, trace
+from tpcompile.capture.trace import Trace, as_arguments, default_inputs, trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
@@ -42,6 +42,7 @@ def parallelize(
     keep_logits: bool = False,
     strict: bool = False,
     check_batches: bool = False,
+    joined_loss: bool = True,
 ) -> Model:
     """Split a dense model over `mesh` and compile it, in place. Every rank of the mesh must call this.
 
@@ -58,7 +59,8 @@ def parallelize(
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
-        check_batches: compare the batches of tp peers on every call, and not only on the first two.
+        check_batches: compare tp peers wholly on every call, as on the first two, and not by a sample.
+        joined_loss: take a mean cross-entropy over all dp ranks' batches. `False` leaves it each rank's, as in DDP.
     """
     axes, device = axes_of(mesh), device_of(mesh)
     together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
@@ -69,15 +71,14 @@ def parallelize(
         "keep_logits": keep_logits,
         "strict": strict,
         "check_batches": check_batches,
+        "joined_loss": joined_loss,
     }
     require_agreement(options | flags | refusals.description(model), axes)
     compile_region = region_compiler(axes.tp) if backend == "inductor" else None
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
-    together(axes, "parallelize", lambda: _plan_early(plan, model, example_inputs))
-    cuts = {f"the sharding of {name}": decision.cut for name, decision in plan.decisions.items()}
-    require_agreement({"whether the model can be traced now": plan.traced} | cuts, axes)
-    plan.agree_on_python_rng()
+    plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
+    require_agreement({f"the sharding of {name}": decision.cut for name, decision in plan.decisions.items()}, axes)
     shard_parameters(model, plan)
     ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
@@ -127,17 +128,16 @@ def summary(model: nn.Module) -> str:
     return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
 
 
-def _plan_early(plan: Plan, model: nn.Module, example_inputs: Any) -> None:
+def _early_traces(model: nn.Module, example_inputs: Any, setting: Setting) -> list[Trace] | None:
     call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
-        return
+        return None
     with dynamo.settings(limit_is_error=False):
         try:
-            traces = trace(model, call, plan.setting)
+            return trace(model, call, setting)
         except Exception as error:
             if example_inputs is None:  # the inputs were our guess, so the first call gets its turn
-                return
+                return None
             raise ValueError(
                 f"The model cannot be traced on example_inputs: {type(error).__name__}: {error}"
             ) from error
-    plan.adopt(traces)

@@ -81,6 +81,7 @@ def main() -> None:
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
+@click.option("--joined-loss/--no-joined-loss", default=True, help="Take a mean loss over all dp ranks' batches.")
 @click.option("--checkpointing", is_flag=True, help="Turn on a transformers model's gradient checkpointing.")
 @click.option("--after", metavar="PASS", help=f"Show the change of one pass: {', '.join(SHOWN)}.")
 @click.option("--backward", is_flag=True, help="Show the backward's collectives in the graph.")
@@ -90,7 +91,7 @@ def main() -> None:
 def diff(
     model: str, tp: int, dp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
     keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
-    json: bool, **sizes: Any,
+    json: bool, joined_loss: bool, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     with _errors_in_one_line():
@@ -99,7 +100,7 @@ def diff(
             built.gradient_checkpointing_enable()
         report = tpcompile.explain(
             built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
-            sequence_parallel=sequence_parallel, keep_weights=keep_weights, after=after,
+            sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
         )  # fmt: skip
         if html:
             html.write_text(report.html(), encoding="utf-8")

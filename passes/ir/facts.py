@@ -36,6 +36,8 @@ class Origin:
     contexts: Callable[[], Any] | None = None
     #: Which captured op the node is, or was made from.
     serial: int = -1
+    #: For a loss: whether its labels were picked out of the batch, so that its mean is not joined over dp.
+    own_mean: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Size, facts, input_of, is_mutated, origin, shape, tensor_val, val
 
 aten = torch.ops.aten
+CROSS_ENTROPIES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d")
 
 
 def source_line(file: str, line: int | str) -> str:

@@ -17,6 +17,7 @@ class Setting:
     device: torch.device
     strict: bool = False
     check_batches: bool = False
+    joined_loss: bool = True
     keep_logits: bool = False
     keep_weights: bool = False
     sequence_parallel: bool = False
@@ -28,6 +29,11 @@ class Setting:
     average_plain_weights: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
+
+    @property
+    def mean_axes(self) -> Axes:
+        """The axes over which a mean loss is joined."""
+        return self.axes.data if self.joined_loss else Axes()
 
 
 def as_half(param_dtype: torch.dtype | None) -> torch.dtype | None:

@@ -3,10 +3,11 @@
 import torch
 from torch.fx import Graph, Node
 
+from tpcompile.distributed import Axes
 from tpcompile.ops import loss
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
-from tpcompile.passes.ir.facts import is_mutated, needs_grad, shape, val
-from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands
+from tpcompile.passes.ir.facts import is_mutated, needs_grad, origin, shape, val
+from tpcompile.passes.ir.graph import CROSS_ENTROPIES, arg, aten, concrete, op_name, operands
 from tpcompile.passes.rules import dimensions
 
 _NONE, _MEAN = 0, 1
@@ -14,16 +15,16 @@ _NONE, _MEAN = 0, 1
 
 def cross_entropy(graph: Graph, setting: Setting) -> Graph:
     for node in list(graph.nodes):
-        if op_name(node) in ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d"):
+        if op_name(node) in CROSS_ENTROPIES:
             with graph.inserting_before(node):
-                emit = Emitter(graph, node)
+                emit, axes = Emitter(graph, node), Axes() if origin(node).own_mean else setting.mean_axes
                 scores = arg(node, "self")
                 dim = min(1, len(shape(scores)) - 1)
                 logits = scores if op_name(node) == "cross_entropy_loss" else _logits(emit, scores, dim)
                 if logits is not None and concrete(shape(logits)[dim]):
-                    node.replace_all_uses_with(_loss(emit, node, logits, dim, setting))
-                elif arg(node, "reduction") == _MEAN and setting.axes.data:
-                    node.replace_all_uses_with(_global_mean(emit, node, setting))
+                    node.replace_all_uses_with(_loss(emit, node, logits, dim, axes))
+                elif arg(node, "reduction") == _MEAN and axes:
+                    node.replace_all_uses_with(_global_mean(emit, node, axes))
     return remove_dead(graph)
 
 
@@ -40,7 +41,7 @@ def _logits(emit: Emitter, node: Node, dim: int) -> Node | None:
     return dimensions.replay(emit, steps, operands(node)[0], dim)
 
 
-def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -> Node:
+def _loss(emit: Emitter, node: Node, logits: Node, dim: int, axes: Axes) -> Node:
     target, classes = arg(node, "target"), int(shape(logits)[dim])
 
     def classes_last(tensor: Node) -> Node:
@@ -62,14 +63,14 @@ def _loss(emit: Emitter, node: Node, logits: Node, dim: int, setting: Setting) -
     if arg(node, "reduction") != _NONE:
         result = emit(aten.sum.default, result)
     if arg(node, "reduction") == _MEAN:
-        result = emit.eager(val(result), loss.global_mean, result, emit(aten.sum.default, normalizers), setting.axes)
+        result = emit.eager(val(result), loss.global_mean, result, emit(aten.sum.default, normalizers), axes)
     return emit.cast(result, val(node).dtype)
 
 
-def _global_mean(emit: Emitter, node: Node, setting: Setting) -> Node:
+def _global_mean(emit: Emitter, node: Node, axes: Axes) -> Node:
     """Emit the mean over dp of a loss that cannot be split, as one over log-probabilities that come from elsewhere."""
     scores, target, weight, ignored = (arg(node, name) for name in ("self", "target", "weight", "ignore_index"))
     smoothing = [arg(node, "label_smoothing")] * (op_name(node) == "cross_entropy_loss")
     rows = emit(node.target, scores, target, weight, _NONE, ignored, *smoothing)
     wide = val(rows).new_empty((), dtype=loss.work_dtype(val(rows))).requires_grad_(needs_grad(rows))
-    return emit.cast(emit.eager(wide, loss.mean_of_rows, rows, target, weight, ignored, setting.axes), val(node).dtype)
+    return emit.cast(emit.eager(wide, loss.mean_of_rows, rows, target, weight, ignored, axes), val(node).dtype)

@@ -18,6 +18,7 @@ from tpcompile.passes.ir.facts import (
     is_mutated,
     is_tensor,
     needs_grad,
+    origin,
     shape,
     val,
 )
@@ -91,6 +92,8 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
             any(user.target is not aten.sum.default for users in sums.values() for user in users)
             or val(arg(rows, "target")).is_floating_point()
             or (weight is not None and needs_grad(weight))
+            # A data rank with one example could fuse where the others cannot, and so skip a gather of the head.
+            or (origin(rows).own_mean and setting.axes.data)
             or not head.read(arg(rows, "logits"))
         ):
             continue

@@ -4,8 +4,10 @@ import gc
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import time
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -14,6 +16,7 @@ import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import zoo
 from parity import BOTH, DP2, mesh_id, own_rows, pair
 from ranks import TIMEOUT_S
 from torch._dynamo.utils import counters
@@ -96,8 +99,48 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
 def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):
     """Left to itself, gloo would abort one of the processes."""
     reports = _launch(tmp_path, DP2, "eager", "branch", 2)
-    assert all("data axis" in message for *_, message in reports)
-    assert any("a different block" in message for *_, message in reports)
+    for seconds, _, message in reports:
+        assert float(seconds) < TIMEOUT.seconds and "data axis" in message and "a different block" in message
+        assert "gathers 0." in message and "gathers 1." in message
+
+
+def _trace_fails_on_one_rank(mesh):
+    def forward(m, x):
+        if m.logs:
+            m.largest = x.numpy().max()  # fake tensors cannot do this
+        return m.mlp(x)
+
+    dense, model = pair(lambda: plain.WithLoss(plain.Function(forward, mlp=plain.gated(), logs=False)), mesh)
+    model.body.logs = dist.get_rank() == 0
+    with warnings.catch_warnings(action="ignore"):
+        parity.compare_step(mesh, dense, model, plain.batch())
+
+
+def test_first_trace_that_fails_on_one_rank_leaves_none_waiting(ranks):
+    ranks.run(_trace_fails_on_one_rank, DP2)
+
+
+def _generating_on_part_of_the_job(mesh):
+    """The pool's other two ranks are idle, and the dp ranks stop after different numbers of tokens."""
+    dense, model = pair(lambda: zoo.build("llama", layers=1).eval(), mesh)
+    ids = own_rows(zoo.batch(), mesh)["input_ids"][:1]
+    options = {"max_new_tokens": 2 + dist.get_rank(), "do_sample": False}
+    assert torch.equal(model.generate(ids, **options), dense.generate(ids, **options))
+
+
+def test_generate_waits_for_no_rank_outside_the_mesh(ranks):
+    ranks.run(_generating_on_part_of_the_job, DP2)
+
+
+def _folder_on_one_rank_only(mesh, folder):
+    if dist.get_rank() == 0:
+        zoo.build("llama", layers=1).save_pretrained(folder / "0")
+    with pytest.raises(Exception, match=re.escape(str(folder / "1"))):
+        tpcompile.from_pretrained(folder / str(dist.get_rank()), mesh)
+
+
+def test_from_pretrained_that_fails_on_one_rank_fails_on_all(ranks, tmp_path):
+    ranks.run(_folder_on_one_rank_only, DP2, tmp_path)
 
 
 def _one_rank_stays_away(mesh):

@@ -1,7 +1,6 @@
 """What would train wrongly is refused by name, or made to behave as under DDP."""
 
 import copy
-import dataclasses
 import warnings
 
 import parity
@@ -9,64 +8,11 @@ import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from parity import BOTH, DP2, TP2, assert_close, measure, mesh_id, own_rows, pair
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import tpcompile
-
-
-def _different_batches(mesh):
-    rank, batch = mesh["tp"].get_local_rank(), plain.text_batch()
-    changed = batch | {"y": batch["y"].index_put((torch.tensor(3), torch.tensor(7)), torch.tensor(rank))}
-    for wrong, message in (
-        (changed, "y has different values on tp ranks 0 and 1"),
-        (plain.text_batch(tokens=11 + rank), r"x has the shapes \(4, 11\) and \(4, 12\)"),
-        (batch if rank else {"x": batch["x"]}, "y is not given to both"),
-    ):
-        _, model = pair(plain.LanguageModel, mesh)
-        with pytest.raises(ValueError, match=f"tp peers were given different batches: {message}"):
-            model(**wrong)
-
-    x = plain.batch()["x"]
-    for options in ({}, {"check_batches": True}, {"check_batches": True, "backend": None}):
-        _, model = pair(plain.gated, mesh, **options)
-        run = torch.compile(model, backend="tpcompile_eager") if "backend" in options else model
-        for _ in range(3):
-            run(x * (1 + rank * 1e-7))  # rounding is no other batch
-        if options:
-            with pytest.raises(ValueError, match="different batches"):
-                run(x.roll(rank, 0))
-        else:
-            assert measure(lambda: model(x)).counts == {"all_reduce": 1}  # noqa: B023
-
-
-def test_tp_peers_with_different_batches(ranks):
-    ranks.run(_different_batches, TP2)
-
-
-@dataclasses.dataclass
-class _Batch:
-    x: torch.Tensor
-
-
-def _hidden_differences(mesh):
-    rank, x = mesh["tp"].get_local_rank(), plain.batch()["x"]
-    for batch, name in ((_Batch(x + rank), r"0\.x"), (transformers.BatchEncoding({"x": x + rank}), r"0\['x'\]")):
-        _, model = pair(lambda: plain.Function(lambda m, given: m.mlp(given.x), mlp=plain.gated()), mesh)
-        with pytest.raises(ValueError, match=f"different batches: argument {name} has different values"):
-            model(batch)
-    for backend in ("eager", None):
-        _, model = pair(plain.gated, mesh, backend=backend)
-        run = model if backend else torch.compile(model, backend="tpcompile_eager")
-        torch.manual_seed(rank)
-        with pytest.raises(ValueError, match=r"different losses .* the gradient of output.* has different values"):
-            nn.functional.dropout(run(x), 0.1).sum().backward()
-
-
-def test_batches_in_other_containers_and_differences_after_the_model(ranks):
-    ranks.run(_hidden_differences, TP2)
 
 
 def _different_models(mesh):

@@ -1,7 +1,6 @@
 """Lower a Dynamo graph to dense ATen ops, by running it on stand-ins under the recorder."""
 
 import itertools
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,17 +12,19 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
 from tpcompile.compat.dynamo import checkpoint_contexts, example_value, place_of
+from tpcompile.distributed.context import LIBRARIES
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Input, ModuleCall, facts, input_of, is_mutated, needs_grad
 from tpcompile.passes.ir.graph import Opaque, source_line, spelled
 from tpcompile.passes.rules.table import is_pointwise
+from tpcompile.tensors import provenance
 
-_TORCH = os.path.dirname(torch.__file__)
 #: Calls that record no op. The recording holds their effect, or Dynamo's guards do, or they only label a profile.
 _SWITCHES = re.compile(
     r"_set_grad_enabled|_(enter|exit)_autocast|_(enter|exit)_inference_mode|set_autocast_\w+|autocast_(in|de)crement_nesting"
@@ -33,8 +34,8 @@ _SWITCHES = re.compile(
 )
 
 
-def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tuple[Node, str]]]:
-    """Return the graph, and those of its nodes that need a gradient according to Dynamo, for `check`."""
+def lower(module: GraphModule, inputs: Sequence[Input], lineage: Lineage) -> tuple[Graph, list[tuple[Node, str]]]:
+    """Return the graph, and those of its nodes that need a gradient according to Dynamo. It completes `lineage`."""
     recorder = Recorder()
     values: list[Any] = []
     for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
@@ -52,6 +53,8 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
             recorder.add_input(example, given)
         else:
             raise CannotCapture(f"it takes a {type(example).__name__}")
+    for value, known in zip(values, lineage.inputs, strict=False):
+        provenance.mark(value, known)
     lowering, modes = _Lowering(module, recorder, [], itertools.count()), _modes()
     try:
         with recorder.recording():
@@ -61,6 +64,7 @@ def lower(module: GraphModule, inputs: Sequence[Input]) -> tuple[Graph, list[tup
     finally:
         torch.set_grad_enabled(modes[0])
         attention.restore(recorder.backends_at_start)
+    lineage.results = list(map(provenance.of, tree_leaves(results))) if lineage.inputs else []
     return recorder.finish(results), lowering.differentiable
 
 
@@ -85,7 +89,7 @@ def _modes() -> tuple[Any, ...]:
 
 def _source(stack_trace: str) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
-    return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(_TORCH)), "")
+    return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(LIBRARIES)), "")
 
 
 def _is_torch(target: Any) -> bool:
@@ -134,6 +138,8 @@ class _Lowering(Interpreter):
                 result = getattr(self, node.op)(node.target, args, kwargs)
         if result is None and len(self.recorder.graph.nodes) == recorded and not _SWITCHES.fullmatch(name):
             raise CannotCapture(f"it calls {name}")
+        if name != "tag_activation_checkpoint":
+            provenance.follow(node.target, args, kwargs, result)
         is_plain = isinstance(result, Tensor) and not dispatch.is_batched(result)
         if is_plain and isinstance(example, Tensor) and example.requires_grad and torch.is_grad_enabled():
             self.differentiable.append((self.recorder.node_of(result), name))

@@ -21,8 +21,9 @@ from tpcompile.compat import attention, dispatch
 from tpcompile.compat.dispatch import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.passes.ir.emitter import new_call
-from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, with_value
-from tpcompile.passes.ir.graph import aten
+from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, origin, with_value
+from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name
+from tpcompile.tensors import provenance
 
 
 class CannotCapture(Exception):
@@ -70,6 +71,8 @@ class Recorder(TorchDispatchMode):
         if torch.is_grad_enabled() and not self.grad_at_start:
             raise CannotCapture("it turns gradients on")
         node = self._node(target, *tree_map_only(Tensor, operand, (tuple(args), dict(kwargs))))
+        if op_name(node) in CROSS_ENTROPIES and provenance.is_picked(args[1]):
+            facts(node).origin = replace(origin(node), own_mean=True)
         in_place = dispatch.is_mutable(target)
         if isinstance(result, Tensor) and not (in_place and self.grad_at_start and not torch.is_grad_enabled()):
             self._nodes[id(result)] = result, node

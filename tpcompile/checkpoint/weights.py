@@ -16,6 +16,7 @@ from tpcompile.checkpoint import huggingface
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
+from tpcompile.distributed.mesh import axes_of
 from tpcompile.runtime import planning
 from tpcompile.runtime.refusals import require_same_tensors
 from tpcompile.tensors import ShardedTensor, boxes
@@ -52,11 +53,15 @@ def from_pretrained(
         model_class: a model or auto class. By default the architecture that its config names.
         options: those of `parallelize`.
     """
-    config = huggingface.config_of(name_or_folder)
-    with torch.device("meta"):
-        model = huggingface.from_config(config, dtype, model_class, attn_implementation)
-    huggingface.read_generation_config(model, name_or_folder)
-    model = (model if lora is None else huggingface.with_adapters(model, lora)).eval()
+
+    def build() -> Any:
+        config = huggingface.config_of(name_or_folder)
+        with torch.device("meta"):
+            model = huggingface.from_config(config, dtype, model_class, attn_implementation)
+        huggingface.read_generation_config(model, name_or_folder)
+        return (model if lora is None else huggingface.with_adapters(model, lora)).eval()
+
+    model = together(axes_of(mesh), "from_pretrained", build)
     load_weights(parallelize(model, mesh, **options), name_or_folder)
     return model
 

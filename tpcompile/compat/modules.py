@@ -28,6 +28,12 @@ def set_conversion(module: nn.Module, apply: Callable[..., nn.Module]) -> None:
     vars(module)["_apply"] = apply
 
 
+def set_generation_vote(module: nn.Module, any_unfinished: Callable[..., bool]) -> None:
+    """Replace how transformers' `generate` asks whether to go on, which is over the default process group."""
+    if hasattr(type(module), "_has_unfinished_sequences"):
+        vars(module)["_has_unfinished_sequences"] = any_unfinished
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the model inside `torch.compile`'s wrapper, whose keys would gain a prefix."""
     return getattr(model, "_orig_mod", model)

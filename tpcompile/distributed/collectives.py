@@ -5,12 +5,14 @@ import functools
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tpcompile.compat.dispatch import is_fake
 from tpcompile.compat.distributed import functional, group_named, reduce_scatter, start_all_gather
 from tpcompile.distributed import ledger
 from tpcompile.distributed.axes import ROLES, Axes, Axis, Role
@@ -18,6 +20,8 @@ from tpcompile.distributed.layout import Cut, Ranges
 
 #: Errors of a device or an allocator that torch gives no class of their own.
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
+#: How long a rank waits on gloo before it looks into the ledger again.
+_PATIENCE = timedelta(seconds=1)
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
 
@@ -74,15 +78,15 @@ def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
     return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
 
 
-def require_same_size(tensor: Tensor, axis: Axis) -> None:
-    """Raise if another data rank is about to send another size, as after another branch. Only gloo needs this."""
-    if axis.size > 1 and _has_backend(axis, tensor.device.type, "gloo"):
-        with on_axis(axis):
-            size = ledger.first_size(process_group(axis), tensor.nbytes)
-        if size != tensor.nbytes:
-            raise CollectiveError(
-                axis, f"this rank sends {tensor.nbytes} bytes, and another a different block of {size}"
-            )
+def _announce(kind: str, tensor: Tensor, axis: Axis, doing: str) -> bool:
+    """Raise if another data rank starts another collective. Only gloo needs this; the result says whether it is."""
+    if not _is_gloo(tensor, axis) or not _has_backend(axis, tensor.device.type, "gloo"):
+        return False
+    with on_axis(axis):
+        note = ledger.enter(process_group(axis), f"{kind}:{tensor.nbytes}", doing)
+    if note:
+        raise CollectiveError(axis, note)
+    return True
 
 
 def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
@@ -115,14 +119,33 @@ def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
         return functional.wait_tensor(pending)[0]
 
 
-def _awaiting(axis: Axis, works: list[Any], result: Callable[[], Tensor]) -> Pending:
+def _awaiting(axis: Axis, works: list[Any], announced: bool, result: Callable[[], Tensor]) -> Pending:
     def finish() -> Tensor:
         with on_axis(axis):
             for work in works:
-                work.wait()
+                while announced and not _ends_soon(work):
+                    if note := ledger.parted(process_group(axis)):
+                        raise CollectiveError(axis, note)
+                _wait(work, axis, announced)
         return result()
 
     return finish
+
+
+def _ends_soon(work: Any) -> bool:
+    with contextlib.suppress(RuntimeError):  # its own error comes again at the next wait
+        work.wait(_PATIENCE)
+    return bool(work.is_completed())
+
+
+def _wait(work: Any, axis: Axis, announced: bool) -> None:
+    try:
+        work.wait()
+    except RuntimeError as error:  # the rank that left a note may have exited already
+        with contextlib.suppress(dist.DistError):
+            if note := announced and ledger.parted(process_group(axis)):
+                raise CollectiveError(axis, note) from error
+        raise
 
 
 def _start_message(sent: Tensor, receiver: int, received: Tensor, sender: int, axis: Axis) -> Any:
@@ -140,50 +163,65 @@ def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
     return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
 
 
-def start_gather(part: Tensor, rows: Tensor, axis: Axis, large: bool = False) -> Pending:
-    """Fill `rows`, which is `[ranks, n]`, with every rank's vector."""
-    require_same_size(part, axis)
+def start_gather(part: Tensor, rows: Tensor, axis: Axis, name: str, large: bool = False) -> Pending:
+    """Fill `rows`, which is `[ranks, n]`, with every rank's vector. Errors give `name`, a weight's."""
+    announced = _announce("gather", part, axis, f"gathers {name or 'a tensor'}")
     with on_axis(axis):
         if large and _is_gloo(part, axis):
             works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
             rows[axis.rank] = part
         else:
             works = [start_all_gather(rows.view(-1), part, process_group(axis))]
-    return _awaiting(axis, works, lambda: rows)
+    return _awaiting(axis, works, announced, lambda: rows)
 
 
-def start_average_scatter(rows: Tensor, axis: Axis, large: bool = False) -> Pending:
+def start_average_scatter(rows: Tensor, axis: Axis, name: str, large: bool = False) -> Pending:
     """Start reduce-scattering `rows`, which is `[ranks, n]`, into the mean of this rank's row."""
     if axis.size == 1:
         return lambda: rows[0]
-    require_same_size(rows, axis)
+    announced = _announce("scatter", rows, axis, f"averages the gradient of {name or 'a weight'}")
     rows, group = rows.contiguous(), process_group(axis)
     with on_axis(axis):
         if not _is_gloo(rows, axis):
             mean = torch.empty_like(rows[0])
             work = reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
-            return _awaiting(axis, [work], lambda: mean)
+            return _awaiting(axis, [work], announced, lambda: mean)
         if not large:
             received = torch.empty_like(rows)
             work = dist.all_to_all_single(received, rows, group=group, async_op=True)
-            return _awaiting(axis, [work], lambda: received.mean(0))
+            return _awaiting(axis, [work], announced, lambda: received.mean(0))
         terms = {step: torch.empty_like(rows[0]) for step in range(1, axis.size)}
         works = [_shifted(rows[(axis.rank + step) % axis.size], term, axis, step) for step, term in terms.items()]
     return _awaiting(
-        axis, works, lambda: functools.reduce(Tensor.add_, [*terms.values(), rows[axis.rank]]).div_(axis.size)
+        axis,
+        works,
+        announced,
+        lambda: functools.reduce(Tensor.add_, [*terms.values(), rows[axis.rank]]).div_(axis.size),
     )
 
 
-def start_average(tensor: Tensor, axis: Axis) -> Pending:
+def start_average(tensor: Tensor, axis: Axis, name: str) -> Pending:
     """Overwrite a contiguous tensor with its mean over the ranks."""
     if axis.size == 1:
         return lambda: tensor
-    require_same_size(tensor, axis)
+    announced = _announce("reduce", tensor, axis, f"averages the gradient of {name or 'a weight'}")
     sums = _is_gloo(tensor, axis)
     with on_axis(axis):
         op = dist.ReduceOp.SUM if sums else dist.ReduceOp.AVG
         work = dist.all_reduce(tensor, op, process_group(axis), async_op=True)
-    return _awaiting(axis, [work], lambda: tensor.div_(axis.size) if sums else tensor)
+    return _awaiting(axis, [work], announced, lambda: tensor.div_(axis.size) if sums else tensor)
+
+
+def total(tensor: Tensor, axes: Axes, doing: str) -> Tensor:
+    """Return the sum over data axes, at a point that their ranks may fail to reach together."""
+    for axis in axes:
+        if is_fake(tensor) or not _announce("total", tensor, axis, doing):
+            tensor = all_reduce(tensor, axis)
+        else:
+            with on_axis(axis):
+                work = dist.all_reduce(tensor := tensor.clone(), dist.ReduceOp.SUM, process_group(axis), async_op=True)
+            _awaiting(axis, [work], True, tensor.detach)()
+    return tensor
 
 
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:

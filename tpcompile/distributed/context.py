@@ -39,6 +39,8 @@ class Call:
     strict: bool
     #: Raises if the model has gained parameters that are not sharded.
     check_parameters: Callable[[], None]
+    #: Told the `Steps` of each graph that is about to run.
+    before_graph: Callable[[Any], None]
     notes: list[str] = field(default_factory=list)
     #: Parameters that uncompiled code has gathered.
     gathered: dict[str, None] = field(default_factory=dict)
@@ -54,6 +56,9 @@ class Context:
     call: Call | None = None
     #: Whether the default generators hold the RNG state that peers share.
     rng_is_shared: bool = False
+    #: Whether a rewritten graph is running, and whether other code has its mean losses joined over dp.
+    in_graph: bool = False
+    joins_means: bool = False
     #: Whether `split_logits` is in force.
     splits_logits: bool = False
     #: The plans of the models for which `no_sync` is in force.
@@ -103,10 +108,7 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def graph_break(where: str) -> str:
-    return (
-        f"A graph break {where}. Weights and split values are gathered where code that is not compiled reads them, "
-        "and a mean loss there is averaged per dp rank."
-    )
+    return f"A graph break {where}. Weights and split values are gathered where code that is not compiled reads them."
 
 
 def note(notes: list[str]) -> None:

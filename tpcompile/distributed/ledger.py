@@ -1,6 +1,7 @@
-"""gloo aborts the process when ranks put different sizes into one collective, as data ranks on different branches may.
+"""gloo aborts or hangs when ranks start different collectives, as data ranks on different branches may.
 
-So each first writes its size into the group's store, where the earliest entry stands. Nobody waits for that.
+So each first writes what it will start into the group's store, where the earliest entry stands. Nobody waits for that.
+A rank that differs leaves a note there, which those that have begun to wait look for.
 """
 
 import itertools
@@ -17,13 +18,25 @@ _KEYS = 64
 _ledgers = WeakIdKeyDictionary()
 
 
-def first_size(group: dist.ProcessGroup, size: int) -> int:
-    """Return the size that the earliest rank has entered for the group's next collective. This rank's is `size`."""
+def enter(group: dist.ProcessGroup, signature: str, doing: str) -> str | None:
+    """Enter the group's next collective. If the earliest rank's has another signature, say what the two are doing."""
     if group not in _ledgers:
         prefix = [uuid.uuid4().hex]  # a store may outlive its group
         dist.broadcast_object_list(prefix, group=group, group_src=0)
         _ledgers[group] = dist.PrefixStore(prefix[0], store_of(group)), itertools.count(), [""] * _KEYS
     store, counter, entries = _ledgers[group]
     key = (count := next(counter)) % _KEYS
-    entries[key] = store.compare_set(str(key), entries[key], f"{count} {size}").decode()
-    return int(entries[key].split()[1])
+    entries[key] = store.compare_set(
+        str(key), entries[key], f"{count} {signature} rank {group.rank()} {doing}"
+    ).decode()
+    _, first, what = entries[key].split(" ", 2)
+    if first == signature:
+        return None
+    store.set("parted", note := f"ranks are at a different block, as {what} while rank {group.rank()} {doing}")
+    return note
+
+
+def parted(group: dist.ProcessGroup) -> str | None:
+    """Return the note of a rank that will not take part, if there is one."""
+    store = _ledgers[group][0]
+    return store.get("parted").decode() if store.check(["parted"]) else None

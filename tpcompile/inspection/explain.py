@@ -1,5 +1,6 @@
 """`explain`: run the passes in one process, with no weights, and report on the result."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.model import runtime_of
 from tpcompile.runtime.planning import Plan
+from tpcompile.tensors import provenance
 
 
 def explain(
@@ -33,6 +35,7 @@ def explain(
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
     keep_weights: bool = False,
+    joined_loss: bool = True,
     after: str | None = None,
 ) -> Report:
     """Report what `parallelize` does with a model, for one training step of the mesh's first rank.
@@ -44,7 +47,7 @@ def explain(
     """
     if (runtime := runtime_of(model)) is not None:
         options = (tp, dp, example_inputs, overrides, param_dtype, after)
-        if any(option is not None for option in options) or sequence_parallel or keep_weights:
+        if any(option is not None for option in options) or sequence_parallel or keep_weights or not joined_loss:
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
             )
@@ -62,11 +65,11 @@ def explain(
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
     axes = Axes(Axis("tp", tp, group="tp"), Axis("dp", dp, group="dp"))
     flags: dict[str, Any] = {"sequence_parallel": sequence_parallel, "keep_weights": keep_weights}
-    setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), **flags)
+    setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), joined_loss=joined_loss, **flags)
     plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
     autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-        with autocast:
+        with autocast, provenance.Following() if setting.mean_axes else contextlib.nullcontext():
             step = trace_step(model, call, setting.device)
         step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
         # A step's trace follows one side of each branch, where the plan sees both.

@@ -35,6 +35,8 @@ class Averaging:
         self.deferred = any(parameter.shard.plan in context.current.no_sync for parameter in parameters)
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
+        #: A weight of the block, for errors.
+        self.name = parameters[0].shard.name
         self._link: Tensor | None = None
         if len(self.checks) > 1:
             self._link = _waiting(self.finish, *parameters)
@@ -81,9 +83,9 @@ class Averaging:
             if names:
                 self.checks[0].before("average", rows.nbytes)
             if axis.size > 1:
-                pending = collectives.start_average_scatter(rows, axis, alone)
+                pending = collectives.start_average_scatter(rows, axis, self.name, alone)
             else:
-                pending = collectives.start_average(rows[0], self.axes.dp_replicate)
+                pending = collectives.start_average(rows[0], self.axes.dp_replicate, self.name)
             self.pending.append((list(parts), names, pending))
             names = ()
 
@@ -100,7 +102,7 @@ class Averaging:
         for indices, names, mean in self._arrived(0):
             if names:
                 self.checks[1].before("average", mean.nbytes)
-            self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate)))
+            self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate, self.name)))
         return [torch.empty(0, device=self.parameters[0].device)]
 
     def finish(self) -> list[Tensor | None]:

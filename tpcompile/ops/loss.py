@@ -190,7 +190,7 @@ def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
     Backward all-reduces too, because ranks may each scale the loss differently, as by their own counts.
     """
     if axes.data:
-        summed = functools.partial(functools.reduce, collectives.all_reduce, axes.data)
+        summed = functools.partial(collectives.total, axes=axes.data, doing="joins a mean loss")
         total, count = with_backward(summed, summed, torch.stack([total, count]))
     return safe_mean(total, count)
 

@@ -117,7 +117,7 @@ def start_filling(
     rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
     order, message = _packed([index for index in rows if index != spec.alone], pieces, names, spec)
     checks.before("gather", message.numel())
-    arrive = collectives.start_gather(message, message.new_empty(axis.size, message.numel()), axis)
+    arrive = collectives.start_gather(message, message.new_empty(axis.size, message.numel()), axis, names[0])
 
     def unpack() -> Tensor:
         received = arrive()
@@ -133,7 +133,7 @@ def start_filling(
         return [unpack]
     next(buffer for buffer in buffers if spec.alone in buffer.rows).allocate()
     piece = pieces[spec.alone].to(spec.dtypes[spec.alone]).view(torch.uint8)
-    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, large=True)]
+    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, names[spec.alone], large=True)]
 
 
 def _packed(

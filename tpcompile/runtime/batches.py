@@ -1,115 +1,158 @@
-"""tp peers work on one batch together. So they must get the same inputs, and the same gradients of the results."""
+"""tp peers work on one batch together. So they must get the same inputs, run the same ops, and take the same loss.
 
-import dataclasses
+A model's first calls are compared wholly, on the host. Later ones are compared by a sample, with one tiny all-gather
+for which the host does not wait.
+"""
+
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
+from tpcompile.compat.dispatch import assert_async, tree_leaves, without_torch_function
 from tpcompile.distributed import Axes, collectives
-from tpcompile.tensors import Wrapper
+from tpcompile.ops import loss
+from tpcompile.passes.ir.facts import facts, origin
+from tpcompile.runtime import fingerprints
 
 _FIRST_CALLS = 2
-#: Relative to a tensor's norm. Gradients come from the user's own kernels, which need not repeat their rounding.
-_INPUT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 2e-2
-#: Elements at a time. A gradient of logits may be most of the memory.
-_CHUNK = 2**20
+
+
+class _Subject(NamedTuple):
+    mistake: str
+    advice: str
+    #: Relative to a tensor's norm: for a whole comparison, and for a sample, whose alarm may come days into a run.
+    tolerances: tuple[float, float]
+
+
+_INPUTS = _Subject(
+    "tp peers were given different batches",
+    "They work on one batch together, so choose it by dp rank alone, as tpcompile.sampler and tpcompile.hf.Trainer "
+    "do, and seed random augmentation alike.",
+    (1e-4, 1e-2),
+)
+# Gradients come from the user's own kernels, which need not repeat their rounding.
+_LOSS = _Subject(
+    "tp peers computed different losses from the model's results",
+    "After the model they must use the same targets, weights and random numbers. Move that code into the model, or "
+    "seed it alike.",
+    (2e-2, 5e-2),
+)
+
+
+class Steps:
+    """The ops of a dense graph that lead to work on split values. Others, as for logging, may run on one rank alone."""
+
+    def __init__(self, graph: Graph) -> None:
+        needed: set[Node] = set()
+        for node in reversed(graph.nodes):
+            is_split = any(map(_is_split_input, node.all_input_nodes)) or node.target is loss.cross_entropy_rows
+            if node.op == "call_function" and (is_split or needed.intersection(node.users)):
+                needed.add(node)
+        self.ops = [_spelled(node) for node in sorted(needed)]
+        self.places = [origin(node).source for node in sorted(needed)]
+        self.digest = hashlib.sha256(repr(self.ops).encode()).hexdigest()
+
+
+def _is_split_input(node: Node) -> bool:
+    given = facts(node).input
+    return given is not None and bool(given.split or (given.layout and given.layout.cut))
+
+
+def _spelled(node: Node) -> str:
+    """Return the op with its weights and its options. Sizes are left out, and so is the device."""
+    weights = [given.name for each in node.all_input_nodes if (given := facts(each).input) and given.kind == "weight"]
+    options = [
+        repr(each) for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, float | bool | torch.dtype)
+    ]
+    return f"{getattr(node.target, '__name__', node.target)}({', '.join(weights + options)})"
 
 
 @dataclass
 class BatchCheck:
-    """Compares the batches of tp peers: on the first calls, or on all."""
-
     peers: Axes
+    device: torch.device
     always: bool
     calls: int = 0
-    awaits_results: bool = False
+    #: How the call in progress is compared: wholly, by a sample, or, with `None`, not at all.
+    is_whole: bool | None = None
+    #: The graphs of the last call that was sampled. The next one compares them.
+    ran: list[Steps] = field(default_factory=list)
 
     @property
     def is_early(self) -> bool:
         return self.calls < _FIRST_CALLS
 
-    @property
-    def is_due(self) -> bool:
-        return self.is_early or self.always
+    def begin(self, inputs: Mapping[str, Any]) -> None:
+        is_whole, ran, self.ran = self.is_early or self.always, self.ran, []
+        if self.peers:
+            _require_same(inputs, _INPUTS, self.peers, self.device, is_whole, ran)
+            self.is_whole = is_whole
+        self.calls += 1
 
-    def run(self, inputs: Mapping[str, Any]) -> None:
-        if difference := _first_difference(inputs, self.peers, _INPUT_TOLERANCE):
-            raise ValueError(
-                f"tp peers were given different batches: {difference}. They work on one batch together, so choose it "
-                "by dp rank alone, as tpcompile.sampler and tpcompile.hf.Trainer do, and seed random augmentation "
-                "alike."
-            )
-        self.calls, self.awaits_results = self.calls + 1, bool(self.peers)
+    def before_graph(self, steps: Steps) -> None:
+        if steps.ops and self.is_whole:
+            _require_same_steps([steps], self.peers)
+        elif steps.ops and self.is_whole is not None:
+            self.ran.append(steps)
+
+    def end(self) -> None:
+        if self.is_whole:  # it meets a peer that has one more graph to run
+            _require_same_steps([], self.peers)
 
     def watch(self, results: Any) -> None:
-        """If the call's inputs were compared, compare the gradients that its results get. A loss is left out."""
-        for name, tensor in _tensors("output", results) if self.awaits_results else ():
-            if tensor.grad_fn is not None and tensor.ndim:
-                tensor.register_hook(functools.partial(_require_same_gradient, name, self.peers))
-        self.awaits_results = False
+        """Compare the gradients that the call's results get. A loss is left out."""
+        for name, tensor in fingerprints.leaves("output", results) if self.is_whole is not None else ():
+            if isinstance(tensor, Tensor) and tensor.grad_fn is not None and tensor.ndim:
+                tensor.register_hook(functools.partial(_same_gradient, name, self.peers, self.device, self.is_whole))
 
 
 @torch.compiler.disable
-def _require_same_gradient(name: str, peers: Axes, grad: Tensor | None) -> None:
-    if difference := _first_difference({f"the gradient of {name}": grad}, peers, _GRADIENT_TOLERANCE):
-        raise ValueError(
-            f"tp peers computed different losses from the model's results: {difference}. After the model they must "
-            "use the same targets, weights and random numbers. Move that code into the model, or seed it alike."
-        )
+def _same_gradient(name: str, peers: Axes, device: torch.device, is_whole: Any, grad: Tensor | None) -> None:
+    _require_same({f"the gradient of {name}": grad}, _LOSS, peers, device, is_whole)
 
 
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """Return the whole tensors in a batch. Pytrees would miss dataclasses and a tokenizer's `BatchEncoding`."""
-    if isinstance(value, Tensor):
-        if not isinstance(value, Wrapper) and value.layout == torch.strided:
-            yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(f"{name}[{key!r}]", item)
-    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-        keys = vars(value) if isinstance(value, SimpleNamespace) else [each.name for each in dataclasses.fields(value)]
-        for key in keys:
-            yield from _tensors(f"{name}.{key}", getattr(value, key, None))
+def require_same_targets(targets: Mapping[str, Any], peers: Axes, device: torch.device) -> None:
+    """Compare what a loss outside the model takes beside split logits."""
+    if peers:
+        _require_same(targets, _LOSS, peers, device, is_whole=False)
 
 
-def _first_difference(values: Mapping[str, Any], peers: Axes, tolerance: float) -> str | None:
-    if not peers:
-        return None
-    prints = {name: _fingerprint(tensor) for each in values.items() for name, tensor in _tensors(*each)}
-    first, *others = collectives.gather_objects(prints, peers)
-    for rank, theirs in enumerate(others, start=1):
-        for name in (*first, *theirs):
-            if difference := _difference(first.get(name), theirs.get(name), tolerance):
-                return f"{name} {difference} on tp ranks 0 and {rank}"
-    return None
+def _require_same(
+    values: Mapping[str, Any], subject: _Subject, peers: Axes, device: torch.device, is_whole: bool,
+    ran: Sequence[Steps] = (),
+) -> None:  # fmt: skip
+    """Raise on every peer unless all have these values. On an accelerator a sample fails by a device assert."""
+    with without_torch_function():
+        if not is_whole:
+            text = "".join(steps.digest for steps in ran)
+            same = fingerprints.samples_agree(values, text, peers, device, subject.tolerances[1])
+            if not same.is_cpu:
+                also = ", or ran different ops in the last call" * bool(ran)
+                assert_async(same, f"{subject.mistake}{also}. Run with check_batches=True to learn more.")
+                return
+            if same:
+                return
+            _require_same_steps(ran, peers)
+        difference = fingerprints.first_difference(values, peers, subject.tolerances[0])
+    if difference or not is_whole:
+        raise ValueError(f"{subject.mistake}: {difference or 'some of their values differ'}. {subject.advice}")
 
 
-def _fingerprint(tensor: Tensor) -> tuple[tuple[int, ...], str | list[float]]:
-    flat = tensor.detach().reshape(-1)
-    if not (flat.is_floating_point() or flat.is_complex()):
-        return tuple(tensor.shape), hashlib.sha256(flat.cpu().numpy().tobytes()).hexdigest()
-    generator, sums = torch.Generator(flat.device).manual_seed(0), flat.new_zeros(3, dtype=torch.float64)
-    for chunk in flat.split(_CHUNK):
-        # Masks hold the most negative number there is, which would drown the rest.
-        values = (chunk.abs() if chunk.is_complex() else chunk).double().nan_to_num(1).clamp(-1e4, 1e4)
-        weights = torch.rand(2, len(values), generator=generator, device=flat.device) - 0.5
-        sums += (torch.cat([values[None], weights]) * values).sum(1)
-    squares, *projections = sums.tolist()
-    return tuple(tensor.shape), [squares**0.5, *projections]
-
-
-def _difference(first: Any, second: Any, tolerance: float) -> str | None:
-    if first is None or second is None:
-        return "is not given to both"
-    if first[0] != second[0]:
-        return f"has the shapes {first[0]} and {second[0]}"
-    if isinstance(first[1], str) or isinstance(second[1], str):
-        return None if first[1] == second[1] else "has different values"
-    close = all(abs(a - b) <= tolerance * first[1][0] for a, b in zip(first[1], second[1], strict=True))
-    return None if close else "has different values"
+def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
+    if len({tuple(each) for each in collectives.gather_objects([steps.digest for steps in graphs], peers)}) == 1:
+        return
+    own = [pair for steps in graphs for pair in (*zip(steps.ops, steps.places, strict=True), ("a graph's end", ""))]
+    for row in itertools.zip_longest(*collectives.gather_objects(own, peers), fillvalue=("nothing more", "")):
+        for rank in (rank for rank, (op, _) in enumerate(row) if op != row[0][0]):
+            first, other = (op + f" at {place}" * bool(place) for op, place in (row[0], row[rank]))
+            raise ValueError(
+                f"tp peers run different ops: rank 0 has {first} where rank {rank} has {other}. They share one "
+                "forward, so nothing in it may follow the rank, or the order of a set."
+            )

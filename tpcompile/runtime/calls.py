@@ -21,7 +21,7 @@ class Runtime:
 
     def __init__(self, setting: Setting) -> None:
         subclasses.register(Wrapper, ShardedTensor)
-        self.setting, self.batches = setting, BatchCheck(setting.axes.peers, setting.check_batches)
+        self.setting, self.batches = setting, BatchCheck(setting.axes.peers, setting.device, setting.check_batches)
         #: The fallbacks that it has warned of.
         self.reported: dict[str, None] = {}
         self.last_graphs: list[History] = []
@@ -40,13 +40,17 @@ class Runtime:
             yield False
             return
         axes, by_user, limit = self.setting.axes, not in_backward(), dynamo.recompile_limit()
-        call = context.Call(axes, self.setting.device, self.setting.strict, self.check_parameters)
+        call = context.Call(
+            axes, self.setting.device, self.setting.strict, self.check_parameters, self.batches.before_graph
+        )
         with dynamo.settings(limit_is_error=bool(axes.data)):
+            self.batches.is_whole = None
             if by_user:
                 prepare()
             breaks = len(dynamo.graph_breaks)
             with context.changed("call", call):
                 yield by_user
+        self.batches.end()
         if axes:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
         if by_user:
@@ -68,4 +72,4 @@ class Runtime:
         """Have the results that the user gets compare their gradients among peers, and notice a loss."""
         self.batches.watch(results)
         if self.logits_stay_split:
-            logits.watch(results, self.setting.axes, vocabularies)
+            logits.watch(results, self.setting.mean_axes, vocabularies)

@@ -9,19 +9,22 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tpcompile.capture import lower
+from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
 from tpcompile.compat.dynamo import example_value
 from tpcompile.distributed import Axes, context
 from tpcompile.distributed.mesh import require_native
+from tpcompile.ops import loss
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
 from tpcompile.runtime import buffers, plain_weights, planning
+from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
-from tpcompile.runtime.program import Program
+from tpcompile.runtime.program import Program, as_it_is
 from tpcompile.tensors import ShardedTensor, SplitTensor
 
 
@@ -40,25 +43,29 @@ class Backend:
         notes = []
         if setting.axes and call is None:  # a call reports its own
             notes = list(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
+            if notes and setting.mean_axes:
+                notes.append(
+                    "One number may differ: a mean loss that is not compiled is each dp rank's own, as under DDP. "
+                    "Inside a model given to parallelize it would be joined."
+                )
             limit = dynamo.recompile_limit()
             if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
                 context.warn([dynamo.recompile_limit_note(limit)])
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
-        history = pipeline.History()
+        history, lineage = pipeline.History(), Lineage.of(values, call is None) if setting.mean_axes else Lineage()
         try:
             with dynamo.fake_mode():
-                graph, differentiable = lower.lower(module, inputs)
+                graph, differentiable = lower.lower(module, inputs, lineage)
                 with dynamo.running_passes():
                     graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
             lower.check(graph, differentiable)
         except CannotCapture as reason:
             if call is None:
                 plain_weights.adopt(values, setting.axes, graph_averages=False)
-            why = f"A graph runs as it is and gathers its weights, because {reason}. A mean loss in it is per dp rank."
-            context.note([*notes, why])
-            return module.forward  # sharded weights gather themselves, so Dynamo's own graph gives the right numbers
+            context.note([*notes, f"A graph runs as it is and gathers its weights, because {reason}."])
+            return as_it_is(module, setting.mean_axes)
         if planning.settle(graph, values):
             dynamo.restart()
         if call is not None:
@@ -68,6 +75,9 @@ class Backend:
             plain_weights.refuse_writes_from_the_batch(graph, setting.axes)
             plain_weights.adopt(values, setting.axes, graph_averages=not broken)
             plain_weights.plan_slices(graph, setting.axes)
+        if lineage.inputs and any(node.target in (loss.global_mean, loss.mean_of_rows) for node in graph.nodes):
+            lineage.note_mean(values)
+        steps = Steps(graph)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
         plan = planning.plan_among(values)
@@ -79,7 +89,9 @@ class Backend:
             notes.append("A checkpoint with a context_fn is split but not compiled, so that its policy sees each op.")
         context.note(notes + fallbacks(history.rewritten))
         watched = None if broken else vocabularies
-        return Program(program.forward, Runtime(setting), history, inputs, changed, has_random_ops, watched)
+        return Program(
+            program.forward, Runtime(setting), history, inputs, changed, has_random_ops, watched, steps, lineage
+        )
 
 
 def _require_native_dtypes(module: GraphModule) -> None:

@@ -12,6 +12,8 @@ from tpcompile.compat.dispatch import tree_leaves, without_torch_function
 from tpcompile.compat.modules import legacy_reduction
 from tpcompile.distributed import Axes, Axis, VocabLayout, context, name_of
 from tpcompile.ops import loss, pairs
+from tpcompile.runtime import batches
+from tpcompile.tensors import provenance
 from tpcompile.tensors.deferred import DeferredTensor
 from tpcompile.tensors.split import SplitTensor, unwrap
 
@@ -70,6 +72,8 @@ def _row_losses(
         start, real, _ = loss.columns_of(list(vocab.widths), vocab.size, axis.rank)
         return F.pad(whole[..., start : start + real], (0, local.shape[-1] - real))
 
+    if not torch.compiler.is_compiling():
+        batches.require_same_targets({"the target": target, "the weight": weight}, Axes(axis), local.device)
     target, weight = own(target) if target.is_floating_point() else target, None if weight is None else own(weight)
     target, valid = loss.checked_arguments(
         local.shape[:-1], local.shape[-1], target, vocab, axis, weight, None, ignore, smoothing
@@ -78,18 +82,26 @@ def _row_losses(
     return loss.cross_entropy_rows(local, target, weight, valid, *options)[0]
 
 
-def _loss(
-    function: Callable[..., Tensor], input: Any, target: Tensor, *, weight: Tensor | None = None,
+def is_mean(options: dict[str, Any]) -> bool:
+    """Whether the options of `F.cross_entropy` or `F.nll_loss` ask for a mean."""
+    return _reduction(options.get("size_average"), options.get("reduce"), options.get("reduction", "mean")) == "mean"
+
+
+def _reduction(size_average: Any, reduce: Any, reduction: str) -> str:
+    return reduction if size_average is None and reduce is None else legacy_reduction(size_average, reduce, False)
+
+
+def loss_of(
+    function: Callable[..., Tensor], axes: Axes, input: Any, target: Tensor, *, weight: Tensor | None = None,
     size_average: Any = None, ignore_index: int = -100, reduce: Any = None, reduction: str = "mean", **smoothing: float,
 ) -> Tensor:  # fmt: skip
-    """Run `F.cross_entropy` or `F.nll_loss`, on this rank's columns if it can be, with the joined batch's mean."""
-    if size_average is not None or reduce is not None:
-        reduction = legacy_reduction(size_average, reduce)
+    """Run `F.cross_entropy` or `F.nll_loss`, on this rank's columns if it can be. A mean is joined over `axes`."""
+    reduction = _reduction(size_average, reduce, reduction)
     options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index, **smoothing}
-    axes, dim, soft = input.mesh_axes, min(1, input.ndim - 1), target.is_floating_point()
-    is_global = reduction == "mean" and axes.data and torch.is_grad_enabled() and input.requires_grad
+    dim, soft = min(1, input.ndim - 1), target.is_floating_point()
     logits = input.computed() if isinstance(input, DeferredTensor) else input
-    is_split = isinstance(logits, SplitTensor) and logits.sharding.cut.dim == dim and not logits.part.is_dense
+    cut = logits.sharding.cut if isinstance(logits, SplitTensor) and not logits.part.is_dense else None
+    is_split = cut is not None and cut.dim == dim and cut.is_consecutive
     if is_split and function is F.cross_entropy and reduction in ("mean", "sum", "none"):
         last = target.movedim(dim, -1) if soft else target
         rows = _row_losses(
@@ -97,21 +109,22 @@ def _loss(
         )
         widened = torch.is_autocast_enabled(logits.device.type) and logits.dtype != torch.float64
         dtype = torch.float32 if widened else torch.promote_types(logits.dtype, target.dtype)
-    elif is_global:
+    elif axes and reduction == "mean":
         rows = function(logits, target, reduction="none", **options)
         dtype = rows.dtype
     else:
         return function(logits, target, reduction=reduction, **options)
     if reduction != "mean":
         return (rows.sum(dtype=loss.work_dtype(rows)) if reduction == "sum" else rows).to(dtype)
-    return loss.mean_of_rows(rows, target, weight, ignore_index, axes if is_global else Axes()).to(dtype)
+    return loss.mean_of_rows(rows, target, weight, ignore_index, axes).to(dtype)
 
 
 class _Watched:
     """Logits that notice the loss they are given to. What is computed from them is watched too."""
 
-    mesh_axes: Axes
-    classes: int
+    #: The axes over which their mean is joined, and the sizes of the model's vocabularies.
+    mean_axes: Axes
+    vocabularies: set[int]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,14 +135,17 @@ class _Watched:
 
 
 def _call_watched(function: Any, args: Any, kwargs: Any) -> Any:
-    if function in (F.cross_entropy, F.nll_loss) and isinstance(args[0], _Watched):
-        return _loss(function, *args, **kwargs)
+    if function in (F.cross_entropy, F.nll_loss) and isinstance(logits := args[0], _Watched):
+        trains = torch.is_grad_enabled() and args[0].requires_grad
+        return loss_of(
+            function, logits.mean_axes if trains and not provenance.is_picked(logits) else Axes(), *args, **kwargs
+        )
     result = function(*args, **kwargs)
-    for tensor in result if isinstance(result, tuple | list) else [result]:
-        if isinstance(tensor, Tensor):
-            source = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Watched)), None)
-            if source is not None and source.classes in tensor.shape:
-                _watch(tensor, source.mesh_axes, source.classes)
+    results = [each for each in (result if isinstance(result, tuple | list) else [result]) if isinstance(each, Tensor)]
+    if results and (sources := [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Watched)]):
+        provenance.follow(function, args, kwargs, result)
+        for tensor in results:
+            _watch(tensor, sources[0].mean_axes, sources[0].vocabularies)
     return result
 
 
@@ -151,17 +167,21 @@ class DeferredLogits(_Watched, DeferredTensor):
 _WATCHED: dict[type, type] = {Tensor: Logits, SplitTensor: SplitLogits, DeferredTensor: DeferredLogits}
 
 
-def _watch(tensor: Any, axes: Axes, classes: int) -> None:
-    if type(tensor) in _WATCHED and (type(tensor) is not Tensor or (axes.data and tensor.grad_fn is not None)):
-        tensor.__class__, tensor.mesh_axes, tensor.classes = _WATCHED[type(tensor)], axes, classes
+def _watch(tensor: Any, axes: Axes, vocabularies: set[int]) -> None:
+    is_logits = type(tensor) in _WATCHED and tensor.ndim and provenance.of(tensor).widths & vocabularies
+    if is_logits and (type(tensor) is not Tensor or (axes and tensor.grad_fn is not None)):
+        tensor.__class__, tensor.mean_axes, tensor.vocabularies = _WATCHED[type(tensor)], axes, vocabularies
 
 
 def watch(results: Any, axes: Axes, vocabularies: set[int]) -> None:
     """Have the logits among a call's results notice their loss. They change their class, and stay the same objects."""
     for leaf in tree_leaves(results):
-        if isinstance(leaf, Tensor) and leaf.ndim > 1:
+        if type(leaf) in _WATCHED and leaf.ndim > 1:
+            widths = provenance.of(leaf).widths
             if isinstance(leaf, SplitTensor):
-                if leaf.sharding.vocabulary:
-                    _watch(leaf, axes, leaf.sharding.cut.size)
-            elif leaf.shape[-1] in vocabularies:
-                _watch(leaf, axes, leaf.shape[-1])
+                widths = frozenset([leaf.sharding.cut.size] * leaf.sharding.vocabulary)
+            elif isinstance(leaf, DeferredTensor):
+                widths = frozenset(leaf.shape[-1:])
+            if widths & vocabularies or (widths and isinstance(leaf, SplitTensor)):
+                provenance.mark(leaf, provenance.Provenance(provenance.of(leaf).rows, widths=widths))
+                _watch(leaf, axes, vocabularies | widths if isinstance(leaf, SplitTensor) else vocabularies)

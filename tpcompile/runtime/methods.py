@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile.compat.modules import set_conversion, tensor_tables
-from tpcompile.distributed import rng
+from tpcompile.compat.modules import set_conversion, set_generation_vote, tensor_tables
+from tpcompile.distributed import collectives, rng
 from tpcompile.passes.ir import Setting
 from tpcompile.tensors import ShardedTensor
 
 
 def install(module: nn.Module, setting: Setting) -> None:
     set_conversion(module, functools.partial(_apply, module))
+    if setting.axes.data:
+        set_generation_vote(module, functools.partial(_any_unfinished, setting))
     for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
         if callable(getattr(type(module), name, None)):
             inner = getattr(module, name)
@@ -28,6 +30,11 @@ def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwar
         kwargs["synced_gpus"] = True
     with rng.shared(setting.axes, setting.device):
         return inner(*args, **kwargs)
+
+
+def _any_unfinished(setting: Setting, this_peer_finished: Any, *others: Any, **options: Any) -> bool:
+    unfinished = torch.full((1,), float(not this_peer_finished), device=setting.device)
+    return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
 def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,12 +14,12 @@ from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.distributed import context, rng
 from tpcompile.distributed.collectives import CollectiveError
-from tpcompile.runtime import buffers, methods
+from tpcompile.runtime import buffers, means, methods
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.tensors import ShardedTensor, SplitTensor
+from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
 
 
 class ModelRuntime(Runtime):
@@ -56,13 +56,12 @@ class ModelRuntime(Runtime):
         self.tracing = True
         try:
             traces = trace(self.model, call, self.setting)
-        except Exception:  # a model that cannot run on fake tensors is planned graph by graph instead
-            self.plan.traced = True
-            return
+        except Exception:  # a model that cannot run on fake tensors, on any rank, is planned graph by graph instead
+            traces = None
         finally:
             self.tracing = False
-        self.plan.adopt(traces)
-        self.plan.agree_on_python_rng()
+        self.plan.adopt_together(traces)
+        self.plan.traced = True
         self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -70,12 +69,12 @@ class ModelRuntime(Runtime):
         setting = self.setting
         if self.batches.is_early:
             require_filled(self.model)
-        if self.batches.is_due and self._needs_peers(module):
-            self.batches.run({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
+        if needs_peers := self._needs_peers(module):
+            self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
-        if self.plan.uses_python_rng and setting.axes.peers and self._needs_peers(module):
+        if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
             rng.share_python(setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
@@ -135,16 +134,25 @@ class Forward:
         # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
         stack, by_user = self._enter(args, kwargs)
         try:
+            if axes := self.runtime.setting.mean_axes:
+                return self._finished(means.call_joining(axes, self.inner, args, kwargs), by_user)
             return self._finished(self.inner(*args, **kwargs), by_user)
+        except BaseException as error:
+            _close(stack, error)
+            raise
         finally:
-            _close(stack)
+            _close(stack, None)
 
     @torch.compiler.disable
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, by_user = self._enter(args, kwargs)
         with stack:
             try:
-                result = self.runtime.entry_point(self.module)(self.inner, args, kwargs)
+                run, axes = self.runtime.entry_point(self.module), self.runtime.setting.mean_axes
+                call = (
+                    (means.call_joining, (axes, self.inner, args, kwargs), {}) if axes else (self.inner, args, kwargs)
+                )
+                result = run(*call)
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
                     raise cause from None
@@ -178,14 +186,17 @@ class Forward:
         stay = self.runtime.logits_stay_split
         leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, SplitTensor)]
         if dense := {id(leaf): leaf.full_tensor() for leaf in leaves if not (stay and leaf.sharding.vocabulary)}:
+            for leaf in leaves:
+                provenance.mark(dense.get(id(leaf)), provenance.of(leaf))
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
         self.runtime.watch(result, self.runtime.plan.vocabularies)
         return result
 
 
 @torch.compiler.disable
-def _close(stack: contextlib.ExitStack) -> None:
-    stack.close()
+def _close(stack: contextlib.ExitStack, error: BaseException | None) -> None:
+    """Close the call. After an error that starts no collective."""
+    stack.__exit__(None if error is None else type(error), error, None)
 
 
 dynamo.never_compile_frame(Forward.__call__)

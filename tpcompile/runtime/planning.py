@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +13,7 @@ from torch.fx import Graph
 
 from tpcompile.capture.trace import Trace
 from tpcompile.distributed import Cut, Layout, Pattern, collectives
-from tpcompile.distributed.agreement import require_agreement
+from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, layout_of, shape
 from tpcompile.passes.ir.graph import (
@@ -27,6 +29,9 @@ from tpcompile.passes.ir.graph import (
 from tpcompile.passes.planner.plan import Decision, Override, plan
 from tpcompile.runtime import buffers
 from tpcompile.tensors import Shard, ShardedTensor
+
+#: The fields of a plan that decide which collectives a call starts with.
+_NEEDS = ("random_in_training", "random_always", "has_random_scalars", "uses_python_rng", "changed_buffers")
 
 
 @dataclass(eq=False)
@@ -45,7 +50,7 @@ class Plan:
     uses_python_rng: bool = True
     #: The buffers that forward changes; `None` until a trace has shown which.
     changed_buffers: set[str] | None = None
-    #: The sizes of the model's vocabularies. A result of such a width is taken for logits.
+    #: The sizes of the model's vocabularies. What a weight of such a width gives is logits.
     vocabularies: set[int] = field(default_factory=set)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
@@ -66,9 +71,14 @@ class Plan:
             for node in random_ops
         )
 
-    def agree_on_python_rng(self) -> None:
-        """Take the peers' view too, because another thread may have used a generator during one rank's trace."""
-        self.uses_python_rng = any(collectives.gather_objects(self.uses_python_rng, self.setting.axes.peers))
+    def adopt_together(self, traces: list[Trace] | None) -> None:
+        """`adopt`, if every rank has traces. What any rank's forward needs before a call, all then do. A collective."""
+        axes = self.setting.axes
+        if not all(collectives.gather_objects(traces is not None, axes)):
+            return
+        together(axes, "Planning", lambda: self.adopt(traces or []))
+        every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
+        vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
 
     def needs_shared_rng(self, training: bool) -> bool:
         return self.random_always or (self.random_in_training and training)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
+from tpcompile.capture.lineage import Lineage
 from tpcompile.compat import inductor
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed import Axis, collectives, context, rng
+from tpcompile.distributed import Axes, Axis, collectives, context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import Input
-from tpcompile.runtime import buffers
+from tpcompile.runtime import buffers, means
+from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
 
 
@@ -29,25 +32,47 @@ class Program:
     is_random: bool
     #: The widths of logits among its results. `None` if it ends in a graph break, so that the user gets none of them.
     vocabularies: set[int] | None
+    steps: Steps
+    lineage: Lineage
 
     def _prepare(self, values: Sequence[Any]) -> None:
-        if self.runtime.batches.is_due:
-            given = zip(self.inputs, values, strict=True)
-            self.runtime.batches.run({each.name: value for each, value in given if each.kind == "data"})
+        given = zip(self.inputs, values, strict=True)
+        self.runtime.batches.begin({each.name: value for each, value in given if each.kind == "data"})
         buffers.take_first_ranks([values[index] for index in self.changed], self.runtime.setting.axes)
 
     def __call__(self, *values: Any) -> Any:
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
-        with self.runtime.calling(lambda: self._prepare(values)) as by_user, shared_rng:
+        with (
+            context.changed("in_graph", True),
+            self.runtime.calling(lambda: self._prepare(values)) as by_user,
+            shared_rng,
+        ):
             assert context.current.call is not None
             context.current.call.graphs.append(self.history)
+            context.current.call.before_graph(self.steps)
+            self.lineage.require_same_picks(values)
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
                 results = self.run(*values)
+                self.lineage.mark(results)
         if by_user and self.vocabularies is not None:
             self.runtime.watch(results, self.vocabularies)
         return results
+
+
+def as_it_is(module: GraphModule, axes: Axes) -> Callable[..., Any]:
+    """Return what runs Dynamo's own graph, with its means joined over `axes`. Sharded weights gather themselves."""
+
+    def run(*values: Any) -> Any:
+        had_gradients = torch.is_grad_enabled()
+        try:
+            return means.call_joining(axes, module.forward, values, {}) if axes else module.forward(*values)
+        except BaseException:  # the graph has switches where the code had `with` blocks
+            torch.set_grad_enabled(had_gradients)
+            raise
+
+    return run
 
 
 def region_compiler(axis: Axis, options: dict[str, Any] | None = None) -> Callable[..., Any]:

@@ -61,7 +61,7 @@ def averaged(rows: Tensor, axes: Axes, name: str) -> Tensor:
     mean = torch.cat([rows, bits], 1)
     for axis in axes.averaging:
         start = collectives.start_average_scatter if len(mean) > 1 else collectives.start_average
-        mean = start(mean, axis)().view(1, -1)
+        mean = start(mean, axis, name)().view(1, -1)
         identifiers.Checks(axis, at_once=True).averaged(mean[0], (name,))
     return mean[0, : rows.shape[1]]
 
@@ -115,8 +115,7 @@ def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
     shape, axis = layout.slice_shape(padding=False), layout.axes.dp
     if axis.size > 1:
         sent = torch.cat([identifiers.as_bytes((name,), piece.device), piece.contiguous().view(torch.uint8)])
-        collectives.require_same_size(sent, axis)
-        rows = collectives.all_gather(sent, axis)
+        rows = collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis, name)()
         identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (name,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
     part = piece[: math.prod(shape)].view(shape)

@@ -1,0 +1,98 @@
+"""Mean losses in the parts of a call that are not compiled, as behind a graph break. They follow the graphs' rule."""
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode
+
+from tpcompile.compat import dynamo
+from tpcompile.compat.autograd import in_custom_function
+from tpcompile.compat.dispatch import without_torch_function
+from tpcompile.distributed import Axes, context
+from tpcompile.runtime import logits
+from tpcompile.tensors import provenance
+
+
+class _JoinMeans(TorchFunctionMode):
+    def __init__(self, axes: Axes) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or context.current.in_graph:  # a graph's losses are the passes' to find
+            return function(*args, **(kwargs or {}))
+        if function in (F.cross_entropy, F.nll_loss):
+            return _loss(function, self.axes, *args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        _follow(function, args, kwargs or {}, result)
+        return result
+
+
+@torch.compiler.disable
+def _follow(function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    with without_torch_function():
+        provenance.follow(function, args, kwargs, result)
+
+
+@torch.compiler.disable
+def _loss(function: Any, axes: Axes, input: Any, target: Any, **options: Any) -> Any:
+    is_joined = logits.is_mean(options) and not provenance.is_picked(target)
+    if is_joined and _in_checkpoint():
+        raise ValueError(
+            "A mean cross-entropy stands in a checkpointed function that is not compiled, so its recomputation could "
+            "not be joined over dp. Take the loss outside the checkpoint, or use joined_loss=False."
+        )
+    with without_torch_function():  # a custom function's backward knows nothing of the other ranks
+        return logits.loss_of(
+            function, axes if is_joined and not in_custom_function() else Axes(), input, target, **options
+        )
+
+
+def _in_checkpoint() -> bool:
+    """Whether a checkpoint has begun since the last call of a parallelized module, which would begin this again."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
+            return True
+        if frame.f_code is call_joining.__code__:
+            break
+    return False
+
+
+@contextlib.contextmanager
+def _joining(axes: Axes) -> Iterator[None]:
+    with _JoinMeans(axes), context.changed("joins_means", True):
+        yield
+
+
+@torch.compiler.disable
+def _begin(axes: Axes) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    if not context.current.joins_means:
+        stack.enter_context(_joining(axes))
+    return stack
+
+
+@torch.compiler.disable
+def _end(stack: contextlib.ExitStack) -> None:
+    stack.close()
+
+
+def call_joining(axes: Axes, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function. Where Dynamo captures it whole, this is not there, and costs nothing."""
+    if torch.compiler.is_dynamo_compiling():
+        return function(*args, **kwargs)
+    stack = _begin(axes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _end(stack)
+
+
+dynamo.never_compile_frame(call_joining)
+dynamo.never_compile_frame(_JoinMeans.__torch_function__)
