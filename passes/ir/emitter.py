@@ -23,17 +23,17 @@ class Emitter:
     def __init__(self, graph: Graph, like: Node | None = None) -> None:
         self.graph, self.like = graph, like
 
-    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Node:
         values, keyword_values = map_arg((args, kwargs), val)
         return self.given(op(*values, **keyword_values), op, *args, **kwargs)
 
-    def given(self, value: Any, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def given(self, value: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
         """Add a node whose fake value is known."""
         node, like = new_call(self.graph, op, args, kwargs), facts(self.like) if self.like else NodeFacts()
         placements = {} if value is None else _placements(node)
         return with_value(node, value, NodeFacts(like.origin, placements=placements, segment=like.segment))
 
-    def eager(self, value: Any, op: Any, *args: Any, **kwargs: Any) -> Node:
+    def eager(self, value: Any, op: Any, /, *args: Any, **kwargs: Any) -> Node:
         """Add a node that stays outside the compiled regions."""
         node = self.given(value, op, *args, **kwargs)
         facts(node).eager = True

@@ -38,6 +38,8 @@ class Origin:
     serial: int = -1
     #: For a loss: whether its labels were picked out of the batch, so that its mean is not joined over dp.
     own_mean: bool = False
+    #: Whether its result shared memory with an operand. Some ops do so unannounced, as `einsum` and `unsafe_chunk`.
+    aliases: bool = False
 
 
 @dataclass(frozen=True)

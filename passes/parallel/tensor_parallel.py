@@ -162,6 +162,8 @@ class _Rewrite(RankGraph):
         if found is None:
             return None
         meeting, gathered = found
+        if rule.needs_shares and not all(map(ownership.leaves_no_rank_empty, meeting.operands)):
+            return None
         target = node.target
         if isinstance(target, Opaque) and target.first_head is not None:
             cut = ownership.as_cut(meeting.result) if meeting.result else None

@@ -1,11 +1,16 @@
 """The first pass: give every node its fake value, keep the layouts that ops read, and remove in-place ops."""
 
+from dataclasses import replace
+
+from torch import Tensor, strided
 from torch.fx import Graph, Node, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.autograd import base
+from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.passes.ir import Setting, remove_dead
-from tpcompile.passes.ir.facts import needs_grad, origin, val, with_value
-from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, touches_mutated
+from tpcompile.passes.ir.facts import facts, needs_grad, origin, val, with_value
+from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, touches_mutated, written
 from tpcompile.passes.prepare.strides import keep_layouts
 from tpcompile.passes.prepare.writes import remove_writes
 
@@ -18,10 +23,18 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
         elif node.op == "call_function" and val(node) is None:
             args, kwargs = map_arg((node.args, node.kwargs), val)
             with_value(node, node.target(*args, **kwargs))
+    for node in graph.nodes:
+        if not written(node) and _memories([node]) & _memories(node.all_input_nodes):
+            facts(node).origin = replace(origin(node), aliases=True)
     keep_layouts(graph)
     remove_writes(graph)
     _share_casts(graph)
     return remove_dead(graph)
+
+
+def _memories(nodes: list[Node]) -> set[StorageWeakRef]:
+    tensors = (each for each in tree_leaves([val(node) for node in nodes]) if isinstance(each, Tensor))
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout == strided}
 
 
 def _is_fresh(node: Node) -> bool:

@@ -32,6 +32,8 @@ class Dims:
     joins: int | None = None
     #: Whether it looks up rows of its first operand, which may be split too, as a vocabulary is.
     looks_up: bool = False
+    #: Whether its kernel takes no empty operand, so that each rank must have a share.
+    needs_shares: bool = False
 
 
 class Reshape:

@@ -33,6 +33,10 @@ def local_shape(owners: Marks, rank: int) -> list[Size]:
     return sizes
 
 
+def leaves_no_rank_empty(owners: Marks) -> bool:
+    return all(mine.any() for dim in owners.dims for mine in held(owners, dim))
+
+
 def is_boxes(owners: Marks) -> bool:
     """Whether some rank holds each element, and what each rank holds is a tensor."""
     counts = owners.array.reshape(len(owners.array), -1).sum(1)

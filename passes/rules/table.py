@@ -346,7 +346,8 @@ def _convolution(node: Node) -> Dims | None:
     if arg(node, "groups") != 1 or arg(node, "transposed"):
         return None
     space = (None,) * (_ndim(node) - 2)
-    return _product(node, ("batch", "in", *space), ("out", "in", *space), ("batch", "out", *space), ("out",))
+    rule = _product(node, ("batch", "in", *space), ("out", "in", *space), ("batch", "out", *space), ("out",))
+    return replace(rule, needs_shares=True)
 
 
 def _from_equation(node: Node, equation: str, product: bool) -> Dims | None:

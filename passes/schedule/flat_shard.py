@@ -92,7 +92,7 @@ def _alone(layouts: Sequence[Layout]) -> int | None:
 
 def _may_alias(node: Node) -> bool:
     if isinstance(node.target, OpOverload) and node.target.namespace == "aten":
-        return node.target.is_view or op_name(node) == "dropout"
+        return node.target.is_view or origin(node).aliases or op_name(node) == "dropout"
     pair = pair_of(node)
     return pair.aliases if pair else isinstance(node.target, Opaque) or node.target is operator.getitem
 

@@ -113,6 +113,23 @@ def test_custom_op_gets_contiguous_operands_where_the_dense_ones_are(ranks):
     ranks.run(_contiguous_for_a_kernel, TP2)
 
 
+def _results_that_view_a_weight(mesh):
+    """No schema says that these alias. A gathered weight's memory is freed when its block ends."""
+
+    def forward(m, x):
+        return torch.einsum("ab->ba", m.a), *torch.broadcast_tensors(m.a, m.b), *m.a.unsafe_chunk(2)
+
+    dense, model = pair(lambda: plain.Function(forward, a=plain.weight(4, 6), b=plain.weight(6)), mesh)
+    results = model(torch.ones(1))
+    assert all(each.untyped_storage().nbytes() for each in results)
+    for ours, theirs in zip(results, dense(None), strict=True):
+        assert_close(ours.detach(), theirs.detach())
+
+
+def test_results_that_view_a_weight_outlive_its_block(ranks):
+    ranks.run(_results_that_view_a_weight, DP2)
+
+
 def _out_of_range(mesh):
     for index in [11], [-12], 11:
         torch.compiler.reset()

@@ -152,6 +152,7 @@ CASES = {
         lambda x, y: torch.einsum("a...c,dca->da...", x, y) + torch.einsum("abc,dca", x, y).T[:, None],
         "abc",
     ),
+    "keyword-value": ("abc,abc,abc", lambda x, y, z: torch.addcmul(x, y, z, value=0.5), "abc"),
     "convolution": ("abc,dbe,d", lambda x, w, b: F.conv1d(x, w, b, padding=3), "ab"),
     "convolution-weight": ("dbe,abc,d", lambda w, x, b: F.conv1d(x, w, b, padding=3), "db"),
     "attention": ("abcd,abed,abed,bce", F.scaled_dot_product_attention, "ab"),
@@ -164,6 +165,8 @@ CASES = {
 ELSEWHERE = {"dropout", "native_dropout", "rand_like", "randn_like", "bernoulli", "select", "copy", "head_loss"}
 #: Only split outputs meet these, and `test_outside_loss` sees that they gather nothing.
 ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
+#: Capture puts these in, for a chosen attention kernel and a custom op, and `test_meaning` sees that both stay split.
+ELSEWHERE |= {"scaled_dot_product_attention", "contiguous"}
 
 
 def dense_graph(function, tensors, inputs):
@@ -232,6 +235,11 @@ def _check(mesh, name, seed, in_graph):
 @given(seed=st.integers(0, 10**6))
 def test_rule(ranks, name, seed):
     ranks.run(_check, parity.TP3 if seed % 2 else parity.TP2, name, seed, in_graph=True)
+
+
+def test_convolution_where_a_rank_has_no_channel(ranks):
+    """With this seed the operands' cuts share none on one rank. torch would give it an empty result."""
+    ranks.run(_check, parity.TP3, "convolution-weight", 4431, in_graph=True)
 
 
 def _on_outputs(mesh):
