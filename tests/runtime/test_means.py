@@ -55,7 +55,7 @@ class Model(nn.Module):
             h = layer(h)
             if self.way == "break in a loop" and h.isnan().any():
                 raise ValueError("NaN")
-        z = self.head(h)
+        z = self.head(h.unflatten(-1, (2, -1)).flatten(-2))  # a method in Python, at which a mode would break the graph
         if self.way == "break":
             torch._dynamo.graph_break()
         if self.way == "disabled":
@@ -82,9 +82,10 @@ def _check(mesh, way, losses, is_joined, **options):
             each.zero_grad()
         expected = torch.stack([_step(dense, part, loss) for part in parts])
         expected.mean().backward()
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="always") as caught:
             forward = measure(lambda: step(model, own_rows(batch, mesh), loss))  # noqa: B023
             forward.result.backward()
+        assert not any("Gathered" in str(each.message) or "super()" in str(each.message) for each in caught)
         own = expected[0 if is_joined else mesh["dp"].get_local_rank()]
         assert_close(forward.result.detach(), own.detach(), f"{way}, {name}")
         parity.assert_same_gradients(model, dense)

@@ -6,15 +6,17 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
+from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -41,6 +43,24 @@ def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
 def never_compile_frame(function: Callable[..., Any]) -> None:
     """Have Dynamo skip the function's own frame. It may still inline it, and still compiles what it calls."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+class UncompiledMode(TorchFunctionMode):
+    """A mode for code that is not compiled. Dynamo passes over it: it would break at Tensor's Python methods."""
+
+    def __enter__(self) -> Self:
+        self.patch = mock.patch.object(SymbolicTorchFunctionState, "in_torch_function_mode", _has_other_mode)
+        self.patch.start()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.patch.stop()
+        super().__exit__(*error)
+
+
+def _has_other_mode(state: SymbolicTorchFunctionState) -> bool:
+    return not all(issubclass(mode.python_type(), UncompiledMode) for mode in state.mode_stack)
 
 
 def recompile_limit() -> int:

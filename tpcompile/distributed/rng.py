@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
+from tpcompile.compat.dynamo import UncompiledMode
 from tpcompile.distributed import collectives, context
 from tpcompile.distributed.axes import Axes
 
@@ -68,7 +68,7 @@ def agreed_on_mesh(value: torch.Tensor, axes: Axes, device: torch.device) -> tor
     return collectives.broadcast(value.to(device), *axes.data).to(value.device)
 
 
-class AgreeOnRandomScalars(TorchFunctionMode):
+class AgreeOnRandomScalars(UncompiledMode):
     """`agreed_on_mesh` for code that is not compiled, which is where a branch on a random number ends up."""
 
     def __init__(self, axes: Axes, device: torch.device) -> None:

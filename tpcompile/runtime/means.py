@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from torch.overrides import TorchFunctionMode
 
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_custom_function
@@ -19,7 +18,7 @@ from tpcompile.runtime import logits
 from tpcompile.tensors import provenance
 
 
-class _JoinMeans(TorchFunctionMode):
+class _JoinMeans(dynamo.UncompiledMode):
     def __init__(self, axes: Axes) -> None:
         super().__init__()
         self.axes = axes
