@@ -1,5 +1,6 @@
 """Real gloo ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
+import faulthandler
 import gc
 import math
 import multiprocessing
@@ -28,6 +29,7 @@ def _serve(rank, world, store, pipe):
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
+    faulthandler.enable()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), world, rank)
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects, and collections took much of its time

@@ -67,7 +67,8 @@ def _all_reduce_overlap(mesh):
     compare_step(mesh, dense, model, plain.batch())
     names = {"c10d::allreduce_": "(", "_c10d_functional::wait_tensor": ")", "aten::mm": "m", "aten::addmm": "m"}
     losses = []
-    assert _order_of(lambda: losses.append(model(**plain.batch())), names) == "mm()" * 2  # gate and up are one product
+    forward = _order_of(lambda: losses.append(model(**plain.batch())), names)
+    assert forward == ")" + "mm()" * 2  # the wait for the peers' check comes first; gate and up are one product
     return _order_of(losses[0].backward, names)
 
 
