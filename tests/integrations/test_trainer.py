@@ -235,6 +235,33 @@ def test_each_streamed_row_is_predicted_once(two_ranks, tmp_path):
     two_ranks.run(_streamed, DP2, tmp_path)
 
 
+def _rows_in(files):
+    yield from ({"input_ids": row["input_ids"].tolist()} for count in files for row in _rows(count, count))
+
+
+def _train_on_files(kind, model, folder, rows):
+    """An epoch of 12 rows ends halfway through the second step."""
+    import datasets
+
+    trainer = _trainer(kind, model, folder, rows, eval_strategy="no", save_strategy="no")
+    stream = datasets.IterableDataset.from_generator(_rows_in, gen_kwargs={"files": [10, 2]})
+    trainer.train_dataset = stream.shuffle(seed=0).with_format("torch")
+    trainer.train()
+    return [line["grad_norm"] for line in _logged(trainer) if "grad_norm" in line]
+
+
+def _unequal_files(mesh, folder):
+    model = tpcompile.parallelize(_model(False), mesh, backend="eager")
+    with as_under_torchrun():
+        return _train_on_files(tpcompile.hf.Trainer, model, folder, ROWS // 2)
+
+
+def test_stream_of_unequal_files_trains_as_in_one_process(two_ranks, tmp_path):
+    expected = _train_on_files(transformers.Trainer, _model(False), tmp_path, ROWS)
+    assert len(expected) == 3
+    assert two_ranks.run(_unequal_files, DP2, tmp_path) == [pytest.approx(expected, rel=1e-4)] * 2
+
+
 def _refusals(mesh, folder):
     import accelerate
 

@@ -1,4 +1,4 @@
-"""Evaluating on a stream over data ranks. Its last batch is padded, and no length tells how many rows are real."""
+"""Streams over data ranks. Each rank reads the whole stream and takes its share of a batch, so all end together."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,8 +8,21 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 
+class UnshardedStream(IterableDataset[Any]):
+    """Hides a stream's files from accelerate, which would deal them out to the ranks, however many rows each holds."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows, self.set_epoch = rows, rows.set_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
+
 class CountedStream(IterableDataset[tuple[Any, int]]):
-    """Gives whole global batches of `size` rows. Each row comes with the number of real ones in its batch."""
+    """Gives whole global batches of `size` rows, for evaluation.
+
+    The last is padded, so each row comes with the number of real ones in its batch.
+    """
 
     def __init__(self, rows: IterableDataset[Any], size: int) -> None:
         self.rows, self.size = rows, size

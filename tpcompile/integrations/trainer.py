@@ -78,6 +78,8 @@ class Trainer(transformers.Trainer):
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *others: Any, **options: Any) -> Any:
         if isinstance(dataset, IterableDataset) and self.mesh_axes.data and not options.get("is_training"):
             dataset = streams.CountedStream(dataset, batch_size * self.mesh_axes.data.size)
+        elif isinstance(dataset, IterableDataset) and self.mesh_axes.data and hasattr(dataset, "n_shards"):
+            dataset = streams.UnshardedStream(dataset)
         return super()._get_dataloader(dataset, description, batch_size, *others, **options)
 
     def _changed_part(self) -> nn.Module:
