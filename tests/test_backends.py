@@ -130,7 +130,7 @@ def _function_with_loss(mesh, backend):
         mesh, dense, model, plain.text_batch(), loss_of=lambda m, b: (loss_of if m is dense else compiled)(m, b)
     )
     assert step.work_share <= 0.52
-    assert step.forward.sized(5 * 2 * parity.TOKENS, "all_gather") == 1  # the loss's statistics, and no logits
+    assert step.forward.sized(6 * 2 * parity.TOKENS, "all_gather") == 1  # the loss's statistics, and no logits
 
 
 @pytest.mark.parametrize("backend", ["eager", None])

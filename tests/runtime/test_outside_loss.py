@@ -66,7 +66,7 @@ def _losses(mesh):
             assert_close(forward.result.detach(), expected.detach(), name)
         parity.assert_same_gradients(model, dense)
         if name in SPLIT:
-            assert all(size <= 5 * own["y"].numel() for _, size in forward.collectives), (name, forward.collectives)
+            assert all(size <= 6 * own["y"].numel() for _, size in forward.collectives), (name, forward.collectives)
             assert mesh["dp"].size() > 1 or "all_gather" not in backward.counts, name
 
 
@@ -93,7 +93,7 @@ def _transformers_model(mesh):
     with torch.no_grad(), tpcompile.split_logits():
         logits = model(ids).logits
         actual = measure(lambda: tpcompile.token_log_probs(logits[:, :-1], tokens))
-    assert actual.collectives == [("all_gather", 5 * tokens.numel())]
+    assert actual.collectives == [("all_gather", 6 * tokens.numel())] and not actual.checks
     assert_close(actual.result, expected.detach() * (tokens != -100))
     with pytest.raises(ValueError, match=r"tokens of shape \(2, 11\).*\(2, 10\)"):
         tpcompile.token_log_probs(logits, tokens)

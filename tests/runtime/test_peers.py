@@ -77,11 +77,22 @@ def test_numbers_other_containers_and_differences_after_the_model(ranks):
 
 def _different_labels(mesh):
     _, model = pair(plain.LanguageModel, mesh)
-    x = plain.text_batch()["x"]
-    y = x.roll(mesh["tp"].get_local_rank(), 1)
-    for loss in (lambda logits: F.cross_entropy(logits.mT, y), lambda logits: tpcompile.token_log_probs(logits, y)):
-        with pytest.raises(ValueError, match=r"different losses .* the target has different values"):
-            loss(model(x))
+    x, rank, group = plain.text_batch()["x"], mesh["tp"].get_local_rank(), mesh.get_group("tp")
+    local, vocab = tpcompile.local_logits(logits := model(x))
+    head, hidden = torch.ones(local.shape[-1], 4), torch.ones(*x.shape, 4)
+    for last in (rank, -100 * rank):  # in one place alone
+        y = x.clone()
+        y[-1, -1] = last
+        for loss, arguments in (
+            (F.cross_entropy, (logits.mT, y)),
+            (tpcompile.token_log_probs, (logits, y)),
+            (tpcompile.vocab_parallel_cross_entropy, (local, y, vocab, group)),
+            (tpcompile.vocab_parallel_linear_cross_entropy, (hidden, head, y, vocab, group)),
+        ):
+            with pytest.raises(RuntimeError, match="tp peers gave a loss different labels"):
+                loss(*arguments)
+    with pytest.raises(ValueError, match=r"different losses .* the weight has different values"):
+        F.cross_entropy(logits.mT, x, weight=torch.arange(vocab.size) + 9.0 * rank)
 
 
 def test_labels_of_a_loss_on_split_logits_are_compared(ranks):

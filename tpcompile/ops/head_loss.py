@@ -49,12 +49,12 @@ def _finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[T
     return capped * tail[1], (1 - capped * capped) * (tail[0] * tail[1])
 
 
-def _statistics(raw: Tensor, tail: Sequence[float], labels: _Labels) -> Tensor:
-    return loss.row_statistics(_finished(raw, tail, loss.work_dtype(raw, labels[1]))[0], *labels)
+def _statistics(raw: Tensor, tail: Sequence[float], labels: _Labels, counts: Tensor) -> Tensor:
+    return loss.row_statistics(_finished(raw, tail, loss.work_dtype(raw, labels[1]))[0], *labels, counts)
 
 
 def _finish_chunk(
-    raw: Tensor, tail: Sequence[float], labels: _Labels, statistics: Tensor, counts: Tensor, totals: Tensor,
+    raw: Tensor, tail: Sequence[float], labels: _Labels, counts: Tensor, statistics: Tensor, totals: Tensor,
     headroom: float | None,
 ) -> None:  # fmt: skip
     """Add the chunk's loss and normalizer to `totals`. With `headroom`, overwrite `raw` with its scaled gradient."""
@@ -74,7 +74,7 @@ def _compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
     def run(raw: Tensor, tail: Sequence[float], labels: _Labels, *rest: Any) -> Any:
         # Views would bring guards on their bases, and the last chunk has fewer rows.
         raw, labels, rest = tree_map_only(Tensor, lambda tensor: tensor.data, (raw, labels, rest))
-        for tensor, dim in zip((raw, labels[0], *rest), (0, 0, 2, 0), strict=False):
+        for tensor, dim in zip((raw, labels[0], *rest), (0, 0, 0, 2), strict=False):
             mark_dynamic(tensor, dim)
         return compiled(raw, tail, labels, *rest)
 
@@ -152,8 +152,8 @@ def _loss_and_gradients(
         if len(operands) % 2:
             raw[:, :width] += operands[-1]
         labels = (target[rows], weight, columns, smoothing)
-        every_rank = collectives.all_gather(statistics(raw, tail, labels), axis)
-        finish_chunk(raw, tail, labels, every_rank, counts, totals, headroom if gradients else None)
+        every_rank = collectives.all_gather(statistics(raw, tail, labels, counts), axis)
+        finish_chunk(raw, tail, labels, counts, every_rank, totals, headroom if gradients else None)
         for index in pairs:
             for own, panel in heads[index]:
                 if index in gradients:

@@ -1,7 +1,7 @@
 """Cross-entropy over logits that are split by columns.
 
 With coefficients c = weight · ((1 − ε) · target + ε / classes), a row's loss is Σ c · (lse − z). Each rank reduces its
-columns to five numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
+columns to six numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
 """
 
 import functools
@@ -19,7 +19,7 @@ from tpcompile.ops.pairs import define
 from tpcompile.tensors import require_first_order, with_backward
 
 #: The numbers that a rank sends for each row.
-STATISTICS = 5
+STATISTICS = 6
 
 
 class LossTerms(NamedTuple):
@@ -62,8 +62,13 @@ def _weighted(distribution: Tensor, weight: Tensor | None, columns: Columns) -> 
     return distribution if weight is None else distribution * _real(weight.to(distribution.dtype), columns, 0)
 
 
-def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float) -> Tensor:
-    """`[STATISTICS, ...]` in fp64, the one wire format: shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), normalizer."""
+def row_statistics(
+    logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float, valid: Tensor
+) -> Tensor:
+    """Return the wire format, `[STATISTICS, ...]` in fp64.
+
+    A row sends its shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), its normalizer, and its label to be compared.
+    """
     logits = _real(logits, columns, -torch.inf)
     peak = logits.amax(-1)
     shift = torch.where(peak == -torch.inf, 0, peak)
@@ -79,12 +84,17 @@ def row_statistics(logits: Tensor, target: Tensor, weight: Tensor | None, column
         total, dot = coefficients.sum(-1), _times(coefficients, logits - shift[..., None]).sum(-1)
     else:
         total, dot = normalizer, _times(normalizer, logits.gather(-1, column[..., None])[..., 0] - shift)
-    return torch.stack([shift, exponentials, total, dot, normalizer]).double()
+    label = torch.where(valid, 0 if target.is_floating_point() else target, -1)
+    return torch.cat([torch.stack([shift, exponentials, total, dot, normalizer]).double(), label[None].double()])
 
 
 def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
-    shift, exponentials, total, dot, normalizer = statistics.unbind(1)
+    shift, exponentials, total, dot, normalizer, labels = statistics.unbind(1)
+    if len(labels) > 1:
+        assert_async(
+            (labels == labels[0]).all(), "tp peers gave a loss different labels or masks. They share one batch."
+        )
     lse = (shift + exponentials.log()).logsumexp(0)
     values = (_times(total, lse - shift) - dot).sum(0)
     return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)
@@ -123,7 +133,7 @@ class _Rows(Function):
         columns: Columns, smoothing: float, axis: Axis,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         dtype = work_dtype(logits, target, weight)
-        statistics = row_statistics(logits.to(dtype), target, weight, columns, smoothing)
+        statistics = row_statistics(logits.to(dtype), target, weight, columns, smoothing, valid)
         values, normalizers, lse, total = combine(collectives.all_gather(statistics, axis), valid)
         ctx.save_for_backward(logits, target, weight, valid, lse, total)
         ctx.columns, ctx.smoothing = columns, smoothing

@@ -119,7 +119,7 @@ def _same_gradient(name: str, peers: Axes, device: torch.device, is_whole: Any, 
 
 
 def require_same_targets(targets: Mapping[str, Any], peers: Axes, device: torch.device) -> None:
-    """Compare what a loss outside the model takes beside split logits."""
+    """Compare the soft targets and class weights of a loss outside the model. The loss itself compares hard labels."""
     if peers:
         _require_same(targets, _LOSS, peers, device, is_whole=False)
 

@@ -72,7 +72,7 @@ def _row_losses(
         start, real, _ = loss.columns_of(list(vocab.widths), vocab.size, axis.rank)
         return F.pad(whole[..., start : start + real], (0, local.shape[-1] - real))
 
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and (target.is_floating_point() or weight is not None):
         batches.require_same_targets({"the target": target, "the weight": weight}, Axes(axis), local.device)
     target, weight = own(target) if target.is_floating_point() else target, None if weight is None else own(weight)
     target, valid = loss.checked_arguments(

@@ -90,7 +90,7 @@ def test_llama_block_sends_two_all_reduces_each_way_and_nothing_else(ranks):
     size = _activation("llama", 1)
     for step in ranks.run(_step, TP2, "llama", None, False):
         assert step.forward.collectives == [("all_reduce", size)] * (2 * zoo.LAYERS + 1) + [
-            ("all_gather", 5 * ROWS * TOKENS)
+            ("all_gather", 6 * ROWS * TOKENS)
         ]
         assert step.backward.collectives == [("all_reduce", size)] * (2 * zoo.LAYERS + 1)
 

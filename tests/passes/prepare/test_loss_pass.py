@@ -152,7 +152,7 @@ def _local(mesh, with_labels):
         return tpcompile.vocab_parallel_cross_entropy(local, batch["labels"], vocab, mesh.get_group("tp"))
 
     step = compare_step(mesh, dense, model, zoo.batch(), loss_of=loss_of)
-    assert {size for kind, size in step.forward.collectives if kind == "all_gather"} == {5 * ROWS * TOKENS}
+    assert {size for kind, size in step.forward.collectives if kind == "all_gather"} == {6 * ROWS * TOKENS}
 
 
 @pytest.mark.parametrize("with_labels", [False, True])

@@ -275,7 +275,7 @@ def _taught_once(mesh):
         (parity.ROWS, parity.TOKENS, plain.HIDDEN // 2),
         (1, rows // 2, plain.WIDTH),
     ]
-    assert step.forward.collectives[-2:] == [("all_gather", rows // 2 * plain.WIDTH), ("all_gather", 5 * rows)]
+    assert step.forward.collectives[-2:] == [("all_gather", rows // 2 * plain.WIDTH), ("all_gather", 6 * rows)]
 
 
 def test_one_registered_rule_serves_features_tokens_and_outputs(ranks):
