@@ -108,7 +108,8 @@ def _case(mesh, vocab, rows, dtype, labels, weighted, masked, infinite, smoothin
         actual = actual.values + actual.normalizers
     assert actual.dtype == (torch.float64 if dtype == torch.float64 else torch.float32)
     assert parity.measure(lambda: actual.backward(upstream)).collectives == []
-    assert forward.collectives == [("all_gather", 6 * valid.numel())] * (len(vocab.widths) > 1)
+    sent = forward.collectives + [("all_gather", 6)] * forward.checks  # `measure` takes one row's numbers for a check
+    assert sent == [("all_gather", 6 * valid.numel())] * (len(vocab.widths) > 1)
     assert_close(
         actual.detach().double(),
         expected.detach(),

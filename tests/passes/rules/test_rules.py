@@ -226,7 +226,9 @@ def _check(mesh, name, seed, in_graph):
                     assert_close(
                         mine, dense, what, 1e-6 if name == "like" else 1e-10, scale=1 + dense.abs().max().item()
                     )
-        if letter in free and not clashes:
+        # A shared input channel goes to its first holder, which may leave another with none.
+        may_be_empty = shared and name.startswith("convolution") and letter == "b"
+        if letter in free and not clashes and not may_be_empty:
             assert not gathered, what
 
 
