@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -27,12 +28,22 @@ def ours(model: Any, mesh: Any) -> Forward:
     return rehearsal.parallelized(model, mesh, sequence_parallel=True)
 
 
+def as_peer(forward: Forward) -> Forward:
+    """Remove two handicaps that uncompiled transformers code would give a peer.
+
+    Its test for packed sequences reads a value, which is garbage here and would take the flash kernel away. And its
+    checkpointed layers set a context variable, for which Dynamo would leave them uncompiled.
+    """
+    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda position_ids: None)
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(unpacked(forward))
+
+
 def fsdp2(model: Any, mesh: Any) -> Forward:
     for block in model.model.layers:
-        block.compile()
+        block.compile(fullgraph=True)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    return model.to_empty(device="cuda")
+    return as_peer(model.to_empty(device="cuda").__call__)
 
 
 def dtensor(model: Any, mesh: Any) -> Forward:
@@ -43,8 +54,8 @@ def dtensor(model: Any, mesh: Any) -> Forward:
         parallelize_module(
             block, mesh["tp"], {n: RowwiseParallel() if n.endswith(ends) else ColwiseParallel() for n in linears}
         )
-        block.compile()
-    return torch.autocast("cuda", torch.bfloat16)(model.to_empty(device="cuda"))
+        block.compile(fullgraph=True)
+    return as_peer(torch.autocast("cuda", torch.bfloat16)(model.to_empty(device="cuda").__call__))
 
 
 #: The mesh's axis, whether blocks are checkpointed, and the peer.
@@ -92,9 +103,11 @@ def race(axis: str, arguments: argparse.Namespace) -> None:
             before = torch.cuda.memory_allocated()
             model = rehearsal.llama(rehearsal.LLAMA_8B, checkpointing, num_hidden_layers=arguments.layers)
             step = steps[system.__name__] = step_of(model, system(model, mesh), batch)
-            trace = rehearsal.steady(lambda _: step(), batch)  # noqa: B023
-            peak = (trace.peak_bytes - before) / rehearsal.GIB
-            figures[system.__name__] = f"{peak:.1f} | {trace.counts['product']:,} | {trace.counts['kernel']:,}"
+            for _ in range(3):
+                with rehearsal.traced() as trace:
+                    step()
+            counts = " | ".join(f"{trace.counts[kind]:,}" for kind in ("product", "kernel", "sync"))
+            figures[system.__name__] = f"{(trace.peak_bytes - before) / rehearsal.GIB:.1f} | {counts}"
         rounds = [{name: host_milliseconds(step) for name, step in steps.items()} for _ in range(arguments.repeats)]
         for name, step in steps.items():
             times = [each[name] for each in rounds]
@@ -113,8 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=15, help="timed steps of each system, taken in turn")
     parser.add_argument("--profile", action="store_true", help="also count each system's ops")
     arguments = parser.parse_args()
-    print(
-        "| Mesh | System | Host, ms | Range, ms | Ratio | Peak, GiB | Products | Other kernels |\n" + "|---" * 8 + "|"
-    )
+    print("| Mesh | System | Host, ms | Range, ms | Ratio | Peak, GiB | Products | Other kernels | Host waits |")
+    print("|---" * 9 + "|")
     for axis in [arguments.axis] if arguments.axis else RACES:
         race(axis, arguments)
