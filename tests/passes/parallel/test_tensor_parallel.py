@@ -1,0 +1,38 @@
+"""An op that the ranks divide fails on all of them or on none."""
+
+import parity
+import pytest
+import torch
+from parity import TP2, pair
+from torch import nn
+
+
+class Picker(nn.Module):
+    """Each hidden feature picks its own tokens, so the ranks divide the index."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x, index):
+        return self.down(self.up(x).relu().gather(1, index.expand(len(x), -1, -1))).square().mean()
+
+
+def _bad_index(mesh, backend):
+    dense, model = pair(Picker, mesh, backend=backend)
+    torch.manual_seed(0)
+    for tokens in 5, 7:
+        batch = {"x": torch.randn(2, tokens, 8), "index": torch.randint(tokens, (1, 3, 16))}
+        for feature, bad in (0, tokens), (15, -1):
+            index = batch["index"].clone()
+            index[0, 2, feature] = bad
+            with pytest.raises(RuntimeError, match="An index is out of bounds"):
+                model(batch["x"], index)
+        step = parity.compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch))
+        assert step.forward.sized(2 * 3 * 8) == 1 and not step.forward.sized(2 * tokens * 8, "all_gather")
+        assert step.forward.work == 2 * (tokens + 3) * 8 * 16 // 2
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
+def test_index_out_of_bounds_in_one_ranks_part_raises_on_all(ranks, backend):
+    ranks.run(_bad_index, TP2, backend)
