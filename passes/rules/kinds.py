@@ -32,6 +32,8 @@ class Dims:
     joins: int | None = None
     #: Whether it looks up rows of its first operand, which may be split too, as a vocabulary is.
     looks_up: bool = False
+    #: The dimension of its first operand that its second holds indices of, if ranks may get different indices.
+    indexed: int | None = None
     #: Whether its kernel takes no empty operand, so that each rank must have a share.
     needs_shares: bool = False
 

@@ -263,7 +263,8 @@ def _index_select(node: Node) -> Dims:
 @_for("gather")
 def _gather(node: Node) -> Dims:
     sizes = zip(shape(arg(node, "self")), shape(node), strict=False)
-    return _along(node, [arg(node, "dim"), *(dim for dim, (a, b) in enumerate(sizes) if concrete(a - b) != 0)])
+    rule = _along(node, [arg(node, "dim"), *(dim for dim, (a, b) in enumerate(sizes) if concrete(a - b) != 0)])
+    return replace(rule, indexed=arg(node, "dim"))
 
 
 @_for("index.Tensor", Trait.PICKS)

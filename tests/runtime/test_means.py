@@ -75,6 +75,7 @@ def _check(mesh, way, losses, is_joined, **options):
     dense, model = pair(lambda: Model(way), mesh, strict=False, **options, backend=None if "own" in way else "eager")
     batch, dp = plain.text_batch(vocabulary=WORDS - 1), mesh["dp"].size()
     parts = [batch] if is_joined else [{key: rows.chunk(dp)[at] for key, rows in batch.items()} for at in range(dp)]
+    notes = []
     for name, loss in losses.items():
         torch.compiler.reset()
         step = torch.compile(_step, backend="tpcompile_eager") if "own" in way else _step
@@ -85,11 +86,15 @@ def _check(mesh, way, losses, is_joined, **options):
         with warnings.catch_warnings(record=True, action="always") as caught:
             forward = measure(lambda: step(model, own_rows(batch, mesh), loss))  # noqa: B023
             forward.result.backward()
-        assert not any("Gathered" in str(each.message) or "super()" in str(each.message) for each in caught)
+        notes += [line for each in caught for line in str(each.message).splitlines()]
         own = expected[0 if is_joined else mesh["dp"].get_local_rank()]
         assert_close(forward.result.detach(), own.detach(), f"{way}, {name}")
         parity.assert_same_gradients(model, dense)
         assert forward.sized(2) == is_joined, (way, name, forward.collectives)
+    reads_split_logits = way == "disabled" and mesh["tp"].size() > 1  # inside the model, uncompiled code gathers them
+    gathered = {note.split(",")[0] for note in notes if "Gathered" in note}
+    assert gathered == ({"- Gathered a split activation"} if reads_split_logits else set())
+    assert not any("super()" in note for note in notes)
 
 
 def _every_loss(mesh, way):
