@@ -44,7 +44,12 @@ def pair(build, mesh, **options):
     dense = randomized(build())
     torch.manual_seed(rank)
     model = copy.deepcopy(dense) if rank == 0 else randomized(build(), rank)
-    return dense, tpcompile.parallelize(model, mesh, **{"backend": "eager", "strict": True, **options})
+    model = tpcompile.parallelize(model, mesh, **{"backend": "eager", "strict": True, **options})
+    return dense.to(mesh.device_type), model
+
+
+def on_device(batch, mesh):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(mesh.device_type), batch)
 
 
 def own_rows(batch, mesh):

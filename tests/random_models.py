@@ -1,6 +1,8 @@
 """Seeded random models, compared with dense on random meshes and options.
 
 python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor]
+
+With TPCOMPILE_TEST_DEVICE=cuda they run on GPUs, over NCCL.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import plain_models as plain
 import torch
 from functorch.compile import make_boxed_func
 from random_steps import RandomModel
-from ranks import Ranks
+from ranks import DEVICE, Ranks
 from torch._inductor import compile_fx
 
 import tpcompile
@@ -48,7 +50,7 @@ def _shortcuts(mode):
 
 def _shares(dense, batches):
     """What each dp rank's mean weighs in that of the joined batch, times their number."""
-    classes = torch.ones(dense.words, dtype=torch.float64) if dense.classes is None else dense.classes
+    classes = dense.head.bias.new_ones(dense.words) if dense.classes is None else dense.classes
     counts = torch.stack([classes[batch["y"][batch["y"] >= 0]].sum() for batch in batches])
     return counts / counts.mean()
 
@@ -86,6 +88,7 @@ def _compare(mesh, seed, mode):
         for step in range(2):
             sizes = [(rows + ragged * at, 5 + step * resizes + ragged * at) for at in range(data_ranks)]
             batches = [plain.text_batch(seed + step + 9 * at, *size, dense.words) for at, size in enumerate(sizes)]
+            batches = parity.on_device(batches, mesh)
             shares = _shares(dense, batches) if options["joined_loss"] else [1.0] * data_ranks
             expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
             expected.mean().backward()
@@ -109,7 +112,7 @@ def check(ranks, seed, mode=None):
 if __name__ == "__main__":
     import random_models  # so that the ranks find the functions by this name
 
-    pool, first, count, split, failed = Ranks(), int(sys.argv[1]), int(sys.argv[2]), 0, []
+    pool, first, count, split, failed = Ranks(device=DEVICE), int(sys.argv[1]), int(sys.argv[2]), 0, []
     for seed in range(first, first + count):
         try:
             split += random_models.check(pool, seed, *sys.argv[3:])

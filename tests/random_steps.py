@@ -70,7 +70,7 @@ class _Cube(torch.autograd.Function):
 
 
 def _rotated(q, k, v):
-    angles = torch.arange(q.shape[1], dtype=q.dtype)[:, None, None]
+    angles = torch.arange(q.shape[1], dtype=q.dtype, device=q.device)[:, None, None]
     q, k = ((x * angles.cos() + x.roll(1, -1) * angles.sin()).flatten(2) for x in map(_heads, (q, k)))
     return _attend(q, k, v)
 
@@ -78,7 +78,7 @@ def _rotated(q, k, v):
 def _folded_heads(q, k, v):
     rows, tokens, width = q.shape
     q, k, v = (_heads(x).transpose(1, 2).reshape(-1, tokens, HEAD) for x in (q, k, v))
-    hidden = torch.ones(tokens, tokens, dtype=torch.bool).triu(1)
+    hidden = torch.ones(tokens, tokens, dtype=torch.bool, device=q.device).triu(1)
     mixed = torch.bmm(torch.bmm(q, k.mT).masked_fill(hidden, -torch.inf).softmax(-1), v)
     return mixed.view(rows, -1, tokens, HEAD).permute(0, 2, 1, 3).reshape(rows, tokens, width)
 
@@ -202,7 +202,7 @@ class Step(nn.Module):
             self.inner.weight.data.clamp_(-0.2, 0.2)
             return self.inner(a)
         if self.kind == "positions":
-            return a + self.inner(torch.arange(a.shape[1]))
+            return a + self.inner(torch.arange(a.shape[1], device=a.device))
         return self.mix(a, b, c)
 
 

@@ -1,4 +1,4 @@
-"""Real gloo ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
+"""Real ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
 import faulthandler
 import gc
@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import pytest
 
 TIMEOUT_S = 420
+#: Of the tests that `make test-gpu` runs. All others stay on the CPU.
+DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
 
 
@@ -22,7 +24,17 @@ def wide(cases, but):
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 
-def _serve(rank, world, store, pipe):
+def _take_gpu(rank, world):
+    """NCCL refuses two ranks on one GPU of a host. So ranks that share one pose as hosts, and talk over loopback."""
+    import torch
+
+    if world > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _serve(rank, world, device, store, pipe):
     import warnings
 
     import torch
@@ -31,7 +43,10 @@ def _serve(rank, world, store, pipe):
 
     faulthandler.enable()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT_S), world, rank)
+    if device == "cuda":
+        _take_gpu(rank, world)
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=TIMEOUT_S), world, rank)
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects, and collections took much of its time
     meshes = {}
     pipe.send((True, None))
@@ -40,7 +55,7 @@ def _serve(rank, world, store, pipe):
         try:
             if shape not in meshes:
                 names = ("dp_replicate", "dp", "tp")[-len(shape) :]
-                meshes[shape] = DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names)
+                meshes[shape] = DeviceMesh(device, torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names)
             result = None
             if rank < math.prod(shape):
                 import tpcompile
@@ -56,8 +71,8 @@ def _serve(rank, world, store, pipe):
 
 
 class Ranks:
-    def __init__(self, world=4):
-        self.world, self.processes, self.pipes = world, [], []
+    def __init__(self, world=4, device="cpu"):
+        self.world, self.device, self.processes, self.pipes = world, device, [], []
 
     def _start(self):
         self.folder = tempfile.TemporaryDirectory()
@@ -68,7 +83,7 @@ class Ranks:
             os.environ["PYTHONHASHSEED"] = str(rank + 1)  # no order may depend on hashes
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.world, f"{self.folder.name}/store", theirs), daemon=True
+                target=_serve, args=(rank, self.world, self.device, f"{self.folder.name}/store", theirs), daemon=True
             )
             process.start()
             theirs.close()

@@ -1,7 +1,6 @@
 """What a GPU runs. `make test-gpu` runs it on CUDA through Inductor, and `make test` on the CPU, uncompiled."""
 
 import contextlib
-import os
 from unittest import mock
 
 import parity
@@ -10,11 +9,11 @@ import torch
 import torch.distributed as dist
 import zoo
 from parity import DP2, TP2, masks_of, mesh_id, pair
+from ranks import DEVICE
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
 
-DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 BACKEND = "eager" if DEVICE == "cpu" else "inductor"
 READS = {f"aten::{name}" for name in ["item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"]}
 
@@ -69,7 +68,7 @@ def test_one_rank_in_bf16_keeps_flash_attention_and_never_waits_for_the_device(o
     dense, model = pair(lambda: _llama(kv_heads), one_rank, backend=BACKEND, param_dtype=torch.bfloat16)
     batch, optimizer = _batch(padded=False), torch.optim.AdamW(model.parameters(), 0, fused=True)
     with torch.autocast(DEVICE, torch.bfloat16):
-        dense.to(DEVICE)(**batch).loss.backward()
+        dense(**batch).loss.backward()
 
     def step():
         optimizer.zero_grad()
@@ -94,7 +93,7 @@ def _on_one_device(mesh):
 def _sharing_the_device(mesh, options):
     mesh = _on_one_device(mesh)
     dense, model = pair(_llama, mesh, backend=BACKEND, **options)
-    parity.compare_training(mesh, dense.to(DEVICE), model, [_batch(seed) for seed in range(2)])
+    parity.compare_training(mesh, dense, model, [_batch(seed) for seed in range(2)])
     assert sum(parameter.piece.numel() for parameter in model.parameters()) < 0.52 * dense.num_parameters()
 
 
@@ -108,7 +107,7 @@ def _checkpointed_in_bf16(mesh):
     dense, model = pair(_llama, mesh, backend=BACKEND, param_dtype=torch.bfloat16, sequence_parallel=True)
     model.gradient_checkpointing_enable()
     with torch.autocast(DEVICE, torch.bfloat16):
-        dense.to(DEVICE).train()(**batch).loss.backward()
+        dense.train()(**batch).loss.backward()
     model.train()(**batch).loss.backward()
     assert masks_of(model) == ["causal"]
     parity.assert_same_gradients(model, dense, 0.08)
