@@ -60,3 +60,17 @@ def collectives(step: Step) -> int:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
     return sum(event.name().startswith("c10d::") for event in profile.profiler.kineto_results.events())
+
+
+def costliest(step: Step, device: str, count: int) -> str:
+    """A table of the kernels that take most of a step on a GPU, or of the ops on the CPU."""
+    kind = torch.autograd.DeviceType.CUDA if device == "cuda" else torch.autograd.DeviceType.CPU
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind.name)]) as profile:
+        seconds(step, device)
+    rows = [
+        ((each.self_device_time_total if device == "cuda" else each.self_cpu_time_total) / 1000, each.count, each.key)
+        for each in profile.key_averages()
+        if each.device_type == kind
+    ]
+    lines = [f"{took:9.2f} ms {calls:5} × {name[:150]}" for took, calls, name in sorted(rows, reverse=True)[:count]]
+    return "\n".join([f"{sum(row[0] for row in rows):.1f} ms in {sum(row[1] for row in rows):,} calls", *lines])

@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import lone_rank
 import measuring
 import torch
 import torch.distributed as dist
@@ -35,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=int, help="default: the workload's")
     add("--repeats", type=int, default=9, help="timed steps of each system")
     add("--smoke", action="store_true", help="tiny sizes and no Inductor, to check that everything runs")
+    add("--profile", type=int, default=0, metavar="N", help="also list each system's N costliest kernels")
     add("--chart", type=Path, help="also draw the results into this file")
     add("--results", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -54,11 +56,9 @@ def start(workload: Workload, device: str) -> None:
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if workload.fake:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=workload.ranks)
+        lone_rank.start(workload.ranks, device)
     else:
-        dist.init_process_group("nccl" if device == "cuda" else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
 
 
 def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, Any]]:
@@ -95,10 +95,14 @@ def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, An
         steps[name] = step
         results[name] = {"system": name, "first": first, "losses": (mean / workload.ranks).tolist(), "peak": held}
         results[name]["collectives"] = sent
+        if not mean.isfinite().all():
+            sys.exit(f"The losses of {name} are {losses}.")
     if not workload.fake:
         check_losses({name: result["losses"] for name, result in results.items()}, workload.lora, device)
     for name, times in measuring.alternating(steps, arguments.repeats, device).items():
         results[name]["times"] = times
+    for name, step in steps.items() if arguments.profile else ():
+        results[name]["profile"] = measuring.costliest(step, device, arguments.profile)
     for name, step in steps.items():
         peak = torch.tensor(results[name]["peak"] + measuring.peak_bytes(step, device), device=device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -123,7 +127,8 @@ def launch(name: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [f"--device={arguments.device}", f"--ranks={workload.ranks}", f"--repeats={arguments.repeats}"]
-    options += [f"--systems={','.join(workload.systems)}"] + ["--smoke"] * arguments.smoke
+    options += [f"--systems={','.join(workload.systems)}", f"--profile={arguments.profile}"]
+    options += ["--smoke"] * arguments.smoke
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     environment = {"OMP_NUM_THREADS": "1"} | dict(os.environ) | {"PYTHONPATH": path}
     with tempfile.TemporaryDirectory() as folder:
@@ -177,6 +182,9 @@ def main() -> None:
     for name in arguments.workloads or SUITES[arguments.device]:
         everything[name] = launch(name, arguments)
         show(name, everything[name])
+    for name, results in everything.items() if arguments.profile else ():
+        for result in results:
+            print(f"\n{name}, {result['system']}: {result['profile']}")
     if arguments.chart:
         draw(everything, arguments.chart)
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
-from workloads import Workload, dtype_on
+from workloads import Workload
 
 import tpcompile
 
@@ -86,7 +86,7 @@ def hf_plan(entry: Entry, compiled: bool) -> Trained:
         dist.barrier()
         config = transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
         base = transformers.LlamaForCausalLM.from_pretrained(
-            folder[0], dtype=dtype_on(entry.device), distributed_config=config
+            folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config
         )
         dist.barrier()
     model = entry.workload.adapted(base).train()
@@ -96,15 +96,15 @@ def hf_plan(entry: Entry, compiled: bool) -> Trained:
 
 def fsdp2(entry: Entry, compiled: bool) -> Trained:
     model, mesh = entry.workload.build(entry.device), entry.mesh("dp")
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if entry.workload.mixed else MixedPrecisionPolicy()
     for module in (*entry.blocks(model, compiled), model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     return model, _own_loss(model, by_rows=True)
 
 
 def ours(entry: Entry, axis: str, **options: bool) -> Trained:
-    model = tpcompile.parallelize(
-        entry.workload.build(entry.device), entry.mesh(axis), backend=entry.backend, **options
-    )
+    model, dtype = entry.workload.build(entry.device), torch.bfloat16 if entry.workload.mixed else None
+    tpcompile.parallelize(model, entry.mesh(axis), backend=entry.backend, param_dtype=dtype, **options)
     return model, _own_loss(model, by_rows=axis == "dp")
 
 

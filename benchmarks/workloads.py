@@ -26,13 +26,18 @@ class Workload:
     ranks: int = 2
     #: Whether only the first rank runs, under torch's fake process group, whose collectives send nothing.
     fake: bool = False
+    #: Whether the weights are fp32 and the work bf16, as FSDP's mixed precision has it.
+    mixed: bool = False
+
+    def dtype_on(self, device: str) -> torch.dtype:
+        return torch.bfloat16 if device == "cuda" and not self.mixed else torch.float32
 
     def base(self, device: str) -> Any:
-        """With random weights, in bf16 on a GPU."""
+        """With random weights."""
         torch.manual_seed(0)
         with torch.device(device):
             config = transformers.LlamaConfig(**self.config)
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype_on(device)).train()
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype_on(device)).train()
 
     def adapted(self, model: Any) -> Any:
         if not self.lora:
@@ -45,18 +50,18 @@ class Workload:
         return self.adapted(self.base(device))
 
     def batch(self, device: str) -> torch.Tensor:
+        """A lone rank gets words of its own share, since no peer adds the others' rows of the table."""
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(self.config["vocab_size"], (self.rows, self.tokens), generator=generator).to(device)
+        words = self.config["vocab_size"] // (self.ranks if self.fake else 1)
+        return torch.randint(words, (self.rows, self.tokens), generator=generator).to(device)
 
     def shrunk(self) -> "Workload":
-        return replace(self, config=_llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"]), tokens=8)
-
-
-def dtype_on(device: str) -> torch.dtype:
-    return torch.bfloat16 if device == "cuda" else torch.float32
+        return replace(self, config=_llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"]), tokens=32)
 
 
 _SMALL = _llama(512, 4, 8, 4, 1408, 32_000)
+_1B = _llama(2048, 16, 32, 8, 8192, 128_256, tied=True)
+_8B = _llama(4096, 32, 32, 8, 14_336, 128_256)
 _PEERS = [f"{name}{how}" for name in ("dtensor", "hf_plan", "fsdp2", "dense") for how in ("+compile", "")]
 WORKLOADS = {
     "llama": Workload(_SMALL, [*_PEERS, "ours-tp", "ours-tp+sp", "ours-dp", "ours-dp+keep"]),
@@ -66,17 +71,10 @@ WORKLOADS = {
     "llama-10x-depth": Workload(
         _SMALL | {"num_hidden_layers": 40}, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"]
     ),
-    "llama-1b": Workload(
-        _llama(2048, 16, 32, 8, 8192, 128_256, tied=True), ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1
-    ),
-    "llama-8b-rank": Workload(
-        _llama(4096, 32, 32, 8, 14_336, 128_256),
-        ["dtensor+compile", "ours-tp", "ours-tp+sp"],
-        2,
-        4096,
-        ranks=8,
-        fake=True,
-    ),
+    "llama-1b": Workload(_1B, ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1),
+    "llama-8b-rank": Workload(_8B, ["dtensor+compile", "ours-tp", "ours-tp+sp"], 2, 4096, ranks=8, fake=True),
+    "llama-8b-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, ranks=8, fake=True, mixed=True),
+    "llama-8b-lora-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, lora=True, ranks=8, fake=True),
 }
 #: What runs by default: on the CPU, and on one GPU.
 SUITES = {"cpu": list(WORKLOADS)[:5], "cuda": list(WORKLOADS)[5:]}
