@@ -57,14 +57,13 @@ def dense(entry: Entry, compiled: bool) -> Trained:
 
 def dtensor(entry: Entry, compiled: bool) -> Trained:
     model, mesh = entry.workload.build(entry.device), entry.mesh("tp")
+    split = functools.partial(parallelize_module, src_data_rank=None)  # every rank drew the same weights
     for block in entry.blocks(model, compiled):
         linears = [name for name, module in block.named_modules() if isinstance(module, torch.nn.Linear)]
         ends = ("o_proj", "down_proj")
-        parallelize_module(
-            block, mesh, {n: RowwiseParallel() if n.endswith(ends) else ColwiseParallel() for n in linears}
-        )
-    parallelize_module(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
-    parallelize_module(model.lm_head, mesh, ColwiseParallel(output_layouts=Shard(-1), use_local_output=False))
+        split(block, mesh, {n: RowwiseParallel() if n.endswith(ends) else ColwiseParallel() for n in linears})
+    split(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
+    split(model.lm_head, mesh, ColwiseParallel(output_layouts=Shard(-1), use_local_output=False))
     # A compiled block cannot take a collective that is still pending.
     model.model.embed_tokens.register_forward_hook(lambda module, args, result: result.clone())
 
