@@ -105,6 +105,8 @@ def _on_own_rows(move: Mover, node: Node, own: dict[Node, Node]) -> Node:
         return move.reshape(own[sources[0]], [*[1] * (len(shape(node)) - 2), *shape(own[sources[0]])[-2:]])
     rule = rule_for(node)
     assert isinstance(rule, Dims)
+    if rule.indexed is not None and sources[1] not in own:
+        sources = [sources[0], move.checked(sources[1], shape(sources[0])[rule.indexed])]
 
     def part(source: Node, labels: Labels) -> Node:
         if source in own:

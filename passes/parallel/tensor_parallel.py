@@ -14,17 +14,16 @@ from torch.fx import Graph, Node
 
 from tpcompile.distributed import rng
 from tpcompile.distributed.layout import Pattern, ranges_of
-from tpcompile.ops.indices import checked_index
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import Size, facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
 from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
 from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
-from tpcompile.passes.rules.marks import concatenated, same
+from tpcompile.passes.rules.marks import concatenated
 from tpcompile.passes.rules.meet import Meeting, meet
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.tensors import deferred
@@ -175,10 +174,13 @@ class _Rewrite(RankGraph):
             self.whole(sources[index], f"{describe(node)} meets operands that are split differently")
         if meeting.result is None:
             return self._summed(node, rule, meeting, gathered)
-        parts = [self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources)]
-        if rule.indexed is not None and meeting.result.dims and (self.owners(sources[1]) is None or 1 in gathered):
-            checked = self._checked(self.whole(sources[1]), shape(sources[0])[rule.indexed])
-            parts[1] = self.move.narrowed(self.move.copied(checked), meeting.operands[1])
+        parts = []
+        for at, (source, wanted) in enumerate(zip(sources, meeting.operands, strict=True)):
+            if at == 1 and rule.indexed is not None and wanted.dims and (at in gathered or not self.owners(source)):
+                checked = self.move.checked(self.whole(source), shape(sources[0])[rule.indexed])
+                parts.append(self.move.narrowed(self.move.copied(checked), wanted))
+            else:
+                parts.append(self.part(source, wanted, at in gathered))
         sizes = ownership.local_shape(meeting.result, self.axis.rank)
         op, args, kwargs = dimensions.resized(node, *with_operands(node, parts), sizes)
         local = self.emit(op, *args, **kwargs)
@@ -190,14 +192,6 @@ class _Rewrite(RankGraph):
             placed(local, self.axis, SPLIT)
             return Value(self.move.gathered(value))
         return value
-
-    def _checked(self, index: Node, size: Size) -> Node:
-        """Return the whole index, which raises on every rank if any of it is out of bounds."""
-        distinct = index
-        for dim, stride in enumerate(val(index).stride()):
-            if same(stride, 0):  # a broadcast repeats its first entry
-                distinct = self.emit(aten.slice.Tensor, distinct, dim, 0, 1)
-        return self.emit(aten.expand.default, self.emit(checked_index, distinct, size), list(shape(index)))
 
     def _summed(self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int]) -> Value:
         """Emit a sum over a split dimension, as in a row-parallel linear. A bias joins after the all-reduce."""

@@ -13,12 +13,13 @@ from torch.fx import Node
 from tpcompile.distributed import Axis, rng
 from tpcompile.distributed.layout import Cut, Ranges, name_of, ranges_of
 from tpcompile.ops import pairs
+from tpcompile.ops.indices import checked_index
 from tpcompile.ops.pairs import SPLIT
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape
+from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape, val
 from tpcompile.passes.ir.graph import aten, concrete
 from tpcompile.passes.rules import ownership
-from tpcompile.passes.rules.marks import Marks, aligned
+from tpcompile.passes.rules.marks import Marks, aligned, same
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,14 @@ class Mover:
 
     def reshape(self, node: Node, sizes: list[Size]) -> Node:
         return self.emit(aten.reshape.default, node, sizes)
+
+    def checked(self, index: Node, size: Size) -> Node:
+        """Return the whole index, which raises on every rank if any of it is out of bounds."""
+        distinct = index
+        for dim, stride in enumerate(val(index).stride()):
+            if same(stride, 0):  # a broadcast repeats its first entry
+                distinct = self.emit(aten.slice.Tensor, distinct, dim, 0, 1)
+        return self.emit(aten.expand.default, self.emit(checked_index, distinct, size), list(shape(index)))
 
     def narrowed(self, value: Value, wanted: Marks) -> Node:
         """Return the part of a split value that `wanted` gives this rank. It must hold that part already."""

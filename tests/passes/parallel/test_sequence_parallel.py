@@ -7,6 +7,7 @@ import torch
 import zoo
 from parity import BOTH, ROWS, TOKENS, TP2, TP3, assert_close, compare_step, mesh_id, pair
 from ranks import wide
+from torch import nn
 from zoo import adapted
 
 import tpcompile
@@ -132,3 +133,28 @@ def _compiled_llama(mesh):
 @pytest.mark.wide
 def test_llama_with_padded_rows_through_inductor(ranks):
     ranks.run(_compiled_llama, TP2)
+
+
+class _Picker(nn.Module):
+    """Each token picks its own features, so the ranks divide the index."""
+
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    def forward(self, x, index):
+        return self.mlp(x).gather(-1, index).square().mean()
+
+
+def _bad_index(mesh):
+    dense, model = pair(_Picker, mesh, sequence_parallel=True)
+    torch.manual_seed(0)
+    batch = {"x": torch.randn(2, 5, 8), "index": torch.randint(8, (2, 5, 3))}
+    with pytest.raises(RuntimeError, match="An index is out of bounds"):
+        model(batch["x"], batch["index"].index_fill(0, torch.tensor(1), 8))
+    step = compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch))
+    assert step.forward.counts["all_to_all"] == 1 and not step.forward.sized(5 * 8, "all_gather")
+
+
+def test_index_out_of_bounds_in_one_ranks_tokens_raises_on_all(ranks):
+    ranks.run(_bad_index, TP2)
