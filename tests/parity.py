@@ -4,11 +4,13 @@ import copy
 import math
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
+from tpcompile.compat import inductor
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.runtime import fingerprints
 from tpcompile.runtime.model import runtime_of
@@ -35,6 +37,11 @@ def randomized(model, seed=0):
             scale = 0.1 if parameter.ndim < 2 else 0.5 / math.sqrt(parameter.shape[-1])
             parameter.add_(torch.randn(parameter.shape, generator=generator) * scale)
     return model
+
+
+def outlined():
+    """With `backend="inductor"`, runs all the passes, and then each region as they leave it."""
+    return mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward)
 
 
 def pair(build, mesh, **options):

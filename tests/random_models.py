@@ -21,7 +21,6 @@ from ranks import DEVICE, Ranks
 from torch._inductor import compile_fx
 
 import tpcompile
-from tpcompile.compat import inductor
 from tpcompile.distributed import layout
 from tpcompile.ops import head_loss
 
@@ -45,7 +44,7 @@ def _shortcuts(mode):
         yield torch.compiler.config.patch(force_disable_caches=True)
         yield mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_interpreted))
     elif mode is None:
-        yield mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward)
+        yield parity.outlined()
 
 
 def _shares(dense, batches):

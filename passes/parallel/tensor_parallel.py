@@ -21,6 +21,7 @@ from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
+from tpcompile.passes.prepare.strides import may_take_as_contiguous
 from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
@@ -174,13 +175,7 @@ class _Rewrite(RankGraph):
             self.whole(sources[index], f"{describe(node)} meets operands that are split differently")
         if meeting.result is None:
             return self._summed(node, rule, meeting, gathered)
-        parts = []
-        for at, (source, wanted) in enumerate(zip(sources, meeting.operands, strict=True)):
-            if at == 1 and rule.indexed is not None and wanted.dims and (at in gathered or not self.owners(source)):
-                checked = self.move.checked(self.whole(source), shape(sources[0])[rule.indexed])
-                parts.append(self.move.narrowed(self.move.copied(checked), wanted))
-            else:
-                parts.append(self.part(source, wanted, at in gathered))
+        parts = self._parts(node, rule, meeting, gathered)
         sizes = ownership.local_shape(meeting.result, self.axis.rank)
         op, args, kwargs = dimensions.resized(node, *with_operands(node, parts), sizes)
         local = self.emit(op, *args, **kwargs)
@@ -193,12 +188,25 @@ class _Rewrite(RankGraph):
             return Value(self.move.gathered(value))
         return value
 
+    def _parts(
+        self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int], but: int | None = None
+    ) -> list[Node]:
+        """Return this rank's part of each operand but one."""
+        sources, parts = operands(node), []
+        for at, (source, wanted) in enumerate(zip(sources, meeting.operands, strict=True)):
+            if at == but:
+                continue
+            if at == 1 and rule.indexed is not None and wanted.dims and (at in gathered or not self.owners(source)):
+                checked = self.move.checked(self.whole(source), shape(sources[0])[rule.indexed])
+                part = self.move.narrowed(self.move.copied(checked), wanted)
+            else:
+                part = self.part(source, wanted, at in gathered)
+            parts.append(self.emit(aten.contiguous.default, part) if may_take_as_contiguous(node, source) else part)
+        return parts
+
     def _summed(self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int]) -> Value:
         """Emit a sum over a split dimension, as in a row-parallel linear. A bias joins after the all-reduce."""
-        sources = operands(node)
-        factors = [
-            self.part(s, meeting.operands[at], at in gathered) for at, s in enumerate(sources) if at != rule.addend
-        ]
+        sources, factors = operands(node), self._parts(node, rule, meeting, gathered, but=rule.addend)
         if rule.addend is None:
             return Value(self.reduced(self.call(node, factors)))
         addend = self.whole(sources[rule.addend], f"{describe(node)} adds it after a sum")

@@ -33,9 +33,9 @@ def keep_layouts(graph: Graph) -> None:
                 if (memory not in last_write or last_write[memory] < node) and not _is_callers(root):
                     _read_a_copy(Emitter(graph, node), node, root)
                     moved.append(node)
-            elif _is_foreign(node):
+            else:
                 for operand in dict.fromkeys(operands(node)):
-                    if is_tensor(operand) and operand.op != "placeholder" and _is_contiguous(val(operand)):
+                    if operand.op != "placeholder" and may_take_as_contiguous(node, operand):
                         node.replace_input_with(operand, Emitter(graph, node)(aten.contiguous.default, operand))
     for node in moved:
         _renew_values(node)
@@ -74,8 +74,12 @@ def _read_a_copy(emit: Emitter, node: Node, root: Node) -> None:
         node.args, node.kwargs = (same, arg(node, "size"), arg(node, "stride"), like.storage_offset()), {}
 
 
+def may_take_as_contiguous(node: Node, operand: Node) -> bool:
+    """Whether the node may run a kernel that ignores the operand's strides. Capture drops a needless `contiguous()`."""
+    return _is_foreign(node) and is_tensor(operand) and _is_contiguous(val(operand))
+
+
 def _is_foreign(node: Node) -> bool:
-    """Whether it may run a kernel that takes its operands for contiguous. Capture drops a needless `contiguous()`."""
     if isinstance(node.target, Opaque):
         return not node.target.pointwise
     is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")

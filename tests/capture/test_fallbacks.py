@@ -75,6 +75,17 @@ def test_graph_break(ranks):
     ranks.run(_graph_break, BOTH)
 
 
+def _break_at_changing_lengths(mesh):
+    dense, model = pair(around(_break_inside_mlp), mesh, strict=False)
+    with warnings.catch_warnings(action="ignore"):
+        for tokens in 5, 7:
+            assert compare_step(mesh, dense, model, plain.batch(tokens=tokens)).work_share == 0.5
+
+
+def test_split_value_of_symbolic_size_crosses_a_graph_break(ranks):
+    ranks.run(_break_at_changing_lengths, TP2)
+
+
 def _branch(mesh):
     def forward(m, x):
         for layer in m.layers:

@@ -86,27 +86,29 @@ def test_ops_that_read_strides_see_the_dense_memory(ranks, shape, names, backend
     ranks.run(_strided, shape, names, backend)
 
 
-@torch.library.custom_op("tests::flat_read", mutates_args=())
-def _flat_read(x: torch.Tensor) -> torch.Tensor:
-    """As a kernel does that takes a pointer."""
-    return x.as_strided((x.numel(),), (1,)).view(x.shape) * 2
+@torch.library.custom_op("tests::flat_sum", mutates_args=())
+def _flat_sum(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """As a kernel does that takes pointers."""
+    return (x.as_strided((x.numel(),), (1,)) + y.as_strided((x.numel(),), (1,))).view(x.shape)
 
 
-_flat_read.register_fake(lambda x: x.new_empty(x.shape))
-_flat_read.register_autograd(lambda ctx, grad: grad * 2)
-tpcompile.register_rule(_flat_read, "...->...")
+_flat_sum.register_fake(lambda x, y: x.new_empty(x.shape))
+_flat_sum.register_autograd(lambda ctx, grad: (grad, grad))
+tpcompile.register_rule(_flat_sum, "...,...->...")
 
 
 def _contiguous_for_a_kernel(mesh):
-    def forward(m, x):  # the second factor is replicated, so a rank takes a slice of it
-        return m.down(m.up(x) * _flat_read(m.up(x).cumsum(1).contiguous())) + _flat_read(m.a(x).contiguous()) * m.b(x)
+    def forward(m, x):  # a rank takes a slice of the replicated operand, and thin linears that read one input join
+        split = _flat_sum(m.up(x), x.repeat(1, 1, plain.HIDDEN)[..., : plain.HIDDEN].cumsum(-1))
+        return m.down(split) + _flat_sum(m.a(x), m.b(x))
 
     def build():
         thin = {name: nn.Linear(plain.WIDTH, 1, bias=False) for name in "ab"}
         wide = {"up": nn.Linear(plain.WIDTH, plain.HIDDEN), "down": nn.Linear(plain.HIDDEN, plain.WIDTH)}
         return plain.WithLoss(plain.Function(forward, **thin, **wide))
 
-    assert compare_step(mesh, *pair(build, mesh), plain.batch()).work_share < 0.6
+    with parity.outlined():
+        assert compare_step(mesh, *pair(build, mesh, backend="inductor"), plain.batch()).work_share < 0.6
 
 
 def test_custom_op_gets_contiguous_operands_where_the_dense_ones_are(ranks):

@@ -91,7 +91,7 @@ def _on_parts(op: OpOverload, first: SplitTensor, args: Args, kwargs: Kwargs) ->
             size = tensors[at].shape[along := rule.operands[at].index(rule.result[dim])]
             if size not in (1, split.cut.size) or not has_trait(op, Trait.USERS):
                 return None
-            parts[at] = parts[at] if size == 1 else part_of(parts[at], split.along(along))
+            parts[at] = parts[at] if size == 1 else part_of(parts[at], split.along(along)).contiguous()
     sizes = [*like.shape[:dim], split.cut.widths[split.axis.rank], *like.shape[dim + 1 :]]
     local_args, local_kwargs = tree_map_only(Tensor, lambda _: parts.pop(0), (args, kwargs))
     local_op, local_args, local_kwargs = dimensions.resized(node, local_args, local_kwargs, sizes)
