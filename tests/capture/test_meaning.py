@@ -100,7 +100,7 @@ tpcompile.register_rule(_flat_sum, "...,...->...")
 def _contiguous_for_a_kernel(mesh):
     def forward(m, x):  # a rank takes a slice of the replicated operand, and thin linears that read one input join
         split = _flat_sum(m.up(x), x.repeat(1, 1, plain.HIDDEN)[..., : plain.HIDDEN].cumsum(-1))
-        return m.down(split) + _flat_sum(m.a(x), m.b(x))
+        return m.down(split) * _flat_sum(m.a(x), m.b(x))
 
     def build():
         thin = {name: nn.Linear(plain.WIDTH, 1, bias=False) for name in "ab"}
