@@ -59,7 +59,7 @@ class _Call(nn.Module):
 
     def __init__(self, op, sample, rng, splits):
         super().__init__()
-        self.op, self.operands = op, nn.ModuleDict()
+        self.op, self.operands, self.sample = op, nn.ModuleDict(), lambda: sample
         self.leaves, self.spec = tree_flatten(([sample.input, *sample.args], dict(sample.kwargs)))
         for at, leaf in enumerate(self.leaves):
             if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.layout == torch.strided:
@@ -126,13 +126,15 @@ def _compare(mesh, name, most):
             expected = _outcome(copy.deepcopy(_Calls(valid)))
             torch.testing.assert_close(_outcome(model), expected, equal_nan=True)
             assert all(model.get_parameter(each).shard.layout.cut for each in split)
-        for call in (call for call in calls if call not in valid):
+        # Some ops refuse only the strides that `_Split` gives, which our gather does not keep.
+        invalid = [c for c in calls if c not in valid and _dense(_Call(op.op, c.sample(), rng, False)) is None]
+        for call in invalid:
             try:
                 _outcome(_parallelized([call], mesh)[0])
             except Exception:
                 continue
             raise AssertionError(f"only the dense op raises for {call}, {call.leaves}, {call.spec}")
-    return Counter(samples=len(valid), errors=len(calls) - len(valid))
+    return Counter(samples=len(valid), errors=len(invalid))
 
 
 def check(ranks, name, most):

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from tpcompile.compat.dispatch import is_mutable
 from tpcompile.distributed import Placement
 from tpcompile.passes.ir.facts import NodeFacts, facts, val, with_value
-from tpcompile.passes.ir.graph import aten, pair_of
+from tpcompile.passes.ir.graph import aten, pair_of, written
 
 _ORDER = {each: index for index, each in enumerate(Placement)}
 
@@ -83,7 +82,7 @@ def remove_dead(graph: Graph) -> Graph:
     def has_effect(node: Node) -> bool:
         if node.op != "call_function" or val(node) is None:
             return True
-        return is_mutable(node.target)
+        return bool(written(node))
 
     for node in reversed(graph.nodes):
         if not node.users and not has_effect(node):

@@ -127,6 +127,33 @@ def test_buffers_that_forward_changes_behave_as_under_ddp(ranks):
     ranks.run(_batch_norm, BOTH)
 
 
+def _hidden_writes(mesh):
+    """One norm only keeps statistics, and the other's are frozen weights, the last of them a single number."""
+
+    def forward(m, x):
+        m.watcher(x.flatten(0, 1))
+        return m.mlp(x) * nn.functional.batch_norm(x.view(-1, 1), m.mean, m.var, training=True).view_as(x)
+
+    def build():
+        frozen = {name: nn.Parameter(torch.full((1,), 2.0), requires_grad=False) for name in ("mean", "var")}
+        return plain.Function(forward, mlp=plain.gated(), watcher=nn.BatchNorm1d(plain.WIDTH), **frozen)
+
+    dense, model = pair(build, mesh, strict=False)
+    x = plain.batch()["x"]
+    with warnings.catch_warnings(action="ignore"):
+        assert_close(model(x).detach(), dense(x).detach())
+        for name, expected in dense.state_dict().items():
+            assert_close(model.state_dict()[name], expected, name)
+        if mesh["dp"].size() > 1:
+            with pytest.raises(ValueError, match="Forward wrote different values into mean"):
+                model(own_rows({"x": x}, mesh)["x"])
+
+
+@pytest.mark.parametrize("shape", [TP2, DP2], ids=mesh_id)
+def test_norms_write_their_statistics_though_their_schemas_do_not_say_so(ranks, shape):
+    ranks.run(_hidden_writes, shape)
+
+
 def _recompiling(mesh):
     _, model = pair(lambda: plain.Function(lambda m, x: m.mlp(x) * len(m.tag), mlp=plain.gated(), tag=""), mesh)
     with torch._dynamo.config.patch(recompile_limit=2):

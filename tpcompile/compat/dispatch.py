@@ -45,13 +45,21 @@ def is_mutable(op: Any) -> bool:
 
 
 @functools.cache
-def _written_places(op: OpOverload) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
-    return [(index, each.name) for index, each in arguments if each.alias_info is not None and each.alias_info.is_write]
+def _written_places(op: OpOverload) -> list[tuple[int, str, int | None]]:
+    """Return the place and name of each argument that may be written, and the place of the flag that decides it.
+
+    The norms' schemas do not say that they write their running statistics.
+    """
+    arguments = list(enumerate(op._schema.arguments))
+    flag = next((at for at, each in arguments if each.name in ("training", "use_input_stats")), None)
+    if op.namespace == "aten" and flag is not None and not op._schema.is_mutable and "functional" not in op.__name__:
+        return [(at, each.name, flag) for at, each in arguments if each.name in ("running_mean", "running_var")]
+    return [(at, each.name, None) for at, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    return [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_places(op)]
+    places = _written_places(op)
+    return [args[at] if at < len(args) else kwargs.get(name) for at, name, flag in places if flag is None or args[flag]]
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:

@@ -224,11 +224,16 @@ def total(tensor: Tensor, axes: Axes, doing: str) -> Tensor:
     return tensor
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return the elements' bytes. A single element is contiguous at any stride, which `view` would refuse."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
     """Return the tensor of the rank that is first on each of `axes`."""
     for axis in axes:
         if axis.size > 1 and tensor.numel():
-            data = tensor.contiguous().view(-1).view(torch.uint8)
+            data = bytes_of(tensor)
             with on_axis(axis):
                 data = functional.wait_tensor(functional.broadcast(data, 0, axis.group))
             tensor = data.view(tensor.dtype).view(tensor.shape)

@@ -16,7 +16,7 @@ from tpcompile.passes.ir.graph import arg
 
 
 def changed_in(graph: Graph) -> list[Node]:
-    def is_statistic(node: Node) -> bool:  # the norms' schemas do not say that they write
+    def is_statistic(node: Node) -> bool:  # also in evaluation, which reads what training wrote
         users = (user for user in node.users if isinstance(user.target, OpOverload))
         return any(node in (arg(user, "running_mean"), arg(user, "running_var")) for user in users)
 

@@ -78,7 +78,7 @@ def _is_in_forward_over_dp(shard: Shard) -> bool:
 
 def _require_same_write(shard: Shard, own: Tensor, first: Tensor) -> None:
     """Refuse a write that follows each data rank's batch. No rank's result is that of the joined batch."""
-    is_same = torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (own, first)))
+    is_same = torch.equal(collectives.bytes_of(own), collectives.bytes_of(first))
     if all(collectives.gather_objects(is_same, shard.layout.axes)):
         return
     what = f"Forward wrote different values into {shard.name} on different ranks."

@@ -114,7 +114,7 @@ def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
     layout: Layout = named(layout_name)
     shape, axis = layout.slice_shape(padding=False), layout.axes.dp
     if axis.size > 1:
-        sent = torch.cat([identifiers.as_bytes((name,), piece.device), piece.contiguous().view(torch.uint8)])
+        sent = torch.cat([identifiers.as_bytes((name,), piece.device), collectives.bytes_of(piece)])
         rows = collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis, name)()
         identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (name,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
