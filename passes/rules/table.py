@@ -162,7 +162,7 @@ def _expand(node: Node) -> Dims:
 @_for("prelu")
 def _prelu(node: Node) -> Dims:
     labels = _right(_ndim(node))
-    return Dims((labels, labels[1:2] if _ndim(arg(node, "weight")) and len(labels) > 1 else (None,)), labels)
+    return Dims((labels, (labels[1:2] or (None,))[: _ndim(arg(node, "weight"))]), labels)
 
 
 @_for("reshape squeeze unsqueeze view.default _unsafe_view alias", Trait.MOVES | Trait.SAVES_NOTHING)
