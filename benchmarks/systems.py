@@ -77,20 +77,25 @@ def dtensor(entry: Entry, compiled: bool) -> Trained:
     return model, run
 
 
-def hf_plan(entry: Entry, compiled: bool) -> Trained:
-    """transformers' own plan, which it applies while loading."""
+def hf_plan(entry: Entry, compiled: bool, axis: str = "tp_size") -> Trained:
+    """transformers' own plan, which it applies while loading. It deals a mixture's experts to the ranks."""
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(folder := [own])
         entry.workload.base(entry.device).save_pretrained(folder[0])
         dist.barrier()
-        config = transformers.distributed.DistributedConfig(tp_size=dist.get_world_size())
-        base = transformers.LlamaForCausalLM.from_pretrained(
+        sizes = [axis] + ["ep_size"] * entry.workload.has_experts
+        config = transformers.distributed.DistributedConfig(**dict.fromkeys(sizes, dist.get_world_size()))
+        base = transformers.AutoModelForCausalLM.from_pretrained(
             folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config
         )
         dist.barrier()
     model = entry.workload.adapted(base).train()
     entry.blocks(model, compiled)
-    return model, _own_loss(model)
+    return model, _own_loss(model, by_rows=axis != "tp_size")
+
+
+def hf_fsdp(entry: Entry, compiled: bool) -> Trained:
+    return hf_plan(entry, compiled, "fsdp_size")
 
 
 def fsdp2(entry: Entry, compiled: bool) -> Trained:
@@ -111,9 +116,10 @@ SYSTEMS: dict[str, Callable[[Entry], Trained]] = {
     "ours-tp": functools.partial(ours, axis="tp"),
     "ours-tp+sp": functools.partial(ours, axis="tp", sequence_parallel=True),
     "ours-dp": functools.partial(ours, axis="dp"),
+    "ours-ep": functools.partial(ours, axis="dp", expert_parallel=True),
     "ours-dp+keep": functools.partial(ours, axis="dp", keep_weights=True),
 } | {
     peer.__name__ + "+compile" * compiled: functools.partial(peer, compiled=compiled)
-    for peer in (dense, dtensor, hf_plan, fsdp2)
+    for peer in (dense, dtensor, hf_plan, hf_fsdp, fsdp2)
     for compiled in (False, True)
 }

@@ -15,6 +15,10 @@ def _llama(width: int, layers: int, heads: int, kv_heads: int, neurons: int, wor
     }  # fmt: skip
 
 
+def _experts(count: int, chosen: int, neurons: int, head: int) -> dict:
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": neurons, "head_dim": head}
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict[str, Any]
@@ -29,6 +33,14 @@ class Workload:
     #: Whether the weights are fp32 and the work bf16, as FSDP's mixed precision has it.
     mixed: bool = False
 
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.config
+
+    @property
+    def model_type(self) -> str:
+        return "qwen3_moe" if self.has_experts else "llama"
+
     def dtype_on(self, device: str) -> torch.dtype:
         return torch.bfloat16 if device == "cuda" and not self.mixed else torch.float32
 
@@ -36,7 +48,7 @@ class Workload:
         """With random weights."""
         torch.manual_seed(0)
         with torch.device(device):
-            config = transformers.LlamaConfig(**self.config)
+            config = transformers.AutoConfig.for_model(self.model_type, **self.config)
             return transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype_on(device)).train()
 
     def adapted(self, model: Any) -> Any:
@@ -56,12 +68,16 @@ class Workload:
         return torch.randint(words, (self.rows, self.tokens), generator=generator).to(device)
 
     def shrunk(self) -> "Workload":
-        return replace(self, config=_llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"]), tokens=32)
+        config = _llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"])
+        return replace(self, config=config | (_experts(8, 2, 32, 8) if self.has_experts else {}), tokens=32)
 
 
 _SMALL = _llama(512, 4, 8, 4, 1408, 32_000)
 _1B = _llama(2048, 16, 32, 8, 8192, 128_256, tied=True)
 _8B = _llama(4096, 32, 32, 8, 14_336, 128_256)
+_MOE = _SMALL | {"vocab_size": 4096} | _experts(32, 4, 256, 64)
+#: Four layers of Qwen3-30B-A3B.
+_WIDE_MOE = _llama(2048, 4, 32, 4, 6144, 151_936) | _experts(128, 8, 768, 128)
 _PEERS = [f"{name}{how}" for name in ("dtensor", "hf_plan", "fsdp2", "dense") for how in ("+compile", "")]
 WORKLOADS = {
     "llama": Workload(_SMALL, [*_PEERS, "ours-tp", "ours-tp+sp", "ours-dp", "ours-dp+keep"]),
@@ -71,10 +87,12 @@ WORKLOADS = {
     "llama-10x-depth": Workload(
         _SMALL | {"num_hidden_layers": 40}, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"]
     ),
+    "moe": Workload(_MOE, ["hf_plan+compile", "ours-tp", "hf_fsdp+compile", "ours-ep", "ours-dp"]),
+    "moe-3b": Workload(_WIDE_MOE, ["dense+compile", "ours-tp"], 2, 4096, ranks=1),
     "llama-1b": Workload(_1B, ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1),
     "llama-8b-rank": Workload(_8B, ["dtensor+compile", "ours-tp", "ours-tp+sp"], 2, 4096, ranks=8, fake=True),
     "llama-8b-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, ranks=8, fake=True, mixed=True),
     "llama-8b-lora-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, lora=True, ranks=8, fake=True),
 }
 #: What runs by default: on the CPU, and on one GPU.
-SUITES = {"cpu": list(WORKLOADS)[:5], "cuda": list(WORKLOADS)[5:]}
+SUITES = {"cpu": list(WORKLOADS)[:6], "cuda": list(WORKLOADS)[6:]}

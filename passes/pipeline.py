@@ -12,6 +12,7 @@ from tpcompile.passes.ir.facts import facts
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.verify import verify
+from tpcompile.passes.parallel.agree_routes import agree_routes
 from tpcompile.passes.parallel.merge_reduces import merge_reduces
 from tpcompile.passes.parallel.place_copies import place_copies
 from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
@@ -21,6 +22,7 @@ from tpcompile.passes.prepare.cross_entropy import cross_entropy
 from tpcompile.passes.prepare.fuse_head import fuse_head
 from tpcompile.passes.prepare.normalize import normalize
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
+from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
 from tpcompile.passes.schedule.regions import regions
@@ -53,9 +55,11 @@ REWRITE: Sequence[Pass] = (
     merge_reduces,
     place_copies,
     sequence_parallel,
+    agree_routes,
     attention_strides,
     segments,
     bucket_copies,
+    expert_parallel,
     flat_shard,
     fuse_siblings,
     regions,

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401 (it defines the grouped product that takes any dtype)
 from parity import ROWS, TOKENS
 from torch import nn
 
@@ -160,3 +161,61 @@ def text_batch(seed=0, rows=ROWS, tokens=TOKENS, vocabulary=131):
     x, y = torch.randint(vocabulary, (2, rows, tokens), generator=torch.Generator().manual_seed(seed))
     y[0, 2:] = -100
     return {"x": x, "y": y}
+
+
+class Experts(nn.Module):
+    """A routed mixture, in one of the spellings that people use, which `rng` chooses."""
+
+    def __init__(self, width, hidden, rng, **choices):
+        super().__init__()
+        drawn = {
+            "count": [2, 3, 5], "top": [1, 2], "gate": [None, "halves", "interleaved", "apart"],
+            "bias": [False, True], "transposed": [False, True], "shared": [False, True], "norm": [False, False, True],
+            "unsort": ["copy", "index", "put", "add", "scatter"], "weighs_first": [False, False, True],
+        }  # fmt: skip
+        vars(self).update({name: rng.choice(values) for name, values in drawn.items()} | choices)
+        self.router = nn.Linear(width, self.count)
+        sizes = [(width, hidden * (1 + (self.gate in ("halves", "interleaved")))), (hidden, width)]
+        sizes += sizes[:1] * (self.gate == "apart")
+        self.stacks = nn.ParameterList(torch.randn(self.count, *size[:: 1 - 2 * self.transposed]) / 4 for size in sizes)
+        self.biases = nn.ParameterList(torch.zeros(self.count, size[1]) for size in sizes if self.bias)
+        if self.shared:
+            self.beside = nn.Sequential(nn.Linear(width, hidden), nn.Tanh(), nn.Linear(hidden, width))
+
+    def _product(self, at, rows, ids, offsets):
+        stack = self.stacks[at].mT if self.transposed else self.stacks[at]
+        result = torch.ops.transformers.grouped_mm_fallback(rows, stack, offsets)
+        return result + self.biases[at][ids] if self.bias else result
+
+    def forward(self, x):
+        tokens = x.flatten(0, -2)
+        scores, chosen = self.router(tokens).softmax(-1).topk(self.top)
+        ids, order = chosen.flatten().sort()
+        offsets = (ids <= torch.arange(self.count, device=x.device)[:, None]).sum(1, dtype=torch.int32)
+        rows, weights = tokens[order // self.top], scores.flatten()[order, None]
+        h = self._product(0, rows, ids, offsets)
+        if self.gate == "apart":
+            h = h.tanh() * self._product(2, rows, ids, offsets)
+        else:
+            gate, up = {None: (h, 1), "halves": h.chunk(2, -1), "interleaved": (h[:, ::2], h[:, 1::2])}[self.gate]
+            h = gate.tanh() * up
+        rows = self._product(1, h * weights if self.weighs_first else h, ids, offsets)
+        rows = F.rms_norm(rows, rows.shape[1:], eps=1e-2) if self.norm else rows
+        result = self._summed(rows if self.weighs_first else rows * weights, order, tokens).view(x.shape)
+        return result + self.beside(x) if self.shared else result
+
+    def _summed(self, rows, order, tokens):
+        if self.unsort == "add":
+            return torch.zeros_like(tokens).index_add(0, order // self.top, rows)
+        if self.unsort == "scatter":
+            return torch.zeros_like(tokens).scatter_add(0, (order // self.top)[:, None].expand_as(rows), rows)
+        if self.unsort == "put":
+            unsorted = rows.new_zeros(rows.shape)
+            unsorted[order] = rows
+        else:
+            unsorted = (
+                rows[order.argsort()]
+                if self.unsort == "index"
+                else rows.new_empty(rows.shape).index_copy_(0, order, rows)
+            )
+        return unsorted.view(len(tokens), self.top, -1).sum(1)

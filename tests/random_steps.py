@@ -2,6 +2,7 @@
 
 import random
 
+import plain_models as plain
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -127,6 +128,7 @@ class Step(nn.Module):
         out, self.width = rng.choice([stream, stream, *WIDTHS]), width
         kinds = ["linear"] * 4 + ["mix"] * 6 + ["adapter", "checkpoint", "norm", "norm", "scale", "mlp", "mlp", "fused"]
         kinds += ["raw", "convolution", "prelu", "parallel", "experts", "normed weight", "positions", "written"]
+        kinds += ["routed"] * 2
         kinds += ["halves"] * (width % 2 == 0 and width > 4) + ["attention", "head norm"] * (width % HEAD == 0)
         tied = [linear for linear in linears if linear.in_features == width]
         self.kind = rng.choice(kinds + ["tied"] * bool(tied))
@@ -159,6 +161,8 @@ class Step(nn.Module):
             )
         elif self.kind == "experts":
             self.router, self.matrix = nn.Linear(width, 3), nn.Parameter(torch.randn(3, width, width) / 4)
+        elif self.kind == "routed":
+            self.inner = plain.Experts(width, out, rng)
         elif self.kind == "normed weight":
             self.inner, self.width = nn.utils.parametrizations.weight_norm(nn.Linear(width, out)), out
         elif self.kind == "written":
@@ -196,6 +200,8 @@ class Step(nn.Module):
             return b + self.inner[0](a) * 0.5 - self.inner[1](a)
         if self.kind == "experts":
             return torch.einsum("bte,btf,efg->btg", self.router(a).softmax(-1), b, self.matrix)
+        if self.kind == "routed":
+            return b + self.inner(a)
         if self.kind == "normed weight":
             return self.inner(a)
         if self.kind == "written":  # twice is as once, so it may be recomputed

@@ -38,6 +38,11 @@ def _wide(name="llama", layers=2, **changes):
     return zoo.build(name, layers=layers, **wider, use_cache=False, **changes)
 
 
+def _with_experts():
+    """Each token takes all of them, so that rounding changes no route."""
+    return _wide("mixtral", num_local_experts=3, num_experts_per_tok=3)
+
+
 def _with_adapters():
     return peft.get_peft_model(_wide(), peft.LoraConfig(r=8, target_modules="all-linear"))
 
@@ -61,7 +66,7 @@ def _assert_as_close_as_autocast(mesh, dense, model, batch, dtype):
 
 def _half(mesh, name, dtype, padded, checkpointed, options):
     with zoo.expected_breaks(name):
-        build = _with_adapters if name == "lora" else lambda: _wide(name)
+        build = {"lora": _with_adapters, "experts": _with_experts}.get(name, lambda: _wide(name))
         dense, model = pair(build, mesh, backend=BACKEND, param_dtype=dtype, **options)
         if checkpointed:
             model.gradient_checkpointing_enable()
@@ -78,6 +83,8 @@ def _half(mesh, name, dtype, padded, checkpointed, options):
         (TP2, "llama", torch.bfloat16, True, False, {}),
         (DP2, "llama-tied", torch.float16, False, False, {}),
         (BOTH, "lora", torch.bfloat16, False, True, {}),
+        (TP3, "experts", torch.bfloat16, False, False, {}),
+        (BOTH, "experts", torch.bfloat16, False, True, {"expert_parallel": True}),
         (TP2, "gemma2", torch.bfloat16, True, False, {}),
         (TP2, "gpt2", torch.bfloat16, False, False, {}),
         (TP2, "bert", torch.bfloat16, True, False, {}),
@@ -105,6 +112,7 @@ def _fused(parameters):
         (BOTH, "llama-tied", {"backend": BACKEND}),
         (BOTH, "llama", {"sequence_parallel": True, "keep_weights": True}),
         (REPLICAS, "llama", {}),
+        (REPLICAS, "gpt-oss", {"expert_parallel": True}),
         (TP3, "llama-9-heads", {"sequence_parallel": True}),
     ],
     ids=mesh_id,

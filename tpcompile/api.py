@@ -38,6 +38,7 @@ def parallelize(
     overrides: Mapping[str, Override] | None = None,
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
+    expert_parallel: bool = False,
     keep_weights: bool = False,
     keep_logits: bool = False,
     strict: bool = False,
@@ -56,6 +57,7 @@ def parallelize(
         overrides: name patterns, each with `"column"`, `"row"`, `"replicate"` or a `VocabLayout`.
         param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
         sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
+        expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
@@ -67,6 +69,7 @@ def parallelize(
     options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
+        "expert_parallel": expert_parallel,
         "keep_weights": keep_weights,
         "keep_logits": keep_logits,
         "strict": strict,
@@ -78,7 +81,11 @@ def parallelize(
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
-    require_agreement({f"the sharding of {name}": decision.cut for name, decision in plan.decisions.items()}, axes)
+    plan.require_same(plan.decisions)
+    if plan.traced and plan.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
+        context.warn_user(
+            "expert_parallel=True does nothing here, because no weight is the stack of a grouped product."
+        )
     shard_parameters(model, plan)
     ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
@@ -114,7 +121,9 @@ def summary(model: nn.Module) -> str:
     for name, parameter in model.named_parameters():
         decision = plan.decisions.get(name)
         label = "replicated over tp" if decision or plan.setting.axes.tp.size == 1 else "not planned yet"
-        if decision and decision.cut:
+        if decision and decision.by_experts:
+            label = "experts, dealt over dp"
+        elif decision and decision.cut:
             label = f"{decision.pattern}, {decision.role}" if decision.role != "vocabulary" else decision.role
         for index, amount in enumerate((1, parameter.numel() * parameter.itemsize, stored_bytes(parameter))):
             sizes[label][index] += amount

@@ -42,7 +42,8 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         ):
             kind = _Positive(1, most)
             command = click.option(name, type=kind, default=default, show_default=True, help=text)(command)
-        return click.argument("model")(command)
+        text = "Keep each expert on one dp rank, and send it its tokens."
+        return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 
     return decorate
 
@@ -91,7 +92,7 @@ def main() -> None:
 def diff(
     model: str, tp: int, dp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
     keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
-    json: bool, joined_loss: bool, **sizes: Any,
+    json: bool, joined_loss: bool, expert_parallel: bool, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     with _errors_in_one_line():
@@ -101,6 +102,7 @@ def diff(
         report = tpcompile.explain(
             built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
             sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
+            expert_parallel=expert_parallel,
         )  # fmt: skip
         if html:
             html.write_text(report.html(), encoding="utf-8")
@@ -115,15 +117,15 @@ def diff(
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
-def verify(model: str, tp: int, dp: int, backend: str, **sizes: Any) -> None:
+def verify(model: str, tp: int, dp: int, backend: str, expert_parallel: bool, **sizes: Any) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
-    spec = ModelSpec(model, **sizes)
+    spec, options = ModelSpec(model, **sizes), {"backend": backend, "expert_parallel": expert_parallel}
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
         if tp * dp > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {tp * dp:,}.")
         spec.build("meta")  # so that a mistake is reported before any rank starts
         try:
-            torch.multiprocessing.spawn(_verify_on_rank, (spec, tp, dp, backend, Path(folder)), tp * dp)
+            torch.multiprocessing.spawn(_verify_on_rank, (spec, tp, dp, options, Path(folder)), tp * dp)
         except torch.multiprocessing.ProcessRaisedException as error:
             if os.environ.get("TPCOMPILE_TRACEBACK"):
                 raise
@@ -134,7 +136,7 @@ def verify(model: str, tp: int, dp: int, backend: str, **sizes: Any) -> None:
     click.echo(f"On dp={dp} × tp={tp}, {message}")
 
 
-def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, backend: str, folder: Path) -> None:
+def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, options: dict[str, Any], folder: Path) -> None:
     ranks, result = tp * dp, folder / str(rank)
     try:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
@@ -146,7 +148,7 @@ def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, backend: str, 
         for parameter in model.parameters():  # a zero bias or adapter would hide a mistake
             if parameter.is_floating_point() and parameter.min() == parameter.max():
                 parameter.data.add_(0.02 * torch.randn_like(parameter))
-        outcome = f"ok {tpcompile.verify(model, tpcompile.init_mesh(dp, tp), inputs, backend=backend)}"
+        outcome = f"ok {tpcompile.verify(model, tpcompile.init_mesh(dp, tp), inputs, **options)}"
     except tpcompile.MismatchError as error:
         outcome = f"differs {error}"
     except Exception as error:

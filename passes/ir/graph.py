@@ -82,6 +82,13 @@ def concrete(size: Size) -> int | None:
     return int(size.node.expr) if size.node.expr.is_number else None
 
 
+def growth(before: Node, after: Node) -> float:
+    """Return the ratio of two values' sizes, in the call that is being traced. Adds no guard."""
+    sizes = (tensor_val(node).numel() for node in (after, before))
+    top, bottom = (size if isinstance(size, int) else size.node.hint for size in sizes)
+    return float(top / bottom) if top and bottom else 1.0
+
+
 def is_cast(node: Node) -> bool:
     """Whether the node changes a floating-point dtype, and nothing else."""
     if node.target is not aten._to_copy.default:
@@ -157,8 +164,8 @@ def is_random(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
-def local_of(weight: Tensor) -> Tensor:
-    """Stand for a sharded weight's tp slice, until `flat_shard` replaces this call."""
+def local_of(weight: Tensor, own_experts: bool = False) -> Tensor:
+    """Stand for a sharded weight's tp slice, or this dp rank's experts of it, until `flat_shard` replaces this call."""
     raise AssertionError("flat_shard has not run")
 
 

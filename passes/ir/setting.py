@@ -21,6 +21,7 @@ class Setting:
     keep_logits: bool = False
     keep_weights: bool = False
     sequence_parallel: bool = False
+    expert_parallel: bool = False
     #: The two-byte dtype in which the model is to be gathered and multiplied, if any.
     param_dtype: torch.dtype | None = None
     #: Whether code of ours receives the results, so that every split one may stay split.

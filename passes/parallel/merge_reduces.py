@@ -1,24 +1,53 @@
-"""Keep sums partial for as long as ops are linear, so that several all-reduces become one.
+"""Keep sums partial for as long as ops are linear, so that several all-reduces become one, or one becomes smaller.
 
-That is how a row adapter joins its base layer's all-reduce, and how a parallel attention and MLP share one.
+That is how a row adapter joins its base layer's all-reduce, and how a parallel attention and MLP share one. Experts'
+results stay partial while they are unsorted, weighted and summed, and then join a shared expert's.
 """
 
 import heapq
 
+import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import Axis
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir import Emitter, Setting
-from tpcompile.passes.ir.facts import is_mutated, origin, placed, placement, val
-from tpcompile.passes.ir.graph import arg, aten, is_cast, is_pair, op_name, operands, touches_mutated, weight_only
+from tpcompile.passes.ir.facts import is_mutated, origin, placed, placement, shape, val
+from tpcompile.passes.ir.graph import (
+    arg,
+    aten,
+    growth,
+    is_cast,
+    is_pair,
+    op_name,
+    operands,
+    touches_mutated,
+    weight_only,
+)
 from tpcompile.passes.parallel.values import Mover
+from tpcompile.passes.rules.marks import same_shape
 from tpcompile.passes.rules.table import Trait, has_trait
 
 
 def _is_sum(node: Node) -> bool:
     return node.target in (aten.add.Tensor, aten.sub.Tensor) and len(operands(node)) == 2
+
+
+def _addends(node: Node) -> list[Node]:
+    """Return the operands in which, taken together, the op is linear."""
+    if has_trait(node.target, Trait.PLACES):
+        return [source for source in operands(node) if val(source).is_floating_point()]
+    return operands(node) if _is_sum(node) else operands(node)[2:] if op_name(node) == "linear" else []
+
+
+def _shrinks(node: Node) -> bool:
+    """Whether the node sums rows into fewer. A sum of the features would leave a statistic, too small to wait for."""
+    if op_name(node) != "sum" and not has_trait(node.target, Trait.PLACES):
+        return False
+    rows = (_addends(node) or operands(node))[-1]
+    keeps_features = bool(shape(node)) and same_shape(shape(node)[-1:], shape(rows)[-1:])
+    return keeps_features and val(node).is_floating_point() and growth(rows, node) < 1
 
 
 class Linearity:
@@ -37,13 +66,21 @@ class Linearity:
         return is_pair(node, pairs.reduce, self.axis)
 
     def is_linear(self, node: Node, operand: Node) -> bool:
-        """Whether `node` is linear in `operand`, give or take an addend, with only weights for factors."""
+        """Whether `node` is linear in `operand`, give or take an addend, with factors that are cheap to `copy`."""
         if touches_mutated(node) or placement(node, self.axis) is not REPLICATED:
             return False
         sources = operands(node)
         if _is_sum(node) or is_cast(node) or has_trait(node.target, Trait.MOVES):
             return True
-        if [source for source in sources if source not in self.weights] != [operand]:
+        if has_trait(node.target, Trait.PLACES):
+            return operand in _addends(node)
+        if op_name(node) in ("index", "index_select") or (op_name(node) == "masked_fill" and arg(node, "value") == 0):
+            return sources[0] is operand
+        others = [source for source in sources if source not in self.weights]
+        if op_name(node) == "mul" and len(others) == 2 and len(operand.users) == 1:  # as a router weighs each row
+            factor = others[others[0] is operand]
+            return factor not in self.after_reduce and same_shape(shape(factor)[-1:], [1])
+        if others != [operand]:
             return False
         divides = op_name(node) == "div" and arg(node, "rounding_mode") is None
         return has_trait(node.target, Trait.LINEAR) or (
@@ -54,17 +91,25 @@ class Linearity:
 def merge_reduces(graph: Graph, setting: Setting) -> Graph:
     linear = Linearity(graph, setting.axes.tp)
     position = {node: float(index) for index, node in enumerate(graph.nodes)}
-    for node in [node for node in graph.nodes if _is_sum(node) and node in linear.after_reduce]:
+    for node in [node for node in graph.nodes if node in linear.after_reduce and (_is_sum(node) or _shrinks(node))]:
         region = _region(node, linear, position)
-        if sum(map(linear.is_reduce, region)) > 1:
+        if len(reduces := list(filter(linear.is_reduce, region))) > _is_sum(node):
             while len(node.users) == 1 and is_cast(user := next(iter(node.users))) and not is_mutated(user):
                 if val(user).itemsize > val(node).itemsize:
                     break
                 region.append(node := user)  # fp32 adapters on a bf16 base: the wire stays bf16
-            reduce = _merge(graph, region, linear)
-            linear.after_reduce.add(reduce)
-            position[reduce] = position[node] + 0.5
+            reduce, result = _merge(graph, region, linear, _wire_dtype(region, reduces))
+            linear.after_reduce.update((reduce, result))
+            position.update({reduce: position[node] + 0.3, result: position[node] + 0.6})
     return graph
+
+
+def _wire_dtype(region: list[Node], reduces: list[Node]) -> torch.dtype:
+    """Return the dtype to send: that of the all-reduces, if only casts and factors have widened their terms."""
+    dtype, *others = {val(reduce).dtype for reduce in reduces}
+    outside = any(source not in region for node in region if _is_sum(node) for source in _addends(node))
+    last = val(region[-1]).dtype
+    return last if others or (outside and _is_sum(region[-1])) or dtype.itemsize > last.itemsize else dtype
 
 
 def _region(last: Node, linear: Linearity, position: dict[Node, float]) -> list[Node]:
@@ -88,7 +133,8 @@ def _region(last: Node, linear: Linearity, position: dict[Node, float]) -> list[
     return region
 
 
-def _merge(graph: Graph, region: list[Node], linear: Linearity) -> Node:
+def _merge(graph: Graph, region: list[Node], linear: Linearity, wire: torch.dtype) -> tuple[Node, Node]:
+    """Return the one all-reduce, and its result in the region's dtype."""
     emit, partial = Emitter(graph), set(region)
     move = Mover(emit, linear.axis)
     for node in region:
@@ -99,14 +145,17 @@ def _merge(graph: Graph, region: list[Node], linear: Linearity) -> Node:
             graph.erase_node(node)
             continue
         placed(node, linear.axis, PARTIAL)
+        addends = _addends(node)
         for index, source in enumerate(node.args):
             if isinstance(source, Node) and source not in partial:
                 with graph.inserting_before(node):
-                    is_addend = _is_sum(node) or (op_name(node) == "linear" and index == 2)
+                    is_addend = source in addends and (op_name(node) != "linear" or index == 2)
                     node.update_arg(
                         index, move.collective(pairs.once, source) if is_addend else move.copied(source).node
                     )
-    with graph.inserting_after(region[-1]):
-        reduce = move.collective(pairs.reduce, region[-1])
-    region[-1].replace_all_uses_with(reduce, lambda user: user is not reduce)
-    return reduce
+    last, users = region[-1], list(region[-1].users)
+    with graph.inserting_before(last.next):
+        reduce = move.collective(pairs.reduce, emit.cast(last, wire))
+        result = emit.cast(reduce, val(last).dtype)
+    last.replace_all_uses_with(result, lambda user: user in users)
+    return reduce, result

@@ -5,6 +5,8 @@ cheapest set of copies is a minimum cut. For a column adapter it is the input, w
 A's weight.
 """
 
+import operator
+
 import networkx as nx
 from torch.fx import Graph, Node
 
@@ -15,9 +17,10 @@ from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, is_tensor, needs_grad, placed, placement, shape, val
-from tpcompile.passes.ir.graph import concrete, is_pair, is_weight, touches_mutated
+from tpcompile.passes.ir.graph import concrete, growth, is_pair, is_weight, op_name, operands, touches_mutated
 from tpcompile.passes.parallel.merge_reduces import Linearity
 from tpcompile.passes.parallel.values import Mover
+from tpcompile.passes.rules.marks import same_shape
 
 #: Costs are in elements sent, for a batch of this many tokens. A collective of its own costs `_LATENCY` more.
 _TOKENS = 4096
@@ -29,13 +32,23 @@ def is_copy(node: Node, axis: Axis) -> bool:
     return is_pair(node, pairs.copy, axis) and node.args[1] == name_of(None)
 
 
+def _is_plain(node: Node) -> bool:
+    """Whether the node is an ATen op, or one of its results."""
+    op = operands(node)[0].target if node.target is operator.getitem else node.target
+    return isinstance(op, OpOverload) and op.namespace == "aten"
+
+
 def place_copies(graph: Graph, setting: Setting) -> Graph:
     axis = setting.axes.tp
     linear = Linearity(graph, axis)
     movable: dict[Node, None] = {}
     for node in reversed(graph.nodes):
-        plain = isinstance(node.target, OpOverload) and node.target.namespace == "aten" and is_tensor(node)
-        if plain and needs_grad(node) and placement(node, axis) is REPLICATED and node not in linear.after_reduce:
+        if (
+            _is_plain(node)
+            and needs_grad(node)
+            and placement(node, axis) is REPLICATED
+            and node not in linear.after_reduce
+        ):
             consumers = filter(needs_grad, node.users)
             if not touches_mutated(node) and all(is_copy(user, axis) or user in movable for user in consumers):
                 movable[node] = None
@@ -76,10 +89,15 @@ def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node])
     network = nx.DiGraph()
     network.add_nodes_from(["replicated", "local"])
     network.add_edges_from((("replicated", node) for node in movable), capacity=1)  # of equal cuts, move the least
+    repeats: dict[Node, float] = {}  # how many rows a value has for each token, as the experts' input has several
+    for node in reversed(movable):
+        before = max(repeats.get(source, 1) for source in node.all_input_nodes)
+        repeats[node] = before * (max(1, growth(operands(node)[0], node)) if _repeats_rows(node) else 1)
     for consumer in (*movable, *copies):
         end = consumer if consumer in movable else "local"
         for source in filter(needs_grad, consumer.all_input_nodes):
-            network.add_edge(source, (source, "copy"), capacity=_cost(source, weights))
+            cost = {"capacity": _cost(source, weights, repeats.get(source, 1))} if is_tensor(source) else {}
+            network.add_edge(source, (source, "copy"), **cost)
             network.add_edge((source, "copy"), end)
             if source not in movable:
                 network.add_edge("replicated", source)
@@ -89,7 +107,12 @@ def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node])
     return {node for node in movable if node in local}
 
 
-def _cost(node: Node, weights: set[Node]) -> int:
+def _repeats_rows(node: Node) -> bool:
+    picks = op_name(node) in ("index", "index_select", "gather", "repeat", "expand")
+    return picks and same_shape(shape(node)[-1:], shape(operands(node)[0])[-1:])
+
+
+def _cost(node: Node, weights: set[Node], repeats: float) -> int:
     if node in weights:  # a weight itself joins its block's bucket
         return (concrete(val(node).numel()) or _TOKENS) + (_TOKENS if is_weight(node) else _LATENCY // 4)
-    return _LATENCY + _TOKENS * ((concrete(shape(node)[-1]) or _TOKENS) if shape(node) else 0)
+    return _LATENCY + int(_TOKENS * repeats) * ((concrete(shape(node)[-1]) or _TOKENS) if shape(node) else 0)

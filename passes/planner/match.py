@@ -12,7 +12,7 @@ import networkx as nx
 import numpy as np
 from torch.fx import Graph, Node
 
-from tpcompile.passes.ir.facts import input_of, is_mutated, shape, val
+from tpcompile.passes.ir.facts import input_of, is_mutated, shape, tensor_val, val
 from tpcompile.passes.ir.graph import aten, concrete, describe, operands, weight_only
 from tpcompile.passes.planner.forest import Forest
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
@@ -110,7 +110,7 @@ class _Walk:
         elif node.op == "call_function":
             rule = rule_for(node)
             self._follow_ids(node, rule)
-            if node in self.weight_only:
+            if node in self.weight_only or self._picks_weights(node):
                 self._follow_positions(node, rule)
             elif flow := self._follow_features(node, rule):
                 if is_mutated(node):
@@ -137,6 +137,12 @@ class _Walk:
             table, ids = operands(node)
             if ids not in self.weight_only:
                 self.tables += [(at, self.ids_of.get(ids)) for at, m in self.positions[table].items() if m.dims == [0]]
+
+    def _picks_weights(self, node: Node) -> bool:
+        """Whether the batch only chooses among weights, as it does each token's expert or that expert's bias."""
+        keeps = has_trait(node.target, Trait.PICKS | Trait.MOVES | Trait.CONVERTS) and not is_mutated(node)
+        floats = [each for each in operands(node) if tensor_val(each).is_floating_point()] if keeps else []
+        return len(floats) == 1 and bool(self.positions[floats[0]])
 
     def _follow_positions(self, node: Node, rule: Rule | None) -> None:
         for index, operand in enumerate(operands(node)):
@@ -177,7 +183,7 @@ class _Walk:
         if rule.attention:
             return None
         weights = [i for i, operand in enumerate(operands(node)) if self.positions[operand] and i != rule.addend]
-        return weights[-1] if weights else None
+        return max(weights, key=lambda at: (operands(node)[at] in self.weight_only, at), default=None)
 
     def _weight_product(self, node: Node, rule: Dims, flows: dict[int, _Flow]) -> _Flow | None:
         index = self._weight_operand(node, rule)

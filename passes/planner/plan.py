@@ -1,15 +1,18 @@
 """Choose the components to split. Greedy, linear in the graph, and the same on every rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch.fx import Graph
 
 from tpcompile.distributed import Axes
 from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
+from tpcompile.passes.ir.facts import input_of, shape
+from tpcompile.passes.ir.graph import op_name
 from tpcompile.passes.planner.assign import Refused, assign
 from tpcompile.passes.planner.match import Matches, Product, match
+from tpcompile.passes.rules import experts
 
 Override = Literal["column", "row", "replicate"] | VocabLayout
 Component = Sequence[Product]
@@ -29,9 +32,11 @@ class Decision:
     #: "column", "row", "vocabulary", "replicated", or "follows" for a weight that is split with the features it meets.
     role: str = "replicated"
     padded: tuple[int, ...] | None = None
+    #: Whether dp ranks store whole experts of it.
+    by_experts: bool = False
 
     def layout(self, shape: Sequence[int], axes: Axes) -> Layout:
-        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern)
+        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern, by_experts=self.by_experts)
 
 
 def plan(
@@ -51,6 +56,22 @@ def plan(
     if forced:
         decisions = _Planner(matches, ranks, {**fixed, **forbidden, **forced}, vocabularies).run()
     return decisions
+
+
+def deal_experts(graph: Graph, decisions: Mapping[str, Decision], ranks: int) -> dict[str, Decision]:
+    """Return the decisions that change if each of `ranks` dp ranks is to store whole experts."""
+    dealt = {}
+    for weight, *_ in filter(None, map(experts.stack_of, experts.grouped_products(graph))):
+        name, count = input_of(weight).name, int(shape(weight)[0])
+        if count < ranks:
+            fits = max(size for size in range(1, count + 1) if ranks % size == 0)
+            raise ValueError(
+                f"expert_parallel=True needs an expert for each dp rank, but {name} has {count} for dp={ranks}. "
+                f"Use dp={fits}, and {ranks // fits} times as many ranks along dp_replicate or tp."
+            )
+        if (cut := decisions[name].cut) is None or (cut.dim and not cut.is_shared):
+            dealt[name] = replace(decisions[name], pattern=Pattern.EXPERTS, by_experts=True)
+    return dealt
 
 
 def _forced(name: str, role: Override, matches: Matches, ranks: int) -> Decision:
@@ -165,6 +186,9 @@ class _Planner:
         if any(self.decisions[name].cut for name in clashes) or starts & set(cuts) <= set(clashes):
             raise Refused(f"{(clashes or sorted(starts))[0]} is laid out differently for another use")
         pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
+        stacked = [name for name in starts if len(self.matches.shapes[name]) == 3]
+        if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):
+            pattern = Pattern.EXPERTS
         ends = set(_weights(component, "row"))
         for name, cut in cuts.items():
             role = "column" if name in starts else "row" if name in ends else "follows"
@@ -179,7 +203,8 @@ class _Planner:
         )
         for component in components:
             # An op with no rule gathers its operand. The linear before it is still split, and the gather reported.
-            ruleless = not _loops(component) and any(not ruled for p in component for _, ruled in p.blocks)
+            # Not so where a rule would not help, because another op needs all the features, as a router's top-k does.
+            ruleless = not _loops(component) and {ruled for p in component for _, ruled in p.blocks} == {False}
             for product in component:
                 bindings, width = [b for b in product.bindings if b.role == "column"], len(product.ids)
                 names = {binding.weight[0] for binding in bindings}

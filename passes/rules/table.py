@@ -17,6 +17,7 @@ from torch.fx import Node
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
 from tpcompile.ops import head_loss, loss
 from tpcompile.ops.attention import chosen_attention
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice
@@ -38,6 +39,8 @@ class Trait(enum.Flag):
     SCALES = enum.auto()
     #: It is linear in each of its tensor operands.
     LINEAR = enum.auto()
+    #: It writes or adds one operand's elements into another at given indices, and so is linear in the two together.
+    PLACES = enum.auto()
     #: Given token ids, it gives token ids.
     KEEPS_IDS = enum.auto()
     #: Its backward needs nothing from forward.
@@ -143,10 +146,10 @@ def _as_list(dims: Any, ndim: int) -> list[int]:
 @_for("add", Trait.SAVES_NOTHING)
 @_for("mul", Trait.SCALES | Trait.LINEAR)
 @_for("div", Trait.SCALES)
-@_for("neg dropout", Trait.LINEAR)
+@_for("neg dropout zeros_like empty_like", Trait.LINEAR)
 @_for("clamp masked_fill where remainder", Trait.KEEPS_IDS)
 @_for(
-    """native_dropout zeros_like ones_like full_like empty_like rand_like randn_like bernoulli selu celu elu hardswish
+    """native_dropout ones_like full_like rand_like randn_like bernoulli selu celu elu hardswish
     hardsigmoid hardtanh hardshrink softshrink threshold softplus leaky_relu relu6 mish silu gelu log_sigmoid square
     rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose special_expit special_erf special_ndtr fill copy"""
 )
@@ -279,6 +282,16 @@ def _index(node: Node) -> Dims | None:
     return Dims((labels, *((None,) * _ndim(indices[dim]) for dim in given)), result)
 
 
+@_for("index_copy index_add", Trait.PLACES)
+def _placed_along(node: Node) -> Dims:
+    return _along(node, [arg(node, "dim")])
+
+
+@_for("scatter_add index_put", Trait.PLACES)
+def _placed_anywhere(node: Node) -> Dims:
+    return _along(node, range(_ndim(node)))
+
+
 def _reduced(node: Node) -> tuple[Labels, list[int], Labels]:
     labels = _right(_ndim(operands(node)[0]))
     dims = _as_list(arg(node, "dim"), len(labels))
@@ -286,7 +299,7 @@ def _reduced(node: Node) -> tuple[Labels, list[int], Labels]:
     return labels, dims, kept if _ndim(node) == len(labels) else tuple(label for label in kept if label is not None)
 
 
-@_for("sum")
+@_for("sum", Trait.LINEAR)
 def _sum(node: Node) -> Dims:
     labels, _, result = _reduced(node)
     return Dims((labels,), result)
@@ -409,6 +422,10 @@ def _embedding(node: Node) -> Dims:
     return Dims(((None, "feature"), ids), (*ids, "feature"), looks_up=not arg(node, "scale_grad_by_freq"))
 
 
+def _grouped(node: Node) -> Dims:
+    return Dims(((None, "in"), (None, "in", "out"), (None,)), (None, "out"), product=True)
+
+
 def _rows_loss(node: Node) -> Loss:
     logits, target = _ndim(arg(node, "logits")), _ndim(arg(node, "target"))
     weight = () if arg(node, "weight") is None else (0,)
@@ -421,4 +438,4 @@ def _head_loss(node: Node) -> Loss:
 
 
 _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
-_table[chosen_attention] = _attention, Trait(0)
+_table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})

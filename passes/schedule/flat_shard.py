@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed import Layout
+from tpcompile.distributed import Axes, Layout
 from tpcompile.ops import averaging, flat, head_loss, pairs
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
@@ -26,35 +26,43 @@ _LARGE_PIECE = 2**21
 
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
-    emit, axis = Emitter(graph), setting.axes.dp
-    block = last_prefetch = last_gather = None
-    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.averaging else ():
+    emit, axes = Emitter(graph), setting.axes
+    for segment in list(by_segment(graph)) if setting.average_plain_weights and axes.averaging else ():
         _average_plain_weights(emit, segment, setting)
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
-    for segment, uses in weighted:
-        narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if axis.size > 1}
-        values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
-        regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
-        parameters = [operands(weight)[0] for weight in uses]
-        layouts = tuple(map(layout_of, parameters))
-        dtypes, is_last = tuple(value.dtype for value in values), segment is weighted[-1][0]
-        spec = BlockSpec(setting.axes, layouts, dtypes, regathered, _alone(layouts), is_last)
-        # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
-        with graph.inserting_before(last_prefetch or segment[0]):
-            block = emit.eager((), flat.Block, spec, block, *parameters)
-        with graph.inserting_before(last_gather.next if last_gather else segment[0]):
-            last_prefetch = emit.eager(None, flat.Block.prefetch, block)
-        with graph.inserting_before(segment[0]):
-            slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)
-        last_gather = slices[-1]
-        _place_with(operands(last_gather)[0], segment[0])
-        for (weight, users), local in zip(uses.items(), slices, strict=True):
-            for user in users:
-                user.replace_input_with(weight, local)
-            if narrow.get(weight):
-                read_narrow(users)
-        if axis.size > 1:
-            _release(graph, block, segment, slices)
+    gathered = [segment for segment, uses in weighted if not all(weight.kwargs for weight in uses)]
+    blocks: dict[Axes, Node] = {}
+    last_prefetch = last_gather = None
+    for segment, all_uses in weighted:
+        making, starting = last_prefetch or segment[0], last_gather.next if last_gather else segment[0]
+        # A rank's own experts form a block of their own, which dp neither gathers nor averages.
+        for own, over in (False, axes), (True, Axes(axes.tp, *axes.replicas)):
+            if not (uses := {weight: users for weight, users in all_uses.items() if bool(weight.kwargs) == own}):
+                continue
+            narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if over.dp.size > 1}
+            values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
+            regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
+            parameters = [operands(weight)[0] for weight in uses]
+            layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
+            alone, is_last = (None, False) if own else (_alone(layouts), segment is gathered[-1])
+            spec = BlockSpec(over, layouts, dtypes, regathered, alone, is_last)
+            # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
+            with graph.inserting_before(making):
+                block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
+            with graph.inserting_before(starting):
+                prefetch = emit.eager(None, flat.Block.prefetch, block)
+            last_prefetch = prefetch if not own or not last_prefetch else last_prefetch
+            with graph.inserting_before(segment[0]):
+                slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)
+            last_gather = slices[-1]
+            _place_with(operands(last_gather)[0], segment[0])
+            for (weight, users), local in zip(uses.items(), slices, strict=True):
+                for user in users:
+                    user.replace_input_with(weight, local)
+                if narrow.get(weight):
+                    read_narrow(users)
+            if over.dp.size > 1:
+                _release(graph, block, segment, slices)
     return remove_dead(graph)
 
 

@@ -13,8 +13,10 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
+from tpcompile.ops import routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val
@@ -25,10 +27,12 @@ from tpcompile.passes.ir.graph import (
     is_random,
     is_view,
     op_name,
+    operands,
     spelled,
     touches_mutated,
 )
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
+from tpcompile.passes.rules.experts import is_choice
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.segments import by_segment, is_sum_over_ranks, saves_nothing
@@ -47,8 +51,9 @@ def regions(graph: Graph, setting: Setting) -> Graph:
             if _is_worth_compiling(nodes):
                 recompute = recomputed.get(facts(nodes[0]).segment)
                 call, inner = _outline(graph, nodes, symbols)
-                key = spelled(inner, _identity), recompute
-                call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute))
+                varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
+                key = spelled(inner, _identity), recompute, varying
+                call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute, varying))
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
         functions: Any = as_module(inner).forward, origin(call).contexts or noop_context_fn
@@ -58,7 +63,10 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     for region in distinct.values():
         assert setting.compile_region is not None
         inputs = [_fresh(val(node), is_mutated(node)) for node in region.module.graph.find_nodes(op="placeholder")]
-        region.run = setting.compile_region(region.module, inputs, region.recompute)
+        if region.varying:
+            region.run = dynamo.compile_for_any_rows(region.module, region.varying)
+        else:
+            region.run = setting.compile_region(region.module, inputs, region.recompute)
     return graph
 
 
@@ -84,9 +92,9 @@ def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
 
 
 def _is_repeatable(node: Node) -> bool:
-    writes = touches_mutated(node)
-    updates_statistics = "batch_norm" in op_name(node) or op_name(node) == "instance_norm"
-    return not (writes or updates_statistics or _is_eager(node) or is_random(node) or isinstance(node.target, Opaque))
+    """Whether backward's own kernels would give what forward's gave. With other rounding, a router may choose anew."""
+    varies = is_random(node) or is_choice(node) or isinstance(node.target, Opaque)
+    return not (varies or touches_mutated(node) or _is_eager(node))
 
 
 def _is_eager(node: Node) -> bool:
@@ -107,8 +115,10 @@ class _Region:
 
     __name__ = "region"
 
-    def __init__(self, graph: Graph, recompute: Recompute | None) -> None:
+    def __init__(self, graph: Graph, recompute: Recompute | None, varying: tuple[int, ...]) -> None:
         self.module, self.recompute = as_module(graph), recompute
+        #: The inputs that are rows which have arrived for this rank's experts.
+        self.varying = varying
         self.run: Callable[..., Any] = self.module.forward
 
     def __call__(self, *args: Any) -> Any:

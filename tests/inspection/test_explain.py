@@ -141,7 +141,22 @@ def test_what_stays_whole_or_is_gathered_comes_first_with_its_line():
     (finding,) = report.findings
     assert "tests.unknown" in finding.what and "test_explain.py:" in finding.what and "register_rule" in finding.advice
     text = repr(tpcompile.explain(zoo.build("mixtral"), 2))
-    assert text.index("experts.gate_up_proj × 2") < text.index("Per rank")
+    assert text.index("mlp.gate.weight × 2") < text.index("Per rank")
+
+
+def test_experts_are_shown_with_their_work_and_their_all_to_alls():
+    model, batch = zoo.build("mixtral", layers=1, num_local_experts=5), zoo.batch()
+    report = tpcompile.explain(model, 2, 2, batch, expert_parallel=True)
+    assert report.work.dense == pytest.approx(parity.measure(lambda: model(**batch)).work, rel=0.01)
+    assert 0.5 <= report.work.rank / report.work.dense < 0.52
+    (row,) = (row for row in report.parameters if row.name.endswith("down_proj"))
+    assert (row.pattern, row.layout, row.piece) == ("experts", "row, 3 to a dp rank", 3 * zoo.WIDTH * 50)
+    rows = 2 * batch["input_ids"].numel() * zoo.WIDTH * 4
+    sent = [(each.phase, each.bytes) for each in report.collectives if each.kind == "all-to-all"]
+    assert sorted(sent) == [("backward", rows)] * 2 + [("forward", 2 * (3 * 8 + 16))] + [("forward", rows)] * 2
+    assert "dispatch" in report.text() and "dispatch" in report.html()
+    with pytest.raises(ValueError, match=r"has 5 for dp=8\. Use dp=4, and 2 times as many ranks along dp_replicate"):
+        tpcompile.explain(model, 1, 8, batch, expert_parallel=True)
 
 
 def _verify(mesh):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.compat.dispatch import OpOverload, without_modes
+from tpcompile.compat.dispatch import OpOverload, callers_autocast, without_modes
+from tpcompile.ops.grouped import grouped_product
 
 aten = torch.ops.aten
 
@@ -119,12 +120,24 @@ def _embedding(table: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool
     return aten.embedding.default(table, ids, padding, by_frequency) if sparse else NotImplemented
 
 
+def _grouped(
+    rows: Tensor, stack: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Any:
+    """Write the experts' products as one op. Autocast passes over them, which would leave most of the work in fp32."""
+    if (rows.ndim, stack.ndim) != (2, 3) or offs is None or bias is not None or out_dtype not in (None, rows.dtype):
+        return NotImplemented
+    if rows.dtype != stack.dtype or rows.shape[1] != stack.shape[1] or offs.shape != stack.shape[:1]:
+        return NotImplemented  # it must raise
+    dtype = rows.dtype == torch.float32 and callers_autocast(rows.device.type) or rows.dtype
+    return grouped_product(rows.to(dtype), stack.to(dtype), offs).to(rows.dtype)
+
+
 _TABLE: dict[OpOverload, Callable[..., Any]] = {
     # Local tensors may have other strides than dense ones, so a view must be free to copy.
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.alias.default: lambda tensor: tensor.reshape(tensor.shape),
-    aten.t.default: lambda tensor: tensor.transpose(0, -1) if tensor.ndim == 2 else tensor,
+    aten.t.default: lambda tensor: tensor.transpose(0, -1),
     aten.split.Tensor: _split_evenly,
     aten.split.sizes: _split,
     aten.split_with_sizes.default: _split,
@@ -145,11 +158,13 @@ _TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten.addmm.default: _addmm,
     aten.embedding.default: _embedding,
 }
+#: Ops that are private, or that exist only once their library is imported.
+_BY_NAME = {"aten::_grouped_mm": _grouped, "transformers::grouped_mm_fallback": _grouped}
 
 
 def decompose(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op in _TABLE:
-        return _TABLE[op](*args, **kwargs)
+    if (function := _TABLE.get(op) or _BY_NAME.get(op.name())) is not None:
+        return function(*args, **kwargs)
     if op.namespace == "aten" and op.overloadpacket.__name__ in _TAKEN_APART:
         return op.decompose(*args, **kwargs)
     return NotImplemented

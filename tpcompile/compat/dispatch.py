@@ -27,6 +27,7 @@ tree_leaves_with_path, keystr = _pytree.tree_leaves_with_path, _pytree.keystr
 
 assert_async, chunk_cat = torch._assert_async, torch._chunk_cat
 foreach_copy, foreach_norm = torch._foreach_copy_, torch._foreach_norm
+GROUPED_KERNEL = torch.ops.aten._grouped_mm
 
 
 @contextlib.contextmanager
@@ -34,6 +35,12 @@ def below_autograd() -> Iterator[None]:
     """Let dispatch modes see composite ops, such as `linear`, whole."""
     with enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
         yield
+
+
+def callers_autocast(device: str) -> torch.dtype | None:
+    """In a dispatch mode, where autocast counts as off: return the dtype that it had when the op was called."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NoReturn, Self
 from unittest import mock
@@ -33,6 +33,18 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Copy a function with its code object, by which Dynamo keeps its caches and its recompile count."""
     return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
+
+
+def compile_for_any_rows(module: GraphModule, varying: Sequence[int]) -> Callable[..., Any]:
+    """Compile a graph, some of whose inputs have another number of rows in each call. Dynamo guards what that assumes."""
+    compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
+
+    def run(*inputs: Any) -> Any:
+        for at in varying:
+            mark_dynamic(inputs[at], 0)
+        return compiled(*inputs)
+
+    return run
 
 
 def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:

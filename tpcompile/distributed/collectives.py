@@ -100,6 +100,8 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
     """Return every rank's tensor, stacked on a new first dimension."""
     if axis.size == 1:
         return tensor[None]
+    if tensor.dtype == torch.int16:  # which neither gloo nor NCCL carries
+        return all_gather(bytes_of(tensor), axis).view(tensor.dtype).view(axis.size, *tensor.shape)
     if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
         return all_gather(tensor.cpu(), axis).to(tensor.device)
     with on_axis(axis):
@@ -210,6 +212,14 @@ def start_average(tensor: Tensor, axis: Axis, name: str) -> Pending:
         op = dist.ReduceOp.SUM if sums else dist.ReduceOp.AVG
         work = dist.all_reduce(tensor, op, process_group(axis), async_op=True)
     return _awaiting(axis, [work], announced, lambda: tensor.div_(axis.size) if sums else tensor)
+
+
+def exchange(sent: Tensor, received: Tensor, to: list[int], by: list[int], axis: Axis, doing: str) -> None:
+    """Run an all-to-all in which `to` rows go to each rank, and `by` come from each."""
+    announced = _announce("exchange", sent[:0], axis, doing)
+    with on_axis(axis):
+        work = dist.all_to_all_single(received, sent, by, to, process_group(axis), async_op=True)
+    _awaiting(axis, [work], announced, lambda: received)()
 
 
 def total(tensor: Tensor, axes: Axes, doing: str) -> Tensor:

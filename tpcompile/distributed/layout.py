@@ -22,6 +22,7 @@ _GRAIN, _WIDE = 8, 256
 class Pattern(enum.StrEnum):
     MLP = "MLP"
     ATTENTION = "attention"
+    EXPERTS = "experts"
     VOCABULARY = "vocabulary"
     LORA = "LoRA"
     #: A linear that no later product ends. Its result is gathered at once.
@@ -174,6 +175,8 @@ class Layout(Immutable):
     pattern: Pattern | None = None
     #: Whether the plan has yet to see this parameter.
     provisional: bool = False
+    #: Whether each piece is whole experts, the indices of dimension 0. The last ranks' may be padding.
+    by_experts: bool = False
 
     def slice_shape(self, padding: bool = True) -> tuple[int, ...]:
         if self.cut is None:
@@ -183,7 +186,12 @@ class Layout(Immutable):
 
     @cached_property
     def piece_numel(self) -> int:
-        return -(-math.prod(self.slice_shape()) // self.axes.dp.size)
+        return math.prod(self.own_shape) if self.by_experts else -(-math.prod(self.slice_shape()) // self.axes.dp.size)
+
+    @cached_property
+    def own_shape(self) -> tuple[int, ...]:
+        """The shape of a piece that is whole experts."""
+        return (-(-self.shape[0] // self.axes.dp.size), *self.slice_shape()[1:])
 
     @cached_property
     def span(self) -> tuple[int, int]:

@@ -14,11 +14,11 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
+from tpcompile.compat.dispatch import GROUPED_KERNEL, FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
 from tpcompile.ops import flat, head_loss, loss
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, val
-from tpcompile.passes.ir.graph import Opaque, arg, aten, pair_of
+from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, operands, pair_of
 
 #: torch's counter has formulas for the GPU's attention kernels alone.
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
@@ -39,7 +39,8 @@ def nbytes(tensor: Tensor) -> int:
 
 def gathered_bytes(graph: Graph, keep_weights: bool) -> int:
     """Return the most that is gathered over dp at once: two blocks' weights, or all, and two blocks' gradients."""
-    blocks = [val(node) for node in graph.find_nodes(op="call_function", target=flat.flat_gather)]
+    gathers = graph.find_nodes(op="call_function", target=flat.flat_gather)
+    blocks = [val(node) for node in gathers if args_of(operands(node)[0])[0].axes.dp.size > 1]
     weights = [sum(map(nbytes, block)) for block in blocks]
     gradients = [sum(nbytes(weight) for weight in block if weight.requires_grad) for block in blocks]
     alive = itertools.accumulate(weights) if keep_weights else map(operator.add, weights, [0, *weights])
@@ -64,11 +65,21 @@ def _attention_flops(query: Any, key: Any, value: Any, *others: Any, **options: 
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
+def _grouped_flops(rows: Any, stack: Any, *others: Any, **options: Any) -> int:
+    return 2 * math.prod(rows) * stack[-1]
+
+
+_FORMULAS = {
+    _CPU_ATTENTION: _attention_flops,
+    **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
+}
+
+
 def work_and_activations(graph: Graph) -> tuple[int, int]:
     """Return forward's multiplications, and the bytes that autograd saves uncompiled. A checkpoint saves its inputs."""
     saved: dict[StorageWeakRef, int] = {}
     values: dict[Node, Any] = {}
-    counter, flops = FlopCounterMode(display=False, custom_mapping={_CPU_ATTENTION: _attention_flops}), 0
+    counter, flops = FlopCounterMode(display=False, custom_mapping=_FORMULAS), 0
 
     def save(tensor: Any) -> None:
         if isinstance(tensor, Tensor):

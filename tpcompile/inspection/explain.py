@@ -34,6 +34,7 @@ def explain(
     overrides: Mapping[str, Override] | None = None,
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
+    expert_parallel: bool = False,
     keep_weights: bool = False,
     joined_loss: bool = True,
     after: str | None = None,
@@ -45,9 +46,14 @@ def explain(
 
     For a parallelized model, give nothing else: the report is of the graphs that its last call ran, on this rank.
     """
+    flags: dict[str, Any] = {
+        "sequence_parallel": sequence_parallel,
+        "expert_parallel": expert_parallel,
+        "keep_weights": keep_weights,
+    }
     if (runtime := runtime_of(model)) is not None:
         options = (tp, dp, example_inputs, overrides, param_dtype, after)
-        if any(option is not None for option in options) or sequence_parallel or keep_weights or not joined_loss:
+        if any(option is not None for option in options) or any(flags.values()) or not joined_loss:
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
             )
@@ -64,7 +70,6 @@ def explain(
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
     axes = Axes(Axis("tp", tp, group="tp"), Axis("dp", dp, group="dp"))
-    flags: dict[str, Any] = {"sequence_parallel": sequence_parallel, "keep_weights": keep_weights}
     setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), joined_loss=joined_loss, **flags)
     plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
     autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)

@@ -119,6 +119,7 @@ def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
     for name, parameter in model.named_parameters():
         decision, layout = plan.decisions.get(name), plan.layout(name, parameter.shape)
         role, reason = (decision.role, decision.reason) if decision else ("not planned", "no graph has read it")
+        role += f", {layout.own_shape[0]} to a dp rank" if layout.by_experts else ""
         row = ParameterRow(
             _folded(name), layout.shape, layout.pattern or "", role, layout.slice_shape(), layout.piece_numel, reason
         )
@@ -131,6 +132,8 @@ def _advice(note: str) -> str:
         return "Describe the op with tpcompile.register_rule."
     if "graph break" in note or "not compiled" in note:
         return "Remove the break. TORCH_LOGS=graph_breaks says more."
+    if " over dp, because " in note:
+        return "Between its grouped products, an expert must treat each row by itself."
     if "guessed" in note:
         return "Call explain on the parallelized model after a real step."
     return "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
 from tpcompile.inspection.costs import blank, nbytes, run_node, sizes
-from tpcompile.ops import averaging, flat, head_loss, loss
+from tpcompile.ops import averaging, flat, head_loss, loss, routing
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, operands, pair_of
 
@@ -59,7 +59,8 @@ def collectives_of(graph: Graph, axes: Axes) -> dict[Node, list[Collective]]:
         else:
             sent = list(_said(node, items, visited, axes))
         forward = [each for each in sent if each.phase == "forward"]
-        repeated = forward if origin(node).checkpoint is not None and node in visited else []
+        is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
+        repeated = forward if origin(node).checkpoint is not None and is_read else []
         if sent:
             found[node] = [*forward, *(replace(each, phase="backward") for each in repeated), *sent[len(forward) :]]
     return found
@@ -89,6 +90,12 @@ def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterat
     if node.target is head_loss.head_loss and len(arg(node, "widths")) > 1:
         for size in head_loss.sent_bytes(sizes(val(arg(node, "valid")))[0], val(arg(node, "valid")).device):
             yield Collective("forward", "all-gather", axes.tp.name, size)
+    elif node.target is routing.Route:
+        size = routing.counts_bytes(len(val(operands(node)[0])), axes.dp)
+        yield Collective("forward", "all-to-all", axes.dp.name, size)
+    elif node.target in (routing.dispatch, routing.combine):
+        for phase in ("forward", "backward")[: 1 + (node in visited)]:
+            yield Collective(phase, "all-to-all", axes.dp.name, nbytes(val(node)))
     elif node.target in (flat.flat_gather, flat.Block.release):
         block, *tensors = operands(node)
         spec, is_gather = args_of(block)[0], node.target is flat.flat_gather

@@ -25,14 +25,15 @@ class Averaging:
     """
 
     def __init__(
-        self, parameters: Sequence[ShardedTensor], alone: int | None, checks: Mapping[Axis, identifiers.Checks]
+        self, parameters: Sequence[ShardedTensor], spec: BlockSpec, checks: Mapping[Axis, identifiers.Checks]
     ) -> None:
         """Make the wait for the last collective."""
-        self.parameters, self.alone = parameters, alone
-        self.axes = parameters[0].shard.layout.axes
+        self.parameters, self.alone, self.axes = parameters, spec.alone, spec.axes
+        #: Whether the gradients are of this rank's own experts, and so are sums over the rows of all dp ranks.
+        self.is_summed = spec.axes != parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
         self.checks = [checks[axis] for axis in self.axes.averaging]
-        self.deferred = any(parameter.shard.plan in context.current.no_sync for parameter in parameters)
+        self.deferred = not self.is_summed and any(each.shard.plan in context.current.no_sync for each in parameters)
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
         #: A weight of the block, for errors.
@@ -54,6 +55,11 @@ class Averaging:
             if grad is None:
                 continue
             shard, flat = parameter.shard, grad.reshape(-1)
+            if self.is_summed:
+                ranks = shard.layout.axes.dp.size
+                flat = flat / ranks if flat.dtype == shard.piece.dtype else flat.to(shard.piece.dtype).div_(ranks)
+            elif shard.layout.by_experts:
+                flat = pieces.padded_rows(flat, shard.layout).view(-1)
             if not self.checks:
                 self.shards[index] = Shard(flat.to(shard.piece.dtype), shard.layout)
             elif self.deferred:
@@ -62,7 +68,8 @@ class Averaging:
                     torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
                 )
             else:
-                together[shard.piece.dtype, index == self.alone][index] = _with_earlier_terms(flat, parameter)
+                flat = flat if self.is_summed else _with_earlier_terms(flat, parameter)
+                together[shard.piece.dtype, index == self.alone][index] = flat
         if together:
             self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
 

@@ -36,7 +36,7 @@ class Block:
         self.checks: dict[Axis, identifiers.Checks] = (
             previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.averaging}
         )
-        self.averaging = Averaging(parameters, spec.alone, self.checks)
+        self.averaging = Averaging(parameters, spec, self.checks)
         self.link: Tensor | None = None
         #: Those that this block frees and refills, once forward is over.
         self.buffers: list[Buffer] = []

@@ -33,6 +33,7 @@ class Group:
 
 @dataclass(frozen=True)
 class BlockSpec:
+    #: Those of the layouts, or all but dp for a rank's own experts.
     axes: Axes
     layouts: tuple[Layout, ...]
     #: The dtype in which each weight is gathered.
@@ -46,7 +47,7 @@ class BlockSpec:
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [layout.slice_shape() for layout in self.layouts]
+        return [layout.slice_shape() if layout.axes == self.axes else layout.own_shape for layout in self.layouts]
 
     @cached_property
     def strides(self) -> list[list[int]]:

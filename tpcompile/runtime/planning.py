@@ -26,7 +26,7 @@ from tpcompile.passes.ir.graph import (
     steering_numbers,
     weight_only,
 )
-from tpcompile.passes.planner.plan import Decision, Override, plan
+from tpcompile.passes.planner.plan import Decision, Override, deal_experts, plan
 from tpcompile.runtime import buffers
 from tpcompile.tensors import Shard, ShardedTensor
 
@@ -80,12 +80,18 @@ class Plan:
         every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
 
+    @property
+    def deals_experts(self) -> bool:
+        return self.setting.expert_parallel and self.setting.axes.dp.size > 1
+
     def needs_shared_rng(self, training: bool) -> bool:
         return self.random_always or (self.random_in_training and training)
 
     def extend(self, graph: Graph) -> None:
         read = {input_of(node).name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
+        if self.deals_experts:
+            found |= deal_experts(graph, found, self.setting.axes.dp.size)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(vocabularies_of(graph))
         self.vocabularies.update(d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY)
@@ -95,15 +101,21 @@ class Plan:
         if name in self.decisions:
             return self.decisions[name].layout(shape, axes)
         if axes.tp.size == 1:
-            return Layout(tuple(shape), axes)
+            return Layout(tuple(shape), axes, provisional=self.deals_experts and len(shape) > 2)
         cut = Cut.even(0, shape[0], axes.tp.size) if len(shape) > 1 and shape[0] >= axes.tp.size else None
         return Layout(tuple(shape), axes, cut, provisional=True)
+
+    def require_same(self, names: Iterable[str]) -> None:
+        """Raise unless all ranks have decided alike on these weights. A collective."""
+        chosen = {name: self.decisions[name] for name in names}
+        shardings = {f"the sharding of {name}": (each.cut, each.by_experts) for name, each in chosen.items()}
+        require_agreement(shardings, self.setting.axes)
 
     def apply(self, shards: Sequence[Shard]) -> None:
         """Reshard the provisional shards that are now decided. A collective."""
         moving = [shard for shard in shards if shard.layout.provisional and shard.name in self.decisions]
         moving.sort(key=lambda shard: shard.name)
-        require_agreement({f"the sharding of {s.name}": self.decisions[s.name].cut for s in moving}, self.setting.axes)
+        self.require_same(shard.name for shard in moving)
         for shard in moving:
             shard.reshard(self.layout(shard.name, shard.layout.shape))
 

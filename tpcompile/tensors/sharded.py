@@ -51,7 +51,8 @@ class Shard:
         return pieces.dense_of(self.piece, name_of(self.layout), self.name)
 
     def reshard(self, layout: Layout) -> None:
-        moves = (layout.cut, layout.padded) != (self.layout.cut, self.layout.padded)
+        old = self.layout
+        moves = (layout.cut, layout.padded, layout.by_experts) != (old.cut, old.padded, old.by_experts)
         with torch.inference_mode(False), torch.no_grad():
             if moves and self.is_blank:
                 self.piece = self.piece.new_zeros(layout.piece_numel)

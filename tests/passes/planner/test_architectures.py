@@ -18,11 +18,9 @@ USUAL = (2, 1)
 REDUCES = {
     **dict.fromkeys(["gpt-neox", "falcon", "falcon-grouped", "cohere", "phi", "gptj", "codegen"], (1, 1)),  # parallel
     **dict.fromkeys(["t5", "bart", "whisper"], (5, 2)),  # an encoder block, and a decoder block with three
-    **dict.fromkeys(["mixtral", "gpt-oss"], (1, 1)),  # the experts stay whole
     **dict.fromkeys(["vit", "dinov2", "beit"], (2, 0)),
     "albert": (2, 0),  # its table is narrower
 }
-WHOLE_EXPERTS = ("mixtral", "gpt-oss")
 ON_BOTH_AXES = list(zoo.MODELS)[: list(zoo.MODELS).index("mixtral") + 1]
 #: Their layers differ, or share something. For the others one layer says as much, in half the time.
 TWO_LAYERS = ("llama", "gemma2", "t5", "gpt-neo", "albert")
@@ -51,7 +49,7 @@ def _activation(name, dp):
 def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
     for step in ranks.run(_step, TP2, name, layers=layers):
-        assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
+        assert step.work_share <= 0.7
         assert step.forward.counts.get("all_gather", 0) <= 1 + (
             name == "whisper" and zoo.IS_OLD
         )  # the loss's, and its stem's
@@ -63,7 +61,7 @@ def test_split_on_tp(ranks, name):
 @pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "bert"]))
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
-        assert step.work_share <= (0.9 if name in WHOLE_EXPERTS else 0.7)
+        assert step.work_share <= 0.7
         assert step.forward.sized(_activation(name, 2)) == _reduces(name, 1)
         assert step.bytes_share <= 0.5
 

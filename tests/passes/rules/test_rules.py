@@ -35,6 +35,11 @@ def _write(x):
     return y
 
 
+def _grouped(stack, rows):
+    """The first expert gets no row, and the last rows get no expert."""
+    return torch.ops.transformers.grouped_mm_fallback(rows, stack, torch.arange(len(stack)).clamp(max=2))
+
+
 def _whole(name):
     return "abc", lambda x: getattr(x, name)(1), "ac"
 
@@ -134,6 +139,17 @@ CASES = {
     "complex": ("abc", lambda x: torch.view_as_real(torch.view_as_complex(torch.stack([x, x.cos()], -1)) * 1j), "abc"),
     "index": ("abc", lambda x: x[:, torch.tensor([2, 0])] + x.index_select(1, torch.tensor([1, 1])) + x[:, [-1]], "ac"),
     "gather": ("abc,abc", lambda x, y: x.gather(1, y.argsort(1)), "ac"),
+    "placed": (
+        "abc,abc",
+        lambda x, y: x.index_copy(1, y[0, :, 0].argsort(), y).index_add(1, y[1, :, 0].argsort(), y),
+        "ac",
+    ),
+    "placed-anywhere": (
+        "abc,abc",
+        lambda x, y: x.scatter_add(1, y.argsort(1), y).index_put((y[:, 0, 0].argsort(),), y),
+        "",
+    ),
+    "grouped": ("abc,db", _grouped, "bc"),
     "sum": ("abc", lambda x: x.sum((0, 1, 2)) + x.sum(), "abc"),
     "mean": ("abc", lambda x: x.mean(1, keepdim=True) + x.mean(), "abc"),
     "spread": ("abc", lambda x: x.var(1) + x.std(1, unbiased=False) + x.var(1, correction=2), "abc"),

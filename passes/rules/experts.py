@@ -1,0 +1,40 @@
+"""Recognising the parts of a mixture of experts: its stacks of weights, its routing, and its work on sorted rows."""
+
+from torch.fx import Graph, Node
+
+from tpcompile.ops.grouped import grouped_product
+from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
+from tpcompile.passes.ir.graph import is_weight, op_name, operands
+from tpcompile.passes.rules import dimensions
+from tpcompile.passes.rules.kinds import Slice
+from tpcompile.passes.rules.table import Trait, has_trait, rule_for
+
+
+def grouped_products(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=grouped_product))
+
+
+def is_choice(node: Node) -> bool:
+    """Whether the op turns scores into indices, which a difference in rounding may change."""
+    if op_name(node) not in ("topk", "sort", "argsort", "argmax", "argmin", "max", "min"):
+        return False
+    results = [node] if is_tensor(node) else node.users
+    return val(operands(node)[0]).is_floating_point() and not all(val(each).is_floating_point() for each in results)
+
+
+def keeps_rows(node: Node, operand: int = 0) -> bool:
+    """Whether each row of the result comes from that row of the operand, however many there are."""
+    rule = rule_for(node)
+    if not shape(operands(node)[operand]) or is_mutated(node) or (isinstance(rule, Slice) and rule.dim == 0):
+        return False
+    return (node.target is grouped_product and operand == 0) or dimensions.destination(node, 0, operand) == 0
+
+
+def stack_of(product: Node) -> list[Node]:
+    """Return the weight that is a grouped product's stack, and its views and casts up to the product. Else nothing."""
+    chain = [operands(product)[1]]
+    while not is_weight(first := chain[0]):
+        if not (has_trait(first.target, Trait.MOVES | Trait.CONVERTS) and keeps_rows(first)):
+            return []
+        chain.insert(0, operands(first)[0])
+    return chain

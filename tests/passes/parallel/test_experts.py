@@ -1,0 +1,91 @@
+"""Experts over tp: each rank has its neurons of all of them, and a layer takes one all-reduce each way."""
+
+import random
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import zoo
+from parity import ROWS, TOKENS, TP2, TP3, compare_step, pair
+
+import tpcompile
+from tpcompile.ops.grouped import grouped_product
+from tpcompile.passes.ir.facts import val
+from tpcompile.runtime.model import runtime_of
+
+ACTIVATION = ROWS * TOKENS * plain.WIDTH
+
+
+def _mixture(seed=0, **choices):
+    return lambda: plain.WithLoss(plain.Experts(plain.WIDTH, plain.HIDDEN, random.Random(seed), **choices))
+
+
+def _spelled(mesh, seed, unsort):
+    dense, model = pair(_mixture(seed, unsort=unsort, top=2, norm=False), mesh)
+    batch = plain.batch()
+    batch["x"].requires_grad_()
+    step = compare_step(mesh, dense, model, batch)
+    assert step.work_share < 0.42 and model.body.router.weight.shard.layout.cut is None
+    assert step.forward.collectives == [("all_reduce", ACTIVATION)]
+    assert [size for _, size in step.backward.collectives if size > 300] == [ACTIVATION]
+    assert step.backward.counts == {"all_reduce": 2}  # and one for the router's weights, with the other small ones
+
+
+@pytest.mark.parametrize(("seed", "unsort"), list(enumerate(["copy", "index", "put", "add", "scatter"])))
+def test_any_spelling_takes_one_all_reduce_of_the_tokens_each_way(ranks, seed, unsort):
+    ranks.run(_spelled, TP3, seed, unsort)
+
+
+def _architecture(mesh, name, changes):
+    dense, model = pair(lambda: zoo.build(name, layers=1, **changes), mesh)
+    step = compare_step(mesh, dense, model, zoo.batch())
+    assert step.work_share < 0.52 and step.bytes_share < 0.52
+    assert step.forward.counts == {"all_reduce": 3, "all_gather": 1}  # with the table, attention and the loss
+    assert step.forward.sized(ROWS * TOKENS * zoo.WIDTH) == step.backward.sized(ROWS * TOKENS * zoo.WIDTH) == 3
+    assert "experts, column" in tpcompile.summary(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gpt-oss", {"experts_implementation": "batched_mm"}),
+        ("qwen2-moe", {"output_router_logits": True, "router_aux_loss_coef": 1.0}),
+        ("llama4", {}),
+    ],
+)
+def test_batched_products_shared_experts_and_the_balancing_loss(ranks, name, changes):
+    ranks.run(_architecture, TP2, name, changes)
+
+
+def _in_bf16(mesh):
+    dense, model = pair(_mixture(top=2, norm=False, bias=False, shared=True), mesh, param_dtype=torch.bfloat16)
+    with torch.no_grad():  # so that rounding changes no route
+        for each in dense, model:
+            each.body.router.bias.copy_(20 * torch.arange(len(each.body.router.bias)))
+    step = compare_step(mesh, dense, model, plain.batch(), tolerance=0.06)
+    products = runtime_of(model).last_graphs[0].rewritten.find_nodes(op="call_function", target=grouped_product)
+    assert {val(node).dtype for node in products} == {torch.bfloat16} and step.forward.counts == {"all_reduce": 1}
+
+
+def test_param_dtype_reaches_the_experts(ranks):
+    ranks.run(_in_bf16, TP2)
+
+
+def _near_tie(mesh):
+    """The norm needs the sum while the rows are in expert order. One peer's kernel breaks a tie the other way."""
+    dense, model = pair(_mixture(count=3, top=2, norm=True, weighs_first=False), mesh)
+    with torch.no_grad():
+        for each in dense, model:
+            each.body.router.weight.zero_()
+            each.body.router.bias.copy_(torch.tensor([1e-6, 0, 3]))
+    batch = plain.batch()
+    for _ in range(2):
+        model(**batch)
+    with torch.no_grad():
+        model.body.router.bias.piece[1] = 2e-6 * torch.distributed.get_rank()
+    parity.assert_close(model(**batch).detach(), dense(**batch).detach())
+
+
+def test_peers_that_sum_sorted_rows_share_one_routing(ranks):
+    ranks.run(_near_tie, TP2)
