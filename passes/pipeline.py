@@ -19,6 +19,7 @@ from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
 from tpcompile.passes.parallel.tensor_parallel import tensor_parallel
 from tpcompile.passes.prepare.attention_masks import attention_masks, attention_strides
 from tpcompile.passes.prepare.cross_entropy import cross_entropy
+from tpcompile.passes.prepare.factor_stacks import factor_stacks
 from tpcompile.passes.prepare.fuse_head import fuse_head
 from tpcompile.passes.prepare.normalize import normalize
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
@@ -46,7 +47,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
 
 
 #: From a captured graph to the dense one that the plan is made on.
-PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy)
+PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, factor_stacks)
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.distributed import Axis
 from tpcompile.ops import pairs
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.facts import is_mutated, origin, placed, placement, shape, val
@@ -74,7 +75,12 @@ class Linearity:
             return True
         if has_trait(node.target, Trait.PLACES):
             return operand in _addends(node)
-        if op_name(node) in ("index", "index_select") or (op_name(node) == "masked_fill" and arg(node, "value") == 0):
+        clears = op_name(node) == "masked_fill" and arg(node, "value") == 0
+        if (
+            clears
+            or op_name(node) in ("index", "index_select")
+            or (node.target is grouped_product and sources[1] in self.weights)
+        ):
             return sources[0] is operand
         others = [source for source in sources if source not in self.weights]
         if op_name(node) == "mul" and len(others) == 2 and len(operand.users) == 1:  # as a router weighs each row

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import Axis, name_of
 from tpcompile.ops import pairs
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
@@ -33,9 +34,9 @@ def is_copy(node: Node, axis: Axis) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether the node is an ATen op, or one of its results."""
+    """Whether the node is an ATen op, one of its results, or a grouped product."""
     op = operands(node)[0].target if node.target is operator.getitem else node.target
-    return isinstance(op, OpOverload) and op.namespace == "aten"
+    return op is grouped_product or (isinstance(op, OpOverload) and op.namespace == "aten")
 
 
 def place_copies(graph: Graph, setting: Setting) -> Graph:

@@ -9,7 +9,6 @@ import operator
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import rng
@@ -72,11 +71,11 @@ class _Rewrite(RankGraph):
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))
             if is_mutated(node) and _starts_memory(node):
-                value = Value(self._with_strides_of(val(node), value.node))
+                value = Value(self.with_strides_of(val(node), value.node))
         elif is_mutated(node):
             why = f"the result of {describe(node)} is written in place"
             self.values[node] = value
-            value = Value(self._with_strides_of(val(node), self.whole(node, why)))
+            value = Value(self.with_strides_of(val(node), self.whole(node, why)))
         if is_mutated(node):
             facts(value.node).mutated = facts(node).mutated
         elif is_cast(node) and sources[0] in self.padded:  # the loss takes a padded head as it is, also under autocast
@@ -84,17 +83,6 @@ class _Rewrite(RankGraph):
             self.padded[node] = self.call(node, [rows]), widths
         self.values[node] = value
         placed(value.node, self.axis, REPLICATED if value.owners is None else SPLIT)
-
-    def _with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
-        """Copy a value into the strides of `like`, because they decide which later reshapes alias its memory."""
-        order = list(like.dim_order())
-        if order == sorted(order):
-            return self.emit(aten.clone.default, node, memory_format=torch.contiguous_format)
-        dense = self.emit(
-            aten.clone.default, self.emit(aten.permute.default, node, order), memory_format=torch.contiguous_format
-        )
-        # A second copy, because AOTAutograd refuses a write through `as_strided` of a view.
-        return self.emit(aten.clone.default, self.emit(aten.permute.default, dense, np.argsort(order).tolist()))
 
     def _split(self, node: Node, rule: Rule | None) -> Value | None:
         """Emit the op on split operands, or return `None` if they must be gathered."""

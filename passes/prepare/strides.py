@@ -76,7 +76,7 @@ def _read_a_copy(emit: Emitter, node: Node, root: Node) -> None:
 
 def may_take_as_contiguous(node: Node, operand: Node) -> bool:
     """Whether the node may run a kernel that ignores the operand's strides. Capture drops a needless `contiguous()`."""
-    return _is_foreign(node) and is_tensor(operand) and _is_contiguous(val(operand))
+    return _is_foreign(node) and is_tensor(operand) and is_contiguous(val(operand))
 
 
 def _is_foreign(node: Node) -> bool:
@@ -86,7 +86,7 @@ def _is_foreign(node: Node) -> bool:
     return is_custom and not is_mutable(node.target)
 
 
-def _is_contiguous(value: torch.Tensor) -> bool:
+def is_contiguous(value: torch.Tensor) -> bool:
     """Adds no guard."""
     expected = 1
     for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):

@@ -9,11 +9,12 @@ from collections import defaultdict
 import torch
 from torch.fx import Graph, Node
 
+from tpcompile.distributed import Axis
 from tpcompile.ops import routing
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, layout_of, shape, val, with_value
-from tpcompile.passes.ir.graph import concrete, describe, local_of, op_name, operands, readers_past, weight_only
+from tpcompile.passes.ir.graph import aten, concrete, describe, local_of, op_name, operands, readers_past, weight_only
 from tpcompile.passes.rules import dimensions, experts
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
@@ -26,17 +27,17 @@ class _Stays(Exception):
 def expert_parallel(graph: Graph, setting: Setting) -> Graph:
     layers: dict[Node, list[Node]] = defaultdict(list)
     for product in experts.grouped_products(graph):
-        if _name_of_stack(product):
-            layers[operands(product)[2]].append(product)
-    weights = weight_only(graph) if layers else set()
-    for offsets, products in layers.items():
+        layers[operands(product)[2]].append(product)
+    names = {offsets: name for offsets, each in layers.items() if (name := max(map(_name_of_stack, each)))}
+    weights = weight_only(graph) if names else set()
+    for offsets, name in names.items():
         try:
-            span, rows = _span(products, weights)
+            span, rows = _span(layers[offsets], weights)
         except _Stays as reason:
-            facts(products[0]).fallbacks += (f"Gathered {_name_of_stack(products[0])} over dp, because {reason}.",)
+            facts(layers[offsets][0]).fallbacks += (f"Gathered {name} over dp, because {reason}.",)
         else:
-            _move(Emitter(graph, span[-1]), span, rows, offsets, setting)
-    return remove_dead(graph) if layers else graph
+            _move(Emitter(graph, span[-1]), span, rows, offsets, name, setting.axes.dp)
+    return remove_dead(graph) if names else graph
 
 
 def _name_of_stack(product: Node) -> str:
@@ -57,8 +58,8 @@ def _span(products: list[Node], weights: set[Node]) -> tuple[list[Node], list[No
     rows: dict[Node, None] = {}
     frontier = sorted(members)
     for node in frontier:
-        if node.target is grouped_product and node not in products:
-            raise _Stays(f"{describe(node)} multiplies by other weights in between")
+        if node.target is grouped_product and (node not in products or operands(node)[1] not in weights):
+            raise _Stays(f"{describe(node)} is not a product of these experts' weights")
         for source in _rows_read(node, weights):
             if source not in members and _looks_up(source, weights) and members.issuperset(source.users):
                 members.add(source)  # each row's bias: its expert's number is less to send
@@ -102,18 +103,17 @@ def _looks_up(node: Node, weights: set[Node]) -> bool:
     return _is_lookup(node, weights) or (is_unary and _looks_up(operands(node)[0], weights))
 
 
-def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, setting: Setting) -> None:
-    graph, axis, inside, end = emit.graph, setting.axes.dp, set(span), span[-1].next
+def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name: str, axis: Axis) -> None:
+    graph, inside, end = emit.graph, set(span), span[-1].next
     products = [node for node in span if node.target is grouped_product]
     own = -(-shape(offsets)[0] // axis.size)
     with graph.inserting_before(end):
-        name = _name_of_stack(products[0])
         route = emit.eager(None, routing.Route, offsets, shape(products[0])[0], name, axis)
         arrived = {source: emit.eager(val(source), routing.dispatch, source, route) for source in rows}
         arrived[offsets] = emit.eager(val(offsets).new_empty(own, dtype=torch.int32), routing.own_offsets, route)
         for node in span:
             if node in products:
-                node.update_arg(1, _own_stack(emit, experts.stack_of(node), own))
+                node.update_arg(1, _own_stack(emit, node, own, axis))
             args, kwargs = with_operands(node, (arrived.get(source, source) for source in operands(node)))
             node.target, args, node.kwargs = dimensions.resized(node, args, kwargs, [-1, *shape(node)[1:]])
             node.args = tuple(args)
@@ -125,9 +125,13 @@ def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, sett
                 node.replace_all_uses_with(result, lambda user: user not in inside)
 
 
-def _own_stack(emit: Emitter, chain: list[Node], own: int) -> Node:
-    """Return this rank's experts, under the same views and casts."""
-    whole, *steps = chain
+def _own_stack(emit: Emitter, product: Node, own: int, axis: Axis) -> Node:
+    """Return this rank's experts of a product's stack, under the same views and casts."""
+    if not _name_of_stack(product):  # such as an adapter's, which is small and is gathered
+        stack = operands(product)[1]
+        padded = emit(aten.constant_pad_nd.default, stack, [0, 0, 0, 0, 0, own * axis.size - shape(stack)[0]])
+        return emit(aten.slice.Tensor, padded, 0, axis.rank * own, (axis.rank + 1) * own)
+    whole, *steps = experts.stack_of(product)
     with emit.graph.inserting_before(whole):
         node = emit.graph.call_function(local_of, whole.args, {"own_experts": True})
     value = val(whole).new_empty(own, *shape(whole)[1:]).requires_grad_(val(whole).requires_grad)

@@ -58,20 +58,23 @@ def _around(function):
     return plain.mlp(plain.Function(function, scale=plain.weight(2 * plain.HIDDEN)))
 
 
+def _check_strided(mesh, function, backend, name=""):
+    torch.compiler.reset()
+    dense, model = pair(functools.partial(_around, function), mesh, strict=False, backend=backend)
+    x = own_rows({"x": plain.batch(rows=2)["x"].repeat(mesh["dp"].size(), 1, 1)}, mesh)["x"]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        outputs = [each(x) for each in (model, dense)]
+    assert not any("runs as it is" in str(each.message) for each in caught), name
+    assert_close(*(output.detach() for output in outputs), name)
+    for output in outputs:
+        output.square().mean().backward()
+    parity.assert_same_gradients(model, dense)
+    assert model[0].weight.shard.layout.cut is not None, name
+
+
 def _strided(mesh, names, backend):
     for name in names:
-        torch.compiler.reset()
-        build = functools.partial(_around, STRIDED[name])
-        dense, model = pair(build, mesh, strict=False, backend=backend)
-        x = own_rows({"x": plain.batch(rows=2)["x"].repeat(mesh["dp"].size(), 1, 1)}, mesh)["x"]
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            outputs = [each(x) for each in (model, dense)]
-        assert not any("runs as it is" in str(each.message) for each in caught), name
-        assert_close(*(output.detach() for output in outputs), name)
-        for output in outputs:
-            output.square().mean().backward()
-        parity.assert_same_gradients(model, dense)
-        assert model[0].weight.shard.layout.cut is not None, name
+        _check_strided(mesh, STRIDED[name], backend, name)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +87,26 @@ def _strided(mesh, names, backend):
 )
 def test_ops_that_read_strides_see_the_dense_memory(ranks, shape, names, backend):
     ranks.run(_strided, shape, names, backend)
+
+
+def _behind_a_break(reader, mixed):
+    def function(m, h):
+        h = h.tanh().transpose(0, 1)
+        h = h.flip(-1) if mixed else h.sin()
+        torch._dynamo.graph_break()
+        return reader(h).prod(1).transpose(0, 1)
+
+    return function
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["split", "gathered"])
+def test_strides_survive_a_graph_break(ranks, mixed):
+    ranks.run(_strided_behind_a_break, TP2, mixed)
+
+
+def _strided_behind_a_break(mesh, mixed):
+    for reader in _windows, torch.compiler.disable(lambda h: _windows(h.clone())):
+        _check_strided(mesh, _behind_a_break(reader, mixed), "eager")
 
 
 @torch.library.custom_op("tests::flat_sum", mutates_args=())

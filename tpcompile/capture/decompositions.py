@@ -128,7 +128,7 @@ def _grouped(
         return NotImplemented
     if rows.dtype != stack.dtype or rows.shape[1] != stack.shape[1] or offs.shape != stack.shape[:1]:
         return NotImplemented  # it must raise
-    dtype = rows.dtype == torch.float32 and callers_autocast(rows.device.type) or rows.dtype
+    dtype = rows.dtype if rows.dtype == torch.float64 else callers_autocast(rows.device.type) or rows.dtype
     return grouped_product(rows.to(dtype), stack.to(dtype), offs).to(rows.dtype)
 
 

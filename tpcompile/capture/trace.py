@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.compat import dispatch, dynamo
+from tpcompile.compat import adapters, dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
 from tpcompile.compat.modules import called_in, tensor_tables
@@ -233,6 +233,8 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
     with _unchanged(model):
         for module in model.modules():
             module.training = True
+            if adapters.wraps_parameter(module):
+                module.forward = adapters.forward_of(module)
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
         with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():

@@ -1,10 +1,12 @@
 """`export`: a folder that stock transformers or PEFT opens, written tensor by tensor."""
 
 import copy
+import functools
 import json
 import os
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +16,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tpcompile.checkpoint import publish
+from tpcompile.checkpoint import experts, publish
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
+from tpcompile.compat import adapters
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives
 from tpcompile.distributed.agreement import together
@@ -25,6 +28,8 @@ from tpcompile.tensors import ShardedTensor, boxes
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20
+#: The state dict to write, its values one by one, and whether its ties hold.
+_Contents = tuple[dict[str, Tensor], Iterator[tuple[str, Tensor]], bool]
 
 
 def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False) -> None:
@@ -48,7 +53,8 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
         if is_peft(model) and not merge_lora:
             on_first(type(model).save_pretrained, model, str(staging), state_dict=_adapter_state(model, axes))
         else:
-            tensors, tied = _merged(model) if merge_lora else _unmerged(model)
+            state, tensors, tied = _merged(model) if merge_lora else _unmerged(model)
+            tensors = experts.as_stored(base_of(model), tensors, experts.stored_names(base_of(model), state), axes)
             keys: list[list[str]] = []
             limit = max(_FILE_BYTES, *(p.numel() * p.itemsize // 4 for p in model.parameters()))
             for batch in _batches(tensors, limit, axes):
@@ -102,15 +108,21 @@ def _without_ties(model: nn.Module, state: dict[str, Tensor], changed: set[str])
     return state, False
 
 
-def _unmerged(model: nn.Module) -> tuple[Iterator[tuple[str, Tensor]], bool]:
+def _unmerged(model: nn.Module) -> _Contents:
     state, tied = _without_ties(model, model.state_dict(keep_vars=True), set())
-    return iter(state.items()), tied
+    return state, iter(state.items()), tied
 
 
-def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
+def _merged(model: Any) -> _Contents:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    layers = {plain_key(f"{path}."): each for path, each in model.named_modules() if isinstance(each, BaseTunerLayer)}
+    layers: dict[str, Any] = {}
+    wrappers: dict[str, list[Any]] = defaultdict(list)
+    for path, module in model.named_modules():
+        if adapters.wraps_parameter(module):
+            wrappers[plain_key(f"{path}.") + module.parameter_name].append(module)
+        elif isinstance(module, BaseTunerLayer):
+            layers[plain_key(f"{path}.")] = module
     state = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
         inactive = ".modules_to_save." in key and not any(
@@ -119,7 +131,7 @@ def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
         if ".lora_" not in key and not inactive and (".original_module." not in key or plain_key(key) not in state):
             state[plain_key(key)] = tensor
     owners = {key: layers[prefix] for key in state if (prefix := key.rpartition(".")[0] + ".") in layers}
-    state, tied = _without_ties(base_of(model), state, set(owners))
+    state, tied = _without_ties(base_of(model), state, {*owners, *wrappers})
 
     def merged(key: str) -> Tensor:
         """Have PEFT merge a dense copy of the one layer, so that every variant comes out as it would there."""
@@ -132,7 +144,21 @@ def _merged(model: Any) -> tuple[Iterator[tuple[str, Tensor]], bool]:
         dense.merge()
         return getattr(dense.get_base_layer(), key.rpartition(".")[2])
 
-    return ((key, merged(key) if key in owners else tensor) for key, tensor in state.items()), tied
+    def value(key: str) -> Tensor:
+        return functools.reduce(_with_factors, wrappers.get(key, ()), merged(key) if key in owners else state[key])
+
+    return state, ((key, value(key)) for key in state), tied
+
+
+@torch.no_grad()
+def _with_factors(weight: Any, wrapper: Any) -> Tensor:
+    """Add a bare parameter's adapters to this rank's piece of it, so that no rank holds a whole stack of experts."""
+    weight = weight.clone()
+    for left, right, scale in adapters.factors(wrapper, lambda factor: factor.full_tensor()):
+        for box in boxes.held(weight.shard.layout):
+            *stacked, rows, columns = box.index
+            box.within(weight.piece).add_(left[*stacked, rows] @ right[*stacked, :, columns], alpha=scale)
+    return weight
 
 
 def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) -> None:

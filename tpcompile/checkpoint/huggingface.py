@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -108,6 +108,17 @@ class Converted:
 
     def read(self) -> Tensor:
         return self.results(lambda stored: stored[...])[self.key]
+
+    def experts(self) -> "list[Converted]":
+        """Return each index of the first dimension as a stack of one, if it is made of tensors of its own."""
+        by_pattern: dict[str, list[Any]] = {}
+        for part in self.parts:
+            by_pattern.setdefault(part[1], []).append(part)
+        if len(self.shape) < 2 or {len(parts) for parts in by_pattern.values()} != {self.shape[0]}:
+            return []
+        each = [replace(self, parts=list(parts)) for parts in zip(*by_pattern.values(), strict=True)]
+        blank = each[0].results(lambda stored: torch.empty(stored.shape, device="meta"))[self.key]
+        return each if blank.shape == (1, *self.shape[1:]) else []
 
 
 def match_keys(model: Any, stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str], set[str]]:

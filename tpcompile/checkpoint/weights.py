@@ -79,7 +79,12 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     def read() -> None:
         state = model.state_dict()
         for key, source in sources.items():
-            _copy(state[key], source.read() if isinstance(source, huggingface.Converted) else source)
+            if not isinstance(source, huggingface.Converted):
+                _copy(state[key], source)
+            elif isinstance(stack := state[key], ShardedTensor) and (experts := source.experts()):
+                _copy_experts(stack, experts)
+            else:
+                _copy(state[key], source.read())
 
     together(axes, "Loading weights", read)
     for path, module in model.named_modules():
@@ -140,3 +145,14 @@ def _copy(target: Tensor, source: Stored | Tensor) -> None:
     for box in boxes.held(target.shard.layout):
         box.within(target.piece).copy_(source[box.index])
     target.shard.writes += 1
+
+
+def _copy_experts(stack: ShardedTensor, experts: list[huggingface.Converted]) -> None:
+    """Read, one at a time, the experts of which this rank holds a part."""
+    held = boxes.held(stack.shard.layout)
+    for number, expert in enumerate(experts):
+        if wanting := [box for box in held if 0 <= number - box.offsets[0] < box.sizes[0]]:
+            (values,) = expert.read()
+            for box in wanting:
+                box.within(stack.piece)[number - box.offsets[0]].copy_(values[box.index[1:]])
+    stack.shard.writes += 1

@@ -36,7 +36,7 @@ def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]
 
 
 def compile_for_any_rows(module: GraphModule, varying: Sequence[int]) -> Callable[..., Any]:
-    """Compile a graph, some of whose inputs have another number of rows in each call. Dynamo guards what that assumes."""
+    """Compile a graph whose `varying` inputs have other rows in each call. Dynamo guards what that assumes."""
     compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
 
     def run(*inputs: Any) -> Any:

@@ -44,6 +44,8 @@ class Call:
     notes: list[str] = field(default_factory=list)
     #: Parameters that uncompiled code has gathered.
     gathered: dict[str, None] = field(default_factory=dict)
+    #: Those that it has picked an expert from since the last block began, by name, with their counts of writes.
+    stacks: dict[str, tuple[torch.Tensor, int]] = field(default_factory=dict)
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
     compiled: bool = False

@@ -59,6 +59,29 @@ class Trainer(transformers.Trainer):
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
         return self.accelerator.autocast()
 
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Keep the weight of what the model adds to its tokens' losses, such as a mixture's balancing loss.
+
+        The stock Trainer has the model divide by the whole step's tokens, and so counts that once for each data rank
+        and micro-batch. Here the model divides by an even share of them.
+        """
+        if num_items_in_batch is None or self.compute_loss_func or not self.model_accepts_loss_kwargs:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        shares = self.mesh_axes.data.size if self.args.average_tokens_across_devices else 1
+        config = (
+            model.config.get_text_config()
+            if isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
+            else None
+        )
+        if model.training and inputs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+            shares *= getattr(self, "current_gradient_accumulation_steps", 1)
+        if shares == 1:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch / shares)
+        return (loss / shares, outputs) if return_outputs else loss / shares
+
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *others: Any, **options: Any) -> Any:
         with split_logits() if prediction_loss_only else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *others, **options)

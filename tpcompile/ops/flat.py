@@ -29,6 +29,8 @@ class Block:
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
         if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
             _free_from(0)
+        if context.current.call is not None:
+            context.current.call.stacks.clear()
         self.spec, self.previous, self.order = spec, previous, next(_order)
         self.shards = [parameter.shard for parameter in parameters]
         self.names = tuple(shard.name for shard in self.shards)

@@ -70,7 +70,7 @@ class _Travel(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         require_first_order()
         # A checkpoint repeats its forward when a saved tensor is first read. So every rank has done so by here.
-        (offsets,) = ctx.saved_tensors
+        _ = ctx.saved_tensors
         return ctx.route.back(grad) if ctx.there else ctx.route.there(grad), None, None
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tpcompile.capture.trace import trace
-from tpcompile.compat import dynamo
+from tpcompile.compat import adapters, dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.distributed import context, rng
@@ -114,7 +114,7 @@ class Forward:
 
     def __init__(self, runtime: ModelRuntime, module: nn.Module) -> None:
         functools.update_wrapper(self, module.forward, updated=())
-        self.runtime, self.module, self.inner = runtime, module, module.forward
+        self.runtime, self.module, self.inner = runtime, module, adapters.forward_of(module)
         self.is_root = module is runtime.model
         #: Whether the RNG state was already shared when forward last came here. Recomputation must find the same.
         self.found_rng_shared = False

@@ -50,18 +50,21 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if op.is_view and not tracing and args[0] is operands[0]:
         shard = operands[0].shard
         blank = within(args[0], torch.empty(shard.layout.shape, dtype=shard.piece.dtype, device="meta"))
-        return tree_map_only(Tensor, lambda like: ShardedView(shard, like), op(blank, *args[1:], **kwargs))
+        held = args[0].held if isinstance(args[0], ShardedView) else _held_stack(op, args)
+        return tree_map_only(Tensor, lambda like: ShardedView(shard, like, held), op(blank, *args[1:], **kwargs))
 
     shards = {id(tensor.shard): tensor.shard for tensor in operands}
     for shard in shards.values():
         if shard.name and not tracing and (shard.layout.cut or shard.layout.axes.dp.size > 1):
             context.note_gathered(shard.name, shard.layout.cut is not None)
-    dense = {key: shard.dense() for key, shard in shards.items()}
+    written = _written(op, args, kwargs)
+    views = (each for each in operands if isinstance(each, ShardedView) and not written)
+    dense = {id(view.shard): view.held[0] for view in views if view.held and view.held[1] == view.shard.writes}
+    dense |= {key: shard.dense() for key, shard in shards.items() if key not in dense}
     plain_args, plain_kwargs = tree_map_only(
         (ShardedTensor, ShardedView), lambda tensor: within(tensor, dense[id(tensor.shard)]), (args, kwargs)
     )
     result = op(*plain_args, **plain_kwargs)
-    written = _written(op, args, kwargs)
     for key, shard in {id(t.shard): t.shard for t in written if isinstance(t, ShardedTensor | ShardedView)}.items():
         # Random numbers, and plain operands, may differ between ranks. Replicas must not.
         agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes)
@@ -70,6 +73,18 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         shard.piece.copy_(pieces.piece_of(agreed, shard.layout))
         shard.writes += 1
     return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
+
+
+def _held_stack(op: OpOverload, args: Args) -> tuple[Tensor, int] | None:
+    """Gather a stack once for a loop over the experts that got tokens, of which dp ranks take different numbers."""
+    shard, call = args[0].shard, context.current.call
+    if op is not aten.select.int or args[1] or args[0].ndim < 2 or call is None or not shard.name:
+        return None
+    if shard.layout.cut is None and shard.layout.axes.dp.size == 1:
+        return None
+    if shard.name not in call.stacks or call.stacks[shard.name][1] != shard.writes:
+        call.stacks[shard.name] = shard.dense(), shard.writes
+    return call.stacks[shard.name]
 
 
 def _is_in_forward_over_dp(shard: Shard) -> bool:

@@ -167,13 +167,15 @@ class ShardedView(Wrapper):
     """A view of a sharded tensor, such as `p[0]` or `p.t()`. It gathers when read, and writes reach the pieces."""
 
     shard: Shard
+    #: For one expert of a stack: the gathered stack, which reading takes instead, and the writes that it has seen.
+    held: tuple[Tensor, int] | None
 
     @staticmethod
-    def __new__(cls, shard: Shard, like: Tensor) -> ShardedView:
+    def __new__(cls, shard: Shard, like: Tensor, held: tuple[Tensor, int] | None = None) -> ShardedView:
         self = make_wrapper(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=shard.piece.device
         )
-        self.shard = shard
+        self.shard, self.held = shard, held
         return self
 
     def describe(self) -> str:

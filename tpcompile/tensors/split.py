@@ -6,7 +6,7 @@ that share an element all hold its whole gradient.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,9 @@ class _Part:
         if self.viewed is not None:
             return self.viewed
         whole = collectives.join(self.local, self.split.cut, self.split.axis)
-        if keep and self.strides not in (None, whole.stride()):
-            whole = whole.new_empty_strided(whole.shape, self.strides or ()).copy_(whole)
+        if self.strides not in (None, whole.stride()):  # only a view needs the gaps of a slice too
+            like = torch.empty_strided(whole.shape, self.strides or (), device="meta")
+            whole = whole.new_empty_strided(whole.shape, (like if keep else like.clone()).stride()).copy_(whole)
         self.viewed = whole if keep else None
         return whole
 
@@ -93,15 +94,24 @@ class SplitTensor(Wrapper):
         return SplitTensor(inner["local"], split, size, stride)
 
 
-def wrap(local: Tensor, split: Split) -> Tensor:
-    """Return a rank's part as a `SplitTensor`. Differentiable."""
+def wrap(local: Tensor, split: Split, order: Sequence[int] | None = None) -> Tensor:
+    """Return a rank's part as a `SplitTensor`, whose dimensions lie in memory in `order`. Differentiable."""
+
+    def forward(part: Tensor) -> Tensor:
+        if order is None:
+            return SplitTensor(part.detach(), split)
+        size = [split.cut.size if dim == split.cut.dim else size for dim, size in enumerate(part.shape)]
+        strides = torch.empty_permuted(size, order, device="meta").stride()
+        tensor = SplitTensor(part.detach(), split, size, strides)
+        tensor.part.strides = strides
+        return tensor
 
     def backward(grad: Tensor) -> Tensor:
         if isinstance(grad, SplitTensor) and grad.sharding == split:
             return grad.local
         return part_of(grad, split)
 
-    return with_backward(lambda part: SplitTensor(part.detach(), split), backward, local)
+    return with_backward(forward, backward, local)
 
 
 def unwrap(tensor: SplitTensor) -> Tensor:

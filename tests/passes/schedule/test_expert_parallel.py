@@ -140,7 +140,7 @@ def test_ranks_at_different_layers_exchange_no_tokens(ranks):
 
 def _refused(mesh):
     model = zoo.build("mixtral", layers=1, num_local_experts=3)
-    with pytest.raises(ValueError, match="has 3 for dp=4. Use dp=2, and 2 times as many ranks along dp_replicate"):
+    with pytest.raises(ValueError, match=r"has 3 for dp=4\. Use dp=2, and 2 times as many ranks along dp_replicate"):
         tpcompile.parallelize(model, mesh, expert_parallel=True)
     assert type(model.lm_head.weight) is torch.nn.Parameter
     with pytest.warns(UserWarning, match="expert_parallel=True does nothing here"):

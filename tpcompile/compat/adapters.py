@@ -1,0 +1,58 @@
+"""PEFT's `target_parameters`, which puts LoRA on a bare parameter, such as a stack of experts.
+
+PEFT registers a parametrization in each call. That changes the layer's class and swaps its parameter, which neither
+Dynamo nor a sharded parameter allows. So these wrappers get a forward that computes the same and changes nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def wraps_parameter(module: nn.Module) -> bool:
+    return hasattr(type(module), "_activate_lora")
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    return functools.partial(_forward, module) if wraps_parameter(module) else module.forward
+
+
+def factors(wrapper: Any, read: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, Tensor, float]]:
+    """Return `left, right, scale` for each active adapter, which adds `scale * left @ right` to the parameter."""
+    found, weight = [], wrapper.get_param()
+    for name in wrapper.active_adapters if not wrapper.disable_adapters and not wrapper.merged else ():
+        if name in wrapper.lora_A:
+            right, left = (read(layers[name].weight).to(weight.dtype) for layers in (wrapper.lora_A, wrapper.lora_B))
+            if weight.ndim == 3:
+                right = right.reshape(len(weight), -1, right.shape[-1])
+                left = left.reshape(len(left), -1, len(weight)).permute(2, 0, 1)
+                if not getattr(wrapper, "_did_swap_in_out_features", False):
+                    left, right = right.mT, left.mT
+            found.append((left, right, wrapper.scaling[name]))
+    return found
+
+
+class _Overlay:
+    """Stands for a module, with other values for some of its parameters."""
+
+    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+        self.overlaid_module, self.overlaid_weights = module, weights
+
+    def __getattr__(self, name: str) -> Any:
+        return self.overlaid_weights[name] if name in self.overlaid_weights else getattr(self.overlaid_module, name)
+
+
+def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.merged or kwargs.get("adapter_names") is not None:  # PEFT unmerges or refuses, and registers nothing
+        return type(wrapper).forward(wrapper, *args, **kwargs)
+    layer, weights = wrapper, {}
+    while wraps_parameter(layer):  # each parameter of a layer has a wrapper of its own
+        for left, right, scale in factors(layer, lambda weight: weight):
+            with torch.autocast(left.device.type, enabled=False):
+                weight = weights.get(layer.parameter_name, layer.get_param())
+                weights[layer.parameter_name] = weight + left @ right * scale
+        layer = layer.base_layer
+    return type(layer).forward(_Overlay(layer, weights), *args, **kwargs) if weights else layer(*args, **kwargs)
