@@ -32,6 +32,11 @@ TINY = {
     "num_hidden_layers": 4,
     "num_attention_heads": 6,
 }
+#: Models with random weights, which read bytes and need no download.
+UNTRAINED = {
+    "tiny": transformers.LlamaConfig(**TINY),
+    "tiny-moe": transformers.MixtralConfig(**TINY, num_key_value_heads=6, num_local_experts=8),
+}
 
 
 def positive(text: str) -> int:
@@ -43,15 +48,16 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name, folder, or 'tiny', which needs no download")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name, folder, 'tiny' or 'tiny-moe'")
     add("--text", type=Path, help="a UTF-8 text file (default: Python's reference manual)")
     add("--tp", type=positive, help="tensor-parallel ranks (default: all that --dp leaves)")
     add("--dp", type=positive, help="data-parallel ranks (default: all that --tp leaves, or 1)")
+    add("--expert-parallel", action="store_true", help="keep each expert on one dp rank, and send it its tokens")
     add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train adapters only (default rank: 16)")
     add("--steps", type=positive, default=30, help="the step to stop at")
     add("--batch", type=positive, default=2, help="rows for each dp rank")
     add("--tokens", type=positive, default=128, help="tokens to a row")
-    add("--lr", type=float, help="default: 1e-4, or 1e-3 with --lora or --model tiny")
+    add("--lr", type=float, help="default: 1e-4, or 1e-3 with --lora or a tiny model")
     add("--backend", choices=["inductor", "eager"], default="inductor")
     add("--save", type=Path, metavar="FOLDER", help="write a checkpoint at the end")
     add("--resume", type=Path, metavar="FOLDER", help="go on from a checkpoint, on any mesh")
@@ -67,7 +73,7 @@ def read_text(path: Path | None) -> str:
 
 
 def load_tokenizer(name: str) -> Any:
-    if name == "tiny":
+    if name in UNTRAINED:
         return None
     try:
         return transformers.AutoTokenizer.from_pretrained(name)
@@ -109,8 +115,9 @@ def build(arguments: argparse.Namespace, mesh: Any) -> Any:
 
         lora = peft.LoraConfig(r=arguments.lora, target_modules="all-linear", task_type="CAUSAL_LM")
     options = {"backend": arguments.backend, "param_dtype": param_dtype(mesh.device_type)}
-    if arguments.model == "tiny":
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY))
+    options["expert_parallel"] = arguments.expert_parallel
+    if arguments.model in UNTRAINED:
+        model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])
         return tpcompile.parallelize(peft.get_peft_model(model, lora) if lora else model, mesh, **options)
     try:
         return tpcompile.from_pretrained(arguments.model, mesh, lora, dtype=torch.float32, **options)

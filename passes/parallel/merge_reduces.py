@@ -27,6 +27,7 @@ from tpcompile.passes.ir.graph import (
     weight_only,
 )
 from tpcompile.passes.parallel.values import Mover
+from tpcompile.passes.prepare.strides import order_of, with_strides_of
 from tpcompile.passes.rules.marks import same_shape
 from tpcompile.passes.rules.table import Trait, has_trait
 
@@ -163,5 +164,7 @@ def _merge(graph: Graph, region: list[Node], linear: Linearity, wire: torch.dtyp
     with graph.inserting_before(last.next):
         reduce = move.collective(pairs.reduce, emit.cast(last, wire))
         result = emit.cast(reduce, val(last).dtype)
+        if order_of(val(last)):  # a later region is compiled for these strides
+            result = with_strides_of(emit, val(last), result)
     last.replace_all_uses_with(result, lambda user: user in users)
     return reduce, result

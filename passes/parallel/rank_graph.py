@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Graph, Node, map_arg
 
@@ -16,7 +15,7 @@ from tpcompile.passes.ir import Emitter, Setting, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, needs_grad, placed, shape, val
 from tpcompile.passes.ir.graph import aten, local_of, op_name, operands, weight_only
 from tpcompile.passes.parallel.values import Mover, Value
-from tpcompile.passes.prepare.strides import is_contiguous
+from tpcompile.passes.prepare.strides import order_of, with_strides_of
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.marks import Marks, same_shape
 from tpcompile.tensors import split
@@ -24,12 +23,6 @@ from tpcompile.tensors import split
 
 def _stand_in(like: torch.Tensor, sizes: Sequence[Any]) -> torch.Tensor:
     return torch.empty(sizes, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad)
-
-
-def _order(value: torch.Tensor) -> list[int] | None:
-    """Return the dimensions from the outermost in memory to the innermost, if that is not their own order."""
-    order = None if is_contiguous(value) else list(value.dim_order())
-    return None if order is None or order == sorted(order) else order
 
 
 class RankGraph:
@@ -143,23 +136,13 @@ class RankGraph:
     def reduced(self, partial: Node) -> Node:
         return self.move.collective(pairs.reduce, placed(partial, self.axis, PARTIAL))
 
-    def with_strides_of(self, like: torch.Tensor, node: Node) -> Node:
-        """Copy a value into the strides of `like`, which decide what reshapes alias and what `as_strided` reads."""
-        if (order := _order(like)) is None:
-            return self.emit(aten.clone.default, node, memory_format=torch.contiguous_format)
-        dense = self.emit(
-            aten.clone.default, self.emit(aten.permute.default, node, order), memory_format=torch.contiguous_format
-        )
-        # A second copy, because AOTAutograd refuses a write through `as_strided` of a view.
-        return self.emit(aten.clone.default, self.emit(aten.permute.default, dense, np.argsort(order).tolist()))
-
     def _whole_result(self, node: Node, why: str | None = None) -> Node:
         """Return a result whole and in the dense model's order, because the code that follows may read its memory."""
         whole = self.whole(node, why)
         if not is_tensor(node) or is_mutated(node) or val(node).layout != torch.strided:
             return whole
-        is_alike = same_shape(val(node).stride(), val(whole).stride()) or _order(val(node)) == _order(val(whole))
-        return whole if is_alike else self.with_strides_of(val(node), whole)
+        is_alike = same_shape(val(node).stride(), val(whole).stride()) or order_of(val(node)) == order_of(val(whole))
+        return whole if is_alike else with_strides_of(self.emit, val(node), whole)
 
     def result(self, node: Node) -> Node:
         if node.op == "placeholder":
@@ -177,7 +160,7 @@ class RankGraph:
         local = value.node
         if cut.is_shared and needs_grad(local):
             local = self.emit.eager(val(local), pairs.leave, local, *self.move.names(cut))
-        wrapped = self.emit.eager(val(node), split.wrap, local, Split(cut, self.axis, vocabulary), _order(val(node)))
+        wrapped = self.emit.eager(val(node), split.wrap, local, Split(cut, self.axis, vocabulary), order_of(val(node)))
         return placed(wrapped, self.axis, REPLICATED)
 
 

@@ -20,7 +20,7 @@ from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
-from tpcompile.passes.prepare.strides import may_take_as_contiguous
+from tpcompile.passes.prepare.strides import may_take_as_contiguous, with_strides_of
 from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
@@ -71,11 +71,11 @@ class _Rewrite(RankGraph):
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))
             if is_mutated(node) and _starts_memory(node):
-                value = Value(self.with_strides_of(val(node), value.node))
+                value = Value(with_strides_of(self.emit, val(node), value.node))
         elif is_mutated(node):
             why = f"the result of {describe(node)} is written in place"
             self.values[node] = value
-            value = Value(self.with_strides_of(val(node), self.whole(node, why)))
+            value = Value(with_strides_of(self.emit, val(node), self.whole(node, why)))
         if is_mutated(node):
             facts(value.node).mutated = facts(node).mutated
         elif is_cast(node) and sources[0] in self.padded:  # the loss takes a padded head as it is, also under autocast

@@ -41,6 +41,21 @@ def keep_layouts(graph: Graph) -> None:
         _renew_values(node)
 
 
+def order_of(value: torch.Tensor) -> list[int] | None:
+    """Return the dimensions from the outermost in memory to the innermost, if that is not their own order."""
+    order = None if _is_contiguous(value) else list(value.dim_order())
+    return None if order is None or order == sorted(order) else order
+
+
+def with_strides_of(emit: Emitter, like: torch.Tensor, node: Node) -> Node:
+    """Copy a value into the strides of `like`, which decide what reshapes alias and what `as_strided` reads."""
+    if (order := order_of(like)) is None:
+        return emit(aten.clone.default, node, memory_format=torch.contiguous_format)
+    dense = emit(aten.clone.default, emit(aten.permute.default, node, order), memory_format=torch.contiguous_format)
+    # A second copy, because AOTAutograd refuses a write through `as_strided` of a view.
+    return emit(aten.clone.default, emit(aten.permute.default, dense, [order.index(dim) for dim in sorted(order)]))
+
+
 def _renew_values(node: Node) -> None:
     """Give the node and its views fake values in the memory that it now reads. Later passes find aliases by those."""
     views = [user for user in node.users if is_view(user)]
@@ -76,7 +91,7 @@ def _read_a_copy(emit: Emitter, node: Node, root: Node) -> None:
 
 def may_take_as_contiguous(node: Node, operand: Node) -> bool:
     """Whether the node may run a kernel that ignores the operand's strides. Capture drops a needless `contiguous()`."""
-    return _is_foreign(node) and is_tensor(operand) and is_contiguous(val(operand))
+    return _is_foreign(node) and is_tensor(operand) and _is_contiguous(val(operand))
 
 
 def _is_foreign(node: Node) -> bool:
@@ -86,7 +101,7 @@ def _is_foreign(node: Node) -> bool:
     return is_custom and not is_mutable(node.target)
 
 
-def is_contiguous(value: torch.Tensor) -> bool:
+def _is_contiguous(value: torch.Tensor) -> bool:
     """Adds no guard."""
     expected = 1
     for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):

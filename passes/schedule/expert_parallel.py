@@ -120,7 +120,7 @@ def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name
             end.prepend(node)
         for node in span:
             if set(node.users) - inside:
-                inside.add(result := emit.eager(val(node), routing.combine, node, route))
+                inside.add(result := emit.eager(val(node).contiguous(), routing.combine, node, route))
                 facts(result).placements = facts(node).placements
                 node.replace_all_uses_with(result, lambda user: user not in inside)
 

@@ -16,6 +16,7 @@ import zoo
 from parity import BOTH, DP2, TP2, TP3, assert_close, own_rows, pair, randomized
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import adapted
 
 import tpcompile
@@ -172,6 +173,32 @@ def _export(mesh, folder, name):
 def test_export_opens_in_transformers(ranks, tmp_path, name):
     (tmp_path / "model-00001-of-00002.safetensors").write_text("from an earlier export")
     ranks.run(_export, BOTH, tmp_path, name)
+
+
+def _one_by_one(mesh, folder):
+    """Returns the most elements that any op made, loading and exporting, beside those of a stack."""
+    with torch.device("meta"):
+        model = zoo.build("mixtral", layers=1, num_local_experts=9)
+    tpcompile.parallelize(model, mesh, backend="eager")
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            sizes.extend([result.numel()] if type(result) is torch.Tensor and not result.is_meta else [])
+            return result
+
+    with Watch():
+        tpcompile.load_weights(model, folder / "stock")
+        tpcompile.export(folder / "ours", model)
+    return max(sizes) / model.model.layers[0].mlp.experts.gate_up_proj.numel()
+
+
+def test_experts_are_read_and_written_one_by_one_as_transformers_stores_them(ranks, tmp_path):
+    randomized(zoo.build("mixtral", layers=1, num_local_experts=9)).save_pretrained(tmp_path / "stock")
+    assert max(ranks.run(_one_by_one, BOTH, tmp_path)) < 0.3
+    stock, ours = (load_file(tmp_path / name / "model.safetensors") for name in ("stock", "ours"))
+    assert stock.keys() == ours.keys() and all(torch.equal(ours[key], value) for key, value in stock.items())
 
 
 def _export_adapters(mesh, folder, name, options):

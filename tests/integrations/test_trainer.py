@@ -235,6 +235,29 @@ def test_each_streamed_row_is_predicted_once(two_ranks, tmp_path):
     two_ranks.run(_streamed, DP2, tmp_path)
 
 
+def _mixture():
+    torch.manual_seed(0)
+    return parity.randomized(zoo.build("mixtral", layers=1, output_router_logits=True, router_aux_loss_coef=1.0))
+
+
+def _balanced(mesh, folder):
+    """All rows are equal, so every rank and micro-batch has the balancing loss of the whole."""
+    dense, model = _mixture(), tpcompile.parallelize(_mixture(), mesh, backend="eager", expert_parallel=True)
+    rows = _rows(1, 0) * 8
+    expected = dense(**_padded(rows)).loss
+    expected.backward()
+    with as_under_torchrun():
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, 2, max_steps=1, eval_strategy="no", save_strategy="no")
+        trainer.train_dataset = rows
+        trainer.train()
+    line, norm = _logged(trainer)[0], torch.nn.utils.clip_grad_norm_(dense.parameters(), 1)
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((expected.item(), norm.item()), rel=1e-4)
+
+
+def test_balancing_loss_keeps_its_weight_over_dp_and_accumulation(two_ranks, tmp_path):
+    two_ranks.run(_balanced, DP2, tmp_path)
+
+
 def _rows_in(files):
     yield from ({"input_ids": row["input_ids"].tolist()} for count in files for row in _rows(count, count))
 

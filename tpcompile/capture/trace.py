@@ -24,7 +24,7 @@ from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import adapters, dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
-from tpcompile.compat.modules import called_in, tensor_tables
+from tpcompile.compat.modules import called_in, pin_grouped_experts, tensor_tables
 from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
@@ -155,9 +155,11 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
         for name, value in state.items():
             if isinstance(value, dict | list | set):
                 vars(module)[name] = type(value)() if "_hooks" in name else copy.copy(value)
+    unpin = pin_grouped_experts(model)
     try:
         yield
     finally:
+        unpin()
         for module, state in states:
             vars(module).clear()
             vars(module).update(state)

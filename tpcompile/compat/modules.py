@@ -34,6 +34,24 @@ def set_generation_vote(module: nn.Module, any_unfinished: Callable[..., bool]) 
         vars(module)["_has_unfinished_sequences"] = any_unfinished
 
 
+def pin_grouped_experts(model: nn.Module) -> Callable[[], None]:
+    """Have transformers' experts always take the grouped product, and return what undoes that.
+
+    Left to itself it chooses on a GPU by the number of tokens, so that dp ranks could run different collectives.
+    """
+    configs = [
+        vars(module.config) for module in model.modules() if hasattr(getattr(module, "config", None), "__dict__")
+    ]
+    chosen = [config for config in configs if config.get("_experts_implementation_internal") == "auto"]
+
+    def choose(implementation: str) -> None:
+        for config in chosen:
+            config["_experts_implementation_internal"] = implementation
+
+    choose("grouped_mm")
+    return functools.partial(choose, "auto")
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the model inside `torch.compile`'s wrapper, whose keys would gain a prefix."""
     return getattr(model, "_orig_mod", model)

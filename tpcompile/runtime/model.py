@@ -12,6 +12,7 @@ from tpcompile.capture.trace import trace
 from tpcompile.compat import adapters, dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.compat.modules import pin_grouped_experts
 from tpcompile.distributed import context, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.runtime import buffers, means, methods
@@ -36,6 +37,7 @@ class ModelRuntime(Runtime):
         return vars(self) | {"entry_points": {}, "last_graphs": []}
 
     def install(self) -> None:
+        pin_grouped_experts(self.model)
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 methods.install(module, self.setting)

@@ -7,7 +7,7 @@ import plain_models as plain
 import pytest
 import torch
 import zoo
-from parity import ROWS, TOKENS, TP2, TP3, compare_step, pair
+from parity import DP2, ROWS, TOKENS, TP2, TP3, compare_step, pair
 
 import tpcompile
 from tpcompile.ops.grouped import grouped_product
@@ -89,3 +89,22 @@ def _near_tie(mesh):
 
 def test_peers_that_sum_sorted_rows_share_one_routing(ranks):
     ranks.run(_near_tie, TP2)
+
+
+def _looping(mesh, checkpointed):
+    """One dp rank's only token reaches two experts, and the other's tokens reach all."""
+    dense, model = pair(
+        lambda: zoo.build("gpt-oss", experts_implementation="eager", use_cache=False), mesh, strict=False
+    )
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    ids = torch.stack([torch.full((TOKENS,), 7), torch.arange(20, 20 + TOKENS)])
+    with pytest.warns(tpcompile.FallbackWarning, match="graph break"):
+        step = compare_step(mesh, dense, model, {"input_ids": ids, "labels": ids})
+    return step.forward.counts, step.backward.counts
+
+
+@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_loop_over_the_experts_that_got_tokens_gathers_alike_on_dp_ranks(ranks, checkpointed):
+    first, second = ranks.run(_looping, DP2, checkpointed)
+    assert first == second

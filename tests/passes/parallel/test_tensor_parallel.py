@@ -1,10 +1,16 @@
-"""An op that the ranks divide fails on all of them or on none."""
+"""An op that the ranks divide fails on all of them or on none, and a merged sum keeps its strides."""
+
+from unittest import mock
 
 import parity
+import plain_models as plain
 import pytest
 import torch
 from parity import TP2, pair
 from torch import nn
+
+from tpcompile.compat import inductor
+from tpcompile.passes.schedule import regions
 
 
 class Picker(nn.Module):
@@ -36,3 +42,30 @@ def _bad_index(mesh, backend):
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
 def test_index_out_of_bounds_in_one_ranks_part_raises_on_all(ranks, backend):
     ranks.run(_bad_index, TP2, backend)
+
+
+def _transposed_sum(mesh):
+    def forward(m, x):
+        return m.after(m.conv(x.mT).mT + m.first(x) - m.second(x)).sin()
+
+    def build():
+        mlps = {name: nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)) for name in ("first", "second")}
+        return plain.Function(forward, conv=nn.Conv1d(8, 8, 1, groups=8), after=nn.PReLU(), **mlps)
+
+    def checking_strides(module, inputs, *options):
+        def run(*given):
+            assert [each.stride() for each in given] == [each.stride() for each in inputs]
+            return module.forward(*given)
+
+        return run
+
+    with mock.patch.object(inductor, "compile_region", checking_strides), mock.patch.object(regions, "_FEW_NODES", 1):
+        batch = {"x": torch.arange(80.0).sin().view(2, 5, 8)}
+        step = parity.compare_step(
+            mesh, *pair(build, mesh, backend="inductor"), batch, loss_of=lambda m, b: m(**b).sum()
+        )
+    assert step.forward.counts == {"all_reduce": 1}
+
+
+def test_region_after_a_merged_all_reduce_gets_the_strides_it_was_compiled_for(ranks):
+    ranks.run(_transposed_sum, TP2)

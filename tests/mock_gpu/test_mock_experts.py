@@ -1,0 +1,49 @@
+"""Experts run in bf16 on the grouped kernel. The host waits once a layer with expert parallelism, and else never."""
+
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from rehearsal import SMALL, mesh_of, parallelized, steady, text, traced, training_step
+
+from tpcompile.ops import routing
+
+LAYERS = 2
+
+
+def _mixture(neurons=128):
+    sizes = SMALL | {"num_hidden_layers": LAYERS, "num_experts": 8, "num_experts_per_tok": 2, "head_dim": 64}
+    with torch.device("meta"):
+        config = transformers.Qwen3MoeConfig(**sizes, moe_intermediate_size=neurons)
+        return transformers.Qwen3MoeForCausalLM(config).train()
+
+
+def _grouped_products(step):
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        step(text())
+    return sum(event.name == "aten::_grouped_mm" for event in profile.function_events)
+
+
+@pytest.mark.parametrize("neurons", [128, pytest.param(100, marks=pytest.mark.wide)])
+def test_experts_over_tp_take_the_grouped_kernel_and_never_wait(neurons):
+    with mesh_of(dp=2, tp=2) as mesh:
+        step = training_step(parallelized(_mixture(neurons), mesh))
+        trace = steady(step, text())
+        assert _grouped_products(step) == LAYERS * 2 * 3
+        assert len([each for each in trace.sent("all_reduce") if each.bytes == 64 * 256 * 2]) >= LAYERS * 3
+
+
+def test_expert_parallelism_waits_once_a_layer():
+    def balanced(*counts, read=routing.on_host):
+        """The mock's own counts are garbage."""
+        read(*counts)
+        return [[[16] * 4 + [0, 0]] * 2] * 2
+
+    with mesh_of(dp=2, tp=2) as mesh, mock.patch.object(routing, "on_host", balanced):
+        step = training_step(parallelized(_mixture(), mesh, expert_parallel=True))
+        for _ in range(2):
+            step(text())
+        with traced() as trace:
+            step(text())
+        assert trace.counts["sync"] == LAYERS and _grouped_products(step) == LAYERS * 2 * 3

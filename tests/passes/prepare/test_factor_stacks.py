@@ -1,0 +1,52 @@
+"""PEFT's `target_parameters` on experts: the dense gradients, with no sum as large as a stack."""
+
+import parity
+import peft
+import pytest
+import torch
+import transformers
+import zoo
+from parity import BOTH, TP2, assert_close, compare_step, mesh_id, pair
+
+import tpcompile
+from tpcompile.passes.ir.facts import is_tensor, needs_grad, shape
+from tpcompile.runtime.model import runtime_of
+
+TARGETS = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
+
+
+def _adapted(name):
+    base = zoo.build(name, layers=1, num_local_experts=3, intermediate_size=100, use_cache=False)
+    return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=TARGETS))
+
+
+def _trained(mesh, name, folder, options):
+    dense, model = pair(lambda: _adapted(name), mesh, **options)
+    if options:
+        model.gradient_checkpointing_enable()
+        model.disable_input_require_grads()
+    step = compare_step(mesh, dense, model, zoo.batch())
+    (graph,) = (each.rewritten for each in runtime_of(model).last_graphs)
+    stacks = [shape(node) for node in graph.nodes if is_tensor(node) and needs_grad(node) and len(shape(node)) == 3]
+    assert all(4 in sizes for sizes in stacks if sizes[0] == 3)
+    assert step.forward.sized(parity.ROWS * parity.TOKENS * zoo.WIDTH // mesh["dp"].size()) == 3
+    assert ("all_to_all" in step.forward.counts) == bool(options)
+    with model.disable_adapter(), dense.disable_adapter(), torch.no_grad():
+        assert_close(model(**parity.own_rows(zoo.batch(), mesh)).loss, dense(**zoo.batch()).loss)
+
+    tpcompile.export(folder / "adapter", model)
+    tpcompile.export(folder / "merged", model, merge_lora=True)
+    expected = dense(**zoo.batch()).loss.detach()
+    assert_close(
+        transformers.AutoModelForCausalLM.from_pretrained(folder / "merged")(**zoo.batch()).loss.detach(), expected
+    )
+    assert_close(
+        peft.PeftModel.from_pretrained(dense.unload(), folder / "adapter")(**zoo.batch()).loss.detach(), expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "options"), [(TP2, "gpt-oss", {}), (BOTH, "mixtral", {"expert_parallel": True})], ids=mesh_id
+)
+def test_adapters_on_experts_train_export_and_merge(ranks, tmp_path, shape, name, options):
+    ranks.run(_trained, shape, name, tmp_path, options)
