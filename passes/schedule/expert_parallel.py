@@ -114,8 +114,8 @@ def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name
         for node in span:
             if node in products:
                 node.update_arg(1, _own_stack(emit, node, own, axis))
-            args, kwargs = with_operands(node, (arrived.get(source, source) for source in operands(node)))
-            node.target, args, node.kwargs = dimensions.resized(node, args, kwargs, [-1, *shape(node)[1:]])
+            given = with_operands(node, (arrived.get(source, source) for source in operands(node)))
+            node.target, args, node.kwargs = dimensions.resized(node, *given, [-1, *shape(node)[1:]])
             node.args = tuple(args)
             end.prepend(node)
         for node in span:

@@ -71,7 +71,6 @@ def _expert_on_first(stack: Tensor, expert: int, axes: Axes) -> Tensor:
                 own = stack.piece[low - start : high - start]
                 parts.append(collectives.send_to_first(own, high - low, axes, theirs.axes))
         if axes.rank == 0 and parts:
-            dense[(*[slice(None)] * (cut.dim - 1), held) if cut and cut.dim else ...] = (
-                torch.cat(parts).view(shape).cpu()
-            )
+            index: Any = (*[slice(None)] * (cut.dim - 1), held) if cut and cut.dim else ...
+            dense[index] = torch.cat(parts).view(shape).cpu()
     return dense

@@ -20,7 +20,7 @@ def forward_of(module: nn.Module) -> Callable[..., Any]:
     return functools.partial(_forward, module) if wraps_parameter(module) else module.forward
 
 
-def factors(wrapper: Any, read: Callable[[Tensor], Tensor]) -> list[tuple[Tensor, Tensor, float]]:
+def factors(wrapper: Any, read: Callable[[Any], Tensor]) -> list[tuple[Tensor, Tensor, float]]:
     """Return `left, right, scale` for each active adapter, which adds `scale * left @ right` to the parameter."""
     found, weight = [], wrapper.get_param()
     for name in wrapper.active_adapters if not wrapper.disable_adapters and not wrapper.merged else ():
@@ -48,7 +48,8 @@ class _Overlay:
 def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     if wrapper.merged or kwargs.get("adapter_names") is not None:  # PEFT unmerges or refuses, and registers nothing
         return type(wrapper).forward(wrapper, *args, **kwargs)
-    layer, weights = wrapper, {}
+    layer = wrapper
+    weights: dict[str, Tensor] = {}
     while wraps_parameter(layer):  # each parameter of a layer has a wrapper of its own
         for left, right, scale in factors(layer, lambda weight: weight):
             with torch.autocast(left.device.type, enabled=False):

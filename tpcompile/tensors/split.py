@@ -101,7 +101,7 @@ def wrap(local: Tensor, split: Split, order: Sequence[int] | None = None) -> Ten
         if order is None:
             return SplitTensor(part.detach(), split)
         size = [split.cut.size if dim == split.cut.dim else size for dim, size in enumerate(part.shape)]
-        strides = torch.empty_permuted(size, order, device="meta").stride()
+        strides = torch.empty_permuted(size, list(order), device="meta").stride()
         tensor = SplitTensor(part.detach(), split, size, strides)
         tensor.part.strides = strides
         return tensor
