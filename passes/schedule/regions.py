@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import checkpoint, noop_context_fn
@@ -19,7 +19,7 @@ from tpcompile.compat.joint_graph import Recompute
 from tpcompile.ops import routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
-from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val
+from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val, with_value
 from tpcompile.passes.ir.graph import (
     Opaque,
     fallbacks,
@@ -61,13 +61,29 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     for region in distinct.values():
-        assert setting.compile_region is not None
-        inputs = [_fresh(val(node), is_mutated(node)) for node in region.module.graph.find_nodes(op="placeholder")]
         if region.varying:
-            region.run = dynamo.compile_for_any_rows(region.module, region.varying)
+            region.run = dynamo.compile_for_any_rows(region.module, region.varying, _after_dynamo(setting))
         else:
-            region.run = setting.compile_region(region.module, inputs, region.recompute)
+            region.run = _compiled(region.module, region.recompute, setting)
     return graph
+
+
+def _compiled(module: GraphModule, recompute: Recompute | None, setting: Setting) -> Callable[..., Any]:
+    assert setting.compile_region is not None
+    inputs = [_fresh(val(node), is_mutated(node)) for node in module.graph.find_nodes(op="placeholder")]
+    return setting.compile_region(module, inputs, recompute)
+
+
+def _after_dynamo(setting: Setting) -> Callable[..., Any]:
+    """Return a backend for a region that Dynamo has traced again."""
+
+    def backend(module: GraphModule, values: Any) -> Callable[..., Any]:
+        for node in module.graph.nodes:
+            with_value(node, dynamo.example_value(node))
+        with dynamo.fake_mode():
+            return _compiled(module, None, setting)
+
+    return backend
 
 
 def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:

@@ -35,14 +35,18 @@ def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]
     return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
 
 
-def compile_for_any_rows(module: GraphModule, varying: Sequence[int]) -> Callable[..., Any]:
+def compile_for_any_rows(
+    module: GraphModule, varying: Sequence[int], backend: Callable[..., Any]
+) -> Callable[..., Any]:
     """Compile a graph whose `varying` inputs have other rows in each call. Dynamo guards what that assumes."""
-    compiled = torch.compile(module.forward, fullgraph=True, dynamic=False)
+    compiled = torch.compile(
+        with_own_code(_call, f"rows_{id(module):x}"), backend=backend, fullgraph=True, dynamic=False
+    )
 
     def run(*inputs: Any) -> Any:
         for at in varying:
             mark_dynamic(inputs[at], 0)
-        return compiled(*inputs)
+        return compiled(module.forward, inputs, {})
 
     return run
 

@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node, map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+_GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
+_CAST = torch.ops.prims.convert_element_type.default
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,22 @@ def _repeat_first(collectives: list[Node], tangents: list[Node]) -> None:
         tangent.replace_all_uses_with(held, lambda user: user is not held)
 
 
+def _pick_rows_again(graph: Graph) -> None:
+    """Have backward pick the experts' rows out of the tokens again. They are top-k times as many to save."""
+    for node in graph.nodes:
+        if node.meta.get("partitioner_tag") != "is_forward" or str(node.target) not in _GROUPED_PRODUCTS:
+            continue
+        chain = [node.all_input_nodes[0]]
+        while torch.Tag.pointwise in getattr(chain[-1].target, "tags", ()) or chain[-1].target is _CAST:
+            sources = [each for each in chain[-1].all_input_nodes if isinstance(each.meta["val"], Tensor)]
+            sources = [each for each in sources if each.meta["val"].ndim and each.meta["val"].is_floating_point()]
+            if len(sources) != 1:
+                break
+            chain += sources
+        for each in chain if chain[-1].target is torch.ops.aten.index.Tensor else ():
+            each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
 class AnchorCollectives(CustomGraphPass):
     """Inductor has one place for a last joint pass. `earlier` is what the user had put there."""
 
@@ -94,6 +114,7 @@ class AnchorCollectives(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
+        _pick_rows_again(graph)
         anchor_collectives(graph, self.recompute)
 
     def uuid(self) -> str | None:

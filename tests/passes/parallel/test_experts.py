@@ -108,3 +108,17 @@ def _looping(mesh, checkpointed):
 def test_loop_over_the_experts_that_got_tokens_gathers_alike_on_dp_ranks(ranks, checkpointed):
     first, second = ranks.run(_looping, DP2, checkpointed)
     assert first == second
+
+
+def _saved(mesh):
+    dense, model = pair(_mixture(count=5, top=3, norm=False, weighs_first=True), mesh, backend="inductor")
+    compare_step(mesh, dense, model, batch := plain.batch())
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), lambda _: None):
+        model(**batch)
+    assert any(shape[:1] == (3 * ROWS * TOKENS,) for shape in shapes) and (3 * ROWS * TOKENS, plain.WIDTH) not in shapes
+
+
+@pytest.mark.wide
+def test_sorted_rows_are_picked_again_in_backward(ranks):
+    ranks.run(_saved, TP3)

@@ -65,7 +65,8 @@ def _idle(mesh, backend):
         with torch.no_grad():
             for each in dense, model:
                 each.body.router.bias.copy_(slope * torch.arange(5))
-        step = compare_step(mesh, dense, model, plain.batch())
+        with torch.compiler.set_stance("default" if slope < 0 else "fail_on_recompile"):
+            step = compare_step(mesh, dense, model, plain.batch())
         assert step.forward.counts["all_to_all"] == 4
 
 
