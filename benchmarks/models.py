@@ -31,5 +31,4 @@ for name in zoo.MODELS:
     activations = {size for size in reduces if size >= max(reduces) // 2}
     gathered = sum(finding.what.startswith("Gathered") for finding in report.findings)
     share = report.work.rank / report.work.dense
-    experts = " (experts aside)" * any(".experts." in finding.what for finding in report.findings)
-    print(f"| {name} | {share:.2f}{experts} | {per_block(report, activations)} | {gathered or 'nothing'} |")
+    print(f"| {name} | {share:.2f} | {per_block(report, activations)} | {gathered or 'nothing'} |")

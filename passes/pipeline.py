@@ -21,6 +21,7 @@ from tpcompile.passes.prepare.attention_masks import attention_masks, attention_
 from tpcompile.passes.prepare.cross_entropy import cross_entropy
 from tpcompile.passes.prepare.factor_stacks import factor_stacks
 from tpcompile.passes.prepare.fuse_head import fuse_head
+from tpcompile.passes.prepare.group_batches import group_batches
 from tpcompile.passes.prepare.normalize import normalize
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
@@ -47,7 +48,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
 
 
 #: From a captured graph to the dense one that the plan is made on.
-PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, factor_stacks)
+PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batches, factor_stacks)
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,

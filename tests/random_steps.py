@@ -128,7 +128,7 @@ class Step(nn.Module):
         out, self.width = rng.choice([stream, stream, *WIDTHS]), width
         kinds = ["linear"] * 4 + ["mix"] * 6 + ["adapter", "checkpoint", "norm", "norm", "scale", "mlp", "mlp", "fused"]
         kinds += ["raw", "convolution", "prelu", "parallel", "experts", "normed weight", "positions", "written"]
-        kinds += ["routed"] * 2
+        kinds += ["routed", "routed", "batched"]
         kinds += ["halves"] * (width % 2 == 0 and width > 4) + ["attention", "head norm"] * (width % HEAD == 0)
         tied = [linear for linear in linears if linear.in_features == width]
         self.kind = rng.choice(kinds + ["tied"] * bool(tied))
@@ -161,6 +161,9 @@ class Step(nn.Module):
             )
         elif self.kind == "experts":
             self.router, self.matrix = nn.Linear(width, 3), nn.Parameter(torch.randn(3, width, width) / 4)
+        elif self.kind == "batched":
+            self.router, self.bias = nn.Linear(width, 3), nn.Parameter(torch.zeros(3, 1, out))
+            self.stacks = nn.ParameterList(torch.randn(3, *size) / 4 for size in ((width, out), (out, width)))
         elif self.kind == "routed":
             self.inner = plain.Experts(width, out, rng)
         elif self.kind == "normed weight":
@@ -200,6 +203,10 @@ class Step(nn.Module):
             return b + self.inner[0](a) * 0.5 - self.inner[1](a)
         if self.kind == "experts":
             return torch.einsum("bte,btf,efg->btg", self.router(a).softmax(-1), b, self.matrix)
+        if self.kind == "batched":
+            hidden = (a.flatten(0, 1).expand(3, -1, -1).bmm(self.stacks[0]) + self.bias).tanh()
+            shares = self.router(a).softmax(-1).flatten(0, 1).T[..., None]
+            return b + (hidden @ self.stacks[1] * shares).sum(0).view_as(a)
         if self.kind == "routed":
             return b + self.inner(a)
         if self.kind == "normed weight":

@@ -82,10 +82,8 @@ def parallelize(
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
     plan.require_same(plan.decisions)
-    if plan.traced and plan.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
-        context.warn_user(
-            "expert_parallel=True does nothing here, because no weight is the stack of a grouped product."
-        )
+    if plan.traced and setting.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
+        context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
     shard_parameters(model, plan)
     ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()

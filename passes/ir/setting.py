@@ -32,6 +32,10 @@ class Setting:
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
 
     @property
+    def deals_experts(self) -> bool:
+        return self.expert_parallel and self.axes.dp.size > 1
+
+    @property
     def mean_axes(self) -> Axes:
         """The axes over which a mean loss is joined."""
         return self.axes.data if self.joined_loss else Axes()

@@ -148,14 +148,14 @@ class _Locating(_Guessing):
 
 
 @contextlib.contextmanager
-def _unchanged(model: nn.Module) -> Iterator[None]:
+def _unchanged(model: nn.Module, setting: Setting) -> Iterator[None]:
     """Give every module containers of its own and no hooks, so that nothing of the trace stays behind."""
     states = [(module, vars(module).copy()) for module in model.modules()]
     for module, state in states:
         for name, value in state.items():
             if isinstance(value, dict | list | set):
                 vars(module)[name] = type(value)() if "_hooks" in name else copy.copy(value)
-    unpin = pin_grouped_experts(model)
+    unpin = pin_grouped_experts(model, every=setting.deals_experts)
     try:
         yield
     finally:
@@ -189,7 +189,7 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
         ):
             recorder = _Guessing(guess, setting.device)
             try:
-                traced = _record(model, call, recorder)
+                traced = _record(model, call, recorder, setting)
                 graph = traced.graph
                 # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
                 unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
@@ -205,13 +205,13 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
     return traces
 
 
-def trace_step(model: nn.Module, call: Arguments, device: torch.device) -> Trace:
+def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
     """Capture a training step in the fake mode in force, with each node's place in the model."""
     with _quiet():
-        return _record(model, call, _Locating(model, device))
+        return _record(model, call, _Locating(model, setting.device), setting)
 
 
-def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
+def _record(model: nn.Module, call: Arguments, recorder: _Guessing, setting: Setting) -> Trace:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -232,7 +232,7 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing) -> Trace:
     with dispatch.without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
-    with _unchanged(model):
+    with _unchanged(model, setting):
         for module in model.modules():
             module.training = True
             if adapters.wraps_parameter(module):

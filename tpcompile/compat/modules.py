@@ -34,22 +34,22 @@ def set_generation_vote(module: nn.Module, any_unfinished: Callable[..., bool]) 
         vars(module)["_has_unfinished_sequences"] = any_unfinished
 
 
-def pin_grouped_experts(model: nn.Module) -> Callable[[], None]:
-    """Have transformers' experts always take the grouped product, and return what undoes that.
+def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
+    """Have transformers' experts take the grouped product, and return what undoes that.
 
     Left to itself it chooses on a GPU by the number of tokens, so that dp ranks could run different collectives.
+    `every` also overrules a choice of its batched or looped form, which compute the same.
     """
-    configs = [
-        vars(module.config) for module in model.modules() if hasattr(getattr(module, "config", None), "__dict__")
-    ]
-    chosen = [config for config in configs if config.get("_experts_implementation_internal") == "auto"]
+    key, replaced = "_experts_implementation_internal", ("auto", "batched_mm", "eager") if every else ("auto",)
+    experts = [module for module in model.modules() if hasattr(module, "_apply_gate") and hasattr(module, "config")]
+    before = [(config, config[key]) for each in experts if (config := vars(each.config)).get(key) in replaced]
 
-    def choose(implementation: str) -> None:
-        for config in chosen:
-            config["_experts_implementation_internal"] = implementation
+    def choose(pinned: bool) -> None:
+        for config, own in before:
+            config[key] = "grouped_mm" if pinned else own
 
-    choose("grouped_mm")
-    return functools.partial(choose, "auto")
+    choose(True)
+    return functools.partial(choose, False)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

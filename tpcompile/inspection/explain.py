@@ -75,7 +75,7 @@ def explain(
     autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         with autocast, provenance.Following() if setting.mean_axes else contextlib.nullcontext():
-            step = trace_step(model, call, setting.device)
+            step = trace_step(model, call, setting)
         step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
         # A step's trace follows one side of each branch, where the plan sees both.
         with without_modes():

@@ -37,7 +37,7 @@ class ModelRuntime(Runtime):
         return vars(self) | {"entry_points": {}, "last_graphs": []}
 
     def install(self) -> None:
-        pin_grouped_experts(self.model)
+        pin_grouped_experts(self.model, every=self.setting.deals_experts)
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 methods.install(module, self.setting)

@@ -80,17 +80,13 @@ class Plan:
         every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
 
-    @property
-    def deals_experts(self) -> bool:
-        return self.setting.expert_parallel and self.setting.axes.dp.size > 1
-
     def needs_shared_rng(self, training: bool) -> bool:
         return self.random_always or (self.random_in_training and training)
 
     def extend(self, graph: Graph) -> None:
         read = {input_of(node).name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
-        if self.deals_experts:
+        if self.setting.deals_experts:
             found |= deal_experts(graph, found, self.setting.axes.dp.size)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(vocabularies_of(graph))
@@ -101,7 +97,7 @@ class Plan:
         if name in self.decisions:
             return self.decisions[name].layout(shape, axes)
         if axes.tp.size == 1:
-            return Layout(tuple(shape), axes, provisional=self.deals_experts and len(shape) > 2)
+            return Layout(tuple(shape), axes, provisional=self.setting.deals_experts and len(shape) > 2)
         cut = Cut.even(0, shape[0], axes.tp.size) if len(shape) > 1 and shape[0] >= axes.tp.size else None
         return Layout(tuple(shape), axes, cut, provisional=True)
 

@@ -58,6 +58,23 @@ def test_batched_products_shared_experts_and_the_balancing_loss(ranks, name, cha
     ranks.run(_architecture, TP2, name, changes)
 
 
+def _listed(mesh):
+    def forward(m, x):
+        shares = m.router(x).softmax(-1)
+        return sum(shares[..., at, None] * expert(x) for at, expert in enumerate(m.experts))
+
+    def build():
+        experts = torch.nn.ModuleList(plain.mlp(torch.nn.Tanh()) for _ in range(3))
+        return plain.WithLoss(plain.Function(forward, router=torch.nn.Linear(plain.WIDTH, 3), experts=experts))
+
+    step = compare_step(mesh, *pair(build, mesh), plain.batch())
+    assert step.work_share < 0.52 and step.forward.collectives == [("all_reduce", ACTIVATION)]
+
+
+def test_list_of_mlps_shares_one_all_reduce(ranks):
+    ranks.run(_listed, TP2)
+
+
 def _in_bf16(mesh):
     dense, model = pair(_mixture(top=2, norm=False, bias=False, shared=True), mesh, param_dtype=torch.bfloat16)
     with torch.no_grad():  # so that rounding changes no route

@@ -57,6 +57,22 @@ def test_no_expert_is_gathered(ranks, shape, name, experts, checkpointed, option
     ranks.run(_architecture, shape, name, experts, checkpointed, options)
 
 
+def _other_forms(mesh, name, changes):
+    dense, model = pair(lambda: zoo.build(name, layers=1, use_cache=False, **changes), mesh, expert_parallel=True)
+    for tokens in parity.TOKENS, 7:
+        assert compare_step(mesh, dense, model, zoo.batch(tokens=tokens)).forward.counts["all_to_all"] == 3
+    assert sum(parameter.shard.layout.by_experts for parameter in model.parameters()) == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "changes"),
+    [(BOTH, "llama4", {}), pytest.param(DP2, "mixtral", {"experts_implementation": "eager"}, marks=pytest.mark.wide)],
+    ids=mesh_id,
+)
+def test_batched_and_looped_experts(ranks, shape, name, changes):
+    ranks.run(_other_forms, shape, name, changes)
+
+
 def _idle(mesh, backend):
     """All tokens go to the first two experts, then to the last two, and then anywhere. The plan waits for a call."""
     build = _mixture(count=5, top=2, bias=True, gate="halves", norm=False)
