@@ -72,7 +72,8 @@ class Linearity:
         if touches_mutated(node) or placement(node, self.axis) is not REPLICATED:
             return False
         sources = operands(node)
-        if _is_sum(node) or is_cast(node) or has_trait(node.target, Trait.MOVES):
+        adds_zero = node.target is aten.add.Tensor and arg(node, "other") == 0  # as Python's `sum` starts
+        if _is_sum(node) or adds_zero or is_cast(node) or has_trait(node.target, Trait.MOVES):
             return True
         if has_trait(node.target, Trait.PLACES):
             return operand in _addends(node)

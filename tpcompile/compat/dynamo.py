@@ -127,7 +127,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
-        with config.patch(changes), _without_config_log():
+        with config.patch(changes), _without_config_log(), _without_aliasing_log():
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -139,6 +139,12 @@ def _without_config_log() -> contextlib.AbstractContextManager[Any]:
     if torch.__version__ >= "2.13":
         return contextlib.nullcontext()
     return mock.patch.object(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None)
+
+
+def _without_aliasing_log() -> contextlib.AbstractContextManager[Any]:
+    """Skip naming the tensors that alias in a recompile's log, which fails if the new module lacks one of them."""
+    reason = "recompilation_reason_for_no_tensor_aliasing_guard"
+    return mock.patch.object(torch._dynamo.guards, reason, lambda *_: ["Duplicate tensors found"])
 
 
 def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:

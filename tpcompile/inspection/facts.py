@@ -119,6 +119,7 @@ def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
     for name, parameter in model.named_parameters():
         decision, layout = plan.decisions.get(name), plan.layout(name, parameter.shape)
         role, reason = (decision.role, decision.reason) if decision else ("not planned", "no graph has read it")
+        reason = _folded(reason)
         role += f", {layout.own_shape[0]} to a dp rank" if layout.by_experts else ""
         row = ParameterRow(
             _folded(name), layout.shape, layout.pattern or "", role, layout.slice_shape(), layout.piece_numel, reason
@@ -162,6 +163,8 @@ def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -
         rule = rule_for(reader)
         if rule is None:
             reason, advice = "that op has no rule", "Describe the op with tpcompile.register_rule."
+        elif reason.endswith("needs all its features"):
+            advice = "Nothing. Split, its result would be gathered at once."
         elif isinstance(rule, Dims) and rule.product:
             advice = f"If it is large, force a split: overrides={{{folded!r}: 'column'}}."
         else:
