@@ -9,6 +9,11 @@ def test_random_models_give_the_dense_gradients(ranks):
 
 
 @pytest.mark.wide
+def test_step_with_other_weights_and_aliased_inputs_behind_a_graph_break(ranks):
+    random_models.check(ranks, 30143)
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize("mode", ["partitioned", "inductor"])
 def test_compiled_random_models(ranks, mode):
     assert sum(random_models.check(ranks, seed, mode) for seed in (9, 39)) == 2

@@ -75,31 +75,6 @@ def test_graph_break(ranks):
     ranks.run(_graph_break, BOTH)
 
 
-class _Pair(nn.Module):
-    def __init__(self, name):
-        super().__init__()
-        self.register_parameter(name, plain.weight(plain.WIDTH))
-
-    def forward(self, a, b):
-        return a * b + next(self.parameters())
-
-
-def _aliased_inputs(mesh):
-    """Dynamo logs why it compiles the second layer anew, and looks there for the first one's parameter."""
-
-    @torch.compiler.disable(recursive=False)
-    def forward(m, x):
-        return m.second(h := m.first(x, x.sin()), h)
-
-    build = lambda: plain.WithLoss(plain.Function(forward, first=_Pair("one"), second=_Pair("other")))  # noqa: E731
-    step, _ = _warned(mesh, build, plain.batch())
-    assert step.bytes_share == 0.5
-
-
-def test_layer_of_the_same_class_with_other_weights_and_aliased_inputs(ranks):
-    ranks.run(_aliased_inputs, DP2)
-
-
 def _break_at_changing_lengths(mesh):
     dense, model = pair(around(_break_inside_mlp), mesh, strict=False)
     with warnings.catch_warnings(action="ignore"):

@@ -92,9 +92,9 @@ def test_ops_that_read_strides_see_the_dense_memory(ranks, shape, names, backend
 def _behind_a_break(reader, mixed):
     def function(m, h):
         h = h.tanh().transpose(0, 1)
-        h = h.flip(-1) if mixed else h.sin()
+        h = h.renorm(2, 0, 3) if mixed else h.sin()
         torch._dynamo.graph_break()
-        return reader(h).prod(1).transpose(0, 1)
+        return reader(h).transpose(0, 1)
 
     return function
 
@@ -105,7 +105,10 @@ def test_strides_survive_a_graph_break(ranks, mixed):
 
 
 def _strided_behind_a_break(mesh, mixed):
-    for reader in _windows, torch.compiler.disable(lambda h: _windows(h.clone())):
+    def as_stored(h):
+        return h.as_strided((h.numel(),), (1,)).view(h.shape)
+
+    for reader in as_stored, torch.compiler.disable(lambda h: as_stored(h.clone())):
         _check_strided(mesh, _behind_a_break(reader, mixed), "eager")
 
 

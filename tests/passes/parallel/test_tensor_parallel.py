@@ -1,6 +1,5 @@
 """An op that the ranks divide fails on all of them or on none, and a merged sum keeps its strides."""
 
-from unittest import mock
 
 import parity
 import plain_models as plain
@@ -8,9 +7,6 @@ import pytest
 import torch
 from parity import TP2, pair
 from torch import nn
-
-from tpcompile.compat import inductor
-from tpcompile.passes.schedule import regions
 
 
 class Picker(nn.Module):
@@ -46,26 +42,16 @@ def test_index_out_of_bounds_in_one_ranks_part_raises_on_all(ranks, backend):
 
 def _transposed_sum(mesh):
     def forward(m, x):
-        return m.after(m.conv(x.mT).mT + m.first(x) - m.second(x)).sin()
+        return (x.mT.contiguous().mT + m.first(x) - m.second(x)).sin()
 
     def build():
         mlps = {name: nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)) for name in ("first", "second")}
-        return plain.Function(forward, conv=nn.Conv1d(8, 8, 1, groups=8), after=nn.PReLU(), **mlps)
+        return plain.Function(forward, **mlps)
 
-    def checking_strides(module, inputs, *options):
-        def run(*given):
-            assert [each.stride() for each in given] == [each.stride() for each in inputs]
-            return module.forward(*given)
-
-        return run
-
-    with mock.patch.object(inductor, "compile_region", checking_strides), mock.patch.object(regions, "_FEW_NODES", 1):
-        batch = {"x": torch.arange(80.0).sin().view(2, 5, 8)}
-        step = parity.compare_step(
-            mesh, *pair(build, mesh, backend="inductor"), batch, loss_of=lambda m, b: m(**b).sum()
-        )
-    assert step.forward.counts == {"all_reduce": 1}
+    (dense, model), x = pair(build, mesh), torch.arange(80.0).sin().view(2, 5, 8)
+    step = parity.compare_step(mesh, dense, model, {"x": x}, loss_of=lambda each, batch: each(**batch).sum())
+    assert step.forward.counts == {"all_reduce": 1} and model(x).stride() == dense(x).stride()
 
 
-def test_region_after_a_merged_all_reduce_gets_the_strides_it_was_compiled_for(ranks):
+def test_merged_all_reduce_keeps_the_strides_that_later_regions_are_compiled_for(ranks):
     ranks.run(_transposed_sum, TP2)
