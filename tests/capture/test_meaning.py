@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from custom_ops import unknown
 from parity import BOTH, DP2, TP2, assert_close, compare_step, measure, mesh_id, own_rows, pair
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -92,7 +93,7 @@ def test_ops_that_read_strides_see_the_dense_memory(ranks, shape, names, backend
 def _behind_a_break(reader, mixed):
     def function(m, h):
         h = h.tanh().transpose(0, 1)
-        h = h.renorm(2, 0, 3) if mixed else h.sin()
+        h = unknown(h, m.scale[: plain.HIDDEN]) if mixed else h.sin()
         torch._dynamo.graph_break()
         return reader(h).transpose(0, 1)
 

@@ -36,7 +36,7 @@ def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Any]:
 def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Gather the operands, run the op, and store this rank's piece of whatever it wrote."""
     operands = [t for t in _tensors([*args, *kwargs.values()]) if isinstance(t, ShardedTensor | ShardedView)]
-    if op.namespace == "c10d" or torch.Tag.inplace_view in op.tags:
+    if op.namespace == "c10d" or (torch.Tag.inplace_view in op.tags and args[0] is operands[0]):
         raise RuntimeError(
             f"{op} cannot change a sharded tensor, of which each rank holds another part. tpcompile already averages "
             "gradients over dp; for anything else, work on .full_tensor()."

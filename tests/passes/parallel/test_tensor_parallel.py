@@ -1,6 +1,5 @@
 """An op that the ranks divide fails on all of them or on none, and a merged sum keeps its strides."""
 
-
 import parity
 import plain_models as plain
 import pytest
