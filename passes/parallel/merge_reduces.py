@@ -98,26 +98,39 @@ class Linearity:
 
 def merge_reduces(graph: Graph, setting: Setting) -> Graph:
     linear = Linearity(graph, setting.axes.tp)
+    of_experts = {
+        node for node in graph.nodes if linear.is_reduce(node) and operands(node)[0].target is grouped_product
+    }
     position = {node: float(index) for index, node in enumerate(graph.nodes)}
     for node in [node for node in graph.nodes if node in linear.after_reduce and (_is_sum(node) or _shrinks(node))]:
         region = _region(node, linear, position)
-        if len(reduces := list(filter(linear.is_reduce, region))) > _is_sum(node):
+        if sum(map(linear.is_reduce, region)) > _is_sum(node):
             while len(node.users) == 1 and is_cast(user := next(iter(node.users))) and not is_mutated(user):
                 if val(user).itemsize > val(node).itemsize:
                     break
                 region.append(node := user)  # fp32 adapters on a bf16 base: the wire stays bf16
-            reduce, result = _merge(graph, region, linear, _wire_dtype(region, reduces))
+            is_narrow = _may_stay_bf16(region, of_experts, linear)
+            reduce, result = _merge(graph, region, linear, torch.bfloat16 if is_narrow else val(node).dtype)
+            of_experts.update([reduce] * is_narrow)
             linear.after_reduce.update((reduce, result))
             position.update({reduce: position[node] + 0.3, result: position[node] + 0.6})
     return graph
 
 
-def _wire_dtype(region: list[Node], reduces: list[Node]) -> torch.dtype:
-    """Return the dtype to send: that of the all-reduces, if only casts and factors have widened their terms."""
-    dtype, *others = {val(reduce).dtype for reduce in reduces}
-    outside = any(source not in region for node in region if _is_sum(node) for source in _addends(node))
-    last = val(region[-1]).dtype
-    return last if others or (outside and _is_sum(region[-1])) or dtype.itemsize > last.itemsize else dtype
+def _may_stay_bf16(region: list[Node], of_experts: set[Node], linear: Linearity) -> bool:
+    """Whether the region is experts' results in bf16, widened only by capture's cast and the router's weights."""
+    reduces = list(filter(linear.is_reduce, region))
+    outside = (source for node in region for source in _addends(node) if source not in region)
+    return (
+        bool(of_experts.intersection(reduces))
+        and all(val(reduce).dtype == torch.bfloat16 for reduce in reduces)
+        and all(_is_blank_or_bias(source, linear.weights) for source in outside)
+    )
+
+
+def _is_blank_or_bias(node: Node, weights: set[Node]) -> bool:
+    looks_up = op_name(node) == "index" and operands(node)[0] in weights
+    return looks_up or node in weights or op_name(node) in ("zeros_like", "empty_like")
 
 
 def _region(last: Node, linear: Linearity, position: dict[Node, float]) -> list[Node]:

@@ -92,7 +92,7 @@ def _cheapest(movable: dict[Node, None], copies: list[Node], weights: set[Node])
     network.add_edges_from((("replicated", node) for node in movable), capacity=1)  # of equal cuts, move the least
     repeats: dict[Node, float] = {}  # how many rows a value has for each token, as the experts' input has several
     for node in reversed(movable):
-        before = max(repeats.get(source, 1) for source in node.all_input_nodes)
+        before = max((repeats.get(source, 1) for source in node.all_input_nodes), default=1)
         repeats[node] = before * (max(1, growth(operands(node)[0], node)) if _repeats_rows(node) else 1)
     for consumer in (*movable, *copies):
         end = consumer if consumer in movable else "local"

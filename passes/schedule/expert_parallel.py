@@ -19,6 +19,8 @@ from tpcompile.passes.rules import dimensions, experts
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
 
 class _Stays(Exception):
     """The span cannot run on other ranks' rows. The message says why."""
@@ -107,8 +109,10 @@ def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name
     graph, inside, end = emit.graph, set(span), span[-1].next
     products = [node for node in span if node.target is grouped_product]
     own = -(-shape(offsets)[0] // axis.size)
+    working = [node for node in span if isinstance(rule := rule_for(node), Dims) and not rule.sized]
+    numbers = [each for node in working for each in (*node.args, *node.kwargs.values()) if isinstance(each, _NUMBERS)]
     with graph.inserting_before(end):
-        route = emit.eager(None, routing.Route, offsets, shape(products[0])[0], name, axis)
+        route = emit.eager(None, routing.Route, offsets, shape(products[0])[0], name, numbers, axis)
         arrived = {source: emit.eager(val(source), routing.dispatch, source, route) for source in rows}
         arrived[offsets] = emit.eager(val(offsets).new_empty(own, dtype=torch.int32), routing.own_offsets, route)
         for node in span:

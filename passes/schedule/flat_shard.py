@@ -51,6 +51,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
                 block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
             with graph.inserting_before(starting):
                 prefetch = emit.eager(None, flat.Block.prefetch, block)
+            making = prefetch if making is segment[0] else making
             last_prefetch = prefetch if not own or not last_prefetch else last_prefetch
             with graph.inserting_before(segment[0]):
                 slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)

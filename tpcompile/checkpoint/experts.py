@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.checkpoint.huggingface import is_transformers
+from tpcompile.compat.modules import experts_of
 from tpcompile.distributed import Axes, collectives
 from tpcompile.tensors import ShardedTensor
 
@@ -21,8 +22,8 @@ def _stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def stored_names(model: Any, state: dict[str, Tensor]) -> dict[str, list[str]]:
-    """Return each key's names in transformers' files, if those hold experts apart and else differ only in names."""
-    if not is_transformers(model) or not any(tensor.ndim == 3 for tensor in state.values()):
+    """Return a mixture's names in transformers' files for each key, if those only rename and take stacks apart."""
+    if not is_transformers(model) or not experts_of(model):
         return {}
     blanks, names = {key: torch.empty(tensor.shape, device="meta") for key, tensor in state.items()}, {}
     try:
@@ -36,7 +37,7 @@ def stored_names(model: Any, state: dict[str, Tensor]) -> dict[str, list[str]]:
             blank.ndim == 3 and names[key][:: len(blank)] == list(_stored(model, {key: blank[:1]})) != names[key]
         ):
             return {}
-    return names if len(every) > len(names) and sorted(every) == sorted(itertools.chain(*names.values())) else {}
+    return names if sorted(every) == sorted(itertools.chain(*names.values())) else {}
 
 
 def as_stored(

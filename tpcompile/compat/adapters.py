@@ -1,7 +1,7 @@
 """PEFT's `target_parameters`, which puts LoRA on a bare parameter, such as a stack of experts.
 
 PEFT registers a parametrization in each call. That changes the layer's class and swaps its parameter, which neither
-Dynamo nor a sharded parameter allows. So these wrappers get a forward that computes the same and changes nothing.
+Dynamo nor a sharded parameter allows. So these wrappers get a forward that only lends the layer the adapted value.
 """
 
 import functools
@@ -35,16 +35,6 @@ def factors(wrapper: Any, read: Callable[[Any], Tensor]) -> list[tuple[Tensor, T
     return found
 
 
-class _Overlay:
-    """Stands for a module, with other values for some of its parameters."""
-
-    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
-        self.overlaid_module, self.overlaid_weights = module, weights
-
-    def __getattr__(self, name: str) -> Any:
-        return self.overlaid_weights[name] if name in self.overlaid_weights else getattr(self.overlaid_module, name)
-
-
 def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     if wrapper.merged or kwargs.get("adapter_names") is not None:  # PEFT unmerges or refuses, and registers nothing
         return type(wrapper).forward(wrapper, *args, **kwargs)
@@ -56,4 +46,10 @@ def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
                 weight = weights.get(layer.parameter_name, layer.get_param())
                 weights[layer.parameter_name] = weight + left @ right * scale
         layer = layer.base_layer
-    return type(layer).forward(_Overlay(layer, weights), *args, **kwargs) if weights else layer(*args, **kwargs)
+    table = layer._parameters
+    stored = {name: table[name] for name in weights}
+    table.update(weights)
+    try:
+        return layer(*args, **kwargs)
+    finally:
+        table.update(stored)

@@ -44,6 +44,8 @@ def compile_for_any_rows(
     )
 
     def run(*inputs: Any) -> Any:
+        if len(inputs[varying[0]]) < 2:  # Dynamo would compile for each of these sizes
+            return module.forward(*inputs)
         for at in varying:
             mark_dynamic(inputs[at], 0)
         return compiled(module.forward, inputs, {})

@@ -34,6 +34,11 @@ def set_generation_vote(module: nn.Module, any_unfinished: Callable[..., bool]) 
         vars(module)["_has_unfinished_sequences"] = any_unfinished
 
 
+def experts_of(model: nn.Module) -> list[Any]:
+    """Return the modules that transformers runs as a stack of experts."""
+    return [module for module in model.modules() if hasattr(module, "_apply_gate") and hasattr(module, "config")]
+
+
 def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
     """Have transformers' experts take the grouped product, and return what undoes that.
 
@@ -41,8 +46,7 @@ def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
     `every` also overrules a choice of its batched or looped form, which compute the same.
     """
     key, replaced = "_experts_implementation_internal", ("auto", "batched_mm", "eager") if every else ("auto",)
-    experts = [module for module in model.modules() if hasattr(module, "_apply_gate") and hasattr(module, "config")]
-    before = [(config, config[key]) for each in experts if (config := vars(each.config)).get(key) in replaced]
+    before = [(config, config[key]) for each in experts_of(model) if (config := vars(each.config)).get(key) in replaced]
 
     def choose(pinned: bool) -> None:
         for config, own in before:

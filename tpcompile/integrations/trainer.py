@@ -75,7 +75,7 @@ class Trainer(transformers.Trainer):
             if isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
             else None
         )
-        if model.training and inputs.get("output_router_logits", getattr(config, "output_router_logits", False)):
+        if model.training and (inputs.get("output_router_logits") or getattr(config, "output_router_logits", False)):
             shares *= getattr(self, "current_gradient_accumulation_steps", 1)
         if shares == 1:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)

@@ -61,7 +61,7 @@ looped_product.register_autograd(_backward, setup_context=_keep)
 
 
 def _has_kernel(rows: Tensor) -> bool:
-    return rows.is_cuda and rows.dtype == torch.bfloat16
+    return rows.is_cuda and rows.dtype == torch.bfloat16 and rows.shape[0] > 0
 
 
 def _product(rows: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 Rank `r` holds the experts from `r * own` on. Rows arrive by sender, and are put in order of their experts.
 """
 
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile.distributed import Axis, collectives, identifiers
+from tpcompile.distributed import Axis, collectives
 from tpcompile.tensors import require_first_order
-
-#: The arrived rows are padded to a multiple of this, so that no kernel or compiled graph meets 0 or 1 of them.
-_GRAIN = 8
 
 
 def on_host(*counts: Tensor) -> list[list[list[int]]]:
@@ -24,23 +23,28 @@ def on_host(*counts: Tensor) -> list[list[list[int]]]:
 class Route:
     """Where one layer's rows go. Making it takes an all-to-all of the counts, for which the host waits."""
 
-    def __init__(self, offsets: Tensor, rows: int, name: str, axis: Axis) -> None:
+    def __init__(self, offsets: Tensor, rows: int, name: str, numbers: Sequence[float], axis: Axis) -> None:
+        """`numbers` are those that the experts compute with. Other ranks' rows meet this rank's."""
         self.axis, self.name, self.rows = axis, name, rows
         own, device = -(-len(offsets) // axis.size), offsets.device
         counts = F.pad(offsets.long(), (1, 0)).diff()
         counts = F.pad(counts, (0, own * axis.size - len(counts))).view(axis.size, own)
-        identifier = identifiers.as_bytes((name,), device, axis.size).view(torch.int64).view(axis.size, -1)
-        sent, each = torch.cat([counts, identifier], 1), [1] * axis.size
+        digests = [zlib.crc32(repr(each).encode()) for each in (name, list(map(float, numbers)))]
+        sent, each = F.pad(F.pad(counts, (0, 1), value=digests[0]), (0, 1), value=digests[1]), [1] * axis.size
         arrived = torch.empty_like(sent)
         collectives.exchange(sent, arrived, each, each, axis, f"counts the tokens of {name}")
         leaving, coming = on_host(sent, arrived)
-        if any(row[own:] != leaving[0][own:] for row in coming):
+        if any(row[own] != leaving[0][own] for row in coming):
             raise collectives.CollectiveError(axis, f"ranks are at a different block, as this one routes to {name}")
+        if any(row[-1] != leaving[0][-1] for row in coming):
+            raise ValueError(
+                f"The experts of {name} compute with a number that differs between dp ranks, such as a batch's size. "
+                "Apply it outside the experts' products, or leave out expert_parallel."
+            )
         self.leaving, self.coming = ([sum(row[:own]) for row in side] for side in (leaving, coming))
-        self.arrived = sum(self.coming)
         experts = torch.arange(own, device=device).repeat(axis.size)
-        experts = experts.repeat_interleave(arrived[:, :own].flatten(), output_size=self.arrived)
-        self.order = F.pad(experts, (0, _GRAIN - self.arrived % _GRAIN + _GRAIN), value=own).argsort(stable=True)
+        experts = experts.repeat_interleave(arrived[:, :own].flatten(), output_size=sum(self.coming))
+        self.order = experts.argsort(stable=True)
         self.offsets = arrived[:, :own].sum(0).cumsum(0, dtype=torch.int32)
 
     def there(self, rows: Tensor) -> Tensor:
@@ -90,4 +94,4 @@ def combine(rows: Tensor, route: Route) -> Tensor:
 
 def counts_bytes(experts: int, axis: Axis) -> int:
     """Return what a rank puts into the all-to-all of the counts."""
-    return axis.size * (-(-experts // axis.size) * torch.int64.itemsize + identifiers.BYTES)
+    return axis.size * (-(-experts // axis.size) + 2) * torch.int64.itemsize

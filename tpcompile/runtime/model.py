@@ -46,7 +46,7 @@ class ModelRuntime(Runtime):
 
     def check_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
-            if not isinstance(parameter, ShardedTensor):
+            if isinstance(parameter, nn.Parameter) and not isinstance(parameter, ShardedTensor):
                 raise AddedParameterError(
                     f"{name} was added to the model after parallelize, so ranks would not keep it in step. Add "
                     "adapters and resize embeddings first: get_peft_model(model, config), then parallelize."

@@ -50,7 +50,7 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if op.is_view and not tracing and args[0] is operands[0]:
         shard = operands[0].shard
         blank = within(args[0], torch.empty(shard.layout.shape, dtype=shard.piece.dtype, device="meta"))
-        held = args[0].held if isinstance(args[0], ShardedView) else _held_stack(op, args)
+        held = getattr(args[0], "held", None) or _held_stack(op, args)
         return tree_map_only(Tensor, lambda like: ShardedView(shard, like, held), op(blank, *args[1:], **kwargs))
 
     shards = {id(tensor.shard): tensor.shard for tensor in operands}

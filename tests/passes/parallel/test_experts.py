@@ -76,13 +76,13 @@ def test_list_of_mlps_shares_one_all_reduce(ranks):
 
 
 def _in_bf16(mesh):
-    dense, model = pair(_mixture(top=2, norm=False, bias=False, shared=True), mesh, param_dtype=torch.bfloat16)
+    dense, model = pair(_mixture(top=2, norm=False, bias=True, shared=False), mesh, param_dtype=torch.bfloat16)
     with torch.no_grad():  # so that rounding changes no route
         for each in dense, model:
             each.body.router.bias.copy_(20 * torch.arange(len(each.body.router.bias)))
     step = compare_step(mesh, dense, model, plain.batch(), tolerance=0.06)
     products = runtime_of(model).last_graphs[0].rewritten.find_nodes(op="call_function", target=grouped_product)
-    assert {val(node).dtype for node in products} == {torch.bfloat16} and step.forward.counts == {"all_reduce": 1}
+    assert {val(node).dtype for node in products} == {torch.bfloat16} and step.forward.bytes == [2 * ACTIVATION]
 
 
 def test_param_dtype_reaches_the_experts(ranks):

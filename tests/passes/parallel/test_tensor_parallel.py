@@ -54,3 +54,17 @@ def _transposed_sum(mesh):
 
 def test_merged_all_reduce_keeps_the_strides_that_later_regions_are_compiled_for(ranks):
     ranks.run(_transposed_sum, TP2)
+
+
+def _pooled(mesh, dtype):
+    def build():
+        return plain.Function(lambda m, x: (x + m.mlp(x)).sum(1), mlp=plain.mlp(nn.Tanh()))
+
+    (dense, model), x = pair(build, mesh), plain.batch()["x"] + 30_000
+    with torch.autocast("cpu", dtype):
+        parity.assert_close(model(x).detach(), dense(x).detach(), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sum_in_fp32_is_sent_in_fp32(ranks, dtype):
+    ranks.run(_pooled, TP2, dtype)

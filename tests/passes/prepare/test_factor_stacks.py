@@ -2,11 +2,12 @@
 
 import parity
 import peft
+import plain_models as plain
 import pytest
 import torch
 import transformers
 import zoo
-from parity import BOTH, TP2, assert_close, compare_step, mesh_id, pair
+from parity import BOTH, DP2, TP2, assert_close, compare_step, mesh_id, pair
 
 import tpcompile
 from tpcompile.passes.ir.facts import is_tensor, needs_grad, shape
@@ -50,3 +51,32 @@ def _trained(mesh, name, folder, options):
 )
 def test_adapters_on_experts_train_export_and_merge(ranks, tmp_path, shape, name, options):
     ranks.run(_trained, shape, name, tmp_path, options)
+
+
+class _Base(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = plain.weight(plain.WIDTH, plain.WIDTH)
+
+    def product(self, x):
+        return x @ self.matrix
+
+    def forward(self, x):
+        return self.product(x)
+
+
+class _Derived(_Base):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def _indirect(mesh):
+    def build():
+        config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["body.matrix"])
+        return peft.get_peft_model(plain.WithLoss(_Derived()), config)
+
+    assert compare_step(mesh, *pair(build, mesh), plain.batch()).bytes_share == 0.5
+
+
+def test_layer_that_reads_its_parameter_in_another_method(ranks):
+    ranks.run(_indirect, DP2)

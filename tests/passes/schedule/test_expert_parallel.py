@@ -81,7 +81,7 @@ def _idle(mesh, backend):
         with torch.no_grad():
             for each in dense, model:
                 each.body.router.bias.copy_(slope * torch.arange(5))
-        with torch.compiler.set_stance("default" if slope < 0 else "fail_on_recompile"):
+        with torch.compiler.set_stance("default" if slope else "fail_on_recompile"):
             step = compare_step(mesh, dense, model, plain.batch())
         assert step.forward.counts["all_to_all"] == 4
 
@@ -127,6 +127,35 @@ def _mixing_rows(mesh):
 
 def test_experts_that_mix_their_rows_are_gathered_with_a_warning(ranks):
     ranks.run(_mixing_rows, DP2)
+
+
+def _between(mesh):
+    """The layer is the graph's first block and comes twice. Rows of zeros would give its scale a NaN."""
+
+    def layer(m, x):
+        rows, grouped = x.flatten(0, 1), torch.ops.transformers.grouped_mm_fallback
+        offsets = torch.arange(1, 4) * len(rows) // 3
+        h = grouped(rows, m.up, offsets)
+        h = h / h.norm(dim=-1, keepdim=True) * m.scale / (len(rows) if m.counts else 2)
+        return grouped(h, m.down, offsets).view_as(x)
+
+    def build():
+        stacks = {"up": plain.weight(3, plain.WIDTH, 5), "down": plain.weight(3, 5, plain.WIDTH)}
+        once = plain.Function(layer, scale=plain.weight(5), counts=False, **stacks)
+        return torch.nn.Sequential(once, once)
+
+    dense, model = pair(build, mesh, expert_parallel=True)
+    parts = plain.batch()["x"].split([1, 3])
+    model(parts[dist.get_rank()]).square().mean().backward()
+    torch.stack([dense(part).square().mean() for part in parts]).mean().backward()
+    parity.assert_same_gradients(model, dense)
+    model[0].counts = True
+    with pytest.raises(ValueError, match="compute with a number that differs between dp ranks"):
+        model(parts[dist.get_rank()])
+
+
+def test_weights_and_numbers_between_the_products(ranks):
+    ranks.run(_between, DP2)
 
 
 def _other_layers(mesh):
