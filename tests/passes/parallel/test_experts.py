@@ -49,9 +49,9 @@ def _architecture(mesh, name, changes):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("gpt-oss", {"experts_implementation": "batched_mm"}),
+        pytest.param("gpt-oss", {"experts_implementation": "batched_mm"}, marks=pytest.mark.wide),
         ("qwen2-moe", {"output_router_logits": True, "router_aux_loss_coef": 1.0}),
-        ("llama4", {}),
+        pytest.param("llama4", {}, marks=pytest.mark.wide),
     ],
 )
 def test_batched_products_shared_experts_and_the_balancing_loss(ranks, name, changes):

@@ -47,7 +47,9 @@ def _trained(mesh, name, folder, options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "name", "options"), [(TP2, "gpt-oss", {}), (BOTH, "mixtral", {"expert_parallel": True})], ids=mesh_id
+    ("shape", "name", "options"),
+    [pytest.param(TP2, "gpt-oss", {}, marks=pytest.mark.wide), (BOTH, "mixtral", {"expert_parallel": True})],
+    ids=mesh_id,
 )
 def test_adapters_on_experts_train_export_and_merge(ranks, tmp_path, shape, name, options):
     ranks.run(_trained, shape, name, tmp_path, options)
