@@ -18,7 +18,15 @@ from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
 ROWS, TOKENS = 4, 11
-_ITEM_BYTES = {"float": 4, "double": 8, "long int": 8, "unsigned char": 1, "c10::BFloat16": 2, "c10::Half": 2}
+_ITEM_BYTES = {
+    "float": 4,
+    "double": 8,
+    "long int": 8,
+    "unsigned char": 1,
+    "bool": 1,
+    "c10::BFloat16": 2,
+    "c10::Half": 2,
+}
 
 
 def mesh_id(shape):

@@ -41,7 +41,8 @@ def _architecture(mesh, name, changes):
     dense, model = pair(lambda: zoo.build(name, layers=1, **changes), mesh)
     step = compare_step(mesh, dense, model, zoo.batch())
     assert step.work_share < 0.52 and step.bytes_share < 0.52
-    assert step.forward.counts == {"all_reduce": 3, "all_gather": 1}  # with the table, attention and the loss
+    agrees = zoo.IS_OLD and "output_router_logits" in changes  # it weighs the rows while they are sorted
+    assert step.forward.counts == {"all_reduce": 3 + agrees, "all_gather": 1}  # with the table, attention and the loss
     assert step.forward.sized(ROWS * TOKENS * zoo.WIDTH) == step.backward.sized(ROWS * TOKENS * zoo.WIDTH) == 3
     assert "experts, column" in tpcompile.summary(model)
 

@@ -40,8 +40,10 @@ def _architecture(mesh, name, experts, checkpointed, options):
     stack = model.model.layers[0].mlp.experts.down_proj
     assert stack.piece.numel() == -(-experts // mesh["dp"].size()) * stack[0].numel() // mesh["tp"].size()
     assert max(_gathered(step)) < stack.piece.nbytes
-    if not options.get("sequence_parallel"):  # for each layer the counts, the rows and back, and gpt-oss's ids
-        assert step.forward.counts["all_to_all"] == zoo.LAYERS * (3 + (name == "gpt-oss"))
+    if not options.get(
+        "sequence_parallel"
+    ):  # for each layer the counts, the rows and back, gpt-oss's ids and an old mask
+        assert step.forward.counts["all_to_all"] == zoo.LAYERS * (3 + (name == "gpt-oss") + zoo.IS_OLD)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +61,9 @@ def test_no_expert_is_gathered(ranks, shape, name, experts, checkpointed, option
 
 def _other_forms(mesh, name, changes):
     dense, model = pair(lambda: zoo.build(name, layers=1, use_cache=False, **changes), mesh, expert_parallel=True)
+    masked = zoo.IS_OLD and name == "mixtral"
     for tokens in parity.TOKENS, 7:
-        assert compare_step(mesh, dense, model, zoo.batch(tokens=tokens)).forward.counts["all_to_all"] == 3
+        assert compare_step(mesh, dense, model, zoo.batch(tokens=tokens)).forward.counts["all_to_all"] == 3 + masked
     assert sum(parameter.shard.layout.by_experts for parameter in model.parameters()) == 2
 
 
