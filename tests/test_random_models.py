@@ -9,6 +9,11 @@ def test_random_models_give_the_dense_gradients(ranks):
 
 
 @pytest.mark.wide
+def test_fused_loops_wait_for_the_all_reduces_that_they_read(ranks):
+    random_models.check(ranks, 21010, "inductor")
+
+
+@pytest.mark.wide
 def test_step_with_other_weights_and_aliased_inputs_behind_a_graph_break(ranks):
     random_models.check(ranks, 30143)
 

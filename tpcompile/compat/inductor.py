@@ -58,6 +58,24 @@ def _keep_strides_of_lone_cats(module: GraphModule) -> None:
     module.recompile()
 
 
+@functools.cache
+def _keep_waits_when_fusing() -> None:
+    """Mend Inductor before torch 2.14, for good, because a backward is compiled at its first run.
+
+    Fusing CPU loops of different ranges there forgets that a loop reads what an all-reduce writes in place.
+    """
+    from torch._inductor.scheduler import SchedulerNode
+
+    forgetting = SchedulerNode.recompute_size_and_body
+
+    def recompute(node: Any, *args: Any, **kwargs: Any) -> None:
+        forgetting(node, *args, **kwargs)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    if torch.__version__ < "2.14":
+        SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign, assignment]
+
+
 def compile_region(
     module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -65,10 +83,13 @@ def compile_region(
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
+    _keep_waits_when_fusing()
     _keep_strides_of_lone_cats(module)
     if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
-        options = _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute)}
+        options = (
+            _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute, _source_digest())}
+        )
     settings: Any = torch.compiler.config
     partitioner: Any = torch._functorch.config
     with (

@@ -107,9 +107,12 @@ def _pick_rows_again(graph: Graph) -> None:
 class AnchorCollectives(CustomGraphPass):
     """Inductor has one place for a last joint pass. `earlier` is what the user had put there."""
 
-    def __init__(self, earlier: Callable[[Graph], None] | list[Any] | None, recompute: Recompute | None) -> None:
+    def __init__(
+        self, earlier: Callable[[Graph], None] | list[Any] | None, recompute: Recompute | None, digest: str
+    ) -> None:
+        """`digest` is of our source. A backward that is compiled later has only this pass in its cache's key."""
         self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
-        self.recompute = recompute
+        self.recompute, self.digest = recompute, digest
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
@@ -119,4 +122,4 @@ class AnchorCollectives(CustomGraphPass):
 
     def uuid(self) -> str | None:
         """Return the cache's key for this pass, or `None`, which turns the cache off, if the user's passes run too."""
-        return None if self.earlier else f"tpcompile {self.recompute}"
+        return None if self.earlier else f"tpcompile {self.digest} {self.recompute}"
