@@ -86,7 +86,7 @@ class Linearity:
             return sources[0] is operand
         others = [source for source in sources if source not in self.weights]
         if op_name(node) == "mul" and len(others) == 2 and len(operand.users) == 1:  # as a router weighs each row
-            factor = others[others[0] is operand]
+            factor = others[1] if others[0] is operand else others[0]
             return factor not in self.after_reduce and same_shape(shape(factor)[-1:], [1])
         if others != [operand]:
             return False
@@ -104,14 +104,15 @@ def merge_reduces(graph: Graph, setting: Setting) -> Graph:
     position = {node: float(index) for index, node in enumerate(graph.nodes)}
     for node in [node for node in graph.nodes if node in linear.after_reduce and (_is_sum(node) or _shrinks(node))]:
         region = _region(node, linear, position)
-        if sum(map(linear.is_reduce, region)) > _is_sum(node):
+        if sum(map(linear.is_reduce, region)) >= (2 if _is_sum(node) else 1):
             while len(node.users) == 1 and is_cast(user := next(iter(node.users))) and not is_mutated(user):
                 if val(user).itemsize > val(node).itemsize:
                     break
                 region.append(node := user)  # fp32 adapters on a bf16 base: the wire stays bf16
             is_narrow = _may_stay_bf16(region, of_experts, linear)
             reduce, result = _merge(graph, region, linear, torch.bfloat16 if is_narrow else val(node).dtype)
-            of_experts.update([reduce] * is_narrow)
+            if is_narrow:
+                of_experts.add(reduce)
             linear.after_reduce.update((reduce, result))
             position.update({reduce: position[node] + 0.3, result: position[node] + 0.6})
     return graph

@@ -52,7 +52,7 @@ def _span(last: Node, products: list[Node], weights: set[Node]) -> list[Node]:
                     return []
             elif not (experts.keeps_rows(node, at) and dimensions.destination(node, 1, at) == 1):
                 return []
-        if not sources or node.op != "call_function":
+        if not sources:  # an input
             return []
         frontier += sources
     is_closed = all(members.issuperset(node.users) for node in members - {last})

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import Axis
+from tpcompile.distributed.layout import experts_to_a_rank
 from tpcompile.ops import routing
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
@@ -108,7 +109,7 @@ def _looks_up(node: Node, weights: set[Node]) -> bool:
 def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name: str, axis: Axis) -> None:
     graph, inside, end = emit.graph, set(span), span[-1].next
     products = [node for node in span if node.target is grouped_product]
-    own = -(-shape(offsets)[0] // axis.size)
+    own = experts_to_a_rank(len(val(offsets)), axis.size)
     working = [node for node in span if isinstance(rule := rule_for(node), Dims) and not rule.sized]
     numbers = [each for node in working for each in (*node.args, *node.kwargs.values()) if isinstance(each, _NUMBERS)]
     with graph.inserting_before(end):

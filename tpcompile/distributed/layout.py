@@ -41,6 +41,11 @@ def aligned_widths(total: int, parts: int) -> list[int]:
     return [*widths, last + total % _GRAIN]
 
 
+def experts_to_a_rank(experts: int, ranks: int) -> int:
+    """Return how many whole experts each rank stores. The last ranks' may be padding."""
+    return -(-experts // ranks)
+
+
 def ranges_of(mask: np.ndarray) -> Ranges:
     """Return the runs of true values in a vector."""
     edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
@@ -191,7 +196,7 @@ class Layout(Immutable):
     @cached_property
     def own_shape(self) -> tuple[int, ...]:
         """The shape of a piece that is whole experts."""
-        return (-(-self.shape[0] // self.axes.dp.size), *self.slice_shape()[1:])
+        return (experts_to_a_rank(self.shape[0], self.axes.dp.size), *self.slice_shape()[1:])
 
     @cached_property
     def span(self) -> tuple[int, int]:

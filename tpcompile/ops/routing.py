@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.distributed import Axis, collectives
+from tpcompile.distributed.layout import experts_to_a_rank
 from tpcompile.tensors import require_first_order
 
 
@@ -26,7 +27,7 @@ class Route:
     def __init__(self, offsets: Tensor, rows: int, name: str, numbers: Sequence[float], axis: Axis) -> None:
         """`numbers` are those that the experts compute with. Other ranks' rows meet this rank's."""
         self.axis, self.name, self.rows = axis, name, rows
-        own, device = -(-len(offsets) // axis.size), offsets.device
+        own, device = experts_to_a_rank(len(offsets), axis.size), offsets.device
         counts = F.pad(offsets.long(), (1, 0)).diff()
         counts = F.pad(counts, (0, own * axis.size - len(counts))).view(axis.size, own)
         digests = [zlib.crc32(repr(each).encode()) for each in (name, list(map(float, numbers)))]
@@ -94,4 +95,4 @@ def combine(rows: Tensor, route: Route) -> Tensor:
 
 def counts_bytes(experts: int, axis: Axis) -> int:
     """Return what a rank puts into the all-to-all of the counts."""
-    return axis.size * (-(-experts // axis.size) + 2) * torch.int64.itemsize
+    return axis.size * (experts_to_a_rank(experts, axis.size) + 2) * torch.int64.itemsize
