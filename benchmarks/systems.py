@@ -39,10 +39,10 @@ class Entry:
         return blocks
 
 
-def _own_loss(model: Any, by_rows: bool = False) -> Callable[[Tensor], Tensor]:
+def _own_loss(entry: Entry, model: Any, by_rows: bool = False) -> Callable[[Tensor], Tensor]:
     def run(ids: Tensor) -> Tensor:
         ids = ids.chunk(dist.get_world_size())[dist.get_rank()] if by_rows else ids
-        loss = model(input_ids=ids, labels=ids).loss
+        loss = model(**entry.workload.inputs(ids)).loss
         loss.backward()
         return loss
 
@@ -52,7 +52,7 @@ def _own_loss(model: Any, by_rows: bool = False) -> Callable[[Tensor], Tensor]:
 def dense(entry: Entry, compiled: bool) -> Trained:
     """Every rank runs the whole model on the whole batch."""
     model = entry.workload.build(entry.device)
-    return model, _own_loss(torch.compile(model, backend=entry.backend) if compiled else model)
+    return model, _own_loss(entry, torch.compile(model, backend=entry.backend) if compiled else model)
 
 
 def dtensor(entry: Entry, compiled: bool) -> Trained:
@@ -69,8 +69,9 @@ def dtensor(entry: Entry, compiled: bool) -> Trained:
 
     def run(ids: Tensor) -> Tensor:
         with loss_parallel():
-            labels = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -100)], 1)
-            loss = F.cross_entropy(model(input_ids=ids).logits.float().flatten(0, 1), labels.flatten())
+            inputs = entry.workload.inputs(ids)
+            labels = F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=-100)
+            loss = F.cross_entropy(model(**inputs).logits.float().flatten(0, 1), labels.flatten())
             loss.backward()
         return loss.to_local()
 
@@ -91,7 +92,7 @@ def hf_plan(entry: Entry, compiled: bool, axis: str = "tp_size") -> Trained:
         dist.barrier()
     model = entry.workload.adapted(base).train()
     entry.blocks(model, compiled)
-    return model, _own_loss(model, by_rows=axis != "tp_size")
+    return model, _own_loss(entry, model, by_rows=axis != "tp_size")
 
 
 def hf_fsdp(entry: Entry, compiled: bool) -> Trained:
@@ -103,13 +104,13 @@ def fsdp2(entry: Entry, compiled: bool) -> Trained:
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if entry.workload.mixed else MixedPrecisionPolicy()
     for module in (*entry.blocks(model, compiled), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model, _own_loss(model, by_rows=True)
+    return model, _own_loss(entry, model, by_rows=True)
 
 
 def ours(entry: Entry, axis: str, **options: bool) -> Trained:
     model, dtype = entry.workload.build(entry.device), torch.bfloat16 if entry.workload.mixed else None
     tpcompile.parallelize(model, entry.mesh(axis), backend=entry.backend, param_dtype=dtype, **options)
-    return model, _own_loss(model, by_rows=axis == "dp")
+    return model, _own_loss(entry, model, by_rows=axis == "dp")
 
 
 SYSTEMS: dict[str, Callable[[Entry], Trained]] = {

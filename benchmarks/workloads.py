@@ -1,5 +1,6 @@
 """The models and batches of the race."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +20,14 @@ def _experts(count: int, chosen: int, neurons: int, head: int) -> dict:
     return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": neurons, "head_dim": head}
 
 
+@functools.cache
+def _documents(tokens: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's place in its document, and whether that is in the first half."""
+    lengths = torch.tensor([0, 300, 440, 860, 1116, 1206, 1536, 1736, 2048]).mul(tokens).floor_divide(2048).diff()
+    places = torch.cat([torch.arange(length) for length in lengths])
+    return places.to(device), (places < lengths.repeat_interleave(lengths) // 2).to(device)
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict[str, Any]
@@ -32,6 +41,8 @@ class Workload:
     fake: bool = False
     #: Whether the weights are fp32 and the work bf16, as FSDP's mixed precision has it.
     mixed: bool = False
+    #: Whether a row is eight documents, and only the second half of each counts.
+    packed: bool = False
 
     @property
     def has_experts(self) -> bool:
@@ -67,6 +78,12 @@ class Workload:
         words = self.config["vocab_size"] // (self.ranks if self.fake else 1)
         return torch.randint(words, (self.rows, self.tokens), generator=generator).to(device)
 
+    def inputs(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        if not self.packed:
+            return {"input_ids": ids, "labels": ids}
+        places, is_prompt = _documents(ids.shape[1], ids.device)
+        return {"input_ids": ids, "position_ids": places.expand_as(ids), "labels": ids.masked_fill(is_prompt, -100)}
+
     def shrunk(self) -> "Workload":
         config = _llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"])
         return replace(self, config=config | (_experts(8, 2, 32, 8) if self.has_experts else {}), tokens=32)
@@ -87,6 +104,8 @@ WORKLOADS = {
     "llama-10x-depth": Workload(
         _SMALL | {"num_hidden_layers": 40}, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"]
     ),
+    "packed": Workload(_SMALL, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"], 2, 2048, packed=True),
+    "long": Workload(_SMALL | {"vocab_size": 4096}, ["dtensor+compile", "ours-tp", "ours-tp+sp"], 1, 4096),
     "moe": Workload(_MOE, ["hf_plan+compile", "ours-tp", "hf_fsdp+compile", "ours-ep", "ours-dp"]),
     "moe-3b": Workload(_WIDE_MOE, ["dense+compile", "ours-tp"], 2, 4096, ranks=1),
     "llama-1b": Workload(_1B, ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1),
@@ -95,4 +114,4 @@ WORKLOADS = {
     "llama-8b-lora-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, lora=True, ranks=8, fake=True),
 }
 #: What runs by default: on the CPU, and on one GPU.
-SUITES = {"cpu": list(WORKLOADS)[:6], "cuda": list(WORKLOADS)[6:]}
+SUITES = {"cpu": list(WORKLOADS)[:8], "cuda": list(WORKLOADS)[8:]}

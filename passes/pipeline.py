@@ -24,6 +24,7 @@ from tpcompile.passes.prepare.fuse_head import fuse_head
 from tpcompile.passes.prepare.group_batches import group_batches
 from tpcompile.passes.prepare.normalize import normalize
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
+from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
@@ -52,6 +53,7 @@ PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batc
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,
+    count_labels,
     deferred_logits,
     tensor_parallel,
     merge_reduces,
@@ -72,7 +74,7 @@ REWRITE: Sequence[Pass] = (
 SHOWN = [
     each.__name__
     for each in (*PREPARE[1:], *REWRITE)
-    if each not in (deferred_logits, attention_strides, segments, fuse_siblings, regions)
+    if each not in (count_labels, deferred_logits, attention_strides, segments, fuse_siblings, regions)
 ]
 
 

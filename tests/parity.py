@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import tpcompile
 from tpcompile.compat import inductor
+from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.runtime import fingerprints
 from tpcompile.runtime.model import runtime_of
@@ -186,7 +187,14 @@ def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=l
 
 
 def masks_of(model):
-    """Of each attention in the last call: "causal", "none" or "mask"."""
+    """Of each attention in the last call: "causal", "none", "formula" or "mask"."""
+
+    def kind(node):
+        if node.target is sparse_attention:
+            return "formula"
+        return "mask" if arg(node, "attn_mask") else "causal" if arg(node, "is_causal") else "none"
+
     nodes = [node for history in runtime_of(model).last_graphs for node in history.rewritten.nodes]
-    attentions = [node for node in nodes if node.target is aten.scaled_dot_product_attention.default]
-    return ["mask" if arg(node, "attn_mask") else "causal" if arg(node, "is_causal") else "none" for node in attentions]
+    return [
+        kind(node) for node in nodes if node.target in (aten.scaled_dot_product_attention.default, sparse_attention)
+    ]

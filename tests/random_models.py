@@ -69,6 +69,7 @@ def _compare(mesh, seed, mode):
     aligns = rng.random() < 0.4  # as at real sizes, on a GPU
     options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
     options["expert_parallel"] = rng.random() < 0.7
+    options["recompute"] = rng.choice([None, None, "selective", "full"])
     own = torch.distributed.get_rank() // mesh["tp"].size()
 
     def loss_of(model, batch, share=1.0):

@@ -18,8 +18,20 @@ def _heads(x):
     return x.unflatten(-1, (-1, HEAD))
 
 
-def _attend(*qkv):
-    return F.scaled_dot_product_attention(*(_heads(x).transpose(1, 2) for x in qkv)).transpose(1, 2).flatten(2)
+def _attend(*qkv, mask=None):
+    return F.scaled_dot_product_attention(*(_heads(x).transpose(1, 2) for x in qkv), mask).transpose(1, 2).flatten(2)
+
+
+def _in_a_window(q, k, v):
+    places = torch.arange(q.shape[1], device=q.device)
+    return _attend(q, k, v, mask=(places[:, None] - places).abs() < 2)
+
+
+def _by_documents(q, k, v):
+    """Each row has its own borders, and keys that are padding. Some queries see nothing."""
+    documents, places = (v[..., 0] > 0.123).cumsum(1), torch.arange(q.shape[1], device=q.device)
+    mask = (documents[:, :, None] == documents[:, None]) & (places <= places[:, None]) & (k[:, None, :, 0] < 0.456)
+    return _attend(q, k, v, mask=mask[:, None])
 
 
 def _written_out(q, k, v):
@@ -89,7 +101,7 @@ def _one_kv_head(q, k, v):
     return _attend(q, k, v)
 
 
-ATTENTIONS = [_attend, _written_out, _rotated, _folded_heads, _one_kv_head]
+ATTENTIONS = [_attend, _written_out, _rotated, _folded_heads, _one_kv_head, _in_a_window, _by_documents]
 
 #: Steps with no weights, on three values of one width.
 MIXES = [
@@ -219,6 +231,16 @@ class Step(nn.Module):
         return self.mix(a, b, c)
 
 
+class _Twin(nn.Module):
+    def __init__(self, seed, stream):
+        super().__init__()
+        self.step = Step(random.Random(f"twin {seed}"), stream, stream, [])
+        self.back = nn.Linear(self.step.width, stream)
+
+    def forward(self, x):
+        return x + self.back(self.step(x, x.tanh(), x.cos())).tanh()
+
+
 class RandomModel(nn.Module):
     def __init__(self, seed):
         super().__init__()
@@ -245,6 +267,10 @@ class RandomModel(nn.Module):
             parameter.requires_grad_(parameter is self.out.bias or rng.random() > 0.15)
         share = rng.choice([0, 0, 0.7])
         self.checkpointed = [rng.random() < share for _ in self.steps]
+        #: Equal blocks, of which Dynamo traces only the first ones. One may be frozen.
+        self.twins = nn.ModuleList(_Twin(seed, stream) for _ in range(rng.choice([0, 0, 0, 4])))
+        if self.twins and rng.random() < 0.3:
+            rng.choice(self.twins).requires_grad_(False)
 
     def forward(self, x, y=None):
         values = [self.table(x)]
@@ -253,7 +279,10 @@ class RandomModel(nn.Module):
                 torch._dynamo.graph_break()
             inputs = values[a], values[b], values[c]
             values.append(checkpoint(step, *inputs, use_reentrant=False) if self.checkpointed[index] else step(*inputs))
-        logits = self.head(self.out(values[-1]))
+        hidden = self.out(values[-1])
+        for twin in self.twins:
+            hidden = twin(hidden)
+        logits = self.head(hidden)
         logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
         return None if y is None else self.loss(logits, y), logits, values[self.returned]
 

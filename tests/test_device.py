@@ -115,3 +115,22 @@ def _checkpointed_in_bf16(mesh):
 
 def test_recipes_options_with_one_kv_head_for_each_rank(two_ranks):
     two_ranks.run(_checkpointed_in_bf16, TP2)
+
+
+def _packed(mesh, recompute):
+    mesh, places = _on_one_device(mesh), torch.arange(300, device=DEVICE)
+    dense, model = pair(_llama, mesh, backend=BACKEND, recompute=recompute)
+    for length in (70, 140):
+        ids = torch.randint(zoo.VOCABULARY, (2, 300), generator=torch.Generator().manual_seed(length)).to(DEVICE)
+        positions = torch.stack([places % length, places % (length + 101)])
+        batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions < 30, -100)}
+        losses = dense(**batch).loss, model(**batch).loss
+        sum(losses).backward()
+        parity.assert_close(losses[1].detach(), losses[0].detach())
+        parity.assert_same_gradients(model, dense, 1e-4)
+    assert masks_of(model) == ["formula"]
+
+
+@pytest.mark.parametrize("recompute", [None, "selective"])
+def test_packed_rows_with_ignored_prompts(two_ranks, recompute):
+    two_ranks.run(_packed, TP2, recompute)

@@ -15,10 +15,10 @@ from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
-from tpcompile.passes.ir.setting import Setting, as_half
+from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.runtime import refusals
+from tpcompile.runtime import progress, refusals
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.model import ModelRuntime
 from tpcompile.runtime.planning import Plan, plan_of
@@ -39,6 +39,7 @@ def parallelize(
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
     expert_parallel: bool = False,
+    recompute: RecomputeMode = None,
     keep_weights: bool = False,
     keep_logits: bool = False,
     strict: bool = False,
@@ -58,6 +59,8 @@ def parallelize(
         param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
         sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
+        recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
+            `"selective"` also the results of matrix products, attention and collectives.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them.
         strict: make it an error to gather a weight that is split over tp.
@@ -70,6 +73,7 @@ def parallelize(
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
         "expert_parallel": expert_parallel,
+        "recompute": recompute,
         "keep_weights": keep_weights,
         "keep_logits": keep_logits,
         "strict": strict,
@@ -80,11 +84,13 @@ def parallelize(
     compile_region = region_compiler(axes.tp) if backend == "inductor" else None
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
-    plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
+    with progress.doing("planning how to split the model"):
+        plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
     plan.require_same(plan.decisions)
     if plan.traced and setting.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
         context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
-    shard_parameters(model, plan)
+    with progress.doing("sharding the weights"):
+        shard_parameters(model, plan)
     ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
     return model

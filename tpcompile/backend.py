@@ -15,7 +15,7 @@ from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.program import region_compiler
 from tpcompile.tensors import ShardedTensor
 
-_FLAGS = ("sequence_parallel", "keep_weights", "keep_logits", "strict", "check_batches", "joined_loss")
+_FLAGS = ("sequence_parallel", "recompute", "keep_weights", "keep_logits", "strict", "check_batches", "joined_loss")
 
 
 def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:

@@ -42,6 +42,8 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         ):
             kind = _Positive(1, most)
             command = click.option(name, type=kind, default=default, show_default=True, help=text)(command)
+        text = "Compute again in backward: each block's cheap ops, or all of it."
+        command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
         text = "Keep each expert on one dp rank, and send it its tokens."
         return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 
@@ -92,7 +94,7 @@ def main() -> None:
 def diff(
     model: str, tp: int, dp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
     keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
-    json: bool, joined_loss: bool, expert_parallel: bool, **sizes: Any,
+    json: bool, joined_loss: bool, expert_parallel: bool, recompute: Any, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     with _errors_in_one_line():
@@ -102,7 +104,7 @@ def diff(
         report = tpcompile.explain(
             built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
             sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
-            expert_parallel=expert_parallel,
+            expert_parallel=expert_parallel, recompute=recompute,
         )  # fmt: skip
         if html:
             html.write_text(report.html(), encoding="utf-8")
@@ -117,9 +119,12 @@ def diff(
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
-def verify(model: str, tp: int, dp: int, backend: str, expert_parallel: bool, **sizes: Any) -> None:
+def verify(model: str, tp: int, dp: int, backend: str, expert_parallel: bool, recompute: Any, **sizes: Any) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
-    spec, options = ModelSpec(model, **sizes), {"backend": backend, "expert_parallel": expert_parallel}
+    spec, options = (
+        ModelSpec(model, **sizes),
+        {"backend": backend, "expert_parallel": expert_parallel, "recompute": recompute},
+    )
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
         if tp * dp > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {tp * dp:,}.")

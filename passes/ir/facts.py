@@ -30,7 +30,7 @@ class Origin:
     modules: tuple[ModuleCall, ...] = ()
     #: `file:line` in the user's code.
     source: str = ""
-    #: Which activation checkpoint the node is in.
+    #: Which activation checkpoint the node is in. Those that `recompute` adds are negative.
     checkpoint: int | None = None
     #: That checkpoint's `context_fn`, which may hold a policy of what to save.
     contexts: Callable[[], Any] | None = None

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload, schema, written_arguments
 from tpcompile.distributed import Axis, name_of
-from tpcompile.ops import pairs
+from tpcompile.ops import pairs, recomputing
 from tpcompile.ops.pairs import Pair
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Size, facts, input_of, is_mutated, origin, shape, tensor_val, val
@@ -149,7 +149,12 @@ def fallbacks(graph: Graph) -> list[str]:
 
 def has_policy(node: Node) -> bool:
     """Whether the node is in a checkpoint with a `context_fn`. That must see each op, so the node is not compiled."""
-    return origin(node).checkpoint is not None and origin(node).contexts is not None
+    return origin(node).checkpoint is not None and origin(node).contexts not in (None, recomputing.selective)
+
+
+def is_selective(node: Node) -> bool:
+    """Whether the node is in a checkpoint of `recompute="selective"`."""
+    return origin(node).checkpoint is not None and origin(node).contexts is recomputing.selective
 
 
 def heads_of(node: Node) -> kernels.Heads | None:

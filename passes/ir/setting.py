@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import GraphModule
 
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes
+
+RecomputeMode = Literal["selective", "full"] | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Setting:
     keep_weights: bool = False
     sequence_parallel: bool = False
     expert_parallel: bool = False
+    recompute: RecomputeMode = None
     #: The two-byte dtype in which the model is to be gathered and multiplied, if any.
     param_dtype: torch.dtype | None = None
     #: Whether code of ours receives the results, so that every split one may stay split.
@@ -30,6 +33,10 @@ class Setting:
     average_plain_weights: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.recompute not in (None, "selective", "full"):
+            raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
 
     @property
     def deals_experts(self) -> bool:

@@ -53,7 +53,7 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
     )
 
     owners = np.zeros((ranks, len(classes)), dtype=bool)
-    for number in np.unique(kind[is_unit]):
+    for number in np.flatnonzero(np.bincount(kind[is_unit])):
         units = np.flatnonzero(is_unit & (kind == number))
         groups, member_of = np.unique(group[units], return_inverse=True)
         if len(groups) >= ranks:

@@ -85,6 +85,11 @@ def match(graph: Graph) -> Matches:
     return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes)
 
 
+def _distinct(ids: np.ndarray) -> int:
+    """Count the distinct ids. `np.unique` hashes them, which is many times slower."""
+    return 1 + int(np.count_nonzero(np.diff(np.sort(ids, None))))
+
+
 class _Walk:
     def __init__(self, graph: Graph) -> None:
         self.weight_only = weight_only(graph)
@@ -172,7 +177,7 @@ class _Walk:
                 return self._through(node, dims, flows)
             case Loss():
                 for flow in flows.values():
-                    if len(np.unique(self.units.find(flow.ids.array))) == len(flow.start.ids):
+                    if _distinct(self.units.find(flow.ids.array)) == len(flow.start.ids):
                         flow.start.passes.add("loss")
                 return None
         for flow in flows.values():
@@ -265,7 +270,7 @@ class _Walk:
         left, right = (array.ravel() for array in np.broadcast_arrays(pair[0].array, pair[1].array))
         if np.array_equal(left, right):
             return first
-        pairs, lefts, rights = (len(np.unique(ids)) for ids in (left * len(self.units) + right, left, right))
+        pairs, lefts, rights = map(_distinct, (left * len(self.units) + right, left, right))
         if pairs == lefts > rights:
             first.start.sharing.append((right, left))
             return first

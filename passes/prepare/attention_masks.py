@@ -1,8 +1,11 @@
-"""Keep flash attention, which takes no mask, and spare it the repeated heads of grouped-query attention.
+"""Keep attention on fused kernels, with no tokens × tokens mask and no repeat of grouped heads.
 
 Under a compiler, transformers cannot see that a batch is not packed, so it writes the causal mask out and repeats
-grouped heads. Where a mask is provably causal, or hides nothing, it goes again, and so do the repeats.
+grouped heads. A mask that is provably causal, or hides nothing, goes again, which keeps flash attention. One of
+padding, documents or windows becomes a formula, for a kernel that skips what it hides.
 """
+
+import functools
 
 import sympy
 import torch
@@ -10,10 +13,11 @@ from torch.backends import cuda
 from torch.fx import Graph, Node
 
 from tpcompile.ops import pairs
+from tpcompile.ops.sparse_attention import has_kernel, sparse_attention
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import is_mutated, needs_grad, shape, val
 from tpcompile.passes.ir.graph import arg, aten, concrete, is_cast, is_view, op_name, operands
-from tpcompile.passes.prepare import formulas
+from tpcompile.passes.prepare import comparisons, formulas
 from tpcompile.passes.rules.marks import same, same_shape
 
 
@@ -22,16 +26,18 @@ def _attentions(graph: Graph) -> list[Node]:
 
 
 def attention_masks(graph: Graph, setting: Setting) -> Graph:
-    kinds: dict[Node, bool | None] = {}
+    is_causal, comparisons_of = functools.cache(_is_causal), functools.cache(comparisons.of_mask)
     for node in _attentions(graph):
         mask, causal = arg(node, "attn_mask"), arg(node, "is_causal")
         if is_mutated(node) or (mask is not None and causal):
             continue
         if mask is not None:
-            causal = kinds[mask] if mask in kinds else kinds.setdefault(mask, _is_causal(mask))
-        if causal is not None:
-            with graph.inserting_before(node):
+            causal = is_causal(mask)
+        with graph.inserting_before(node):
+            if causal is not None:
                 _without_mask(Emitter(graph, node), node, causal)
+            elif _can_skip(node) and (found := comparisons_of(mask)):
+                _with_comparisons(Emitter(graph, node), node, found)
     return remove_dead(graph)
 
 
@@ -71,21 +77,40 @@ def _is_causal(mask: Node) -> bool | None:
 
 
 def _without_mask(emit: Emitter, node: Node, causal: bool) -> None:
-    query, key, value = operands(node)[:3]
-    grouped, sources = arg(node, "enable_gqa"), [_before_repeat(each) for each in (key, value)]
-    if (
-        "backends" not in node.kwargs  # the chosen kernels may take no groups
-        and sources[0]
-        and sources[1]
-        and same_shape(shape(sources[0]), shape(sources[1]))
-        and _takes_groups(query, key, value)
-    ):
-        key, value = (emit.cast(emit(aten.squeeze.dim, each, 2), val(query).dtype) for each in sources if each)
-        grouped = True
+    (query, key, value), grouped = operands(node)[:3], arg(node, "enable_gqa")
+    # The chosen kernels may take no groups.
+    if "backends" not in node.kwargs and (groups := _groups(emit, node)) and _takes_groups(query, key, value):
+        (key, value), grouped = groups, True
     elif arg(node, "attn_mask") is None:
         return
     options = {**node.kwargs, "enable_gqa": grouped}
     node.replace_all_uses_with(emit(node.target, query, key, value, None, arg(node, "dropout_p"), causal, **options))
+
+
+def _can_skip(node: Node) -> bool:
+    """Whether `sparse_attention` can do this attention. It has no dropout, and broadcasts nothing but the mask."""
+    query, key, value, mask = operands(node)
+    if "backends" in node.kwargs or arg(node, "dropout_p") or len(shape(query)) != 4 or len(shape(key)) != 4:
+        return False
+    alike = (shape(query)[:-1], shape(node)[:-1]), (shape(key)[:-1], shape(value)[:-1])
+    fits = all(same_shape(*each) for each in alike) and same(shape(query)[0], shape(key)[0])
+    return fits and not needs_grad(mask) and has_kernel(val(query), val(value))
+
+
+def _with_comparisons(emit: Emitter, node: Node, mask: comparisons.Comparisons) -> None:
+    query, scale = operands(node)[0], arg(node, "scale")
+    scale = int(shape(query)[-1]) ** -0.5 if scale is None else scale
+    given = query, *(_groups(emit, node) or operands(node)[1:3]), mask.numbers, mask.limits, mask.tiles, mask.clauses
+    node.replace_all_uses_with(emit(sparse_attention, *given, scale))
+
+
+def _groups(emit: Emitter, node: Node) -> list[Node] | None:
+    """Emit the keys and values as they were before their heads were repeated, if they were."""
+    query, *repeated = operands(node)[:3]
+    sources = [source for source in map(_before_repeat, repeated) if source]
+    if len(sources) != 2 or not same_shape(*map(shape, sources)):
+        return None
+    return [emit.cast(emit(aten.squeeze.dim, each, 2), val(query).dtype) for each in sources]
 
 
 def _takes_groups(query: Node, key: Node, value: Node) -> bool:

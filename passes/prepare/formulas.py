@@ -23,7 +23,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "eq": sympy.Eq, "ne": sympy.Ne,
     "le": sympy.Le, "lt": sympy.Lt, "ge": sympy.Ge, "gt": sympy.Gt,
 }  # fmt: skip
-_LOGIC = {
+LOGIC = {
     **dict.fromkeys(["__and__", "bitwise_and", "logical_and"], sympy.And),
     **dict.fromkeys(["__or__", "bitwise_or", "logical_or"], sympy.Or),
     **dict.fromkeys(["bitwise_not", "logical_not"], sympy.Not),
@@ -42,6 +42,15 @@ def element(value: Any, index: Index) -> Any:
     return _element(value, [sympy.Integer(0) if concrete(size) == 1 else at for size, at in own])
 
 
+def constant(node: Node) -> Any:
+    """Return sympy's true or false if all elements provably are that, and else `None`."""
+    try:
+        found = element(node, [sympy.Dummy(integer=True, nonnegative=True) for _ in shape(node)])
+    except Unknown:
+        return None
+    return found if found in (sympy.true, sympy.false) else None
+
+
 def _element(node: Node, index: list[Any]) -> Any:
     name, sources = op_name(node), operands(node)
     truths = [val(source).dtype == torch.bool for source in sources if is_tensor(source)]
@@ -50,8 +59,8 @@ def _element(node: Node, index: list[Any]) -> Any:
         if isinstance(node.args[1], bool):
             raise Unknown
         return _ARITHMETIC[name](left, right) if name in ("add", "sub") else _ARITHMETIC[name](left - right, 0)
-    if name in _LOGIC and all(truths) and len(sources) == len(node.args):
-        return _LOGIC[name](*(element(each, index) for each in sources))
+    if name in LOGIC and all(truths) and len(sources) == len(node.args):
+        return LOGIC[name](*(element(each, index) for each in sources))
     if name in ("expand", "clone") or (name == "_to_copy" and val(node).dtype == val(sources[0]).dtype):
         return element(sources[0], index)
     if name in ("full", "ones"):

@@ -18,6 +18,7 @@ from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mu
 from tpcompile.ops import head_loss, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice
@@ -77,6 +78,11 @@ def rule_for(node: Node) -> Rule | None:
         return Reshape() if hasattr(val(node), "shape") else None
     rule = None if is_mutable(target) else _entry(target)[0]
     return rule(node) if rule else None
+
+
+def is_product(node: Node) -> bool:
+    """Whether the node is a matrix product, a convolution or attention."""
+    return isinstance(rule := rule_for(node), Dims) and rule.product
 
 
 def is_pointwise(op: Any) -> bool:
@@ -395,6 +401,11 @@ def _attention(node: Node) -> Dims:
     return Dims(tuple(map(labels, operands(node))), labels(node), product=True, attention=True)
 
 
+def _sparse_attention(node: Node) -> Dims:
+    whole = [(None,) * _ndim(operand) for operand in operands(node)[3:]]
+    return Dims((*[_heads_at(1, 4)] * 3, *whole), _heads_at(1, 4), product=True, attention=True)
+
+
 def _heads_at(dim: int | None, ndim: int) -> Labels:
     return tuple("heads" if dim is not None and at == dim % ndim else None for at in range(ndim))
 
@@ -439,3 +450,4 @@ def _head_loss(node: Node) -> Loss:
 
 _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
 _table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})
+_table[sparse_attention] = _sparse_attention, Trait(0)

@@ -16,26 +16,29 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.ops import routing
+from tpcompile.ops import pairs, routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
-from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, origin, val, with_value
+from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, needs_grad, origin, val, with_value
 from tpcompile.passes.ir.graph import (
     Opaque,
     fallbacks,
     has_policy,
+    is_cast,
     is_random,
+    is_selective,
     is_view,
     op_name,
     operands,
+    readers_past,
     spelled,
     touches_mutated,
 )
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
 from tpcompile.passes.rules.experts import is_choice
-from tpcompile.passes.rules.kinds import Dims
-from tpcompile.passes.rules.table import rule_for
-from tpcompile.passes.schedule.segments import by_segment, is_sum_over_ranks, saves_nothing
+from tpcompile.passes.rules.table import is_product
+from tpcompile.passes.schedule.checkpoints import is_sum_over_ranks, saves_nothing
+from tpcompile.passes.schedule.segments import by_segment
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
 _FEW_NODES = 10
@@ -49,7 +52,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
         recomputed = _take_over_checkpoints(graph)
         for nodes in _runs(graph, _place):
             if _is_worth_compiling(nodes):
-                recompute = recomputed.get(facts(nodes[0]).segment)
+                recompute = _with_gathers(recomputed.get(facts(nodes[0]).segment), nodes)
                 call, inner = _outline(graph, nodes, symbols)
                 varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
                 key = spelled(inner, _identity), recompute, varying
@@ -62,7 +65,8 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     bind_sizes(graph)
     for region in distinct.values():
         if region.varying:
-            region.run = dynamo.compile_for_any_rows(region.module, region.varying, _after_dynamo(setting))
+            backend = _after_dynamo(region.recompute, setting)
+            region.run = dynamo.compile_for_any_rows(region.module, region.varying, backend)
         else:
             region.run = _compiled(region.module, region.recompute, setting)
     return graph
@@ -74,14 +78,14 @@ def _compiled(module: GraphModule, recompute: Recompute | None, setting: Setting
     return setting.compile_region(module, inputs, recompute)
 
 
-def _after_dynamo(setting: Setting) -> Callable[..., Any]:
+def _after_dynamo(recompute: Recompute | None, setting: Setting) -> Callable[..., Any]:
     """Return a backend for a region that Dynamo has traced again."""
 
     def backend(module: GraphModule, values: Any) -> Callable[..., Any]:
         for node in module.graph.nodes:
             with_value(node, dynamo.example_value(node))
         with dynamo.fake_mode():
-            return _compiled(module, None, setting)
+            return _compiled(module, recompute, setting)
 
     return backend
 
@@ -91,9 +95,13 @@ def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
 
     The compiler recomputes those itself. It then repeats only what backward reads, which spares a block's last
     product, and can run the gradient's collectives beside the rest. Others need torch's checkpoint around them, which
-    also restores the RNG state.
+    also restores the RNG state. A selective checkpoint only tells the compiler what to save, in any number of regions.
     """
-    sizes, found = Counter(origin(node).checkpoint for node in graph.nodes), {}
+    found: dict[int | None, Recompute] = {}
+    for node in filter(is_selective, graph.nodes):
+        found[facts(node).segment] = Recompute("cheap")
+        facts(node).origin = replace(origin(node), checkpoint=None)
+    sizes = Counter(origin(node).checkpoint for node in graph.nodes)
     for nodes in by_segment(graph):
         number = origin(nodes[0]).checkpoint
         inside = list(itertools.takewhile(lambda node: origin(node).checkpoint == number, nodes))  # noqa: B023
@@ -101,10 +109,25 @@ def _take_over_checkpoints(graph: Graph) -> dict[int | None, Recompute]:
         if number is None or len(inside) != sizes[number] or not all(map(saves_nothing, tail)):
             continue
         if _is_worth_compiling(nodes) and all(map(_is_repeatable, nodes)):
-            found[facts(nodes[0]).segment] = Recompute(sum(map(is_sum_over_ranks, tail)))
+            found[facts(nodes[0]).segment] = Recompute("all", sum(map(is_sum_over_ranks, tail)))
             for node in inside:
                 facts(node).origin = replace(origin(node), checkpoint=None)
     return found
+
+
+def _with_gathers(recompute: Recompute | None, nodes: list[Node]) -> Recompute | None:
+    """Have backward gather again the tokens that a weight's gradient reads, as Megatron's sequence parallelism does."""
+
+    def is_saved(gather: Node) -> bool:
+        between, readers = readers_past(gather.users, lambda node: is_view(node) or is_cast(node))
+        products = (reader for reader in readers if reader in nodes and is_product(reader))
+        return any(needs_grad(each) for node in products for each in operands(node) if each not in (gather, *between))
+
+    is_checkpoint = origin(nodes[0]).checkpoint is not None or (recompute and recompute.ops == "all")
+    chosen = tuple(is_saved(node) for node in nodes if node.target is pairs.gather_tokens)
+    if is_checkpoint or not any(chosen) or any(node.target is pairs.gather for node in nodes):
+        return recompute
+    return replace(recompute or Recompute(), gathers=chosen)
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -123,7 +146,7 @@ def _is_worth_compiling(nodes: list[Node]) -> bool:
     It also runs the collectives of unused results. So slicing, joining and padding, which vary by rank, do not count.
     """
     working = [n for n in nodes if not is_view(n) and op_name(n) not in _JOINS]
-    return len(working) >= _FEW_NODES or any(isinstance(r := rule_for(node), Dims) and r.product for node in nodes)
+    return len(working) >= _FEW_NODES or any(map(is_product, nodes))
 
 
 class _Region:

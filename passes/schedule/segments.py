@@ -6,17 +6,16 @@ Nothing here depends on sizes, so dp ranks with different batches find the same 
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 
 from torch.fx import Graph, Node
 
 from tpcompile.ops import head_loss, loss
-from tpcompile.ops.pairs import PARTIAL, REPLICATED, scatter_tokens
+from tpcompile.ops.pairs import scatter_tokens
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
-from tpcompile.passes.ir.facts import facts, input_of, is_mutated, needs_grad, origin
-from tpcompile.passes.ir.graph import is_weight, local_of, pair_of, written
-from tpcompile.passes.rules.table import Trait, has_trait
+from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin
+from tpcompile.passes.ir.graph import is_weight, local_of, written
+from tpcompile.passes.schedule.checkpoints import add_checkpoints, is_sum_over_ranks, tail_of, trim_checkpoints
 
 _LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss)
 
@@ -49,33 +48,13 @@ def segments(graph: Graph, setting: Setting) -> Graph:
         was_aside = aside
         has_weight |= _reads_weight(node)
         facts(node).segment = number
+    if setting.recompute:
+        found = ((each, any(blocks.get(block_of(node, blocks) or ()) for node in each)) for each in by_segment(graph))
+        add_checkpoints(found, setting.recompute)
     if setting.sequence_parallel:
         _pass_on_last_sums(list(by_segment(graph)))
-    _trim_checkpoints(nodes)
+    trim_checkpoints(nodes)
     return graph
-
-
-def saves_nothing(node: Node) -> bool:
-    """Whether the node's backward needs nothing from forward."""
-    pair = pair_of(node)
-    moves = pair.takes in (REPLICATED, PARTIAL) if pair else has_trait(node.target, Trait.SAVES_NOTHING)
-    return moves and not is_mutated(node)
-
-
-def is_sum_over_ranks(node: Node) -> bool:
-    return (pair := pair_of(node)) is not None and pair.takes is PARTIAL
-
-
-def _tail(nodes: list[Node]) -> list[Node]:
-    """Return the nodes that end a block and save nothing: its last all-reduce and residual add."""
-    return list(itertools.takewhile(saves_nothing, reversed(nodes)))[::-1]
-
-
-def _trim_checkpoints(nodes: list[Node]) -> None:
-    """Take each checkpoint's tail out of it, because that need not run again."""
-    for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
-        for node in _tail(list(members)) if checkpoint is not None else ():
-            facts(node).origin = replace(origin(node), checkpoint=None)
 
 
 def _pass_on_last_sums(members: list[list[Node]]) -> None:
@@ -85,7 +64,7 @@ def _pass_on_last_sums(members: list[list[Node]]) -> None:
     gradients to compute meanwhile.
     """
     for own, following in itertools.pairwise(members):
-        tail = list(itertools.dropwhile(lambda node: not is_sum_over_ranks(node), _tail(own)))
+        tail = list(itertools.dropwhile(lambda node: not is_sum_over_ranks(node), tail_of(own)))
         if not tail or tail[0].target is not scatter_tokens or any(facts(node).eager for node in tail):
             continue
         is_plain = all(origin(node).checkpoint is None for node in (tail[0], following[0]))

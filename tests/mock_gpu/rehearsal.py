@@ -58,7 +58,6 @@ def llama(sizes=SMALL, checkpointing=False, **changes):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
     if checkpointing:
         model.gradient_checkpointing_enable()
-        model.disable_input_require_grads()
     return model.train()
 
 

@@ -5,11 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from parity import masks_of
 from ranks import wide
 from rehearsal import attention_kernels, llama, mesh_of, parallelized, steady, text, training_step
 from torch import nn
 
 import tpcompile
+from tpcompile.ops import counting
+from tpcompile.passes.rules.table import is_product
+from tpcompile.runtime.model import runtime_of
 
 FLASH, EFFICIENT = ["flash", "flash_backward"], ["efficient", "efficient_backward"]
 IN_BF16 = [
@@ -51,7 +55,7 @@ def test_trains_at_changing_lengths_and_never_waits(name, dtype):
     [
         (torch.bfloat16, {}, False, FLASH),
         pytest.param(torch.float16, {}, False, FLASH, marks=pytest.mark.wide),
-        pytest.param(torch.bfloat16, {}, True, EFFICIENT, marks=pytest.mark.wide),
+        pytest.param(torch.bfloat16, {"attention_dropout": 0.1}, True, EFFICIENT, marks=pytest.mark.wide),
         pytest.param(torch.bfloat16, {"head_dim": 512}, False, EFFICIENT, marks=pytest.mark.wide),  # too wide for flash
         pytest.param(None, {}, False, EFFICIENT, marks=pytest.mark.wide),
     ],
@@ -63,6 +67,20 @@ def test_rank_with_one_kv_head_keeps_a_fused_kernel(dtype, changes, masked, kern
         batch = text(rows=2) | ({"attention_mask": text(rows=2)["labels"]} if masked else {})
         assert not steady(step, batch).unaligned
         assert attention_kernels(step, batch) == kernels
+
+
+@pytest.mark.parametrize("kind", wide(["position_ids", "attention_mask"], ["position_ids"]))
+def test_packed_and_padded_rows_have_no_mask_and_count_their_labels_first(kind):
+    tokens = 32_768
+    with mesh_of(tp=2) as mesh:
+        model = parallelized(llama(), mesh)
+        step, batch = training_step(model), text(tokens=tokens) | {kind: text(tokens=tokens)["labels"]}
+        assert steady(step, batch).peak_bytes < tokens * tokens / 2
+        assert masks_of(model) == ["formula"]
+        nodes = list(runtime_of(model).last_graphs[0].rewritten.nodes)
+        assert next(node for node in nodes if node.target is counting.announce) < next(filter(is_product, nodes))
+        for length in (1000, 77):  # any length, and one shorter than a tile
+            step(text(tokens=length) | {kind: text(tokens=length)["labels"]})
 
 
 class _BroadcastHeads(nn.Module):

@@ -11,10 +11,11 @@ LAYERS, MIB = 4, 2**20
 TABLE = 128_256 * 4096 * 2 // 8
 
 
-def _trace(checkpointing=False, layers=LAYERS, sequence_parallel=False, **sizes):
+def _trace(checkpointing=False, layers=LAYERS, sequence_parallel=False, recompute=None, tokens=4096, **sizes):
     with mesh_of(**sizes) as mesh:
         model = llama(LLAMA_8B, checkpointing, num_hidden_layers=layers)
-        trace = steady(training_step(parallelized(model, mesh, sequence_parallel=sequence_parallel)), text(tokens=4096))
+        parallelized(model, mesh, sequence_parallel=sequence_parallel, recompute=recompute)
+        trace = steady(training_step(model), text(tokens=tokens))
     assert not trace.unaligned
     return trace
 
@@ -51,6 +52,13 @@ def test_sequence_parallel_backward_runs_beside_weight_gradients():
     gathers, scatters = (trace.sent(kind, MIB)[2 * LAYERS + 1 :] for kind in ("all_gather", "reduce_scatter"))
     assert _overlapped(gathers) == [False] + [True] * (2 * LAYERS - 1) + [False]  # the ends are the head's and table's
     assert _overlapped(scatters) == [False] + [True] * 2 * LAYERS
+
+
+def test_sequence_parallel_and_recompute_each_lower_the_peak():
+    options = [{}, {"sequence_parallel": True}, {"sequence_parallel": True, "recompute": "selective"}]
+    peaks = [_trace(tp=8, tokens=32_768, **each).peak_bytes for each in options]
+    print([peak / GIB for peak in peaks])
+    assert peaks[1] < 0.8 * peaks[0] and peaks[2] < peaks[1], peaks
 
 
 def test_checkpointed_sequence_parallel_block_repeats_no_last_product_and_overlaps_its_gradients():

@@ -269,7 +269,8 @@ def _fused(mesh, dtype, frozen, scale):
     measured, tolerance = parity.measure(step), max(4 * torch.finfo(dtype).eps, 2e-5)
     assert_close(measured.result.double(), expected.detach(), "loss", tolerance)
     assert_close(own_hidden.grad.double(), hidden.grad, "hidden", tolerance)
-    assert measured.work == (2 if frozen else 3) * rows * 16 * vocab.widths[rank]
+    counted = int((labels >= 0).sum())
+    assert measured.work == (2 if frozen else 3) * (counted + -counted % 8) * 16 * vocab.widths[rank]
     assert measured.counts == ({"all_gather": 9, "all_reduce": 1} if ranks > 1 else {})
     if not frozen:
         assert_close(own_head.grad.double(), columns(head.grad, vocab, rank, 0, dim=0), "head", tolerance)
@@ -287,8 +288,25 @@ def _fused(mesh, dtype, frozen, scale):
     ],
     ids=mesh_id,
 )
-def test_fused_head_takes_three_products_and_one_collective_a_chunk(ranks, shape, dtype, frozen, scale):
+def test_fused_head_takes_three_products_of_the_rows_that_count_and_one_collective_a_chunk(
+    ranks, shape, dtype, frozen, scale
+):
     ranks.run(_fused, shape, dtype, frozen, scale)
+
+
+def _ignoring_other_rows(mesh):
+    vocab, rank = VocabLayout([4, 4], 8), dist.get_rank()
+    for own in ([slice(0, 256), slice(0, 300)], [slice(0, 0), slice(0, 1)], [slice(0, 1), slice(1, 2)]):
+        labels = torch.full((600,), -100)
+        labels[own[rank]] = 3
+        with pytest.raises(RuntimeError, match="different labels"):
+            vocab_parallel_linear_cross_entropy(
+                torch.ones(600, 2), torch.ones(4, 2), labels, vocab, mesh.get_group("tp")
+            )
+
+
+def test_peers_that_ignore_other_rows_both_raise(ranks):
+    ranks.run(_ignoring_other_rows, TP2)
 
 
 def _padded_for_a_gpu(mesh):

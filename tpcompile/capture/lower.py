@@ -147,6 +147,8 @@ class _Lowering(Interpreter):
 
     def _requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         if requires_grad:
+            before = self.recorder.node_of(tensor)  # Dynamo has one example for both, and has changed it
+            self.differentiable[:] = [each for each in self.differentiable if each[0] is not before]
             facts(self.recorder.add_call(_requiring_grad, (tensor,), {}, tensor)).eager = True
         return tensor
 

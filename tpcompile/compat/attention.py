@@ -1,9 +1,29 @@
-"""The state that `sdpa_kernel` sets."""
+"""Attention's kernels, and the state that `sdpa_kernel` sets."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch._higher_order_ops.flex_attention import flex_attention as _flex_op
 from torch.nn import attention
+from torch.nn.attention import flex_attention
+
+CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def flex(
+    query: Tensor, key: Tensor, value: Tensor, tables: list[Any], tile: int, is_visible: Callable[..., Tensor],
+    captured: tuple[Tensor, ...], scale: float,
+) -> Tensor:  # fmt: skip
+    """Flex attention under AOTAutograd, where no Dynamo lifts what a mask has captured. `is_visible` is given that."""
+    fields: list[Any] = [(query.shape[2], key.shape[2]), *tables, (tile, tile), is_visible]
+    mask = flex_attention.BlockMask(*fields)
+    # The kernel for decoding, which a short query would get, takes fewer shapes.
+    options: Any = flex_attention._apply_kernel_options(query, key, value, False, {"BACKEND": "TRITON"})
+    return _flex_op(query, key, value, flex_attention._identity, mask.as_tuple(), scale, options, (), captured)[0]
 
 
 def backends() -> list[int]:

@@ -9,7 +9,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import fake_tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.utils import _python_dispatch, _pytree
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -41,6 +41,11 @@ def callers_autocast(device: str) -> torch.dtype | None:
     """In a dispatch mode, where autocast counts as off: return the dtype that it had when the op was called."""
     with torch.overrides.enable_reentrant_dispatch():
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def is_being_compiled(tensor: torch.Tensor) -> bool:
+    """Whether AOTAutograd is tracing the op that was given this tensor, so that Inductor will get the result."""
+    return isinstance(tensor, functional_tensor.FunctionalTensor)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -13,6 +13,8 @@ import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
@@ -129,7 +131,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
-        with config.patch(changes), _without_config_log(), _without_aliasing_log():
+        with config.patch(changes), _without_config_log(), _without_aliasing_log(), _tracing_requires_grad():
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -147,6 +149,40 @@ def _without_aliasing_log() -> contextlib.AbstractContextManager[Any]:
     """Skip naming the tensors that alias in a recompile's log, which fails if the new module lacks one of them."""
     reason = "recompilation_reason_for_no_tensor_aliasing_guard"
     return mock.patch.object(torch._dynamo.guards, reason, lambda *_: ["Duplicate tensors found"])
+
+
+def _tracing_requires_grad() -> contextlib.AbstractContextManager[Any]:
+    """Keep `requires_grad_()` of a new value in a graph for our backend, as transformers' hook on a frozen table does.
+
+    Dynamo would break there, because AOTAutograd loses the new leaf. We run that op between compiled regions.
+    """
+    original: Any = TensorVariable.method_requires_grad_
+
+    def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output, value = InstructionTranslator.current_tx().output, example_value(self.as_proxy().node)
+        flags = [each.as_python_constant() for each in (*args, *kwargs.values()) if isinstance(each, VariableTracker)]
+        is_ours = getattr(output.compiler_fn, "__name__", None) == "tpcompile"
+        if not is_ours or self.source or value.requires_grad or not value.is_floating_point() or not all(flags):
+            return original(self, *args, **kwargs)
+        output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
+        value.requires_grad = self.requires_grad = True
+        return self
+
+    return mock.patch.object(TensorVariable, "method_requires_grad_", traced)
+
+
+@contextlib.contextmanager
+def around_tracing(make: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Within this block, enter a context whenever Dynamo compiles a frame."""
+    handler = torch._dynamo.callback_handler
+    with contextlib.ExitStack() as entered:
+        start = handler.register_start_callback(lambda _: entered.enter_context(make()))
+        end = handler.register_end_callback(lambda _: entered.close())
+        try:
+            yield
+        finally:
+            handler.start_callbacks[:] = [each for each in handler.start_callbacks if each is not start]
+            handler.end_callbacks[:] = [each for each in handler.end_callbacks if each is not end]
 
 
 def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:

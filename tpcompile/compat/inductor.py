@@ -79,13 +79,13 @@ def _keep_waits_when_fusing() -> None:
 def compile_region(
     module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Compile one region with Inductor. With `recompute`, it saves only its inputs for backward."""
+    """Compile one region with Inductor. With `recompute`, it saves less for backward."""
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
     _keep_waits_when_fusing()
     _keep_strides_of_lone_cats(module)
-    if any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
+    if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
         options = (
             _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute, _source_digest())}
@@ -95,7 +95,7 @@ def compile_region(
     with (
         tracing(TracingContext(fake_mode())),
         no_python_dispatcher(),
-        partitioner.patch({} if recompute is None else {"activation_memory_budget": 0.0}),
+        partitioner.patch({} if recompute is None else recompute.partitioning),
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):

@@ -4,9 +4,10 @@ A rank that holds none of some elements sends zeros, which depend on nothing. AO
 from backward to forward, run it in both, or merge it with its twin, and do so on that rank alone.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,15 +16,38 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
-_CAST = torch.ops.prims.convert_element_type.default
+_COSTLY = re.compile(
+    r"(add|b|badd|_grouped_|_scaled_)?mm|baddbmm|looped_product|convolution|topk|sort|attention_by_tiles"
+    r"|_scaled_dot_product_\w+|flex_attention"
+)
+_CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
+_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
+_WAIT = torch.ops._c10d_functional.wait_tensor.default
 
 
 @dataclass(frozen=True)
 class Recompute:
-    """Says that a region is an activation checkpoint: its backward runs its forward again."""
+    """What a region's backward makes again, so that forward need not save it."""
 
-    #: How many collectives at the end of forward are not run again.
-    skipped_collectives: int
+    #: With "all" the region is an activation checkpoint. With "usual" AOTAutograd chooses as it always does.
+    ops: Literal["all", "cheap", "usual"] = "usual"
+    #: How many collectives at the end of a checkpoint are not run again.
+    skipped_collectives: int = 0
+    #: For each all-gather of forward, whether backward has one of its own.
+    gathers: tuple[bool, ...] = ()
+
+    @property
+    def partitioning(self) -> dict[str, Any]:
+        """The settings of AOTAutograd's partitioner."""
+        if self.ops == "all":
+            return {"activation_memory_budget": 0.0}
+        return {"aggressive_recomputation": True} if self.ops == "cheap" else {}
+
+
+def is_costly(op: Any) -> bool:
+    """Whether the kernel is a matrix product, attention or a collective, or chooses, as a router's top-k."""
+    name = getattr(op, "__name__", "").partition(".")[0]
+    return getattr(op, "namespace", None) == "_c10d_functional" or bool(_COSTLY.fullmatch(name))
 
 
 @torch.library.custom_op("tpcompile::after", mutates_args=())
@@ -39,7 +63,7 @@ def _(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
 
 def _is_collective(node: Node) -> bool:
     is_functional = getattr(node.target, "namespace", None) == "_c10d_functional"
-    return is_functional and node.target is not torch.ops._c10d_functional.wait_tensor.default
+    return is_functional and node.target is not _WAIT
 
 
 def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> Node:
@@ -49,9 +73,13 @@ def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> N
     return held
 
 
+def _tangents(graph: Graph) -> list[Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+
+
 def anchor_collectives(graph: Graph, recompute: Recompute | None = None) -> None:
     """Tie each collective to forward or backward, on their joint graph, just before it is partitioned."""
-    tangents = [node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)]
+    tangents = _tangents(graph)
     downstream, in_forward = set(tangents), []
     # Two nodes have one number if they are the same op on the same operands.
     numbers: dict[Node, int] = {}
@@ -72,7 +100,7 @@ def anchor_collectives(graph: Graph, recompute: Recompute | None = None) -> None
             downstream.add(node)
         elif tangents:
             in_forward.append(node)
-    repeated = 0 if recompute is None else max(0, len(in_forward) - recompute.skipped_collectives)
+    repeated = max(0, len(in_forward) - recompute.skipped_collectives) if recompute and recompute.ops == "all" else 0
     for node in in_forward[repeated:]:
         node.meta["partitioner_tag"] = "must_be_in_forward"
     if repeated:
@@ -86,6 +114,43 @@ def _repeat_first(collectives: list[Node], tangents: list[Node]) -> None:
         tangent = next(source for source in first.all_input_nodes if source in tangents)
         held = _held_back(tangent, first, [wait for node in collectives for wait in node.users], -1)
         tangent.replace_all_uses_with(held, lambda user: user is not held)
+
+
+def _gather_again(graph: Graph, chosen: tuple[bool, ...]) -> None:
+    """Have backward begin with the chosen all-gathers, and read their results. Forward then saves only own rows."""
+    tangents = _tangents(graph)
+    if not any(tangent.users for tangent in tangents):
+        return
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    in_backward = (node for node in calls if node.meta.get("partitioner_tag") == "is_backward")
+    first = min(*(user for tangent in tangents for user in tangent.users), next(in_backward, graph.output_node()))
+    gathers = [node for node in graph.find_nodes(op="call_function", target=_GATHER) if node < first]
+    for serial, (gather, is_chosen) in enumerate(zip(reversed(gathers), reversed(chosen), strict=True)):
+        if not is_chosen:
+            continue
+        with graph.inserting_before(first):
+            source = gather.all_input_nodes[0]
+            copies = {source: _held_back(source, first, tangents[:1], -2 - serial)}
+            for node in (gather, *_rearrangements(gather, first)):
+                copies[node] = graph.node_copy(node, lambda each: copies.get(each, each))  # noqa: B023
+            for copy in copies.values():
+                copy.meta |= {"partitioner_tag": "is_backward", "recompute": None}
+        del copies[source]
+        readers = [user for node in copies for user in node.users if user >= first and user.op != "output"]
+        for reader in readers:
+            reader.args = map_arg(reader.args, lambda each: copies.get(each, each))  # noqa: B023
+        if not readers:  # this rank has no share of the product, but must send its rows
+            gradient = max(node for node in graph.output_node().all_input_nodes if node >= first)
+            held = _held_back(gradient, graph.output_node(), list(copies[gather].users), -2 - serial)
+            held.meta["partitioner_tag"] = "is_backward"
+            graph.output_node().replace_input_with(gradient, held)
+
+
+def _rearrangements(node: Node, end: Node) -> Iterator[Node]:
+    """Return the waits, views and casts of a value, and theirs, that come before `end`."""
+    for user in list(node.users):
+        if user < end and (user.target in (_WAIT, _CAST, _CLONE) or getattr(user.target, "is_view", False)):
+            yield from (user, *_rearrangements(user, end))
 
 
 def _pick_rows_again(graph: Graph) -> None:
@@ -118,6 +183,11 @@ class AnchorCollectives(CustomGraphPass):
         for each in self.earlier:
             each(graph)
         _pick_rows_again(graph)
+        for node in graph.nodes if self.recompute and self.recompute.ops == "cheap" else ():
+            if node.meta.get("partitioner_tag") == "is_forward" and is_costly(node.target):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        if self.recompute and self.recompute.gathers:
+            _gather_again(graph, self.recompute.gathers)
         anchor_collectives(graph, self.recompute)
 
     def uuid(self) -> str | None:

@@ -17,7 +17,7 @@ from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import facts, input_of, val
 from tpcompile.passes.ir.graph import fallbacks
-from tpcompile.passes.ir.setting import Setting, as_half
+from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.model import runtime_of
@@ -35,6 +35,7 @@ def explain(
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
     expert_parallel: bool = False,
+    recompute: RecomputeMode = None,
     keep_weights: bool = False,
     joined_loss: bool = True,
     after: str | None = None,
@@ -49,6 +50,7 @@ def explain(
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
         "expert_parallel": expert_parallel,
+        "recompute": recompute,
         "keep_weights": keep_weights,
     }
     if (runtime := runtime_of(model)) is not None:

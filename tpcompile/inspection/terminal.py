@@ -17,6 +17,7 @@ _MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "g
 #: What the short view keeps, beside collectives.
 _MAIN_OPS = {
     "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
+    "sparse_attention",
     "with_rank_rng", "head_loss", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
 }  # fmt: skip
 

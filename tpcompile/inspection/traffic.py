@@ -13,10 +13,10 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
-from tpcompile.inspection.costs import blank, nbytes, run_node, sizes
+from tpcompile.inspection.costs import blank, nbytes, run_node, signature, sizes
 from tpcompile.ops import averaging, flat, head_loss, loss, routing
 from tpcompile.passes.ir.facts import needs_grad, origin, val
-from tpcompile.passes.ir.graph import arg, args_of, operands, pair_of
+from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
 
 _WATCHED = (loss.cross_entropy_rows, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 _KINDS = {
@@ -52,15 +52,19 @@ class _Watch(TorchDispatchMode):
 
 def collectives_of(graph: Graph, axes: Axes) -> dict[Node, list[Collective]]:
     visited, found = _differentiated(graph), {}
+    watched: dict[Any, list[Collective]] = {}
     for node in graph.nodes:
         items = [args_of(user)[1] for user in node.users if user in visited and user.target is operator.getitem]
         if pair_of(node) or node.target in _WATCHED:
-            sent = _watched(node, items or [0] * (node in visited), axes)
+            used = items or [0] * (node in visited)
+            if (key := (signature(node), *used)) not in watched:
+                watched[key] = _watched(node, used, axes)
+            sent = watched[key]
         else:
             sent = list(_said(node, items, visited, axes))
         forward = [each for each in sent if each.phase == "forward"]
         is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
-        repeated = forward if origin(node).checkpoint is not None and is_read else []
+        repeated = forward if origin(node).checkpoint is not None and is_read and not is_selective(node) else []
         if sent:
             found[node] = [*forward, *(replace(each, phase="backward") for each in repeated), *sent[len(forward) :]]
     return found

@@ -1,7 +1,8 @@
 """The head and its cross-entropy as one op, in chunks of rows, so that the whole logits never exist.
 
 The loss is a scalar, so a chunk's gradients can be formed in forward, while its logits are there. That makes three
-matrix products, as without fusion, or two with a frozen head. Backward only scales them.
+matrix products, as without fusion, or two with a frozen head. Backward only scales them. Rows that count
+come first, and the others get no product.
 """
 
 import functools
@@ -19,12 +20,14 @@ from tpcompile.compat.dispatch import tree_map_only
 from tpcompile.compat.dynamo import mark_dynamic, with_own_code
 from tpcompile.distributed import Axis, VocabLayout, collectives, name_of
 from tpcompile.distributed.mesh import axis_of, require_native
-from tpcompile.ops import loss
+from tpcompile.ops import counting, loss
 from tpcompile.ops.pairs import copy, define
 from tpcompile.tensors import require_first_order
 
 #: Probabilities over a large vocabulary underflow in fp16, so its chunk gradients are scaled up by this.
 _FP16_HEADROOM = 2.0**12
+#: The rows that get a product are a multiple of this, so that no kernel is compiled for a single one.
+_ROW_MULTIPLE = 8
 #: A chunk's target, the class weights, this rank's columns and the smoothing.
 _Labels = tuple[Tensor, Tensor | None, loss.Columns, float]
 
@@ -114,6 +117,24 @@ def _blank_gradient(operand: Tensor, length: int) -> Tensor:
     return operand.new_zeros((length, *operand.shape[1:]), dtype=loss.work_dtype(operand))
 
 
+def _exchanged(own: Tensor | None, chunk: Tensor, classes: int, axis: Axis) -> Tensor:
+    """All-gather the statistics of a chunk's first rows, which are all that count.
+
+    Its whole size is sent, so that peers whose labels differ notice that, and do not hang.
+    """
+    count = 0 if own is None else own.shape[1]
+    if axis.size == 1:
+        return chunk if own is None else own[None]
+    sent = torch.full((loss.STATISTICS, len(chunk)), -1, dtype=torch.float64, device=chunk.device)
+    if own is not None:
+        sent[:, :count] = own
+    sent[-1].add_(chunk, alpha=classes + 1)  # a label is compared with its place
+    every_rank = collectives.all_gather(sent, axis)
+    if count < len(chunk):
+        loss.require_same_labels(every_rank[:, -1, count:])
+    return every_rank[..., :count].contiguous()
+
+
 @torch.library.custom_op("tpcompile::head_loss_and_gradients", mutates_args=())
 def _loss_and_gradients(
     operands: list[Tensor], needed: list[bool], target: Tensor, weight: Tensor | None, valid: Tensor, tail: list[float],
@@ -139,27 +160,33 @@ def _loss_and_gradients(
         variant = (first.dtype, first.device, padded, columns, tuple(tail), smoothing, weight is None, axis.size)
         statistics, finish_chunk = _compiled(statistics, variant), _compiled(finish_chunk, variant)
     headroom = _FP16_HEADROOM if first.dtype == torch.float16 else 1.0
-    step = chunk_rows(first.device)
+    step, order = chunk_rows(first.device), (~valid).argsort(stable=True)
+    live, target, valid = len(order) - counting.ignored_rows(valid), target[order], valid[order]
     scratch = first.new_empty(min(step, len(first)), padded)
     for start in range(0, len(first), step):
-        rows = slice(start, start + step)
-        counts = valid[rows]
-        hiddens = {index: torch.where(counts[:, None], operands[index][rows], 0).to(first.dtype) for index in pairs}
-        raw = scratch[: len(counts)]
+        chunk = order[start : start + step]
+        rows = chunk[: max(0, live + -live % _ROW_MULTIPLE - start)]
+        if not len(rows):
+            _exchanged(None, chunk, classes, axis)
+            continue
+        counts, raw = valid[start : start + len(rows)], scratch[: len(rows)]
+        hiddens = {at: operands[at][rows].masked_fill_(~counts[:, None], 0).to(first.dtype) for at in pairs}
         for index in pairs:
             for own, panel in heads[index]:
                 raw[:, own].addmm_(hiddens[index], panel.T, beta=int(index > 0))
         if len(operands) % 2:
             raw[:, :width] += operands[-1]
-        labels = (target[rows], weight, columns, smoothing)
-        every_rank = collectives.all_gather(statistics(raw, tail, labels, counts), axis)
+        labels = (target[start : start + len(rows)], weight, columns, smoothing)
+        every_rank = _exchanged(statistics(raw, tail, labels, counts), chunk, classes, axis)
         finish_chunk(raw, tail, labels, counts, every_rank, totals, headroom if gradients else None)
         for index in pairs:
-            for own, panel in heads[index]:
-                if index in gradients:
-                    _add_product(gradients[index][rows], raw[:, own], panel, 1 / headroom)
-                if index + 1 in gradients:
-                    _add_product(gradients[index + 1][own], raw[:, own].T, hiddens[index], 1 / headroom)
+            if index in gradients:
+                terms = _blank_gradient(operands[index], len(rows))
+                for own, panel in heads[index]:
+                    _add_product(terms, raw[:, own], panel, 1 / headroom)
+                gradients[index].index_copy_(0, rows, terms)
+            for own, _ in heads[index] if index + 1 in gradients else ():
+                _add_product(gradients[index + 1][own], raw[:, own].T, hiddens[index], 1 / headroom)
         if len(operands) % 2 and needed[-1]:
             bias = gradients[len(operands) - 1]
             bias.add_(raw[:, :width].sum(0, dtype=bias.dtype), alpha=1 / headroom)

@@ -88,13 +88,15 @@ def row_statistics(
     return torch.cat([torch.stack([shift, exponentials, total, dot, normalizer]).double(), label[None].double()])
 
 
+def require_same_labels(labels: Tensor) -> None:
+    assert_async((labels == labels[0]).all(), "tp peers gave a loss different labels or masks. They share one batch.")
+
+
 def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return each row's loss, normalizer, log-sum-exp and sum of coefficients, from all ranks' statistics."""
     shift, exponentials, total, dot, normalizer, labels = statistics.unbind(1)
     if len(labels) > 1:
-        assert_async(
-            (labels == labels[0]).all(), "tp peers gave a loss different labels or masks. They share one batch."
-        )
+        require_same_labels(labels)
     lse = (shift + exponentials.log()).logsumexp(0)
     values = (_times(total, lse - shift) - dot).sum(0)
     return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)

@@ -11,7 +11,7 @@ from tpcompile.compat.autograd import in_backward
 from tpcompile.distributed import context
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
-from tpcompile.runtime import logits
+from tpcompile.runtime import logits, progress
 from tpcompile.runtime.batches import BatchCheck
 from tpcompile.tensors import ShardedTensor, Wrapper
 
@@ -48,7 +48,7 @@ class Runtime:
             if by_user:
                 prepare()
             breaks = len(dynamo.graph_breaks)
-            with context.changed("call", call):
+            with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
                 yield by_user
         self.batches.end()
         if axes:

@@ -21,7 +21,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
-from tpcompile.runtime import buffers, plain_weights, planning
+from tpcompile.runtime import buffers, plain_weights, planning, progress
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.program import Program, as_it_is
@@ -37,6 +37,10 @@ class Backend:
         return self.__name__
 
     def __call__(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
+        with progress.doing(f"rewriting a graph of {len(module.graph.nodes):,} nodes"):
+            return self._compiled(module, values)
+
+    def _compiled(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
         _require_native_dtypes(module)
         call, broken = context.current.call, dynamo.ends_in_break(module)
         setting = replace(self.setting, results_stay_split=bool(call) or broken, average_plain_weights=not call)

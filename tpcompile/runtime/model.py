@@ -1,6 +1,7 @@
 """What happens when a parallelized model, or one of its submodules, is called."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.trace import trace
-from tpcompile.compat import adapters, dynamo
+from tpcompile.compat import adapters, dynamo, twins
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts
 from tpcompile.distributed import context, rng
 from tpcompile.distributed.collectives import CollectiveError
-from tpcompile.runtime import buffers, means, methods
+from tpcompile.runtime import buffers, means, methods, progress
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
@@ -38,11 +40,12 @@ class ModelRuntime(Runtime):
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
+        blocks = repeated(self.model) if twins.IS_SUPPORTED else set()
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 methods.install(module, self.setting)
                 if type(module).forward is not nn.Module.forward:
-                    module.forward = Forward(self, module)
+                    module.forward = Forward(self, module, module in blocks)
 
     def check_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
@@ -57,7 +60,8 @@ class ModelRuntime(Runtime):
             return
         self.tracing = True
         try:
-            traces = trace(self.model, call, self.setting)
+            with progress.doing("planning how to split the model"):
+                traces = trace(self.model, call, self.setting)
         except Exception:  # a model that cannot run on fake tensors, on any rank, is planned graph by graph instead
             traces = None
         finally:
@@ -91,7 +95,7 @@ class ModelRuntime(Runtime):
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
         if type(module) not in self.entry_points:
-            self.entry_points[type(module)] = dynamo.new_entry_point(functools.partial(self.backend))
+            self.entry_points[type(module)] = dynamo.new_entry_point(copy.copy(self.backend))
         return self.entry_points[type(module)]
 
 
@@ -114,17 +118,31 @@ _RAISED_AS_THEY_ARE = (
 class Forward:
     """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
 
-    def __init__(self, runtime: ModelRuntime, module: nn.Module) -> None:
+    def __init__(self, runtime: ModelRuntime, module: nn.Module, is_repeated: bool) -> None:
         functools.update_wrapper(self, module.forward, updated=())
         self.runtime, self.module, self.inner = runtime, module, adapters.forward_of(module)
-        self.is_root = module is runtime.model
+        self.is_root, self.is_repeated = module is runtime.model, is_repeated
+        self._state: BlockState | None = None
+        #: The objects whose ids Dynamo's guards on `state` hold.
+        self.pinned: dict[int, Any] = {}
         #: Whether the RNG state was already shared when forward last came here. Recomputation must find the same.
         self.found_rng_shared = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_state": None, "pinned": {}}
+
+    @property
+    def state(self) -> BlockState:
+        if self._state is None or not self._state.is_current():
+            self._state = BlockState(self.module, Forward)
+        return self._state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
             setting = self.runtime.setting
+            if self.is_repeated:
+                return twins.call(self, args, kwargs)
             if not self.is_root or setting.param_dtype is None:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
             with torch.autocast(setting.device.type, setting.param_dtype):

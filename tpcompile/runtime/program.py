@@ -1,7 +1,8 @@
 """What Dynamo runs in place of a graph: one rank's program, and the compiled regions in it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,8 @@ from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes, Axis, collectives, context, rng
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.facts import Input
-from tpcompile.runtime import buffers, means
+from tpcompile.passes.ir.facts import Input, origin
+from tpcompile.runtime import buffers, means, progress
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
 
@@ -79,16 +80,33 @@ def region_compiler(axis: Axis, options: dict[str, Any] | None = None) -> Callab
     """Return `Setting.compile_region` for Inductor. Errors name `axis`, which all a region's collectives use."""
 
     def compile_region(module: GraphModule, inputs: list[Any], recompute: Recompute | None) -> Callable[..., Any]:
-        compiled, backward_names_axis = inductor.compile_region(module, inputs, recompute, options), axis.size == 1
+        what = _described(module)
+        with progress.doing(f"compiling the forward of {what}"):
+            compiled = inductor.compile_region(module, inputs, recompute, options)
+        is_decorated, had_backward = False, False
+
+        @contextlib.contextmanager
+        def in_backward() -> Iterator[None]:
+            nonlocal had_backward
+            shown = contextlib.nullcontext() if had_backward else progress.doing(f"compiling the backward of {what}")
+            with shown, collectives.among_other_work(axis):
+                had_backward = True
+                yield
 
         def run(*args: Any) -> Any:
-            nonlocal backward_names_axis
+            nonlocal is_decorated
             with collectives.among_other_work(axis):
                 results = compiled(*args)
-            if not backward_names_axis:
-                backward_names_axis = inductor.decorate_backward(results, collectives.among_other_work(axis))
+            is_decorated = is_decorated or inductor.decorate_backward(results, in_backward())
             return results
 
         return run
 
     return compile_region
+
+
+def _described(region: GraphModule) -> str:
+    """Name a region by the innermost module that most of it is in."""
+    counts = Counter(call for node in region.graph.nodes for call in origin(node).modules)
+    around = [call for call, count in counts.items() if 2 * count > len(region.graph.nodes)]
+    return around[-1].cls.__name__ if around else f"{len(region.graph.nodes)} nodes between blocks"

@@ -1,0 +1,61 @@
+"""Which nodes of a segment are in an activation checkpoint: those that `recompute` adds, less each one's tail."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch.fx import Node
+
+from tpcompile.distributed import rng
+from tpcompile.ops import loss, recomputing
+from tpcompile.ops.pairs import PARTIAL, REPLICATED
+from tpcompile.passes.ir.facts import facts, is_mutated, needs_grad, origin
+from tpcompile.passes.ir.graph import pair_of, touches_mutated
+from tpcompile.passes.rules.table import Trait, has_trait, is_product
+
+
+def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> None:
+    """Put a checkpoint around each segment that is a block, or has several products. Each comes with whether it is one.
+
+    What must run once stays outside, and so does all that is in a checkpoint of the model's own.
+    """
+    numbers, contexts = itertools.count(-1, -1), recomputing.selective if mode == "selective" else None
+    for nodes, is_block in segments:
+        for repeats, members in itertools.groupby(nodes, _may_run_again):
+            run = list(members)
+            if repeats and any(map(needs_grad, run)) and sum(map(_is_product, run)) >= (1 if is_block else 2):
+                number = next(numbers)
+                for node in run:
+                    facts(node).origin = replace(origin(node), checkpoint=number, contexts=contexts)
+
+
+def _is_product(node: Node) -> bool:
+    return node.target is rng.with_rank_rng or is_product(node)
+
+
+def _may_run_again(node: Node) -> bool:
+    is_plain = node.target is rng.with_rank_rng or not (facts(node).eager or node.target is loss.cross_entropy_rows)
+    return is_plain and origin(node).checkpoint is None and not touches_mutated(node)
+
+
+def saves_nothing(node: Node) -> bool:
+    """Whether the node's backward needs nothing from forward."""
+    pair = pair_of(node)
+    moves = pair.takes in (REPLICATED, PARTIAL) if pair else has_trait(node.target, Trait.SAVES_NOTHING)
+    return moves and not is_mutated(node)
+
+
+def is_sum_over_ranks(node: Node) -> bool:
+    return (pair := pair_of(node)) is not None and pair.takes is PARTIAL
+
+
+def tail_of(nodes: list[Node]) -> list[Node]:
+    """Return the nodes that end a block and save nothing: its last all-reduce and residual add."""
+    return list(itertools.takewhile(saves_nothing, reversed(nodes)))[::-1]
+
+
+def trim_checkpoints(nodes: list[Node]) -> None:
+    """Take each checkpoint's tail out of it, because that need not run again."""
+    for checkpoint, members in itertools.groupby(nodes, lambda node: origin(node).checkpoint):
+        for node in tail_of(list(members)) if checkpoint is not None else ():
+            facts(node).origin = replace(origin(node), checkpoint=None)

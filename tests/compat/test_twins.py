@@ -1,0 +1,172 @@
+"""Dynamo traces two blocks of a kind, and the others are copies. A block that could differ is traced."""
+
+import contextlib
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from parity import DP2, ONE, TP2, assert_close, compare_step, pair
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tpcompile.compat import twins
+
+DEPTH = 5
+pytestmark = pytest.mark.skipif(not twins.IS_SUPPORTED, reason="this torch traces every block")
+
+
+@contextlib.contextmanager
+def _copies():
+    with mock.patch.object(twins, "_copy_nodes", wraps=twins._copy_nodes) as copying:
+        yield copying
+
+
+class Block(nn.Module):
+    def __init__(self, function, index):
+        super().__init__()
+        self.function, self.index, self.settings = function, index, {"scale": 0.5}
+        self.up, self.act, self.down = nn.Linear(plain.WIDTH, 10), nn.Tanh(), nn.Linear(10, plain.WIDTH)
+
+    def mlp(self, x):
+        return x + self.down(self.act(self.up(x))) * self.settings["scale"]
+
+    def forward(self, x, shared):
+        return self.function(self, x, shared)
+
+
+def _stack(function=lambda block, x, shared: block.mlp(x), between=lambda shared, x: None):
+    def forward(m, x):
+        x, shared = x * m.gain, {"calls": 0, "bias": x.sin()}
+        for block in m.blocks:
+            x = block(x, shared)
+            between(shared, x)
+        return x * (1 + shared["calls"])
+
+    blocks = nn.ModuleList(Block(function, index) for index in range(DEPTH))
+    return plain.Function(forward, blocks=blocks, gain=plain.weight(plain.WIDTH))
+
+
+def _compare(dense, model, tokens=5):
+    x = plain.batch(tokens=tokens)["x"]
+    results = [each.zero_grad() or each(x) for each in (dense, model)]
+    sum(results).square().mean().backward()
+    assert_close(results[1].detach(), results[0].detach())
+    parity.assert_same_gradients(model, dense)
+
+
+def _counting(block, x, shared):
+    shared["calls"] += 1
+    return block.mlp(x) * (2 if shared["calls"] > 3 else 1)
+
+
+class _Scope:
+    value = None
+
+
+SCOPE = _Scope()
+
+
+def _in_a_scope(block, x, shared):
+    before, SCOPE.value = SCOPE.value, block
+    x = SCOPE.value.mlp(x)
+    SCOPE.value = before
+    return x
+
+
+#: A block's function, what happens between blocks, and how many are copied.
+KINDS = {
+    "plain": (lambda block, x, shared: block.mlp(x) + shared["bias"], None, DEPTH - 2),
+    "checkpoint": (lambda block, x, shared: checkpoint(block.mlp, x, use_reentrant=False), None, DEPTH - 2),
+    "scope that is restored": (_in_a_scope, None, DEPTH - 2),
+    "reads its index": (lambda block, x, shared: block.mlp(x) * (2 if block.index == 3 else 1), None, 0),
+    "reads it by name": (lambda block, x, shared: block.mlp(x) * (2 if vars(block)["index"] == 3 else 1), None, 0),
+    "counts": (_counting, None, 0),
+    "count changes outside": (
+        lambda block, x, shared: block.mlp(x) * (2 if shared["calls"] > 2 else 1),
+        lambda shared, x: shared.update(calls=shared["calls"] + 1),
+        0,
+    ),
+    "tensor changes outside": (
+        lambda block, x, shared: block.mlp(x) + shared["bias"], lambda shared, x: shared.update(bias=x.cos()), DEPTH - 3
+    ),
+}  # fmt: skip
+
+
+def _kind(mesh, name):
+    function, between, expected = KINDS[name]
+    dense, model = pair(lambda: _stack(function, *[between] * bool(between)), mesh)
+    with _copies() as copying:
+        _compare(dense, model)
+    assert copying.call_count == expected, copying.call_count
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_only_blocks_that_must_do_the_same_are_copied(ranks, name):
+    ranks.run(_kind, ONE, name)
+
+
+def _changed_later(mesh):
+    changes = [
+        lambda block: block.settings.update(scale=2.0),
+        lambda block: setattr(block, "act", nn.Softsign()),
+        lambda block: block.up.register_forward_hook(lambda module, args, result: result * 3),
+        lambda block: block.down.requires_grad_(False),
+        lambda block: setattr(block, "function", lambda block, x, shared: F.relu(block.mlp(x))),
+    ]
+    for change in changes:
+        torch.compiler.reset()
+        dense, model = pair(_stack, mesh)
+        with _copies() as copying:
+            _compare(dense, model)
+        assert copying.call_count == DEPTH - 2
+        for each in (dense, model):
+            change(each.blocks[3])
+        _compare(dense, model)
+
+
+def test_a_later_change_to_a_copied_block_is_noticed(ranks):
+    ranks.run(_changed_later, ONE)
+
+
+def _tied_and_resized(mesh):
+    def build():
+        model = _stack()
+        model.blocks[1].up, model.blocks[4].down = model.blocks[0].up, model.blocks[2].down
+        return model
+
+    for make in (build, _stack):
+        dense, model = pair(make, mesh)
+        with _copies() as copying:
+            for tokens in (5, 6, 7):
+                _compare(dense, model, tokens)
+    assert copying.call_count >= 2 * (DEPTH - 3)
+
+
+def test_tied_weights_and_changing_lengths(ranks):
+    ranks.run(_tied_and_resized, TP2)
+
+
+def _llama(mesh, checkpointing):
+    def build():
+        model = zoo.build("llama", layers=DEPTH, use_cache=False)
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        return model.train()
+
+    dense, model = pair(build, mesh)
+    with _copies() as copying:
+        step = compare_step(mesh, dense, model, zoo.batch())
+    assert copying.call_count == DEPTH - 2
+    return step.forward.counts
+
+
+def test_copied_blocks_of_a_llama_are_split(ranks):
+    assert ranks.run(_llama, TP2, False)[0]["all_reduce"] == 2 * DEPTH + 1
+
+
+def test_copied_checkpoints_are_gathered_one_by_one(ranks):
+    assert ranks.run(_llama, DP2, True)[0]["all_gather"] >= DEPTH + 2

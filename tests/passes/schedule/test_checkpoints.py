@@ -1,0 +1,125 @@
+"""`recompute`: the same numbers, with less saved for backward."""
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import tpcompile
+
+MODES = (None, "selective", "full")
+NEURONS = 96
+
+
+def _stack(dropout=0.0, norm=nn.LayerNorm):
+    def block():
+        def forward(m, x):
+            h = m.norm(x.flatten(0, 1)).view_as(x)
+            return x + F.dropout(m.down(F.dropout(F.silu(m.gate(h)) * m.up(h), dropout)), dropout)
+
+        parts = {name: nn.Linear(plain.WIDTH, NEURONS) for name in ("gate", "up")}
+        return plain.Function(forward, norm=norm(plain.WIDTH), down=nn.Linear(NEURONS, plain.WIDTH), **parts)
+
+    return plain.WithLoss(nn.Sequential(*(block() for _ in range(3))))
+
+
+def _costs(model, batch):
+    """The bytes that a forward has allocated and not freed, and the work of its backward."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss = parity.loss_of(model, batch)
+    with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
+        loss.backward()
+    events = profile.profiler.kineto_results.events()
+    return sum(event.nbytes() for event in events if event.name() == "[memory]"), counter.get_total_flops()
+
+
+def _step(mesh, backend, **options):
+    dense, model = pair(_stack, mesh, backend=backend, **options)
+    step = compare_step(mesh, dense, model, batch := plain.batch(tokens=64))
+    return *_costs(model, parity.own_rows(batch, mesh)), step.backward.counts
+
+
+def _modes(mesh, backend):
+    held, work, counts = zip(*(_step(mesh, backend, recompute=mode) for mode in MODES), strict=True)
+    assert held[1] < 0.9 * held[0] and held[2] < 0.4 * held[1], held
+    assert work[0] == work[1] and 1.3 * work[0] < work[2] <= 1.51 * work[0], work
+    assert counts[0] == counts[1] == counts[2], counts  # a block's last all-reduce is not run again
+
+
+@pytest.mark.parametrize(
+    ("shape", "backend"),
+    [(BOTH, "eager"), (TP2, "inductor"), pytest.param(DP2, "inductor", marks=pytest.mark.wide)],
+    ids=mesh_id,
+)
+def test_selective_repeats_no_product_and_full_saves_least(ranks, shape, backend):
+    ranks.run(_modes, shape, backend)
+
+
+def _sequence_parallel(mesh):
+    (whole, _, _), (split, _, counts) = (_step(mesh, "inductor", sequence_parallel=each) for each in (False, True))
+    stream = parity.ROWS * 64 * plain.WIDTH * 4
+    assert whole - split >= 2 * stream  # half of a norm's input and of its result, in each block but the first
+    assert counts["all_gather"] == 3 + 2, counts
+
+
+def test_sequence_parallel_saves_own_rows_and_gathers_them_again(ranks):
+    ranks.run(_sequence_parallel, TP2)
+
+
+def _with_dropout(mesh):
+    gradients = []
+    for mode in MODES:
+        _, model = pair(lambda: _stack(0.5), mesh, recompute=mode, sequence_parallel=True)
+        torch.manual_seed(0)
+        (model(**plain.batch()) + model(**plain.batch())).backward()
+        gradients.append([*(parameter.grad.full_tensor() for parameter in model.parameters()), torch.rand(3)])
+    for kept, *recomputed in zip(*gradients, strict=True):
+        for each in recomputed:
+            parity.assert_close(each, kept)
+
+
+def test_dropout_is_drawn_the_same_again(ranks):
+    ranks.run(_with_dropout, TP2)
+
+
+def _batch_norm(mesh, mode):
+    dense, model = pair(lambda: _stack(norm=nn.BatchNorm1d), mesh, recompute=mode)
+    parity.compare_training(mesh, dense, model, [plain.batch(seed) for seed in range(2)], lambda p: torch.optim.SGD(p))
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_running_statistics_are_updated_once(ranks, mode):
+    ranks.run(_batch_norm, ONE, mode)
+
+
+def _transformer(mesh, name, options):
+    dense, model = pair(lambda: zoo.build(name, use_cache=False), mesh, **options)
+    return compare_step(mesh, dense, model, zoo.batch()).work_share
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"recompute": "selective", "sequence_parallel": True}),
+        ("mixtral", {"recompute": "full", "expert_parallel": True}),
+        pytest.param("mixtral", {"recompute": "selective", "expert_parallel": True}, marks=pytest.mark.wide),
+    ],
+)
+def test_it_composes(ranks, name, options):
+    assert max(ranks.run(_transformer, BOTH, name, options)) < 0.85
+
+
+def test_explain_counts_what_is_saved():
+    model = zoo.build("llama", layers=4, use_cache=False)
+    kept, selective, full = (tpcompile.explain(model, 2, recompute=mode).memory["activations"].rank for mode in MODES)
+    assert full < 0.5 * selective < 0.45 * kept
+
+
+def test_unknown_mode_is_refused():
+    with pytest.raises(ValueError, match="'selective' or 'full', but is True"):
+        tpcompile.explain(zoo.build("llama"), tp=2, recompute=True)

@@ -1,0 +1,21 @@
+"""What `recompute="selective"` keeps: the results of matrix products, attention and collectives."""
+
+from typing import Any
+
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from tpcompile.compat.dispatch import OpOverload, schema
+from tpcompile.compat.joint_graph import is_costly
+
+
+def _policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    if not isinstance(op, OpOverload) or not is_costly(op):
+        return CheckpointPolicy.PREFER_RECOMPUTE
+    # Attention with dropout runs again, or the random ops after it would find another RNG state.
+    given = dict(zip((each.name for each in schema(op).arguments), args, strict=False)) | kwargs
+    return CheckpointPolicy.PREFER_RECOMPUTE if given.get("dropout_p") else CheckpointPolicy.MUST_SAVE
+
+
+def selective() -> tuple[Any, Any]:
+    """The `context_fn` of such a checkpoint, for code that is not compiled."""
+    return create_selective_checkpoint_contexts(_policy)
