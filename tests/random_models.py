@@ -119,7 +119,7 @@ if __name__ == "__main__":
             split += random_models.check(pool, seed, *sys.argv[3:])
         except AssertionError as error:
             failed.append(seed)
-            print(f"seed {seed} failed: {str(error)[-1500:]}", flush=True)
+            print(f"seed {seed} failed: {error}", flush=True)
         if (seed + 1 - first) % 50 == 0 or seed + 1 == first + count:
             print(f"{seed + 1 - first} models, {split} with a split step, failed: {failed}", flush=True)
     pool.stop()

@@ -17,6 +17,7 @@ TIMEOUT_S = 420
 #: Of the tests that `make test-gpu` runs. All others stay on the CPU.
 DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
+os.environ.setdefault("TPCOMPILE_QUIET", "1")
 
 
 def wide(cases, but):

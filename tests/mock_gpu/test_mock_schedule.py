@@ -1,5 +1,7 @@
 """Overlap, launches and memory of a rank with an 8B's widths."""
 
+import gc
+
 import pytest
 import torch
 from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, traced, training_step
@@ -12,6 +14,8 @@ TABLE = 128_256 * 4096 * 2 // 8
 
 
 def _trace(checkpointing=False, layers=LAYERS, sequence_parallel=False, recompute=None, tokens=4096, **sizes):
+    while gc.collect():  # the model of an earlier trace
+        pass
     with mesh_of(**sizes) as mesh:
         model = llama(LLAMA_8B, checkpointing, num_hidden_layers=layers)
         parallelized(model, mesh, sequence_parallel=sequence_parallel, recompute=recompute)
@@ -50,14 +54,14 @@ def test_all_reduces_of_backward_run_beside_weight_gradients():
 def test_sequence_parallel_backward_runs_beside_weight_gradients():
     trace = _trace(tp=8, sequence_parallel=True)
     gathers, scatters = (trace.sent(kind, MIB)[2 * LAYERS + 1 :] for kind in ("all_gather", "reduce_scatter"))
-    assert _overlapped(gathers) == [False] + [True] * (2 * LAYERS - 1) + [False]  # the ends are the head's and table's
+    # Each block gathers two gradients, and two inputs again. The ends are the head's and the table's.
+    assert _overlapped(gathers) == [False] + [True] * (4 * LAYERS - 1) + [False]
     assert _overlapped(scatters) == [False] + [True] * 2 * LAYERS
 
 
 def test_sequence_parallel_and_recompute_each_lower_the_peak():
     options = [{}, {"sequence_parallel": True}, {"sequence_parallel": True, "recompute": "selective"}]
     peaks = [_trace(tp=8, tokens=32_768, **each).peak_bytes for each in options]
-    print([peak / GIB for peak in peaks])
     assert peaks[1] < 0.8 * peaks[0] and peaks[2] < peaks[1], peaks
 
 

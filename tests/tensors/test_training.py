@@ -328,3 +328,15 @@ def _classes_are_tokens(mesh):
 
 def test_static_and_dynamic_ranks_join_a_mean_in_one_dtype(ranks):
     ranks.run(_classes_are_tokens, parity.DP2)
+
+
+def _linear_as_one_op_or_two(mesh):
+    dense, model = pair(lambda: torch.nn.Linear(4, 3), mesh, backend=None, strict=False)
+    batches = [torch.arange(rows * 20.0).view(5, rows, 4).transpose(0, 1) for rows in (1, 2)]  # one is contiguous
+    sum(dense(x).sum() / 2 for x in batches).backward()
+    model(batches[mesh["dp"].get_local_rank()]).sum().backward()
+    parity.assert_same_gradients(model, dense)
+
+
+def test_uncompiled_ranks_gather_in_one_order_whatever_their_strides(ranks):
+    ranks.run(_linear_as_one_op_or_two, DP2)

@@ -11,16 +11,18 @@ def beside_products(nodes: list[Any]) -> list[Any]:
 
     Each collective starts as early, and is waited for as late, as the graph's edges allow. Weight gradients then run
     beside the input gradient's all-reduce or reduce-scatter. That leaves none for the all-gather that follows under
-    sequence parallelism, so a collective with no product takes the last one of the collective before it.
+    sequence parallelism, so a collective with no product takes the latest that an earlier one can spare.
     """
     order = comms.sink_waits(comms.raise_comms(nodes))
-    earlier: list[Any] = []
+    earlier: list[list[Any]] = []
     for wait in [node for node in order if contains_wait(node)]:
         start = max(at for at, node in enumerate(order) if contains_collective(node) and _precedes(node, wait))
         products = list(filter(_is_product, order[start : order.index(wait)]))
-        if not products and len(earlier) > 1:
-            order = _postponed(order, earlier[-1], wait)
-        earlier = products
+        for others in reversed(earlier) if not products else ():
+            if len(others) > 1 and (postponed := _postponed(order, others[-1], wait)):
+                order, products = postponed, [others.pop()]
+                break
+        earlier.append(products)
     return order
 
 
@@ -33,10 +35,10 @@ def _precedes(first: Any, second: Any) -> bool:
     return any(name in second.ancestors for name in first.get_operation_names())
 
 
-def _postponed(order: list[Any], product: Any, wait: Any) -> list[Any]:
+def _postponed(order: list[Any], product: Any, wait: Any) -> list[Any] | None:
     """Move a product, and what reads it, to just before `wait`, unless a collective needs them sooner."""
     end = order.index(wait)
     moved = [node for node in order[: end + 1] if node is product or _precedes(product, node)]
     if any(contains_collective(node) or contains_wait(node) for node in moved):
-        return order
+        return None
     return [node for node in order[:end] if node not in moved] + moved + order[end:]

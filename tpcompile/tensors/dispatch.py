@@ -60,7 +60,9 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     written = _written(op, args, kwargs)
     views = (each for each in operands if isinstance(each, ShardedView) and not written)
     dense = {id(view.shard): view.held[0] for view in views if view.held and view.held[1] == view.shard.writes}
-    dense |= {key: shard.dense() for key, shard in shards.items() if key not in dense}
+    # A weight comes before its bias, because `linear` is one op or two, by the shape of each rank's batch.
+    ordered = sorted(shards.items(), key=lambda item: len(item[1].layout.shape) < 2)
+    dense |= {key: shard.dense() for key, shard in ordered if key not in dense}
     plain_args, plain_kwargs = tree_map_only(
         (ShardedTensor, ShardedView), lambda tensor: within(tensor, dense[id(tensor.shard)]), (args, kwargs)
     )
