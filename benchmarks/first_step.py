@@ -1,4 +1,4 @@
-"""How long `parallelize` and the first training step take, with SmolLM2-135M cut to a number of layers.
+"""How long `parallelize` and the first training step take, with SmolLM2-135M at a number of layers.
 
     TORCHINDUCTOR_CACHE_DIR=$(mktemp -d) torchrun --nproc-per-node 2 benchmarks/first_step.py --layers 30
 
@@ -28,11 +28,13 @@ def main() -> None:
     ids = torch.arange(256, device=mesh.device_type).view(2, 128)
     start = time.perf_counter()
     optimizer = torch.optim.AdamW(tpcompile.parallelize(model.train(), mesh).parameters())
-    loss = model(input_ids=ids, labels=ids).loss
-    loss.backward()
-    optimizer.step()
+    times = [start]
+    for _ in range(2):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        times.append(time.perf_counter())
     if mesh.get_rank() == 0:
-        print(f"{arguments.layers} layers: loss {loss.item():.4f} after {time.perf_counter() - start:.1f} s")
+        print(f"{arguments.layers} layers: first step {times[1] - start:.1f} s, second {times[2] - times[1]:.1f} s")
 
 
 if __name__ == "__main__":

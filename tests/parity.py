@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import tpcompile
 from tpcompile.compat import inductor
+from tpcompile.distributed import collectives
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.runtime import fingerprints
@@ -98,7 +99,7 @@ def assert_same_gradients(model, dense, tolerance=2e-5):
 
 @dataclass
 class Measured:
-    #: (kind, elements sent) for each collective that gloo ran.
+    #: (kind, elements sent) for each collective that gloo ran, but for those in which dp ranks compare their graphs.
     collectives: list
     #: The bytes of each.
     bytes: list
@@ -132,6 +133,8 @@ def measure(function):
         result = function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     sent = [event for event in events if event.name().startswith("gloo:") and event.shapes()]
+    hosts = [[collectives.COMPARED * ranks] for ranks in (1, 2)]  # on each data axis in turn
+    sent = [event for event in sent if not (event.shapes()[0] in hosts and event.dtypes()[0] == "long int")]
     checks = [event for event in sent if (event.shapes()[0], event.dtypes()[0]) == ([fingerprints.LENGTH], "double")]
     sent = [event for event in sent if not any(event is check for check in checks)]
     calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]

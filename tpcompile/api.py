@@ -45,6 +45,7 @@ def parallelize(
     strict: bool = False,
     check_batches: bool = False,
     joined_loss: bool = True,
+    same_path: bool = False,
 ) -> Model:
     """Split a dense model over `mesh` and compile it, in place. Every rank of the mesh must call this.
 
@@ -66,6 +67,7 @@ def parallelize(
         strict: make it an error to gather a weight that is split over tp.
         check_batches: compare tp peers wholly on every call, as on the first two, and not by a sample.
         joined_loss: take a mean cross-entropy over all dp ranks' batches. `False` leaves it each rank's, as in DDP.
+        same_path: promise that all dp ranks run the same modules, which spares two exchanges between hosts in a call.
     """
     axes, device = axes_of(mesh), device_of(mesh)
     together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
@@ -79,6 +81,7 @@ def parallelize(
         "strict": strict,
         "check_batches": check_batches,
         "joined_loss": joined_loss,
+        "same_path": same_path,
     }
     require_agreement(options | flags | refusals.description(model), axes)
     compile_region = region_compiler(axes.tp) if backend == "inductor" else None
@@ -86,7 +89,7 @@ def parallelize(
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     with progress.doing("planning how to split the model"):
         plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
-    plan.require_same(plan.decisions)
+    plan.require_same(sorted(plan.decisions))
     if plan.traced and setting.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
         context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
     with progress.doing("sharding the weights"):

@@ -25,6 +25,8 @@ class Setting:
     sequence_parallel: bool = False
     expert_parallel: bool = False
     recompute: RecomputeMode = None
+    #: Whether the data ranks always run the same modules, and so need not compare their graphs.
+    same_path: bool = False
     #: The two-byte dtype in which the model is to be gathered and multiplied, if any.
     param_dtype: torch.dtype | None = None
     #: Whether code of ours receives the results, so that every split one may stay split.

@@ -132,7 +132,7 @@ def _skipping_rank(mesh):
             forward, layers=nn.ModuleList([plain.gated(), plain.gated()]), which=mesh["dp"].get_local_rank()
         )
 
-    _, model = pair(build, mesh)
+    _, model = pair(build, mesh, same_path=True)
     with pytest.raises(tpcompile.CollectiveError, match=r"data axis.*different block.*layers\.[01]\."):
         model(plain.batch()["x"])
 

@@ -132,7 +132,7 @@ def _one_block_of_four_differs(mesh, phase):
 
     refused = pytest.raises(tpcompile.CollectiveError, match=r"different block.*or soon after")
     with _as_on_a_gpu():
-        _, model = pair(build, mesh)
+        _, model = pair(build, mesh, same_path=True)
         with refused if phase == "forward" else contextlib.nullcontext():
             output = model(plain.batch()["x"])
         if phase == "backward":

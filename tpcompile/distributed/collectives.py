@@ -22,6 +22,8 @@ from tpcompile.distributed.layout import Cut, Ranges
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
 #: How long a rank waits on gloo before it looks into the ledger again.
 _PATIENCE = timedelta(seconds=1)
+#: How many times `compare_on_host` sends its number. A profile tells it from other gathers by that.
+COMPARED = 5
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
 
@@ -255,6 +257,23 @@ def broadcast_from_host(tensor: Tensor, axes: Axes, device: torch.device) -> Ten
     for axis in axes:
         tensor = broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
     return tensor
+
+
+def reaches_hosts(axes: Axes) -> bool:
+    return all(_has_backend(axis, "cpu") for axis in axes)
+
+
+def compare_on_host(number: int, axes: Axes, doing: str) -> list[int]:
+    """Return every rank's number, in the order of `Axes.rank`. The axes must reach the hosts."""
+    numbers = torch.full((COMPARED,), number, device="cpu")
+    for axis in axes:
+        # Where gloo carries nothing else, no other collective can meet this one.
+        announced = not _has_backend(axis, "cuda", "nccl") and _announce("compare", numbers, axis, doing)
+        rows = numbers.repeat(axis.size, 1)
+        with on_axis(axis):
+            work = dist.all_gather(list(rows), numbers, process_group(axis), async_op=True)
+        numbers = _awaiting(axis, [work], announced, rows.flatten)()
+    return numbers[::COMPARED].tolist()
 
 
 def in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:

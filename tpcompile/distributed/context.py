@@ -41,6 +41,8 @@ class Call:
     check_parameters: Callable[[], None]
     #: Told the `Steps` of each graph that is about to run.
     before_graph: Callable[[Any], None]
+    #: The `Turns` of its data ranks, if they may run different modules.
+    turns: Any = None
     notes: list[str] = field(default_factory=list)
     #: Parameters that uncompiled code has gathered.
     gathered: dict[str, None] = field(default_factory=dict)
@@ -67,6 +69,8 @@ class Context:
     no_sync: tuple[Any, ...] = ()
     #: The blocks whose weights the backward in progress has gathered again, or begun to.
     regathered: list[Any] = field(default_factory=list)
+    #: The `Turns` of the last call that a backward may follow.
+    trained: Any = None
     #: The last `save` with `wait=False`.
     saving: Future[None] | None = None
 

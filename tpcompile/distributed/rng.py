@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tpcompile.compat.dynamo import UncompiledMode
-from tpcompile.distributed import collectives, context
+from tpcompile.distributed import collectives, context, turns
 from tpcompile.distributed.axes import Axes
 
 _SEEDS = 2**62
@@ -65,6 +65,8 @@ def with_rank_rng(rank: int, device: torch.device, op: Callable[..., Any], *args
 
 def agreed_on_mesh(value: torch.Tensor, axes: Axes, device: torch.device) -> torch.Tensor:
     """Return the first data rank's value. A single random number may steer control flow, as in LayerDrop."""
+    if not turns.are_in_step("draws a random number"):  # they may take different paths
+        return value
     return collectives.broadcast(value.to(device), *axes.data).to(value.device)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.autograd import accumulates_all
-from tpcompile.distributed import Axes, Axis, collectives, context, identifiers
+from tpcompile.distributed import Axes, Axis, collectives, context, identifiers, turns
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.tensors import Shard, ShardedTensor, pieces, with_backward
 
@@ -36,6 +36,7 @@ class Averaging:
         self.deferred = not self.is_summed and any(each.shard.plan in context.current.no_sync for each in parameters)
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
+        self.is_passed_on = False
         #: A weight of the block, for errors.
         self.name = parameters[0].shard.name
         self._link: Tensor | None = None
@@ -47,9 +48,15 @@ class Averaging:
         last, self._link = self._link, None
         return _waiting(self.finish, *self.parameters) if last is None else _waiting(self._pass_on, last)
 
-    def start(self, grads: Sequence[Tensor | None]) -> None:
-        """Start averaging the gradients of the tp slices."""
-        self.shards, self.pending = {}, []
+    def start(self, grads: Sequence[Tensor | None], at_once: bool) -> None:
+        """Start averaging the gradients of the tp slices. With `at_once` all its collectives start now, in one turn."""
+        self.shards, self.pending, self.is_passed_on = {}, [], False
+        if at_once and self.checks and (used := tuple(at for at, grad in enumerate(grads) if grad is not None)):
+            names = tuple(parameter.shard.name for parameter in self.parameters)
+            service = "" if self.is_summed else "average"
+            turns.take(
+                f"averages the gradient of {self.name}", service, self.parameters[0].shard, names, used, self.alone
+            )
         together: dict[tuple[torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
             if grad is None:
@@ -62,7 +69,7 @@ class Averaging:
                 flat = pieces.padded_rows(flat, shard.layout).view(-1)
             if not self.checks:
                 self.shards[index] = Shard(flat.to(shard.piece.dtype), shard.layout)
-            elif self.deferred:
+            elif self.deferred and not at_once:
                 rows = pieces.padded_rows(flat, shard.layout).to(shard.piece.dtype)
                 self.shards[index] = Shard(
                     torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
@@ -72,6 +79,8 @@ class Averaging:
                 together[shard.piece.dtype, index == self.alone][index] = flat
         if together:
             self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
+            if at_once and len(self.checks) > 1:
+                self._pass_on()
 
     def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
         """Start the collectives. The first carries the identifier, and is no lone weight's, which would be copied."""
@@ -106,10 +115,11 @@ class Averaging:
 
     def _pass_on(self) -> list[Tensor | None]:
         """Wait for the means over dp, and start those over dp_replicate."""
-        for indices, names, mean in self._arrived(0):
+        for indices, names, mean in () if self.is_passed_on else self._arrived(0):
             if names:
                 self.checks[1].before("average", mean.nbytes)
             self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate, self.name)))
+        self.is_passed_on = True
         return [torch.empty(0, device=self.parameters[0].device)]
 
     def finish(self) -> list[Tensor | None]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
-from tpcompile.distributed import Axis, collectives, context, identifiers
+from tpcompile.distributed import Axis, collectives, context, identifiers, turns
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
 from tpcompile.tensors import ShardedTensor
@@ -51,9 +51,11 @@ class Block:
         self.link = self.averaging.link()
         if self.spec.axes.dp.size > 1:
             self.buffers = [Buffer(self.spec, group, self.shards[0].piece.device) for group in self.spec.groups]
-            self._start()
+            self._start(again=False)
 
-    def _start(self) -> None:
+    def _start(self, again: bool) -> None:
+        fields = self.spec.dtypes, self.spec.regathered, self.spec.alone
+        turns.take(f"gathers {self.names[0]}", "gather", self.shards[0], self.names, again, *fields)
         pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
         self.pending = start_filling(self.buffers, pieces, self.names, self.spec, self.checks[axis])
 
@@ -94,7 +96,7 @@ class Block:
 
     def _request(self) -> None:
         if not self.filled and not self.pending:
-            self._start()
+            self._start(again=True)
             context.current.regathered.append(self)
 
     @torch.compiler.disable
@@ -153,7 +155,8 @@ class _Gather(Function):
         _free_from(ctx.block.order)
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
-        ctx.block.averaging.start([g if trains else None for g, trains in zip(grads, ctx.trainable, strict=True)])
+        trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=True)]
+        ctx.block.averaging.start(trained, at_once=turns.have_parted())
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
 
 

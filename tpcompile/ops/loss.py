@@ -4,7 +4,6 @@ With coefficients c = weight · ((1 − ε) · target + ε / classes), a row's l
 columns to six numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
 """
 
-import functools
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -12,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile.compat.dispatch import assert_async
-from tpcompile.distributed import Axes, Axis, VocabLayout, collectives
+from tpcompile.compat.dispatch import assert_async, is_fake
+from tpcompile.distributed import Axes, Axis, VocabLayout, collectives, turns
 from tpcompile.distributed.mesh import axis_of
 from tpcompile.ops.pairs import define
 from tpcompile.tensors import require_first_order, with_backward
@@ -202,7 +201,12 @@ def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
     Backward all-reduces too, because ranks may each scale the loss differently, as by their own counts.
     """
     if axes.data:
-        summed = functools.partial(collectives.total, axes=axes.data, doing="joins a mean loss")
+
+        def summed(terms: Tensor) -> Tensor:
+            if not is_fake(terms):
+                turns.take("joins a mean loss")
+            return collectives.total(terms, axes.data, "joins a mean loss")
+
         total, count = with_backward(summed, summed, torch.stack([total, count]))
     return safe_mean(total, count)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from tpcompile.distributed import Axis, collectives
+from tpcompile.distributed import Axis, collectives, turns
 from tpcompile.distributed.layout import experts_to_a_rank
 from tpcompile.tensors import require_first_order
 
@@ -33,6 +33,7 @@ class Route:
         digests = [zlib.crc32(repr(each).encode()) for each in (name, list(map(float, numbers)))]
         sent, each = F.pad(F.pad(counts, (0, 1), value=digests[0]), (0, 1), value=digests[1]), [1] * axis.size
         arrived = torch.empty_like(sent)
+        turns.take(f"routes to {name}")
         collectives.exchange(sent, arrived, each, each, axis, f"counts the tokens of {name}")
         leaving, coming = on_host(sent, arrived)
         if any(row[own] != leaving[0][own] for row in coming):
@@ -61,6 +62,7 @@ class Route:
     def _exchange(self, sent: Tensor, received: Tensor, to: list[int], by: list[int]) -> None:
         received[sum(by) :].zero_()
         doing = f"sends the tokens of {self.name}"
+        turns.take(doing)
         collectives.exchange(sent[: sum(to)].contiguous(), received[: sum(by)], to, by, self.axis, doing)
 
 

@@ -9,6 +9,7 @@ import torch
 from tpcompile.compat import dynamo, subclasses
 from tpcompile.compat.autograd import in_backward
 from tpcompile.distributed import context
+from tpcompile.distributed.turns import Turns, Wish
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import logits, progress
@@ -30,6 +31,13 @@ class Runtime:
     def check_parameters(self) -> None:
         """Raise if a graph that is about to be compiled must not be."""
 
+    def is_training(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def turns(self) -> Turns | None:
+        """Return what lets the data ranks of a new call run different modules, if they may."""
+        return None
+
     @contextlib.contextmanager
     def calling(self, prepare: Callable[[], None]) -> Iterator[bool]:
         """Open a call, unless one is open, and warn of its fallbacks at the end.
@@ -47,9 +55,16 @@ class Runtime:
             self.batches.is_whole = None
             if by_user:
                 prepare()
+                call.turns = self.turns()
+                if self.is_training():
+                    context.current.trained = call.turns
+                if call.turns:
+                    call.turns.ends_backward = False  # a backward may have failed
             breaks = len(dynamo.graph_breaks)
             with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
                 yield by_user
+                if call.turns:
+                    call.turns.wait_for(Wish("ends a call"))
         self.batches.end()
         if axes:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))

@@ -15,13 +15,15 @@ from tpcompile.compat import adapters, dynamo, twins
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts
-from tpcompile.distributed import context, rng
+from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.collectives import CollectiveError
+from tpcompile.distributed.turns import Turns
 from tpcompile.runtime import buffers, means, methods, progress
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
+from tpcompile.runtime.serving import Server
 from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
 
 
@@ -34,9 +36,23 @@ class ModelRuntime(Runtime):
         #: By module class, so that the layers of a loop that is not captured share their compiled code.
         self.entry_points: dict[type, Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = False
+        self._turns: dict[Axes, Turns] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"entry_points": {}, "last_graphs": []}
+        return vars(self) | {"entry_points": {}, "last_graphs": [], "_turns": {}}
+
+    def is_training(self) -> bool:
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters())
+
+    def turns(self) -> Turns | None:
+        # Replicas send each other nothing in inference, so one of them may run it alone.
+        axes = self.setting.axes.data if self.is_training() else Axes(self.setting.axes.dp)
+        if self.setting.same_path or self.backend is None or axes.dp.size == 1 or not collectives.reaches_hosts(axes):
+            return None
+        if axes not in self._turns:
+            server = Server(self.model, self.plan)
+            self._turns[axes] = Turns(axes, server, server.owns)
+        return self._turns[axes]
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from torch import nn
 from torch.fx import Graph
 
 from tpcompile.capture.trace import Trace
-from tpcompile.distributed import Cut, Layout, Pattern, collectives
+from tpcompile.distributed import Cut, Layout, Pattern, collectives, turns
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, layout_of, shape
@@ -77,6 +78,9 @@ class Plan:
         if not all(collectives.gather_objects(traces is not None, axes)):
             return
         together(axes, "Planning", lambda: self.adopt(traces or []))
+        if len(set(collectives.gather_objects(hashlib.sha256(repr(list(self.decisions)).encode()).digest(), axes))) > 1:
+            for theirs in collectives.gather_objects(self.decisions, axes):  # their batches reach other modules
+                self.decisions = theirs | self.decisions
         every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
 
@@ -153,5 +157,18 @@ def settle(graph: Graph, values: Sequence[Any]) -> bool:
         owner.extend(graph)
         for shard in shards:
             owner.decisions.setdefault(shard.name, Decision("no op reads it"))
-        owner.apply(shards)
+        _reshard_in_turn(owner, shards)
     return bool(waiting)
+
+
+def _reshard_in_turn(owner: Plan, shards: list[Shard]) -> None:
+    """Other data ranks may not be running this graph, or may have decided on some of its weights meanwhile."""
+    taking = turns.current()
+    while taking and (shards := sorted({each.name: each for each in shards}.values(), key=lambda each: each.name)):
+        names = tuple(shard.name for shard in shards)
+        if taking.offer(turns.Wish(f"plans {names[0]}", "reshard", (names, *map(owner.decisions.get, names)))):
+            with taking.holding():
+                return owner.apply(shards)
+        shards = [shard for shard in shards if shard.layout.provisional]
+    if not taking:
+        owner.apply(shards)

@@ -1,24 +1,30 @@
 """What Dynamo runs in place of a graph: one rank's program, and the compiled regions in it."""
 
 import contextlib
+import functools
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tpcompile.capture.lineage import Lineage
 from tpcompile.compat import inductor
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed import Axes, Axis, collectives, context, rng
+from tpcompile.distributed import Axes, Axis, collectives, context, rng, turns
+from tpcompile.ops import flat, loss, routing
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.facts import Input, origin
+from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
+from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.runtime import buffers, means, progress
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
+
+_OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 
 
 @dataclass(eq=False)
@@ -36,6 +42,19 @@ class Program:
     steps: Steps
     lineage: Lineage
 
+    @functools.cached_property
+    def schedule(self) -> str:
+        """A digest of its collectives over the data axes. It is the same for batches of any size."""
+
+        def step(node: Node) -> Any:
+            if node.target is not flat.Block:
+                return getattr(node.target, "__name__", "")
+            spec, weights = args_of(node)[0], [each for each in operands(node) if each.op == "placeholder"]
+            return [(input_of(each).name, needs_grad(each)) for each in weights], spec.dtypes, spec.regathered
+
+        steps = [step(node) for node in self.history.rewritten.nodes if node.target in _OVER_DATA]
+        return hashlib.sha256(repr(steps).encode()).hexdigest()
+
     def _prepare(self, values: Sequence[Any]) -> None:
         given = zip(self.inputs, values, strict=True)
         self.runtime.batches.begin({each.name: value for each, value in given if each.kind == "data"})
@@ -44,6 +63,7 @@ class Program:
     def __call__(self, *values: Any) -> Any:
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
+        turns.are_in_step("starts a graph", self.schedule)
         with (
             context.changed("in_graph", True),
             self.runtime.calling(lambda: self._prepare(values)) as by_user,

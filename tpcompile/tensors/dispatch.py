@@ -15,7 +15,7 @@ from torch import Tensor, is_tensor
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
-from tpcompile.distributed import Layout, collectives, context
+from tpcompile.distributed import Layout, collectives, context, turns
 from tpcompile.tensors import pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
@@ -68,6 +68,8 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     )
     result = op(*plain_args, **plain_kwargs)
     for key, shard in {id(t.shard): t.shard for t in written if isinstance(t, ShardedTensor | ShardedView)}.items():
+        if not tracing:
+            turns.take(f"writes to {shard.name}")
         # Random numbers, and plain operands, may differ between ranks. Replicas must not.
         agreed = dense[key] if tracing else collectives.broadcast(dense[key], *shard.layout.axes)
         if _is_in_forward_over_dp(shard) and not tracing:

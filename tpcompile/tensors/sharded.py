@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcompile.compat.dispatch import is_fake
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import Layout, name_of
+from tpcompile.distributed import Layout, name_of, turns
 from tpcompile.tensors import boxes, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
@@ -47,6 +48,8 @@ class Shard:
             self.piece, self.unaveraged = self.piece + mean, None
 
     def dense(self) -> Tensor:
+        if self.name and not is_fake(self.piece):
+            turns.take(f"gathers {self.name}", "gather_dense", self, (self.name,))
         self.settle()
         return pieces.dense_of(self.piece, name_of(self.layout), self.name)
 
@@ -95,6 +98,7 @@ class ShardedTensor(Wrapper):
                 return None
             require_first_order()
             layout, name = state["shard"].layout, state["shard"].name
+            turns.take(f"averages the gradient of {name}", "average_dense", state["shard"], (name,))
             return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout, name), layout))
 
         self.register_hook(cut)

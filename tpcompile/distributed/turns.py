@@ -1,0 +1,123 @@
+"""Data ranks that run different modules, as when only one has an image, take turns.
+
+Before each graph the ranks' hosts compare what it will send. Once that has differed they have *parted*, for good, and
+compare their *wishes* before every collective over the data axes. Where those differ, one is chosen, and the other
+ranks *serve* it: they send their pieces of its weights, or zeros for its gradients. So any order gives the joined
+batch's gradients. A wish that none can serve, such as a mean loss, waits until all ranks have it.
+"""
+
+import contextlib
+import hashlib
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tpcompile.compat.autograd import accumulates_all, after_backward, in_backward
+from tpcompile.distributed import collectives, context
+from tpcompile.distributed.axes import Axes
+
+
+@dataclass(frozen=True)
+class Wish:
+    #: For errors, such as "gathers head.weight".
+    doing: str
+    #: What another rank does for it, if it can do anything, and that service's arguments.
+    service: str = ""
+    arguments: tuple[Any, ...] = ()
+
+
+class Turns:
+    """The ranks along `axes` in the calls of one model. `serve` is given their wishes."""
+
+    def __init__(self, axes: Axes, serve: Callable[[Wish], None], owns: Callable[[Any], bool]) -> None:
+        self.axes, self.serve, self.owns = axes, serve, owns
+        self.have_parted = self.is_held = self.ends_backward = False
+        #: It tells this model's wishes from another's.
+        self._token = collectives.gather_objects(uuid.uuid4().hex, axes)[0]
+        #: By their codes. Both are the same on all ranks.
+        self._wishes: dict[int, tuple[str, Wish]] = {}
+        self._granted: Counter[int] = Counter()
+
+    def _codes(self, wish: Wish) -> tuple[int, list[int]]:
+        code = int.from_bytes(hashlib.sha256(repr((self._token, wish)).encode()).digest()[:7])
+        return code, collectives.compare_on_host(code, self.axes, wish.doing)
+
+    def are_in_step(self, wish: Wish) -> bool:
+        """Whether all ranks have this wish, and have never parted."""
+        self.have_parted = self.have_parted or len(set(self._codes(wish)[1])) > 1
+        return not self.have_parted
+
+    def offer(self, wish: Wish) -> bool:
+        """Take one turn. Return whether it is this wish's; if not, another has been served."""
+        if in_backward() and not self.ends_backward:
+            self.ends_backward = True
+            after_backward(self._end_backward)
+        if not self.have_parted and self.are_in_step(wish):
+            return True
+        own, codes = self._codes(wish)
+        chosen = own if len(set(codes)) == 1 else self._choose(wish, codes)
+        self._granted[chosen] += 1
+        if chosen != own:
+            with self.holding(), torch.inference_mode(False), torch.no_grad():
+                self.serve(self._wishes[chosen][1])
+        return chosen == own
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Make all the collectives of a block part of the turn that has just begun."""
+        self.is_held = True
+        try:
+            yield
+        finally:
+            self.is_held = False
+
+    def wait_for(self, wish: Wish) -> None:
+        while not self.offer(wish):
+            pass
+
+    def _end_backward(self) -> None:
+        self.wait_for(Wish("ends a backward"))
+        self.ends_backward = False
+
+    def _choose(self, own: Wish, codes: list[int]) -> int:
+        """Choose the wish that has been granted least. Its rank is on a detour, and will come to the others' block."""
+        if not all(code in self._wishes for code in codes):
+            self._wishes.update(zip(codes, collectives.gather_objects((self._token, own), self.axes), strict=True))
+        if in_backward() and not accumulates_all():
+            raise RuntimeError("Data ranks ran different modules. Their gradients need a plain backward(), into .grad.")
+        served = [code for code in codes if self._wishes[code][1].service]
+        if not served or len({self._wishes[code][0] for code in codes}) > 1:
+            other = next(rank for rank, code in enumerate(codes) if code != codes[0])
+            doings = (f"rank {rank} {self._wishes[codes[rank]][1].doing}" for rank in (0, other))
+            what = "ranks are at a different block, as {} while {}".format(*doings)
+            raise collectives.CollectiveError(self.axes.dp, what)
+        return min(served, key=self._granted.__getitem__)
+
+
+def current() -> Turns | None:
+    """Return the turns that a collective must take now, if any. A graph that the ranks run in step takes none."""
+    now = context.current
+    turns: Turns | None = now.trained if in_backward() else now.call and now.call.turns
+    if turns is None or turns.is_held:
+        return None
+    return turns if turns.have_parted or not (now.in_graph or in_backward()) else None
+
+
+def take(doing: str, service: str = "", shard: Any = None, *arguments: Any) -> None:
+    """Wait until it is the turn of a collective over the data axes. A service needs a `shard` of the model's own."""
+    if turns := current():
+        turns.wait_for(Wish(doing, service, arguments) if service and turns.owns(shard) else Wish(doing))
+
+
+def are_in_step(doing: str, *details: Any) -> bool:
+    """Whether all data ranks do this next. If so, its collectives need take no turns."""
+    turns = current()
+    return turns is None or turns.are_in_step(Wish(doing, "", details))
+
+
+def have_parted() -> bool:
+    return (turns := current()) is not None and turns.have_parted
