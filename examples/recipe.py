@@ -58,7 +58,6 @@ def main() -> None:
     )
     if options.checkpointing:
         model.gradient_checkpointing_enable()
-        model.disable_input_require_grads()  # only reentrant checkpoints need it, and it breaks the graph
 
     trainer = tpcompile.hf.Trainer(
         model, arguments, transformers.default_data_collator, rows, processing_class=tokenizer

@@ -47,6 +47,8 @@ def resized(
         return aten.reshape.default, (args[0], list(sizes)), {}
     if isinstance(rule, Dims) and rule.sized:
         args = (args[0], list(sizes), *args[2:])
+    if isinstance(rule, Dims) and rule.grouped:
+        args = (*args[:-1], sizes[1])
     return node.target, args, kwargs
 
 

@@ -36,6 +36,8 @@ class Dims:
     indexed: int | None = None
     #: Whether its kernel takes no empty operand, so that each rank must have a share.
     needs_shares: bool = False
+    #: Whether its last argument is the number of its result's channels, as a depthwise convolution's groups are.
+    grouped: bool = False
 
 
 class Reshape:

@@ -231,6 +231,17 @@ def _triangle(node: Node) -> Dims:
     return _along(node, [-2, -1])
 
 
+@_for("linalg_solve_triangular")
+def _solve(node: Node) -> Dims:
+    labels = [(*_right(_ndim(each) - 2), None, None) for each in (*operands(node), node)]
+    return Dims(tuple(labels[:-1]), labels[-1])
+
+
+@_for("avg_pool1d avg_pool2d max_pool1d max_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
+def _pool(node: Node) -> Dims:
+    return replace(_along(node, _right(int(op_name(node)[-2]))), needs_shares=True)
+
+
 @_for("pad constant_pad_nd")
 def _pad(node: Node) -> Dims:
     sizes = arg(node, "pad")
@@ -363,9 +374,12 @@ def _matmul(node: Node) -> Dims:
 
 @_for("convolution")
 def _convolution(node: Node) -> Dims | None:
-    if arg(node, "groups") != 1 or arg(node, "transposed"):
+    space, groups = (None,) * (_ndim(node) - 2), arg(node, "groups")
+    if groups != 1 and all(same(shape(each)[1], groups) for each in (node, operands(node)[0])):  # depthwise
+        labels = ("batch", "channel", *space), ("channel", None, *space), ("channel",)
+        return Dims(labels[: len(operands(node))], labels[0], needs_shares=True, grouped=True)
+    if groups != 1 or arg(node, "transposed"):
         return None
-    space = (None,) * (_ndim(node) - 2)
     rule = _product(node, ("batch", "in", *space), ("out", "in", *space), ("batch", "out", *space), ("out",))
     return replace(rule, needs_shares=True)
 

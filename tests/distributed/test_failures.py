@@ -46,7 +46,8 @@ def _failing_job(rank, shape, folder, backend, fault):
     fails = rank == dist.get_world_size() - 1
     try:
         model = torch.nn.Sequential(plain.gated(), plain.mlp(torch.nn.ReLU()))
-        tpcompile.parallelize(model, tpcompile.init_mesh(*shape, timeout=TIMEOUT), backend=backend)
+        mesh = tpcompile.init_mesh(*shape, timeout=TIMEOUT)
+        tpcompile.parallelize(model, mesh, backend=backend, same_path=fault == "branch")
         x = plain.batch()["x"].requires_grad_()
         for _ in range(2):
             model(x).sum().backward()

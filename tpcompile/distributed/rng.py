@@ -65,7 +65,7 @@ def with_rank_rng(rank: int, device: torch.device, op: Callable[..., Any], *args
 
 def agreed_on_mesh(value: torch.Tensor, axes: Axes, device: torch.device) -> torch.Tensor:
     """Return the first data rank's value. A single random number may steer control flow, as in LayerDrop."""
-    if not turns.are_in_step("draws a random number"):  # they may take different paths
+    if not turns.share_a_number():
         return value
     return collectives.broadcast(value.to(device), *axes.data).to(value.device)
 

@@ -36,6 +36,8 @@ class Turns:
     def __init__(self, axes: Axes, serve: Callable[[Wish], None], owns: Callable[[Any], bool]) -> None:
         self.axes, self.serve, self.owns = axes, serve, owns
         self.have_parted = self.is_held = self.ends_backward = False
+        #: Whether the ranks have shared a random number, and no backward has ended since they parted.
+        self.have_shared_a_number = False
         #: It tells this model's wishes from another's.
         self._token = collectives.gather_objects(uuid.uuid4().hex, axes)[0]
         #: By their codes. Both are the same on all ranks.
@@ -81,7 +83,7 @@ class Turns:
 
     def _end_backward(self) -> None:
         self.wait_for(Wish("ends a backward"))
-        self.ends_backward = False
+        self.ends_backward = self.have_shared_a_number = False
 
     def _choose(self, own: Wish, codes: list[int]) -> int:
         """Choose the wish that has been granted least. Its rank is on a detour, and will come to the others' block."""
@@ -121,3 +123,16 @@ def are_in_step(doing: str, *details: Any) -> bool:
 
 def have_parted() -> bool:
     return (turns := current()) is not None and turns.have_parted
+
+
+def share_a_number() -> bool:
+    """Whether the ranks must agree on a random number that may steer them. Once they have parted they need not."""
+    is_shared, trained = are_in_step("draws a random number"), context.current.trained
+    if trained and is_shared:
+        trained.have_shared_a_number = True
+    elif trained and trained.have_shared_a_number and in_backward():
+        raise RuntimeError(
+            "A checkpoint draws a single random number, on which the dp ranks agreed before they ran different "
+            "modules. It cannot be drawn again. Draw it outside the checkpoint."
+        )
+    return is_shared

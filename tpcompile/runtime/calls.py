@@ -39,7 +39,7 @@ class Runtime:
         return None
 
     @contextlib.contextmanager
-    def calling(self, prepare: Callable[[], None]) -> Iterator[bool]:
+    def calling(self, prepare: Callable[[], None], name: str = "a graph") -> Iterator[bool]:
         """Open a call, unless one is open, and warn of its fallbacks at the end.
 
         It gives whether the call is the user's own, and so neither nested nor a recomputation. Then `prepare` has run.
@@ -64,7 +64,7 @@ class Runtime:
             with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
                 yield by_user
                 if call.turns:
-                    call.turns.wait_for(Wish("ends a call"))
+                    call.turns.wait_for(Wish(f"ends a call of {name}"))
         self.batches.end()
         if axes:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))

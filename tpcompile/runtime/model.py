@@ -205,7 +205,8 @@ class Forward:
                 stack.enter_context(context.changed("rng_is_shared", self.found_rng_shared))
             else:
                 self.found_rng_shared = context.current.rng_is_shared
-            by_user = stack.enter_context(runtime.calling(lambda: runtime.prepare(self.module, args, kwargs)))
+            prepare = functools.partial(runtime.prepare, self.module, args, kwargs)
+            by_user = stack.enter_context(runtime.calling(prepare, type(self.module).__name__))
             if outermost and plan.needs_shared_rng(self.module.training):
                 stack.enter_context(rng.shared(setting.axes, setting.device))
             if outermost and plan.has_random_scalars and setting.axes.data:
