@@ -8,7 +8,7 @@ ON_MOCK_GPU := $(MOCK_VENV)/bin/python tests/mock_gpu/launch.py
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
 
-.PHONY: demo test test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz op-samples race lint mock-gpu-environment
+.PHONY: demo test test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz op-samples census race lint mock-gpu-environment
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
@@ -32,6 +32,11 @@ fuzz: $(VENV)/ready
 
 op-samples: $(VENV)/ready
 	$(BIN)/python tests/op_samples.py 8 $(ARGS)
+
+# It goes on from where it stopped. Remove the file to start again.
+census: $(VENV)/ready
+	mkdir -p build
+	$(BIN)/python tests/census.py build/census.jsonl $(ARGS)
 
 # torch's CUDA code on a mock of the device. It needs Linux, and installs a CUDA build of torch, about 6 GB.
 # A long traceback would print tensors, whose values are garbage there.

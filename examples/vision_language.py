@@ -6,7 +6,6 @@ torchrun --nproc-per-node 4 examples/vision_language.py --dp 2
 import argparse
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -53,9 +52,8 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 10 == 0 and dist.get_rank() == 0:
+        if step % 10 == 0 and mesh.get_rank() == 0:
             print(f"step {step:3d}  loss {loss.item():.4f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

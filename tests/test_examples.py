@@ -60,6 +60,13 @@ def test_example_learns(example, fall):
     assert last < fall * first
 
 
+@pytest.mark.wide
+def test_vision_language_example_learns_on_both_axes():
+    result = run(*TORCHRUN, "--nproc-per-node", 4, "examples/vision_language.py", "--backend", "eager")
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", result.stdout))
+    assert result.returncode == 0 and last < 0.5 * first, result.stderr
+
+
 @pytest.mark.parametrize(
     "flags", [["--lora", 4, "--tp", 2], pytest.param([], marks=pytest.mark.wide)], ids=["lora", "full"]
 )

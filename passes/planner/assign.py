@@ -36,6 +36,12 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
         is_unit[shared] = False
         if len(shared) and (shared != shared[0]).any():  # what every unit shares ties none of them together
             forest.union(shared, users)
+    # A product that ends these features and starts fewer of them, as inside a state-space layer, is row-parallel.
+    ended = {binding.weight[0] for product in component for binding in product.bindings if binding.role == "row"}
+    narrowing = (product for product in component if len(product.ids) ** 2 < product.numel)
+    inner = [p.ids for p in narrowing if any(b.role == "column" and b.weight[0] in ended for b in p.bindings)]
+    whole = class_of(np.concatenate([ids[:0], *inner]))
+    is_unit[whole] = False
     group = forest.find(np.arange(len(classes)))
 
     # Groups are of one kind if they have the same size, start and ends: heads and neurons may share a fused weight.
@@ -68,7 +74,7 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
         for shared, users in edges:
             for row in owners:
                 row[shared[row[users]]] = True
-    owners[:, ~owners.any(0)] = True
+    owners[:, ~owners.any(0)] = owners[:, whole] = True
 
     masks: dict[WeightDim, np.ndarray] = {}
     for binding in (binding for product in component for binding in product.bindings):

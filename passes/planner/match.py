@@ -225,9 +225,9 @@ class _Walk:
             if rule.product:  # attention: only batch dimensions, which every factor has, can be split
                 flow.start.passes.add("attention")
                 factors = [each for at, each in enumerate(rule.operands[:2]) if at != rule.addend]
-                by_weight = self._weight_operand(node, rule) is not None
+                is_free = self._weight_operand(node, rule) is not None or self._is_scan(rule, flows, index)
                 lost = [
-                    dim for dim in ids.dims if dim in lost or not (by_weight or all(labels[dim] in f for f in factors))
+                    dim for dim in ids.dims if dim in lost or not (is_free or all(labels[dim] in f for f in factors))
                 ]
             elif (lost or normalized) and len({*lost, *normalized}) == len(ids.dims):
                 if any(labels[dim] is None for dim in lost):
@@ -251,6 +251,11 @@ class _Walk:
         for flow in arriving:
             flow.start.passes.add("add" if flow.bare and node.target is aten.add.Tensor else "work")
         return replace(result, bare=False)
+
+    def _is_scan(self, rule: Dims, flows: dict[int, _Flow], index: int) -> bool:
+        """Whether the other factor's features are all summed over, as when a state-space layer reads its state out."""
+        others = [rule.operands[at][dim] for at, flow in flows.items() if at != index for dim in flow.ids.dims]
+        return not rule.attention and bool(others) and not set(others) & set(rule.result)
 
     def _current(self, ids: Marks) -> Marks:
         return ids.holding(self.units.find(ids.array))

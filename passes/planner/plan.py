@@ -189,9 +189,9 @@ class _Planner:
         stacked = [name for name in starts if len(self.matches.shapes[name]) == 3]
         if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):
             pattern = Pattern.EXPERTS
-        ends = set(_weights(component, "row"))
+        ends = {binding.weight for product in component for binding in product.bindings if binding.role == "row"}
         for name, cut in cuts.items():
-            role = "column" if name in starts else "row" if name in ends else "follows"
+            role = "row" if (name, cut.dim) in ends else "column" if name in starts else "follows"
             self.decisions.setdefault(name, Decision(f"{units} {unit}", cut, pattern, role))
         for name in starts - set(cuts):
             self.decisions.setdefault(name, Decision("every rank needs all of it", pattern=pattern))

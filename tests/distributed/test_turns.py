@@ -149,7 +149,9 @@ def _other_losses(mesh):
         return F.cross_entropy(m.layer(x)[:, 0], x.new_zeros(len(x)).long()) if m.takes_mean else m.layer(x).sum()
 
     _, model = pair(lambda: plain.Function(forward, layer=plain.gated(), takes_mean=_data_rank(mesh)[0] == 0), mesh)
-    with pytest.raises(tpcompile.CollectiveError, match="rank 0 joins a mean loss while rank 1 ends a call of Function"):
+    with pytest.raises(
+        tpcompile.CollectiveError, match="rank 0 joins a mean loss while rank 1 ends a call of Function"
+    ):
         model(plain.batch()["x"])
 
 

@@ -170,6 +170,18 @@ CASES = {
     ),
     "keyword-value": ("abc,abc,abc", lambda x, y, z: torch.addcmul(x, y, z, value=0.5), "abc"),
     "convolution": ("abc,dbe,d", lambda x, w, b: F.conv1d(x, w, b, padding=3), "ab"),
+    "convolution-depthwise": (
+        "abc,b",
+        lambda x, b: F.conv1d(x, b[:, None, None].expand(-1, 1, 2), b, groups=len(b)),
+        "ab",
+    ),
+    "pool": (
+        "abc",
+        lambda x: sum(pool(x, 1).sum(-1) for pool in (F.avg_pool1d, F.max_pool1d, F.adaptive_avg_pool1d)),
+        "ab",
+    ),
+    "pool-2d": ("abcd", lambda x: F.avg_pool2d(x, 2) + F.max_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 1), "ab"),
+    "solve": ("abc", lambda x: torch.linalg.solve_triangular(x @ x.mT / 9, x, upper=False, unitriangular=True), "a"),
     "convolution-weight": ("dbe,abc,d", lambda w, x, b: F.conv1d(x, w, b, padding=3), "db"),
     "attention": ("abcd,abed,abed,bce", F.scaled_dot_product_attention, "ab"),
     "embedding": ("ab", lambda table: F.embedding(torch.tensor([[0, 2, 1]]), table, padding_idx=2), "b"),
@@ -183,6 +195,8 @@ ELSEWHERE = {"dropout", "native_dropout", "rand_like", "randn_like", "bernoulli"
 ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
 #: Capture puts these in, for a chosen attention kernel and a custom op, and `test_meaning` sees that both stay split.
 ELSEWHERE |= {"scaled_dot_product_attention", "contiguous"}
+#: A pass puts this in, and `test_attention_masks` sees that it is split.
+ELSEWHERE |= {"sparse_attention"}
 
 
 def dense_graph(function, tensors, inputs):
