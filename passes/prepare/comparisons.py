@@ -18,7 +18,7 @@ from tpcompile.passes.prepare.formulas import Unknown
 from tpcompile.passes.rules.marks import same_shape
 
 _ROW, _HEAD, _QUERY, _KEY = range(4)
-_MOST_COMPARISONS = 12
+_MOST_COMPARISONS, _LARGEST = 12, 2**63 - 1
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt", "eq": "eq", "ne": "ne"}
 #: For each dimension of a value, the mask's dimension that it becomes, or `None` if it has one element.
 Roles = tuple[int | None, ...]
@@ -179,8 +179,19 @@ class _Reader:
         return self._terms(self.emit(aten.arange.default, size, device=self.device), (role,))
 
     def _joined(self, op: Any, left: Terms, right: Terms) -> Terms:
-        query, key = ((b and self.emit(op, a or self._filled(0), b)) or a for a, b in zip(left, right, strict=True))
+        query, key = (
+            (b and self._saturating(op, a or self._filled(0), b)) or a for a, b in zip(left, right, strict=True)
+        )
         return query, key
+
+    def _saturating(self, op: Any, left: Node, right: Node) -> Node:
+        """Add or subtract, and stop at int64's ends. A window of `sys.maxsize` would wrap once a position is added."""
+        below, above = self.emit(aten.clamp.default, right, None, 0), self.emit(aten.clamp.default, right, 0)
+        if op is aten.add.Tensor:
+            bounds = self.emit(aten.rsub.Scalar, below, -_LARGEST), self.emit(aten.rsub.Scalar, above, _LARGEST)
+        else:
+            bounds = self.emit(aten.sub.Tensor, above, _LARGEST), self.emit(aten.add.Tensor, below, _LARGEST)
+        return self.emit(op, self.emit(aten.clamp.Tensor, left, *bounds), right)
 
     def _compared(self, name: str, left: Terms, right: Terms) -> Any:
         if left[1] is None and right[1] is not None:

@@ -1,6 +1,7 @@
 """Which nodes of a segment are in an activation checkpoint: those that `recompute` adds, less each one's tail."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -9,9 +10,13 @@ from torch.fx import Node
 from tpcompile.distributed import rng
 from tpcompile.ops import loss, recomputing
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
-from tpcompile.passes.ir.facts import facts, is_mutated, needs_grad, origin
-from tpcompile.passes.ir.graph import pair_of, touches_mutated
+from tpcompile.passes.ir import Emitter
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, needs_grad, origin, val
+from tpcompile.passes.ir.graph import aten, concrete, pair_of, touches_mutated
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
+
+#: A larger buffer, such as a table, is not copied.
+_SMALL_BUFFER = 2**16
 
 
 def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> None:
@@ -20,13 +25,25 @@ def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> N
     What must run once stays outside, and so does all that is in a checkpoint of the model's own.
     """
     numbers, contexts = itertools.count(-1, -1), recomputing.selective if mode == "selective" else None
-    for nodes, is_block in segments:
+    copies: dict[Node, Node] = {}
+    for nodes, is_block in list(segments):
         for repeats, members in itertools.groupby(nodes, _may_run_again):
             run = list(members)
             if repeats and any(map(needs_grad, run)) and sum(map(_is_product, run)) >= (1 if is_block else 2):
                 number = next(numbers)
                 for node in run:
                     facts(node).origin = replace(origin(node), checkpoint=number, contexts=contexts)
+                    _read_copies_of_buffers(node, copies)
+
+
+def _read_copies_of_buffers(node: Node, copies: dict[Node, Node]) -> None:
+    """A scale or a statistic may be written between forward and backward, which must repeat what forward did."""
+    for source in node.all_input_nodes:
+        if source.op == "placeholder" and input_of(source).kind == "buffer" and is_tensor(source):
+            if source not in copies and (concrete(val(source).numel()) or math.inf) <= _SMALL_BUFFER:
+                with node.graph.inserting_before(next(each for each in node.graph.nodes if each.op != "placeholder")):
+                    copies[source] = Emitter(node.graph).eager(val(source).clone(), aten.clone.default, source)
+            node.replace_input_with(source, copies.get(source, source))
 
 
 def _is_product(node: Node) -> bool:

@@ -77,6 +77,22 @@ def _in_a_scope(block, x, shared):
     return x
 
 
+class _Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 2
+
+
+def _tagged(block, x, shared):
+    result = block.mlp(x) * getattr(x, "tag", 1)
+    result.tag = 2
+    return result
+
+
 #: A block's function, what happens between blocks, and how many are copied.
 KINDS = {
     "plain": (lambda block, x, shared: block.mlp(x) + shared["bias"], None, DEPTH - 2),
@@ -84,6 +100,8 @@ KINDS = {
     "scope that is restored": (_in_a_scope, None, DEPTH - 2),
     "reads its index": (lambda block, x, shared: block.mlp(x) * (2 if block.index == 3 else 1), None, 0),
     "reads it by name": (lambda block, x, shared: block.mlp(x) * (2 if vars(block)["index"] == 3 else 1), None, 0),
+    "custom function": (lambda block, x, shared: _Halved.apply(block.mlp(x)), lambda _, x: _Halved.apply(x), DEPTH - 2),
+    "tags its result": (_tagged, None, 0),
     "counts": (_counting, None, 0),
     "count changes outside": (
         lambda block, x, shared: block.mlp(x) * (2 if shared["calls"] > 2 else 1),
@@ -107,6 +125,36 @@ def _kind(mesh, name):
 @pytest.mark.parametrize("name", KINDS)
 def test_only_blocks_that_must_do_the_same_are_copied(ranks, name):
     ranks.run(_kind, ONE, name)
+
+
+def _sets_a_block(m, x):
+    m.stack.blocks[3].settings["scale"] = 2.0
+    m.stack.blocks[4].function = lambda block, x, shared: -block.mlp(x)
+    return m.stack(x)
+
+
+def _differing_out_of_sight(mesh):
+    def under_two_names():
+        model = _stack(lambda block, x, shared: block.mlp(x) * block.up.options["gain"])
+        for block in model.blocks:
+            block.up.options = block.alias = {"gain": 1.0 + (block.index == 3)}
+        return model
+
+    def odd_name():
+        model = _stack(lambda block, x, shared: block.mlp(x) * getattr(block, "my-gain"))
+        for block in model.blocks:
+            setattr(block, "my-gain", 1.0 + (block.index == 3))
+        return model
+
+    for build in (under_two_names, odd_name, lambda: plain.Function(_sets_a_block, stack=_stack())):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        dense, model = pair(build, mesh)
+        _compare(dense, model)
+
+
+def test_blocks_that_differ_in_ways_that_their_attributes_names_do_not_show(ranks):
+    ranks.run(_differing_out_of_sight, ONE)
 
 
 def _changed_later(mesh):

@@ -92,6 +92,24 @@ def test_ranks_meet_again_after_a_detour(ranks):
     ranks.run(_detour, DP2)
 
 
+def _only_a_detour_trains(mesh, joined_loss):
+    def build():
+        model = _Towers().requires_grad_(False)
+        model.blocks[4].requires_grad_()
+        return model
+
+    (dense, model), rank = pair(build, mesh, joined_loss=joined_loss), _data_rank(mesh)[0]
+    batches = [plain.batch(at, rows=2) | {"path": path} for at, path in enumerate([(4, 0), (0,)])]
+    (sum(dense(**batch) for batch in batches) / 2).backward()
+    model(**batches[rank]).backward()
+    parity.assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("joined_loss", [True, False])
+def test_rank_that_runs_only_frozen_weights_gets_the_others_gradients(ranks, joined_loss):
+    ranks.run(_only_a_detour_trains, DP2, joined_loss)
+
+
 def _list_of_experts(mesh):
     def forward(m, x):
         for index in (x[:, 0, 0] * 1000).long().remainder(4).unique().tolist():

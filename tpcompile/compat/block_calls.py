@@ -22,6 +22,8 @@ class Flattened:
     def __init__(self, *values: Any) -> None:
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
+        #: The lists and dicts, which can change.
+        self.containers: list[Any] = []
         self.shape = tuple(map(self._shape, values))
 
     def _shape(self, value: Any) -> Any:
@@ -30,6 +32,8 @@ class Flattened:
         if kind in (variables.TensorVariable, variables.SymNodeVariable):
             self.leaves.append(value)
             return LEAF
+        if kind in (variables.ListVariable, variables.ConstDictVariable):
+            self.containers.append(value)
         if kind in _SEQUENCES:
             return kind, tuple(map(self._shape, value.items))
         if kind is variables.ConstDictVariable and value.python_type() is dict:

@@ -116,6 +116,8 @@ class _Twins:
         is_placed = call.stack and next(reversed(call.stack)).partition("@")[0] == str(id(call.module))
         if type(call.module) in self.refused or not (is_placed and call.source and call.forward.source):
             return None
+        if _any_changed(tx, [*call.given.leaves, *(_tracked(tx, each) for each in call.state.parts)]):
+            return None  # the change is Dynamo's to make after the graph, so the state does not show it
         for template in self.templates.get(call.key, ()):
             if self._are_alike(template.first, call) and (result := self._copied(tx, template, call)) is not None:
                 return result
@@ -149,7 +151,7 @@ class _Twins:
 
     def _is_pure(self, tx: Any, call: _Call) -> bool:
         """Whether the nodes are all that the call did, and follow from its state and its arguments alone."""
-        own = {each.source for module in call.state.modules.values() if (each := _tracked(tx, module))}
+        own = {each.source for part in call.state.parts if (each := _tracked(tx, part))}
         others = {each for each in self.observer.modules[call.modules :] if id(each) not in call.state.modules}
         identities = [g for g in self.observer.guards_since(call.guards) if g.create_fn_name() == "ID_MATCH"]
         made = [node.meta["example_value"] for node in call.results if node not in call.outside]
@@ -159,7 +161,8 @@ class _Twins:
             and (not others or (None not in others and others.isdisjoint(call.forward.value.runtime.model.modules())))
             and not any(guard.originating_source in own for guard in identities)
             and all(metadata(node.meta["example_value"]) == before for node, before in call.metadata.items())
-            and not call.returned.objects
+            and not (call.returned.objects or _any_changed(tx, call.returned.leaves))
+            and all(getattr(each.mutation_type, "made_at", -1) >= call.time for each in call.returned.containers)
             and all(type(value) is FakeTensor and metadata(value.clone()) == metadata(value) for value in made)
             and not any("unbacked_bindings" in node.meta for node in call.nodes)  # each size from data has its symbol
         )
@@ -195,9 +198,10 @@ class _Twins:
             if node not in results:
                 value, proxy = copies[node].meta.pop("example_value").clone(), Proxy(copies[node], call.tracer)
                 results[node] = handle_traced_output(value, tx, proxy, {}, None, variables.TensorVariable)
-        state = GetItemSource(AttrSource(call.forward.source, "state"), self._names(call))
-        install_guard(state.make_guard(GuardBuilder.EQUALS_MATCH))
-        call.forward.value.pinned.update({id(each): each for each in call.state.shared})
+        for each in (first, second, call):
+            state = GetItemSource(AttrSource(each.forward.source, "state"), self._names(call))
+            install_guard(state.make_guard(GuardBuilder.EQUALS_MATCH))
+            each.forward.value.pinned.update({id(shared): shared for shared in each.state.shared})
         return rebuilt(second.result, (results[node] for node in second.results))
 
 
@@ -231,10 +235,13 @@ def _copy_nodes(like: _Call, call: _Call, copies: dict[Node, Node]) -> None:
         return copy
 
     for node in like.nodes:
-        copies[node] = copy = call.tracer.graph.node_copy(node, copies.__getitem__)
-        move(copy)
         if node.op == "get_attr" and isinstance(body := output.nn_modules.get(node.target), GraphModule):
-            copy.target = output.install_subgraph("copied_body", moved(body))
+            name = output.install_subgraph("copied_body", moved(body))  # Dynamo finds a body by its node's name
+            copies[node] = call.tracer.graph.create_node("get_attr", name)
+            copies[node].meta = dict(node.meta)
+        else:
+            copies[node] = call.tracer.graph.node_copy(node, copies.__getitem__)
+        move(copies[node])
 
 
 def _nodes_after(last: Node | None, graph: Graph) -> list[Node]:
@@ -252,6 +259,13 @@ def _is_visible(proxy: Proxy, tracer: Any) -> bool:
 
 def _tracked(tx: Any, value: Any) -> Any:
     return tx.output.side_effects.id_to_variable.get(id(value))
+
+
+def _any_changed(tx: Any, values: list[Any]) -> bool:
+    """Whether the trace has set an attribute or an item of one of Dynamo's values."""
+    effects = tx.output.side_effects
+    changed = (getattr(each.mutation_type, "is_modified", False) for each in values if each is not None)
+    return any(changed) or any(effects.store_attr_mutations.get(each) for each in values)
 
 
 def _effects(tx: Any) -> tuple[int, ...]:

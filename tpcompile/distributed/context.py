@@ -51,6 +51,8 @@ class Call:
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
     compiled: bool = False
+    #: Whether a backward can start from its results. Only a call that takes turns knows.
+    is_differentiable: bool = True
 
 
 @dataclass

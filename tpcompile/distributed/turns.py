@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tpcompile.compat.autograd import accumulates_all, after_backward, in_backward
 from tpcompile.distributed import collectives, context
@@ -55,9 +56,7 @@ class Turns:
 
     def offer(self, wish: Wish) -> bool:
         """Take one turn. Return whether it is this wish's; if not, another has been served."""
-        if in_backward() and not self.ends_backward:
-            self.ends_backward = True
-            after_backward(self._end_backward)
+        self._note_backward()
         if not self.have_parted and self.are_in_step(wish):
             return True
         own, codes = self._codes(wish)
@@ -81,6 +80,24 @@ class Turns:
         while not self.offer(wish):
             pass
 
+    def tie(self, results: list[Tensor]) -> bool:
+        """Have a backward from a call's results serve the other ranks. Return whether there can be one.
+
+        This rank may have run no weight that trains, as with a frozen language model and no image.
+        """
+        if self.have_parted and not any(each.requires_grad for each in results):
+            for each in (each for each in results if each.is_floating_point() and not each.ndim):
+                each.requires_grad_()
+        for each in results if self.have_parted else ():
+            if type(each) is Tensor and each.requires_grad:
+                each.register_hook(lambda grad: self._note_backward())
+        return any(each.requires_grad for each in results)
+
+    def _note_backward(self) -> None:
+        if in_backward() and not self.ends_backward:
+            self.ends_backward = True
+            after_backward(self._end_backward)
+
     def _end_backward(self) -> None:
         self.wait_for(Wish("ends a backward"))
         self.ends_backward = self.have_shared_a_number = False
@@ -103,7 +120,7 @@ class Turns:
 def current() -> Turns | None:
     """Return the turns that a collective must take now, if any. A graph that the ranks run in step takes none."""
     now = context.current
-    turns: Turns | None = now.trained if in_backward() else now.call and now.call.turns
+    turns: Turns | None = now.trained if in_backward() else now.call.turns if now.call else None
     if turns is None or turns.is_held:
         return None
     return turns if turns.have_parted or not (now.in_graph or in_backward()) else None
@@ -136,3 +153,8 @@ def share_a_number() -> bool:
             "modules. It cannot be drawn again. Draw it outside the checkpoint."
         )
     return is_shared
+
+
+def may_train_elsewhere() -> bool:
+    """Whether a value with no gradient here may have one on another rank."""
+    return have_parted() and current() is context.current.trained

@@ -207,7 +207,10 @@ def global_mean(total: Tensor, count: Tensor, axes: Axes) -> Tensor:
                 turns.take("joins a mean loss")
             return collectives.total(terms, axes.data, "joins a mean loss")
 
-        total, count = with_backward(summed, summed, torch.stack([total, count]))
+        terms = torch.stack([total, count])
+        if not terms.requires_grad and torch.is_grad_enabled() and not is_fake(terms) and turns.may_train_elsewhere():
+            terms.requires_grad_()
+        total, count = with_backward(summed, summed, terms)
     return safe_mean(total, count)
 
 

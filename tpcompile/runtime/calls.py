@@ -64,7 +64,9 @@ class Runtime:
             with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
                 yield by_user
                 if call.turns:
-                    call.turns.wait_for(Wish(f"ends a call of {name}"))
+                    call.turns.wait_for(
+                        Wish(f"ends a call of {name}" + " with no gradient" * (not call.is_differentiable))
+                    )
         self.batches.end()
         if axes:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))

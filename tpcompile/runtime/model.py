@@ -226,6 +226,8 @@ class Forward:
             for leaf in leaves:
                 provenance.mark(dense.get(id(leaf)), provenance.of(leaf))
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
+        if (call := context.current.call) and call.turns and self.runtime.is_training():
+            call.is_differentiable = call.turns.tie([leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)])
         self.runtime.watch(result, self.runtime.plan.vocabularies)
         return result
 

@@ -60,5 +60,5 @@ class Server:
 
 def _accumulate(parameters: list[ShardedTensor], grads: list[Tensor | None]) -> None:
     """Add to `.grad` through autograd, so that the parameters' hooks run."""
-    given = [pair for pair in zip(parameters, grads, strict=True) if pair[1] is not None]
-    torch.autograd.backward(*zip(*given, strict=True))
+    reached = [parameter for parameter, grad in zip(parameters, grads, strict=True) if grad is not None]
+    torch.autograd.backward(reached, [grad for grad in grads if grad is not None])

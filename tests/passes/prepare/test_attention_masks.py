@@ -28,6 +28,7 @@ MASKS = [
     ("formula", lambda q, k: (k <= q) & _sequences(k % 8)),
     ("formula", lambda q, k: (k <= q) | (k[k - 1] > q)),
     ("formula", lambda q, k: (q - k).abs() < 3),
+    ("formula", lambda q, k: ((q - k).abs() <= 2**63 - 1) & (k <= q + 1)),
     ("formula", lambda q, k: (q // 4 == k // 4) & (k % 3 != 0)),
     ("formula", lambda q, k: (k <= q) & (k >= 4)),  # the first queries see nothing
     ("formula", lambda q, k: torch.ones(len(q), len(k), dtype=torch.bool).tril().triu(-2)),

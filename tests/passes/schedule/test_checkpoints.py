@@ -97,6 +97,25 @@ def test_running_statistics_are_updated_once(ranks, mode):
     ranks.run(_batch_norm, ONE, mode)
 
 
+def _buffer_written_later(mesh):
+    def build():
+        forward = lambda m, x: m.down((m.up(x) * m.scale.exp()).tanh())  # noqa: E731
+        model = plain.Function(forward, up=nn.Linear(plain.WIDTH, 8), down=nn.Linear(8, plain.WIDTH))
+        model.register_buffer("scale", torch.zeros(8))
+        return plain.WithLoss(model)
+
+    dense, model = pair(build, mesh, recompute="full")
+    for each in (dense, model):
+        loss = each(**plain.batch())
+        each.body.scale.data.add_(1)
+        loss.backward()
+    parity.assert_same_gradients(model, dense)
+
+
+def test_buffer_may_change_before_backward(ranks):
+    ranks.run(_buffer_written_later, TP2)
+
+
 def _transformer(mesh, name, options):
     dense, model = pair(lambda: zoo.build(name, use_cache=False), mesh, **options)
     return compare_step(mesh, dense, model, zoo.batch()).work_share
