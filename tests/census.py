@@ -31,14 +31,14 @@ KINDS = {
 }
 #: The first pattern that matches a field's name gives its integer's new value.
 SIZES = {
-    r".*vocab_size": zoo.VOCABULARY,
+    r".*vocab_size.*": zoo.VOCABULARY,
     r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers": 2,
     r"first_k_dense_replace|num_dense_layers|n_shared_experts|n_group|topk_group": 1,
     r"(\w+_)?(key_value|kv|key)_heads|(mamba_)?n_groups": 2,
-    r"mamba_(n|num)_heads": 8,
-    r"(\w+_)?heads?": 4,
     r"(qk_rope_head|qk_nope_head|rotary)_dim|.*(state_size|d_state|chunk_size)|sliding_window": 8,
     r".*(head_dim|d_head|d_kv|head_size|lora_rank|kv_channels)": 16,
+    r"mamba_(n|num)_heads": 8,
+    r"(\w+_)?heads?": 4,
     r"(\w+_)?experts_per_tok(en)?|moe_(top_?)?k": 2,
     r"(\w+_)?experts": 4,
     r"hidden_size|d_model|n_embd|dim|emb(ed|edding)?_(dim|size)|word_embed_proj_dim": 64,
@@ -56,7 +56,9 @@ def _shrunk(config):
         if isinstance(value, hf.PreTrainedConfig):
             changes[name] = type(value)(**_shrunk(value))
         elif type(value) is int and size and value > 0:
-            changes[name] = min(size, value) if "head" not in name or "dim" in name or "kv" in name else size
+            changes[name] = min(size, value) if "head" not in name or "kv" in name else size
+        elif value is None and size and re.fullmatch(r"head_dim|vocab_size|.*experts.*", name):
+            changes[name] = size
         elif type(value) is int and name.endswith("token_id"):
             changes[name] = value % 3
         elif type(value) is float and re.search("drop|jitter", name):
@@ -65,6 +67,8 @@ def _shrunk(config):
             changes[name] = [1] * len(value)
         elif isinstance(value, list) and len(value) == depth:  # two layers, of different kinds if there are any
             changes[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
+    if getattr(config, "num_key_value_heads", 0) == getattr(config, "num_attention_heads", None):
+        changes["num_key_value_heads"] = 4
     if "qk_rope_head_dim" in changes:  # latent attention has no groups, and works out its own head size
         changes = {name: size for name, size in changes.items() if name not in ("head_dim", "qk_head_dim")}
         changes["num_key_value_heads"] = 4
@@ -102,16 +106,24 @@ def _why_unfit(model_type, kind):
         return f"{type(error).__name__}: {error}"
 
 
+def _work_share(mesh, model_type, kind, dtype, tolerance):
+    dense, model = parity.pair(lambda: _built(model_type, kind).to(dtype), mesh, strict=False)
+    batch = {name: each.to(dtype) if each.is_floating_point() else each for name, each in _batch(dense, kind).items()}
+    return parity.compare_step(mesh, dense, model, batch, tolerance).work_share
+
+
 def _compare(mesh, model_type, kind):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     with warnings.catch_warnings(record=True, action="always") as caught:
         if why := _why_unfit(model_type, kind):
             return {"outcome": "does not build", "why": why}
-        dense, model = parity.pair(lambda: _built(model_type, kind), mesh, strict=False)
         try:
-            work = parity.compare_step(mesh, dense, model, _batch(dense, kind), 1e-3).work_share
-        except AssertionError as error:
-            return {"outcome": "wrong", "why": str(error)}
+            work = _work_share(mesh, model_type, kind, torch.float32, 1e-3)
+        except AssertionError:  # BatchNorm over a few values, for one, magnifies fp32's rounding
+            try:
+                work = _work_share(mesh, model_type, kind, torch.float64, 1e-6)
+            except AssertionError as error:
+                return {"outcome": "wrong", "why": str(error)}
     notes = [str(each.message).split("\n- ")[1] for each in caught if each.category is tpcompile.FallbackWarning]
     if notes or work > MOST_WORK:
         return {"outcome": "right", "work": round(work, 2), "why": notes[0] if notes else "too little is split"}
@@ -135,7 +147,7 @@ def take(ranks, path, model_types=()):
         try:
             result = ranks.run(_compare, parity.TP2, model_type, kind)[0]
         except AssertionError as error:
-            result = {"outcome": "fails", "why": str(error)[-2000:]}
+            result = {"outcome": "fails", "why": str(error)[-5000:]}
         results[model_type] = {"type": model_type} | result
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps(results[model_type]), file=file)

@@ -89,10 +89,10 @@ def assert_close(actual, expected, what="", tolerance=2e-5, scale=None):
 
 
 def assert_same_gradients(model, dense, tolerance=2e-5):
-    largest = max(p.grad.abs().max().item() for p in dense.parameters() if p.grad is not None)
+    largest = max(p.grad.abs().max().item() for p in dense.parameters() if p.grad is not None and p.numel())
     for (name, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None), f"{name}: only one of the gradients is None"
-        if theirs.grad is not None:  # some, like a key's bias, are zero but for rounding
+        if theirs.grad is not None and theirs.numel():  # some, like a key's bias, are zero but for rounding
             scale = max(theirs.grad.abs().max().item(), largest / 100)
             assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance, scale)
 

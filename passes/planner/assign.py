@@ -17,6 +17,13 @@ def _evenly(count: int, parts: int) -> np.ndarray:
     return np.repeat(np.arange(parts), aligned_widths(count, parts))
 
 
+def inner_products(component: Sequence[Product]) -> list[Product]:
+    """Return those that end its features and start fewer of them, as in a state-space layer. They are row-parallel."""
+    ended = {binding.weight[0] for product in component for binding in product.bindings if binding.role == "row"}
+    narrowing = (product for product in component if len(product.ids) ** 2 < product.numel)
+    return [p for p in narrowing if any(b.role == "column" and b.weight[0] in ended for b in p.bindings)]
+
+
 def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[dict[str, Cut], int]:
     """Give each rank its heads or neurons. Return each weight's cut, and the number of units.
 
@@ -36,11 +43,7 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
         is_unit[shared] = False
         if len(shared) and (shared != shared[0]).any():  # what every unit shares ties none of them together
             forest.union(shared, users)
-    # A product that ends these features and starts fewer of them, as inside a state-space layer, is row-parallel.
-    ended = {binding.weight[0] for product in component for binding in product.bindings if binding.role == "row"}
-    narrowing = (product for product in component if len(product.ids) ** 2 < product.numel)
-    inner = [p.ids for p in narrowing if any(b.role == "column" and b.weight[0] in ended for b in p.bindings)]
-    whole = class_of(np.concatenate([ids[:0], *inner]))
+    whole = class_of(np.concatenate([ids[:0], *(product.ids for product in inner_products(component))]))
     is_unit[whole] = False
     group = forest.find(np.arange(len(classes)))
 

@@ -10,7 +10,7 @@ from tpcompile.distributed import Axes
 from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
 from tpcompile.passes.ir.facts import input_of, shape
 from tpcompile.passes.ir.graph import op_name
-from tpcompile.passes.planner.assign import Refused, assign
+from tpcompile.passes.planner.assign import Refused, assign, inner_products
 from tpcompile.passes.planner.match import Matches, Product, match
 from tpcompile.passes.rules import experts
 
@@ -178,7 +178,8 @@ class _Planner:
         if not any(product.ends for product in component):
             blocks = [op for product in component for op, _ in product.blocks]
             raise Refused(f"{blocks[0]} needs all its features" if blocks else "no later product ends its features")
-        if _loops(component) and _passes(component, "norm"):
+        inner = {product.number for product in inner_products(component)}
+        if _loops(component) and _passes([product for product in component if product.number not in inner], "norm"):
             raise Refused("it writes to the residual stream")
         cuts, units = assign(component, self.matches, self.ranks)
         clashes = [name for name, cut in cuts.items() if name in self.decisions and self.decisions[name].cut != cut]

@@ -231,6 +231,12 @@ def _triangle(node: Node) -> Dims:
     return _along(node, [-2, -1])
 
 
+@_for("unfold")
+def _windows(node: Node) -> Dims | None:
+    labels = _except(_right(_ndim(node) - 1), [arg(node, "dimension")])
+    return Dims((labels,), (*labels, None)) if _ndim(operands(node)[0]) else None
+
+
 @_for("linalg_solve_triangular")
 def _solve(node: Node) -> Dims:
     labels = [(*_right(_ndim(each) - 2), None, None) for each in (*operands(node), node)]

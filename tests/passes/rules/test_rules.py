@@ -181,6 +181,7 @@ CASES = {
         "ab",
     ),
     "pool-2d": ("abcd", lambda x: F.avg_pool2d(x, 2) + F.max_pool2d(x, 2) + F.adaptive_avg_pool2d(x, 1), "ab"),
+    "unfold": ("abc", lambda x: x.unfold(1, 2, 1), "ac"),
     "solve": ("abc", lambda x: torch.linalg.solve_triangular(x @ x.mT / 9, x, upper=False, unitriangular=True), "a"),
     "convolution-weight": ("dbe,abc,d", lambda w, x, b: F.conv1d(x, w, b, padding=3), "db"),
     "attention": ("abcd,abed,abed,bce", F.scaled_dot_product_attention, "ab"),
