@@ -89,7 +89,7 @@ def parallelize(
     plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
     with progress.doing("planning how to split the model"):
         plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
-    plan.require_same(sorted(plan.decisions))
+    plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
     if plan.traced and setting.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
         context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
     with progress.doing("sharding the weights"):

@@ -280,3 +280,14 @@ def _checkpoints_behind_a_break(mesh):
 
 def test_layer_that_is_first_compiled_inside_a_checkpoint(ranks):
     ranks.run(_checkpoints_behind_a_break, TP2)
+
+
+def _casting_itself(mesh):
+    def build():
+        return plain.WithLoss(plain.Function(lambda m, x: m.layer.to(x.dtype)(x), layer=plain.gated()))
+
+    assert parity.compare_step(mesh, *pair(build, mesh), plain.batch()).work_share <= 0.6
+
+
+def test_forward_may_cast_a_module_to_its_own_dtype(ranks):
+    ranks.run(_casting_itself, parity.TP2)

@@ -50,6 +50,17 @@ def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any,
 
 def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """Convert in place for `to`, `half` and the like. torch's own way swaps objects, which fails after Dynamo."""
+    if torch.compiler.is_dynamo_compiling():  # a forward may cast a module to the dtype that it has
+        for tensor in (*model.parameters(recurse), *model.buffers(recurse)):
+            like = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            if (like.dtype, like.device) != (tensor.dtype, tensor.device):
+                return _convert(model, convert, recurse)
+        return model
+    return _convert(model, convert, recurse)
+
+
+@torch.compiler.disable
+def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> nn.Module:
     modules = list(model.modules()) if recurse else [model]
     for parameter in model.parameters(recurse):
         like = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))

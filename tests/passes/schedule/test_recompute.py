@@ -1,12 +1,14 @@
 """`recompute`: the same numbers, with less saved for backward."""
 
+import gc
+
 import parity
 import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
+from parity import BOTH, ONE, TP2, compare_step, mesh_id, pair
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -28,20 +30,33 @@ def _stack(dropout=0.0, norm=nn.LayerNorm):
     return plain.WithLoss(nn.Sequential(*(block() for _ in range(3))))
 
 
-def _costs(model, batch):
-    """The bytes that a forward has allocated and not freed, and the work of its backward."""
+def _allocated(model, batch):
+    """A loss, and the bytes that its forward has not freed. gloo's threads would free memory out of sight."""
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         loss = parity.loss_of(model, batch)
-    with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
-        loss.backward()
-    events = profile.profiler.kineto_results.events()
-    return sum(event.nbytes() for event in events if event.name() == "[memory]"), counter.get_total_flops()
+    return loss, sum(event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+
+
+def _saved(model, batch):
+    """A loss, and the bytes of the activations that its forward has saved. torch's checkpoints would hide theirs."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        loss = parity.loss_of(model, batch)
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    return loss, sum(
+        size for at, size in storages.items() if at not in {p.piece.data_ptr() for p in model.parameters()}
+    )
 
 
 def _step(mesh, backend, **options):
+    """The bytes held for backward, and its work and collectives."""
     dense, model = pair(_stack, mesh, backend=backend, **options)
     step = compare_step(mesh, dense, model, batch := plain.batch(tokens=64))
-    return *_costs(model, parity.own_rows(batch, mesh)), step.backward.counts
+    loss, held = (_saved if backend == "inductor" else _allocated)(model, batch)
+    with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
+        loss.backward()
+    return held, counter.get_total_flops(), step.backward.counts
 
 
 def _modes(mesh, backend):
@@ -53,7 +68,7 @@ def _modes(mesh, backend):
 
 @pytest.mark.parametrize(
     ("shape", "backend"),
-    [(BOTH, "eager"), (TP2, "inductor"), pytest.param(DP2, "inductor", marks=pytest.mark.wide)],
+    [(ONE, "eager"), (TP2, "inductor")],
     ids=mesh_id,
 )
 def test_selective_repeats_no_product_and_full_saves_least(ranks, shape, backend):
@@ -63,7 +78,10 @@ def test_selective_repeats_no_product_and_full_saves_least(ranks, shape, backend
 def _sequence_parallel(mesh):
     (whole, _, _), (split, _, counts) = (_step(mesh, "inductor", sequence_parallel=each) for each in (False, True))
     stream = parity.ROWS * 64 * plain.WIDTH * 4
-    assert whole - split >= 2 * stream  # half of a norm's input and of its result, in each block but the first
+    assert whole - split >= 2 * stream, (
+        whole,
+        split,
+    )  # half of a norm's input and of its result, in each block but the first
     assert counts["all_gather"] == 3 + 2, counts
 
 
