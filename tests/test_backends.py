@@ -21,7 +21,7 @@ def _through_inductor(mesh):
     with mock.patch.object(inductor, "compile_region", wraps=inductor.compile_region) as compiler:
         compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
     graphs = [call.args[0].code for call in compiler.call_args_list]
-    assert sum("scaled_dot_product_attention" in code for code in graphs) == 1  # three layers, one compile
+    assert sum("sparse_attention" in code for code in graphs) == 1  # three layers, one compile
     with torch.profiler.profile() as profile:
         model(**own_rows(zoo.batch(), mesh))
     assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 3

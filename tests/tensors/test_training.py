@@ -334,7 +334,8 @@ def _linear_as_one_op_or_two(mesh):
     dense, model = pair(lambda: torch.nn.Linear(4, 3), mesh, backend=None, strict=False)
     batches = [torch.arange(rows * 20.0).view(5, rows, 4).transpose(0, 1) for rows in (1, 2)]  # one is contiguous
     sum(dense(x).sum() / 2 for x in batches).backward()
-    model(batches[mesh["dp"].get_local_rank()]).sum().backward()
+    with pytest.warns(tpcompile.FallbackWarning, match="not compiled"):
+        model(batches[mesh["dp"].get_local_rank()]).sum().backward()
     parity.assert_same_gradients(model, dense)
 
 

@@ -20,7 +20,7 @@ def announce(valid: Tensor) -> Tensor:
 def ignored_rows(valid: Tensor) -> int:
     """Return a lower bound on the rows that do not count. On a GPU it is 0, unless the mask was announced."""
     if valid.is_cpu:
-        return len(valid) - int(valid.sum())
+        return valid.tolist().count(False)
     if valid not in _announced:
         return 0
     count, arrival = _announced[valid]
