@@ -108,6 +108,8 @@ class Measured:
     result: object
     #: The all-gathers in which tp peers compared a sample. They are not among the others.
     checks: int
+    #: Multiplications in the forward of convolutions.
+    convolved: float
 
     @property
     def counts(self):
@@ -127,6 +129,13 @@ def _work(name, shapes):
     return 0
 
 
+def _convolved(event):
+    if event.name() != "aten::convolution":
+        return 0
+    (rows, _, *space), weight = event.shapes()[:2]
+    return rows * math.prod(space) * math.prod(weight) / math.prod(event.concrete_inputs()[3])
+
+
 def measure(function):
     """From the profiler, so it does not rest on any bookkeeping of the product's."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
@@ -139,7 +148,8 @@ def measure(function):
     sent = [event for event in sent if not any(event is check for check in checks)]
     calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]
     sizes = [count * _ITEM_BYTES[event.dtypes()[0]] for event, (_, count) in zip(sent, calls, strict=True)]
-    return Measured(calls, sizes, sum(_work(event.name(), event.shapes()) for event in events), result, len(checks))
+    work = sum(_work(event.name(), event.shapes()) for event in events)
+    return Measured(calls, sizes, work, result, len(checks), sum(map(_convolved, events)))
 
 
 @dataclass
@@ -165,7 +175,12 @@ def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
     forward.result = None
     stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
     work = (forward.work + backward.work) * (mesh.size() // mesh["tp"].size())
-    return Step(forward, backward, work / max(expected.work, 1), stored)
+    share = work / max(expected.work, 1)
+    if expected.convolved > expected.work:  # a convolutional network, of whose work forward is a third
+        share = (work + 3 * forward.convolved * (mesh.size() // mesh["tp"].size())) / (
+            expected.work + 3 * expected.convolved
+        )
+    return Step(forward, backward, share, stored)
 
 
 def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=loss_of):

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.capture.trace import Trace, as_arguments, default_inputs, trace
+from tpcompile.capture.inputs import as_arguments, default_inputs
+from tpcompile.capture.trace import Trace, trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context

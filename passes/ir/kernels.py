@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, schema
-from tpcompile.compat.dynamo import example_value
+from tpcompile.compat.tracing import example_value
 
 #: flash-attention's ops from version 2 on, those of its builds on the hub, and torch's own variable-length ones.
 _FLASH = re.compile(r"\w*flash_attn\w*::.*|torch_attn::_varlen_attn.*|aten::_flash_attention_(for|back)ward")

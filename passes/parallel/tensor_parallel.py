@@ -16,7 +16,7 @@ from tpcompile.distributed.layout import Pattern, ranges_of
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
-from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers
+from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers, written
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
@@ -66,7 +66,8 @@ class _Rewrite(RankGraph):
             value = self._split(node, rule)
         if value is None:
             why = f"{describe(node)} " + ("needs it whole" if rule or is_mutated(node) else "has no rule")
-            value = Value(self.call(node, [self.whole(source, why) for source in sources]))
+            is_expected = written(node) and len(shape(node)) == 1  # a statistic for each channel goes into a buffer
+            value = Value(self.call(node, [self.whole(source, None if is_expected else why) for source in sources]))
             if node in self.steering:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))

@@ -186,6 +186,10 @@ class _Planner:
         starts = set(_weights(component, "column"))
         if any(self.decisions[name].cut for name in clashes) or starts & set(cuts) <= set(clashes):
             raise Refused(f"{(clashes or sorted(starts))[0]} is laid out differently for another use")
+        later = [self.matches.products[number] for product in component for number, _ in product.ends]
+        for name in _weights(later, "column"):
+            if name in self.decisions and self.decisions[name].pattern is Pattern.VOCABULARY:
+                raise Refused(f"the vocabulary of {name} is split instead")
         pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
         stacked = [name for name in starts if len(self.matches.shapes[name]) == 3]
         if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
+from tpcompile.distributed import Pattern
 from tpcompile.ops import head_loss, loss
 from tpcompile.passes.ir import Setting, remove_dead
 from tpcompile.passes.ir.emitter import Emitter, subgraph
@@ -103,7 +104,7 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
         read = [source for node in head.nodes for source in (node, *node.all_input_nodes)]
         if any(set(node.users) - inside - {rows, output} for node in head.nodes) or (not can_defer and returned):
             continue
-        if any(map(is_mutated, read)):
+        if any(map(is_mutated, read)) or any(_is_row_parallel(weight) for _, weight, *_ in head.products):
             continue
         with graph.inserting_before(rows):
             results = _fused(Emitter(graph, rows), rows, head, setting)
@@ -114,6 +115,14 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
             for node in returned:
                 output.replace_input_with(node, _deferred(graph, node, inside | head.weights))
     return remove_dead(graph)
+
+
+def _is_row_parallel(weight: Node) -> bool:
+    """Whether the head ends split features, as a small classifier may. Then no rank has whole logits of any class."""
+    if weight.op != "placeholder":
+        return any(map(_is_row_parallel, operands(weight)))
+    layout = input_of(weight).layout
+    return layout is not None and layout.cut is not None and layout.pattern in (Pattern.MLP, Pattern.ATTENTION)
 
 
 def _fused(emit: Emitter, rows: Node, head: _Head, setting: Setting) -> list[Node]:

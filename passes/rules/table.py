@@ -17,6 +17,7 @@ from torch.fx import Node
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
 from tpcompile.ops import head_loss, loss
 from tpcompile.ops.attention import chosen_attention
+from tpcompile.ops.convolution import grouped_convolution
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.facts import shape, tensor_val, val
@@ -243,6 +244,7 @@ def _solve(node: Node) -> Dims:
     return Dims(tuple(labels[:-1]), labels[-1])
 
 
+@_for("upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d")
 @_for("avg_pool1d avg_pool2d max_pool1d max_pool2d adaptive_avg_pool1d adaptive_avg_pool2d")
 def _pool(node: Node) -> Dims:
     return replace(_along(node, _right(int(op_name(node)[-2]))), needs_shares=True)
@@ -297,6 +299,8 @@ def _gather(node: Node) -> Dims:
 def _index(node: Node) -> Dims | None:
     indices = arg(node, "indices")
     given = [dim for dim, index in enumerate(indices) if index is not None]
+    if len(indices) == 1 and val(indices[0]).dtype == torch.bool:  # only the plan's trace holds a mask
+        return _placed_anywhere(node)
     if given != list(range(given[0], given[-1] + 1)) or any(val(indices[d]).dtype == torch.bool for d in given):
         return None
     labels = _except(_right(_ndim(arg(node, "self"))), given)
@@ -310,6 +314,7 @@ def _placed_along(node: Node) -> Dims:
     return _along(node, [arg(node, "dim")])
 
 
+@_for("masked_scatter")
 @_for("scatter_add index_put", Trait.PLACES)
 def _placed_anywhere(node: Node) -> Dims:
     return _along(node, range(_ndim(node)))
@@ -388,6 +393,20 @@ def _convolution(node: Node) -> Dims | None:
         return None
     rule = _product(node, ("batch", "in", *space), ("out", "in", *space), ("batch", "out", *space), ("out",))
     return replace(rule, needs_shares=True)
+
+
+def _grouped_convolution(node: Node) -> Dims:
+    space = (None,) * (_ndim(node) - 3)
+    source, result = (("batch", "group", channels, *space) for channels in ("in", "out"))
+    return replace(_product(node, source, ("group", "out", "in", *space), result), needs_shares=True)
+
+
+@_for("batch_norm")
+def _batch_norm(node: Node) -> Dims | None:
+    if arg(node, "training") and (arg(node, "running_mean") or arg(node, "running_var")):  # it writes to them
+        return None
+    labels = (None, "channel", *(None,) * (_ndim(node) - 2))
+    return Dims((labels, *[("channel",)] * (len(operands(node)) - 1)), labels, needs_shares=True)
 
 
 def _from_equation(node: Node, equation: str, product: bool) -> Dims | None:
@@ -470,4 +489,4 @@ def _head_loss(node: Node) -> Loss:
 
 _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
 _table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})
-_table[sparse_attention] = _sparse_attention, Trait(0)
+_table.update({sparse_attention: (_sparse_attention, Trait(0)), grouped_convolution: (_grouped_convolution, Trait(0))})

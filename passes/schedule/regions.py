@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
+from tpcompile.compat.tracing import example_value
 from tpcompile.ops import pairs, routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
@@ -83,7 +84,7 @@ def _after_dynamo(recompute: Recompute | None, setting: Setting) -> Callable[...
 
     def backend(module: GraphModule, values: Any) -> Callable[..., Any]:
         for node in module.graph.nodes:
-            with_value(node, dynamo.example_value(node))
+            with_value(node, example_value(node))
         with dynamo.fake_mode():
             return _compiled(module, recompute, setting)
 

@@ -86,5 +86,6 @@ def test_fused_loss_holds_one_gradient_of_the_head_and_one_chunk():
     before = torch.cuda.memory_allocated()
     with traced() as trace:
         tpcompile.vocab_parallel_linear_cross_entropy(*arguments, compile=True)
-    assert trace.peak_bytes - before < 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
+    taken, allowed = trace.peak_bytes - before, 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
+    assert taken < allowed  # pytest would print the tensors, and run out of memory
     assert trace.counts["product"] > 0 and not trace.unaligned

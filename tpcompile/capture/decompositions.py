@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tpcompile.capture import convolutions
 from tpcompile.compat.dispatch import OpOverload, callers_autocast, without_modes
 from tpcompile.ops.grouped import grouped_product
 
@@ -157,6 +158,10 @@ _TABLE: dict[OpOverload, Callable[..., Any]] = {
     aten.baddbmm.default: _baddbmm,
     aten.addmm.default: _addmm,
     aten.embedding.default: _embedding,
+    aten.convolution.default: convolutions.convolution,
+    aten.group_norm.default: convolutions.group_norm,
+    aten.batch_norm.default: convolutions.batch_norm,
+    aten.im2col.default: convolutions.im2col,
 }
 #: Ops that are private, or that exist only once their library is imported.
 _BY_NAME = {"aten::_grouped_mm": _grouped, "transformers::grouped_mm_fallback": _grouped}

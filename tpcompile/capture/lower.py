@@ -17,7 +17,8 @@ from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
-from tpcompile.compat.dynamo import checkpoint_contexts, example_value, place_of
+from tpcompile.compat.dynamo import checkpoint_contexts
+from tpcompile.compat.tracing import example_value, place_of
 from tpcompile.distributed.context import LIBRARIES
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Input, ModuleCall, facts, input_of, is_mutated, needs_grad
@@ -92,6 +93,12 @@ def _source(stack_trace: str) -> str:
     return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(LIBRARIES)), "")
 
 
+def _callers(stack_trace: str) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+), in (\w+)', stack_trace)
+    places = [f"in {name} ({source_line(file, line)})" for file, line, name in frames if not file.startswith(LIBRARIES)]
+    return ", called ".join(reversed(places[-2:]))
+
+
 def _is_torch(target: Any) -> bool:
     """Whether the call is made of ATen ops alone. Other code may hide a backward of its own."""
     if isinstance(target, OpOverload | OpOverloadPacket):
@@ -123,6 +130,8 @@ class _Lowering(Interpreter):
             raise CannotCapture(f"it calls {name}")
         if name == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
             return guard_scalar(example)  # Dynamo passes a float that has changed as a tensor
+        if name == "_assert_async" and len(args) == 1 and not kwargs:
+            node.args = (*node.args, f"A check of the model's inputs failed {_callers(stack_trace)}")
         if name == "requires_grad_":
             return self._requires_grad(*args, **kwargs)
         if name == "tag_activation_checkpoint":

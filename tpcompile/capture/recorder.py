@@ -25,6 +25,9 @@ from tpcompile.passes.ir.facts import Input, NodeFacts, Origin, facts, origin, w
 from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name
 from tpcompile.tensors import provenance
 
+#: The planning trace replaces it in `torch`.
+_TENSOR = torch.tensor
+
 
 class CannotCapture(Exception):
     """The graph does something that a recording would lose. The message says what."""
@@ -106,7 +109,7 @@ class Recorder(TorchDispatchMode):
             with dispatch.without_modes():
                 data = args[0].tolist()
             result = op(*args, **kwargs)
-            self.add_call(torch.tensor, (data,), {"dtype": result.dtype, "device": result.device}, result)
+            self.add_call(_TENSOR, (data,), {"dtype": result.dtype, "device": result.device}, result)
             return result
         if op is aten.scaled_dot_product_attention.default and attention.backends() != self.backends_at_start:
             result = self.run_op(op, args, kwargs)

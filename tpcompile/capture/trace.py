@@ -10,26 +10,28 @@ import inspect
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
-from tpcompile.compat import adapters, dispatch, dynamo
+from tpcompile.capture.guessing import Guessing
+from tpcompile.capture.recorder import stand_in
+from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
-from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
-from tpcompile.compat.modules import called_in, pin_grouped_experts, tensor_tables
+from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.compat.modules import called_in, pin_grouped_experts, tensor_tables, traceable_forward
 from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, with_value
-from tpcompile.passes.ir.graph import aten, source_line
+from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts
+from tpcompile.passes.ir.graph import source_line
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -37,88 +39,14 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 @dataclass
 class Trace:
     graph: Graph
-    #: Whether a value that depends on data was guessed.
-    guessed: bool
+    #: Whether the model reads data on the host, and whether it chooses by that.
+    reads_data: bool
+    branches: bool
     #: Whether the model used the generators of `random` or NumPy.
     uses_python_rng: bool
 
 
-def as_arguments(inputs: Any) -> Arguments:
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
-
-
-def default_inputs(model: Any, rows: int = 2, tokens: int = 7, labels: bool = False) -> Arguments | None:
-    """Make up inputs for a model that describes them as transformers' models do. They use no global RNG state."""
-    config: Any = getattr(model, "config", None)
-    name, generator = getattr(model, "main_input_name", None), torch.Generator().manual_seed(0)
-    ids = torch.randint(getattr(config, "vocab_size", 2), (rows, tokens), generator=generator, device="cpu")
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-    sizes: tuple[int, ...] | None
-    if name == "input_ids":
-        sizes = None
-    elif name == "pixel_values" and isinstance(side := getattr(config, "image_size", None), int):
-        sizes = (getattr(config, "num_channels", 3), side, side)
-    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        sizes = (config.num_mel_bins, 2 * config.max_source_positions)
-    else:
-        return None
-    inputs = {name: ids if sizes is None else torch.randn(rows, *sizes, generator=generator, dtype=dtype, device="cpu")}
-    if getattr(config, "is_encoder_decoder", False):
-        inputs["decoder_input_ids"] = ids.clone()
-    if labels and hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None:
-        inputs["labels"] = ids.clone()
-    return (), inputs
-
-
-class _Guessing(Recorder):
-    supports_higher_order_operators = True
-
-    def __init__(self, guess: bool, device: torch.device) -> None:
-        super().__init__()
-        self.guess, self.device, self.guessed = guess, device, False
-
-    def node_of(self, tensor: Tensor) -> Node:
-        if id(tensor) not in self._nodes:  # a tensor attribute, or a global
-            self.add_input(stand_in(tensor, self.device), Input("constant", "buffer"), tensor)
-        return super().node_of(tensor)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(op, HigherOrderOperator):
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        if op.name() != "flex_attention":
-            raise CannotCapture(f"it calls {op.name()}")
-        with self.recording():  # it has the same heads and the same products
-            result = aten.scaled_dot_product_attention.default(*args[:3], enable_gqa=True)
-            return result, result[..., 0].float(), result[..., 0].float()
-
-    def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        try:
-            return op(*args, **kwargs)
-        except dispatch.NEEDS_DATA:
-            self.guessed = True
-        if op in (aten._local_scalar_dense.default, aten.item.default):
-            return (
-                self.guess
-                if args[0].dtype == torch.bool
-                else (float if args[0].is_floating_point() else int)(self.guess)
-            )
-        if op in (aten.is_nonzero.default, aten.equal.default, aten.allclose.default):
-            return self.guess
-        with dispatch.without_modes():
-            ones = tree_map_only(FakeTensor, lambda t: torch.ones(t.shape, dtype=t.dtype), (args, kwargs))
-            result = op(*ones[0], **ones[1])
-        return tree_map_only(Tensor, lambda tensor: stand_in(tensor, self.device), result)
-
-    def add_call(self, target: Any, args: Any, kwargs: Any, result: Any) -> Node:
-        node = super().add_call(target, args, kwargs, result)
-        if isinstance(target, OpOverload) and torch.Tag.dynamic_output_shape in target.tags:
-            with_value(node, result)
-        return node
-
-
-class _Locating(_Guessing):
+class _Locating(Guessing):
     """It reads from Python's stack what Dynamo would tell: modules, source line and checkpoint."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -153,7 +81,7 @@ def _unchanged(model: nn.Module, setting: Setting) -> Iterator[None]:
     states = [(module, vars(module).copy()) for module in model.modules()]
     for module, state in states:
         for name, value in state.items():
-            if isinstance(value, dict | list | set):
+            if isinstance(value, dict | list | set) or name.endswith("_hooks_installed"):
                 vars(module)[name] = type(value)() if "_hooks" in name else copy.copy(value)
     unpin = pin_grouped_experts(model, every=setting.deals_experts)
     try:
@@ -177,32 +105,40 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+def _reading_lists() -> contextlib.AbstractContextManager[Any]:
+    """Let `torch.tensor` take a list of fake tensors, whose memory it would read."""
+
+    def tensor(data: Any, *args: Any, make: Any = torch.tensor, **kwargs: Any) -> Any:
+        return make(tree_map_only(Tensor, Tensor.item, data) if isinstance(data, list) else data, *args, **kwargs)
+
+    return mock.patch.object(torch, "tensor", tensor)
+
+
 def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
     """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data."""
     traces, errors = [], []
-    for guess in (False, True):
-        with (
-            _quiet(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            dispatch.FakeTensorMode(allow_non_fake_inputs=True),
-        ):
-            recorder = _Guessing(guess, setting.device)
-            try:
-                traced = _record(model, call, recorder, setting)
-                graph = traced.graph
-                # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
-                unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
-                graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
-                with dispatch.without_autocast():
-                    traces.append(replace(traced, graph=pipeline.run(pipeline.PREPARE, graph, setting)))
-            except Exception as error:
-                errors.append(error)
-        if not recorder.guessed:
+    for contrary in (False, True):
+        recorder = Guessing(contrary, setting.device)
+        try:
+            traces.append(trace_with(recorder, model, call, setting))
+        except Exception as error:
+            errors.append(error)
+        if not recorder.branched:
             break
     if not traces:
         raise errors[0]
     return traces
+
+
+def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting) -> Trace:
+    with _quiet(), torch.inference_mode(False), torch.no_grad(), dispatch.FakeTensorMode(allow_non_fake_inputs=True):
+        traced = _record(model, call, recorder, setting)
+        graph = traced.graph
+        # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
+        unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
+        graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
+        with dispatch.without_autocast():
+            return replace(traced, graph=pipeline.run(pipeline.PREPARE, graph, setting))
 
 
 def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
@@ -211,7 +147,7 @@ def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
         return _record(model, call, _Locating(model, setting.device), setting)
 
 
-def _record(model: nn.Module, call: Arguments, recorder: _Guessing, setting: Setting) -> Trace:
+def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Setting) -> Trace:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -228,22 +164,24 @@ def _record(model: nn.Module, call: Arguments, recorder: _Guessing, setting: Set
         fake(buffer, Input(name, "buffer"))
     for leaf in tree_leaves(call):
         if isinstance(leaf, Tensor):
-            fake(leaf, Input("argument"))
+            stand = fake(leaf, Input("argument"))
+            if not leaf.is_floating_point():
+                recorder.know(stand, leaf)
     with dispatch.without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
     with _unchanged(model, setting):
         for module in model.modules():
             module.training = True
-            if adapters.wraps_parameter(module):
-                module.forward = adapters.forward_of(module)
+            if forward := traceable_forward(module):
+                module.forward = forward
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():
+        with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording(), _reading_lists():
             results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
                 facts(inputs[name][1]).input = Input(name, "buffer", replaced=True)
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    return Trace(graph, recorder.guessed, uses_python_rng)
+    return Trace(graph, recorder.reads > 0, recorder.branched, uses_python_rng)

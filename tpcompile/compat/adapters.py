@@ -16,8 +16,8 @@ def wraps_parameter(module: nn.Module) -> bool:
     return hasattr(type(module), "_activate_lora")
 
 
-def forward_of(module: nn.Module) -> Callable[..., Any]:
-    return functools.partial(_forward, module) if wraps_parameter(module) else module.forward
+def forward_of(module: nn.Module) -> Callable[..., Any] | None:
+    return functools.partial(_forward, module) if wraps_parameter(module) else None
 
 
 def factors(wrapper: Any, read: Callable[[Any], Tensor]) -> list[tuple[Tensor, Tensor, float]]:

@@ -2,25 +2,23 @@
 
 import contextlib
 import gc
-import logging
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import CompileContext, TracingContext
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from tpcompile.compat import breaks
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
@@ -118,9 +116,7 @@ def raise_limits_if_reached(limit_is_error: bool) -> bool:
 @contextlib.contextmanager
 def settings(limit_is_error: bool) -> Iterator[None]:
     """Set what Dynamo needs to capture a model in one graph, for one call of ours."""
-    logging_functions = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     changes = {
-        "ignore_logging_functions": config.ignore_logging_functions | logging_functions,
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
         "specialize_float": True,
@@ -131,7 +127,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
-        with config.patch(changes), _without_config_log(), _without_aliasing_log(), _tracing_requires_grad():
+        with config.patch(changes), _without_config_log(), _without_aliasing_log(), breaks.avoided():
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -151,26 +147,6 @@ def _without_aliasing_log() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(torch._dynamo.guards, reason, lambda *_: ["Duplicate tensors found"])
 
 
-def _tracing_requires_grad() -> contextlib.AbstractContextManager[Any]:
-    """Keep `requires_grad_()` of a new value in a graph for our backend, as transformers' hook on a frozen table does.
-
-    Dynamo would break there, because AOTAutograd loses the new leaf. We run that op between compiled regions.
-    """
-    original: Any = TensorVariable.method_requires_grad_
-
-    def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
-        output, value = InstructionTranslator.current_tx().output, example_value(self.as_proxy().node)
-        flags = [each.as_python_constant() for each in (*args, *kwargs.values()) if isinstance(each, VariableTracker)]
-        is_ours = getattr(output.compiler_fn, "__name__", None) == "tpcompile"
-        if not is_ours or self.source or value.requires_grad or not value.is_floating_point() or not all(flags):
-            return original(self, *args, **kwargs)
-        output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
-        value.requires_grad = self.requires_grad = True
-        return self
-
-    return mock.patch.object(TensorVariable, "method_requires_grad_", traced)
-
-
 @contextlib.contextmanager
 def around_tracing(make: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """Within this block, enter a context whenever Dynamo compiles a frame."""
@@ -183,16 +159,6 @@ def around_tracing(make: Callable[[], contextlib.AbstractContextManager[Any]]) -
         finally:
             handler.start_callbacks[:] = [each for each in handler.start_callbacks if each is not start]
             handler.end_callbacks[:] = [each for each in handler.end_callbacks if each is not end]
-
-
-def install_output_hooks(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
-    """Add transformers' hooks for `output_hidden_states` and the like before the call, where they break no graph."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    options = getattr(getattr(model, "config", None), "__dict__", {}) | kwargs
-    if capturing and any("output_" in key and value is True for key, value in options.items()):
-        for module in model.modules():
-            if getattr(module, "_can_record_outputs", None) and hasattr(type(module), "base_model_prefix"):
-                capturing.maybe_install_capturing_hooks(module)
 
 
 def fake_mode() -> Any:
@@ -208,11 +174,6 @@ def running_passes() -> Iterator[None]:
     without_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
     with torch._C._DisableAutocast(), enable_python_dispatcher(), without_hooks():
         yield
-
-
-def restart() -> NoReturn:
-    """Have Dynamo trace the frame again, because its inputs have changed. No other restart passes through a backend."""
-    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
 
 
 def ends_in_break(module: GraphModule) -> bool:
@@ -243,16 +204,6 @@ def as_if_compiling() -> Iterator[None]:
         session = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
     with session, torch.compiler.set_stance("force_eager"):  # for parts that compile themselves, as flex_attention does
         yield
-
-
-def example_value(node: Node) -> Any:
-    """Return the fake value that Dynamo has recorded for a node of its graph, if any."""
-    return node.meta.get("example_value")
-
-
-def place_of(node: Node) -> tuple[dict[str, tuple[str, type]], str]:
-    """Return the path and class of each module call around a node of Dynamo's graph, and its stack trace."""
-    return node.meta.get("nn_module_stack") or {}, node.meta.get("stack_trace") or ""
 
 
 def checkpoint_contexts(body: GraphModule) -> Callable[[], Any] | None:

@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import _reduction
 from torch.nn.utils import stateless
 
+from tpcompile.compat import adapters, packed_attention
+
 legacy_reduction = _reduction.legacy_get_string
 #: `(model, tensors by name)`: a block in which the model has other tensors. Ties and shared modules are followed.
 swapped = functools.partial(stateless._reparametrize_module, tie_weights=True, stack_weights=True)
@@ -54,6 +56,11 @@ def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
 
     choose(True)
     return functools.partial(choose, False)
+
+
+def traceable_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """Return what computes the same as a library's module whose own forward Dynamo cannot trace, if this is one."""
+    return adapters.forward_of(module) or packed_attention.forward_of(module)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.capture.trace import as_arguments, default_inputs, trace, trace_step
+from tpcompile.capture.inputs import as_arguments, default_inputs
+from tpcompile.capture.trace import trace, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
 from tpcompile.distributed import Axes, Axis
@@ -81,10 +82,11 @@ def explain(
         step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
         # A step's trace follows one side of each branch, where the plan sees both.
         with without_modes():
-            plan.adopt(trace(model, call, setting) if step.guessed else [step])
+            plan.adopt(trace(model, call, setting) if step.branches else [step])
         for node in graph.find_nodes(op="placeholder"):
             if (given := input_of(node)).kind == "weight":
                 facts(node).input = replace(given, layout=plan.layout(given.name, val(node).shape), sharded=True)
         pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
-    guess = ["The model branches on data, so one side was guessed. A real run has a graph break there."] * step.guessed
+    reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
+    guess = [f"The model {reads}. A real run has a graph break there."] * step.reads_data
     return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.capture.trace import default_inputs
+from tpcompile.capture.inputs import default_inputs
 from tpcompile.checkpoint import huggingface
 
 _DEPTHS = {
@@ -51,12 +51,13 @@ class ModelSpec:
 
     def _from_config(self, dtype: torch.dtype | None) -> tuple[nn.Module, None]:
         config = huggingface.config_of(self.name)
-        for key, value in list(vars(config).items()) if self.layers else ():
+        text = config.get_text_config() if hasattr(config, "text_config") else config  # a tower keeps its depth
+        for key, value in list(vars(text).items()) if self.layers else ():
             if key in _DEPTHS:
-                setattr(config, key, self.layers)
+                setattr(text, key, self.layers)
             elif self.layers and key.endswith("layer_types") and isinstance(value, list):
-                setattr(config, key, (value * self.layers)[: self.layers])
-        for key, depth in vars(config).items():
+                setattr(text, key, (value * self.layers)[: self.layers])
+        for key, depth in vars(text).items():
             if key in _DEPTHS and isinstance(depth, int) and depth > MOST_LAYERS:
                 raise ValueError(f"{key} may be up to {MOST_LAYERS:,}, but the config has {depth:,}. Use --layers.")
         return huggingface.from_config(config, dtype), None

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.capture.trace import Arguments, as_arguments
+from tpcompile.capture.inputs import as_arguments
+from tpcompile.capture.trace import Arguments
 from tpcompile.compat.dispatch import keystr, tree_leaves_with_path, tree_map_only
 from tpcompile.distributed import collectives
 from tpcompile.distributed.mesh import axes_of, device_of

@@ -117,6 +117,13 @@ def _blank_gradient(operand: Tensor, length: int) -> Tensor:
     return operand.new_zeros((length, *operand.shape[1:]), dtype=loss.work_dtype(operand))
 
 
+def _hidden_gradient(hidden: Tensor, raw: Tensor, panels: list[tuple[slice, Tensor]], headroom: float) -> Tensor:
+    gradient = _blank_gradient(hidden, len(raw))
+    for own, panel in panels:
+        _add_product(gradient, raw[:, own], panel, 1 / headroom)
+    return gradient
+
+
 def _exchanged(own: Tensor | None, chunk: Tensor, classes: int, axis: Axis) -> Tensor:
     """All-gather the statistics of a chunk's first rows, which are all that count.
 
@@ -181,10 +188,7 @@ def _loss_and_gradients(
         finish_chunk(raw, tail, labels, counts, every_rank, totals, headroom if gradients else None)
         for index in pairs:
             if index in gradients:
-                terms = _blank_gradient(operands[index], len(rows))
-                for own, panel in heads[index]:
-                    _add_product(terms, raw[:, own], panel, 1 / headroom)
-                gradients[index].index_copy_(0, rows, terms)
+                gradients[index].index_copy_(0, rows, _hidden_gradient(operands[index], raw, heads[index], headroom))
             for own, _ in heads[index] if index + 1 in gradients else ():
                 _add_product(gradients[index + 1][own], raw[:, own].T, hiddens[index], 1 / headroom)
         if len(operands) % 2 and needed[-1]:

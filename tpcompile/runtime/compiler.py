@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from tpcompile.capture import lower
+from tpcompile.capture import lower, masked_losses
 from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
-from tpcompile.compat.dynamo import example_value
+from tpcompile.compat.tracing import example_value, restart
 from tpcompile.distributed import Axes, context
 from tpcompile.distributed.mesh import require_native
 from tpcompile.ops import loss
@@ -42,6 +42,7 @@ class Backend:
 
     def _compiled(self, module: GraphModule, values: Sequence[Any]) -> Callable[..., Any]:
         _require_native_dtypes(module)
+        masked_losses.rewrite(module)
         call, broken = context.current.call, dynamo.ends_in_break(module)
         setting = replace(self.setting, results_stay_split=bool(call) or broken, average_plain_weights=not call)
         notes = []
@@ -71,7 +72,7 @@ class Backend:
             context.note([*notes, f"A graph runs as it is and gathers its weights, because {reason}."])
             return as_it_is(module, setting.mean_axes)
         if planning.settle(graph, values):
-            dynamo.restart()
+            restart()
         if call is not None:
             call.check_parameters()
             call.compiled = True

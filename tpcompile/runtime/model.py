@@ -11,10 +11,10 @@ from torch import nn
 
 from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.trace import trace
-from tpcompile.compat import adapters, dynamo, twins
+from tpcompile.compat import dynamo, twins
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
-from tpcompile.compat.modules import pin_grouped_experts
+from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.turns import Turns
@@ -93,7 +93,6 @@ class ModelRuntime(Runtime):
             require_filled(self.model)
         if needs_peers := self._needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
-        dynamo.install_output_hooks(module, kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
@@ -136,7 +135,7 @@ class Forward:
 
     def __init__(self, runtime: ModelRuntime, module: nn.Module, is_repeated: bool) -> None:
         functools.update_wrapper(self, module.forward, updated=())
-        self.runtime, self.module, self.inner = runtime, module, adapters.forward_of(module)
+        self.runtime, self.module, self.inner = runtime, module, traceable_forward(module) or module.forward
         self.is_root, self.is_repeated = module is runtime.model, is_repeated
         self._state: BlockState | None = None
         #: The objects whose ids Dynamo's guards on `state` hold.
