@@ -17,7 +17,7 @@ import shrunk
 import torch
 from ranks import Ranks
 
-import tpcompile
+from tpcompile.runtime.model import runtime_of
 
 MOST_PARAMETERS, MOST_BYTES, MOST_WORK = 30e6, 10 * 2**30, 0.7
 
@@ -38,26 +38,27 @@ def _why_unfit(name):
         return f"{type(error).__name__}: {error}"
 
 
-def _work_share(mesh, name, dtype, tolerance):
+def _work_and_notes(mesh, name, dtype, tolerance):
     dense, model = parity.pair(lambda: shrunk.built(name).to(dtype), mesh, strict=False)
     batch = shrunk.batch(dense, name)
     batch = {key: each.to(dtype) if each.is_floating_point() else each for key, each in batch.items()}
-    return parity.compare_step(mesh, dense, model, batch, tolerance).work_share
+    return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, list(runtime_of(model).reported)
 
 
 def _compare(mesh, name):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore"):
         if why := _why_unfit(name):
             return {"outcome": "does not build", "why": why}
         try:
-            work = _work_share(mesh, name, torch.float32, 1e-3)
+            work, notes = _work_and_notes(mesh, name, torch.float32, 1e-3)
         except AssertionError:  # BatchNorm over a few values, for one, magnifies fp32's rounding
             try:
-                work = _work_share(mesh, name, torch.float64, 1e-6)
+                work, notes = _work_and_notes(mesh, name, torch.float64, 1e-6)
             except AssertionError as error:
                 return {"outcome": "wrong", "why": str(error)}
-    notes = [str(each.message).split("\n- ")[1] for each in caught if each.category is tpcompile.FallbackWarning]
+    if name.endswith(shrunk.WITH_MEDIA):  # many read their images' sizes, which costs nothing unless it gathers
+        notes = [note for note in notes if not note.startswith("A graph break")]
     if notes or work > MOST_WORK:
         return {"outcome": "right", "work": round(work, 2), "why": notes[0] if notes else "too little is split"}
     return {"outcome": "split", "work": round(work, 2)}

@@ -64,7 +64,7 @@ def _shrunk(config, sizes):
             changes[name] = value % 3
         elif type(value) is float and re.search("drop|jitter", name):
             changes[name] = 0.0
-        elif name == "rope_parameters" and "mrope_section" in (config.ignore_keys_at_rope_validation or ()):
+        elif name == "rope_parameters" and value and "mrope_section" in (config.ignore_keys_at_rope_validation or ()):
             changes[name] = value | {"mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
         elif name == "image_grid_pinpoints":
             changes[name] = [[32, 32]]

@@ -67,6 +67,8 @@ class Guessing(Recorder):
         try:
             result = op(*args, **kwargs)
         except dispatch.NEEDS_DATA:
+            if op is aten.item.default and op_name(self.node_of(args[0])) == "_is_all_true":
+                return True  # `torch._check_tensor_all`, which a real run leaves to the device
             self.reads += 1
             self._last_read = self._read(op, args, kwargs, is_known)
             return self._last_read

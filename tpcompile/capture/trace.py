@@ -26,7 +26,13 @@ from tpcompile.capture.recorder import stand_in
 from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
-from tpcompile.compat.modules import called_in, pin_grouped_experts, tensor_tables, traceable_forward
+from tpcompile.compat.modules import (
+    called_in,
+    pin_grouped_experts,
+    tensor_tables,
+    traceable_forward,
+    without_kernel_packages,
+)
 from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
@@ -177,8 +183,9 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
                 module.forward = forward
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
-        with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording(), _reading_lists():
-            results = model.forward(*args, **kwargs)
+        with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():
+            with _reading_lists(), without_kernel_packages():
+                results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:

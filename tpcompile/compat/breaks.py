@@ -15,7 +15,13 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase, tls
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import get_current_node
-from torch._dynamo.variables import StringFormatVariable, SymNodeVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstantVariable,
+    StringFormatVariable,
+    SymNodeVariable,
+    TensorVariable,
+    VariableTracker,
+)
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -38,7 +44,6 @@ def avoided() -> Iterator[None]:
         mock.patch.object(TensorVariable, "method_requires_grad_", _requires_grad),
         mock.patch.object(TensorVariable, "method_item", _item),
         mock.patch.object(InstructionTranslatorBase, "_format_value", _format_value),
-        mock.patch.object(torch, "_check_tensor_all", _check_tensor_all),
         mock.patch.object(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_picking)),
         mock.patch.object(convert_frame.ConvertFrame, "__call__", _convert_frame),
     ]
@@ -55,7 +60,6 @@ _originals: dict[str, Any] = {
     "requires_grad": TensorVariable.method_requires_grad_,
     "item": TensorVariable.method_item,
     "format": InstructionTranslatorBase._format_value,
-    "check": torch._check_tensor_all_with,
     "convert": convert_frame.ConvertFrame.__call__,
 }
 
@@ -87,7 +91,11 @@ def _requires_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _item(self: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Leave a tensor as it is in `assert x.item() <= n`, which Dynamo then checks on the device."""
+    """Check on the device what `torch._check_tensor_all(x)` and `assert x.item() <= n` would read on the host."""
+    if _is_for_us() and self.as_proxy().node.target == "_is_all_true":
+        self.as_proxy().node.target = "all"
+        tracer.output.create_proxy("call_function", torch._assert_async, (self.as_proxy(),), {})
+        return ConstantVariable.create(True)
     ahead = " ".join(each.opname for each in tracer.instructions[tracer.instruction_pointer :][:8])
     value = example_value(self.as_proxy().node)
     if _is_for_us() and _ONLY_ASSERTS.match(ahead) and not value.ndim and not value.is_floating_point():
@@ -102,14 +110,6 @@ def _format_value(tracer: Any, spec: Any, flags: int) -> None:
         tracer.stack[-1] = StringFormatVariable("{}", [value], {})
     else:
         _originals["format"](tracer, spec, flags)
-
-
-def _check_tensor_all(cond: torch.Tensor, message: Any = None) -> None:
-    """Check on the device, where torch reads the answer on the host."""
-    if torch.compiler.is_compiling():
-        torch._assert_async(cond.all())
-    else:
-        _originals["check"](RuntimeError, cond, message)
 
 
 def _install_output_hooks(model: torch.nn.Module) -> None:

@@ -1,9 +1,12 @@
 """The insides of `nn.Module`."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 from torch import nn
 from torch.nn import _reduction
@@ -61,6 +64,14 @@ def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
 def traceable_forward(module: nn.Module) -> Callable[..., Any] | None:
     """Return what computes the same as a library's module whose own forward Dynamo cannot trace, if this is one."""
     return adapters.forward_of(module) or packed_attention.forward_of(module)
+
+
+def without_kernel_packages() -> contextlib.AbstractContextManager[Any]:
+    """Have transformers' scans and convolutions run as torch ops, where fla or mamba_ssm would need real tensors."""
+    kernels = sys.modules.get("transformers.integrations.hub_kernels")
+    if not hasattr(kernels, "is_torchdynamo_exporting"):
+        return contextlib.nullcontext()
+    return mock.patch.object(kernels, "is_torchdynamo_exporting", lambda: True)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

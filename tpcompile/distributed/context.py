@@ -5,6 +5,7 @@ import inspect
 import os
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -73,6 +74,8 @@ class Context:
     regathered: list[Any] = field(default_factory=list)
     #: The `Turns` of the last call that a backward may follow.
     trained: Any = None
+    #: The gathered weights whose addresses were last given out. A kernel takes all its operands' before it starts.
+    lent: deque[torch.Tensor] = field(default_factory=lambda: deque(maxlen=16))
     #: The last `save` with `wait=False`.
     saving: Future[None] | None = None
 

@@ -76,6 +76,10 @@ class DeferredTensor(Wrapper):
         """Return the dense tensor. A differentiable collective: every rank must call it."""
         return self.clone()
 
+    def for_kernel(self) -> Tensor:
+        value = self.recipe.read()
+        return value.for_kernel() if isinstance(value, Wrapper) else value
+
     def describe(self) -> str:
         return "computed when read"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import is_fake
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import Layout, name_of, turns
+from tpcompile.distributed import Layout, context, name_of, turns
 from tpcompile.tensors import boxes, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
@@ -85,6 +85,9 @@ class ShardedTensor(Wrapper):
         """Return the dense tensor, detached. A collective: every rank must call it."""
         with torch.no_grad():
             return self.shard.dense()
+
+    def for_kernel(self) -> Tensor:
+        return _gathered(self.shard)
 
     def average_dense_gradients(self) -> None:
         """Have a dense gradient, which comes from uncompiled code, averaged over dp and sharded like this parameter."""
@@ -187,6 +190,16 @@ class ShardedView(Wrapper):
 
     def full_tensor(self) -> Tensor:
         return within(self, self.shard.dense())
+
+    def for_kernel(self) -> Tensor:
+        return within(self, _gathered(self.shard))
+
+
+def _gathered(shard: Shard) -> Tensor:
+    if shard.name and (shard.layout.cut or shard.layout.axes.dp.size > 1):
+        context.note_gathered(shard.name, shard.layout.cut is not None)
+    context.current.lent.append(dense := shard.dense())
+    return dense
 
 
 def within(tensor: Tensor, dense: Tensor) -> Tensor:

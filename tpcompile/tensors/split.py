@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import Split, collectives
+from tpcompile.distributed import Split, collectives, context
 from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.wrapper import Wrapper
 
@@ -79,6 +79,11 @@ class SplitTensor(Wrapper):
     def full_tensor(self) -> Tensor:
         """Return the dense tensor. A differentiable collective: every tp rank must call it."""
         return with_backward(lambda t: t.part.dense().clone() if t.part.is_dense else t.part.dense(), lambda g: g, self)
+
+    def for_kernel(self) -> Tensor:
+        if context.current.call is not None and not self.part.is_dense:
+            context.note(["Gathered a split activation, because a custom kernel reads it outside a graph."])
+        return self.part.dense(keep=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return SplitTensor(self.local.clone(), self.sharding)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, remove_file_being_saved
+from tpcompile.distributed import context
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -32,6 +33,18 @@ class Wrapper(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
+
+    def for_kernel(self) -> Tensor:
+        """Return the dense tensor with this one's strides, in memory that outlasts a kernel's launch. A collective."""
+        raise NotImplementedError
+
+    @torch.compiler.disable
+    def data_ptr(self) -> int:
+        """A Triton kernel in code that is not compiled asks for this, and no op tells us of its read."""
+        if not context.computing() or torch.compiler.is_compiling():
+            return super().data_ptr()
+        with torch.no_grad():
+            return self.for_kernel().data_ptr()
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()

@@ -1,0 +1,41 @@
+"""Convolutions are split as products are, through their norms."""
+
+import pytest
+import torch
+from parity import TP2, TP3, compare_step, compare_training, pair
+from torch import nn
+
+#: What stands between a convolution into 24 channels and one out of them.
+BETWEEN = {
+    "batch norm": lambda: nn.BatchNorm2d(24),
+    "frozen batch norm": lambda: nn.BatchNorm2d(24).eval(),
+    "batch norm with no statistics": lambda: nn.BatchNorm2d(24, track_running_stats=False),
+    "group norm": lambda: nn.GroupNorm(6, 24),
+    "grouped convolution": lambda: nn.Conv2d(24, 24, 3, padding=1, groups=6),
+    "upsample": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
+}
+
+
+class _Net(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 24, 3, bias=False), BETWEEN[name](), nn.GELU(), nn.Conv2d(24, 5, 2))
+
+    def forward(self, x):
+        return self.layers(x).square().mean()
+
+
+def _trained(mesh, name):
+    batches = [{"x": torch.randn(4, 3, 7, 6, generator=torch.Generator().manual_seed(seed))} for seed in range(2)]
+    dense, model = pair(lambda: _Net(name), mesh)
+    compare_training(mesh, dense, model, batches)  # it also compares the running statistics
+    return compare_step(mesh, dense, model, batches[0], 1e-4)
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_channels_stay_split_to_one_all_reduce(ranks, name):
+    shape = TP3 if name.startswith("group") else TP2
+    for step in ranks.run(_trained, shape, name):
+        assert step.work_share < 1.05 / shape[1] and step.forward.counts["all_reduce"] == 1
+        gathered = [size for kind, size in step.forward.collectives if kind == "all_gather"]
+        assert gathered == ([12, 12] if name == "batch norm" else [])
