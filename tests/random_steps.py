@@ -164,7 +164,9 @@ class Step(nn.Module):
         elif self.kind == "raw":
             self.matrix, self.width = nn.Parameter(torch.randn(width, out + 2) / 4), out
         elif self.kind == "convolution":
-            self.inner = nn.Conv1d(width, width, 3, padding=1, groups=rng.choice([1, width]))
+            groups = rng.choice([each for each in (1, 2, 3, width) if width % each == 0])
+            norms = [nn.Identity(), nn.BatchNorm1d(width, 1e-2), nn.GroupNorm(groups, width, 1e-2)]
+            self.inner = nn.Sequential(nn.Conv1d(width, width, 3, padding=1, groups=groups), rng.choice(norms))
         elif self.kind == "prelu":
             self.inner = nn.PReLU(rng.choice([1, width]))
         elif self.kind == "parallel":
@@ -271,6 +273,7 @@ class RandomModel(nn.Module):
         self.twins = nn.ModuleList(_Twin(seed, stream) for _ in range(rng.choice([0, 0, 0, 4])))
         if self.twins and rng.random() < 0.3:
             rng.choice(self.twins).requires_grad_(False)
+        self.picks_rows = rng.random() < 0.2
 
     def forward(self, x, y=None):
         values = [self.table(x)]
@@ -287,4 +290,6 @@ class RandomModel(nn.Module):
         return None if y is None else self.loss(logits, y), logits, values[self.returned]
 
     def loss(self, logits, y):
+        if self.picks_rows:
+            return F.cross_entropy(logits[y >= 0], y[y >= 0], self.classes, label_smoothing=self.smoothing)
         return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, label_smoothing=self.smoothing)

@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+import shrunk
 import torch
 import torch.nn.functional as F
 import zoo
@@ -115,3 +116,12 @@ def test_odd_vocabularies_and_shares_give_aligned_products(words, neurons, tp):
     model = llama(vocab_size=words, intermediate_size=neurons, num_attention_heads=8)
     with mesh_of(dp=2, tp=tp) as mesh:
         assert not steady(training_step(parallelized(model, mesh, backend="eager")), text(tokens=61)).unaligned
+
+
+@pytest.mark.wide
+def test_vision_language_model_is_one_graph_and_never_waits():
+    model = shrunk.built(name := "gemma3" + shrunk.WITH_MEDIA)
+    batch = {key: value.cuda() for key, value in shrunk.batch(model, name).items()}
+    with mesh_of(dp=2, tp=2) as mesh:
+        steady(training_step(tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True)), batch)
+        assert len(runtime_of(model).last_graphs) == 1

@@ -99,7 +99,7 @@ class Guessing(Recorder):
             return bool(is_known and self._on_values(op, args, kwargs)) != self.contrary
         if is_number and not is_known:
             self.branched = True
-            return (float if args[0].is_floating_point() else int)(self.contrary)
+            return float(self.contrary) if args[0].is_floating_point() else int(not self.contrary)  # often a size
         reals = self._on_values(op, args, kwargs)
         result = tree_map_only(Tensor, lambda tensor: stand_in(tensor, self.device), reals)
         if is_known:

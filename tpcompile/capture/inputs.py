@@ -2,11 +2,9 @@
 
 import inspect
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch import Tensor
 from tpcompile.capture.guessing import Guessing
 from tpcompile.capture.trace import Arguments, trace_with
 from tpcompile.compat import dynamo
+from tpcompile.compat.modules import without_input_checks
 from tpcompile.distributed import Axes
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.graph import aten
@@ -150,7 +149,7 @@ def _fitted(
         if labels and "labels" in _parameters(model):
             inputs["labels"] = ids.masked_fill(is_medium, -100)
         recorder, traced = _Counting(False, cpu), True
-        with dynamo.settings(limit_is_error=False), mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
+        with dynamo.settings(limit_is_error=False), without_input_checks():
             try:
                 trace_with(recorder, model, ((), inputs), Setting(Axes(), cpu))
             except Exception:

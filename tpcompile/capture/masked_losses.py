@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from tpcompile.compat import breaks
-from tpcompile.compat.tracing import example_value
+from tpcompile.compat.tracing import checks_a_size, example_value, put_at
 
 _KEEP_ROWS = ("contiguous", "view", "reshape", "to", "float", "long")
 
@@ -101,9 +101,8 @@ def _only_checks(node: Node) -> bool:
     """Whether it is one of Dynamo's checks of a size, or a number that only they read."""
     if node.op in ("placeholder", "output") or isinstance(example_value(node), torch.Tensor):
         return False
-    is_check = node.target is torch.ops.aten._assert_scalar.default
     is_number = isinstance(example_value(node), int | torch.SymInt | torch.SymBool)
-    return is_check or (is_number and all(map(_only_checks, node.users)))
+    return checks_a_size(node) or (is_number and all(map(_only_checks, node.users)))
 
 
 def _descends(node: Node, sources: set[Node]) -> bool:
@@ -112,9 +111,7 @@ def _descends(node: Node, sources: set[Node]) -> bool:
 
 def _ignore_rows(graph: Graph, loss: Node, logits: list[Node], labels: list[Node]) -> None:
     def call(method: str, *args: Any) -> Node:
-        node = graph.call_method(method, args)
-        node.meta = {key: value for key, value in loss.meta.items() if key != "example_value"}
-        return node
+        return put_at(graph.call_method(method, args), loss)
 
     given, mask = _arguments(loss), logits[0].args[1]
     with graph.inserting_before(loss):

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -25,7 +24,7 @@ from tpcompile.capture.guessing import Guessing
 from tpcompile.capture.recorder import stand_in
 from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
-from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.modules import (
     called_in,
     pin_grouped_experts,
@@ -111,15 +110,6 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _reading_lists() -> contextlib.AbstractContextManager[Any]:
-    """Let `torch.tensor` take a list of fake tensors, whose memory it would read."""
-
-    def tensor(data: Any, *args: Any, make: Any = torch.tensor, **kwargs: Any) -> Any:
-        return make(tree_map_only(Tensor, Tensor.item, data) if isinstance(data, list) else data, *args, **kwargs)
-
-    return mock.patch.object(torch, "tensor", tensor)
-
-
 def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
     """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data."""
     traces, errors = [], []
@@ -184,7 +174,7 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
         with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():
-            with _reading_lists(), without_kernel_packages():
+            with dispatch.reading_lists(), without_kernel_packages():
                 results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
         for name, buffer in model.named_buffers():

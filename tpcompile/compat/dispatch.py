@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -91,3 +92,14 @@ def run_composite(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
         return NotImplemented
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
         return op.decompose(*args, **kwargs)
+
+
+def reading_lists() -> contextlib.AbstractContextManager[Any]:
+    """Let `torch.tensor` take a list of fake tensors, whose memory it would read."""
+
+    def tensor(data: Any, *args: Any, make: Any = torch.tensor, **kwargs: Any) -> Any:
+        return make(
+            tree_map_only(torch.Tensor, torch.Tensor.item, data) if isinstance(data, list) else data, *args, **kwargs
+        )
+
+    return mock.patch.object(torch, "tensor", tensor)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -72,6 +73,10 @@ def without_kernel_packages() -> contextlib.AbstractContextManager[Any]:
     if not hasattr(kernels, "is_torchdynamo_exporting"):
         return contextlib.nullcontext()
     return mock.patch.object(kernels, "is_torchdynamo_exporting", lambda: True)
+
+
+def without_input_checks() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1")
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

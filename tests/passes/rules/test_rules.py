@@ -175,6 +175,26 @@ CASES = {
         lambda x, b: F.conv1d(x, b[:, None, None].expand(-1, 1, 2), b, groups=len(b)),
         "ab",
     ),
+    "convolution-grouped": (
+        "abcd,bec",
+        lambda x, w: F.conv1d(x.flatten(1, 2), w.flatten(0, 1)[..., None], groups=len(w)),
+        "a",
+    ),
+    "batch-norm": ("abc,b,b", lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), "b"),
+    "group-norm": ("abc,b", lambda x, w: F.group_norm(x, 1, w), "abc"),
+    "im2col": ("abcd", lambda x: F.unfold(x, (2, 3), (2, 1), (1, 2), (1, 2)), "ab"),
+    "upsample": (
+        "abcd",
+        lambda x: (
+            sum(
+                F.interpolate(x if mode.startswith("bi") else x[..., 0], 5, mode=mode).flatten(2).sum(-1)
+                for mode in ("nearest", "linear", "bilinear", "bicubic")
+            )
+            + F.interpolate(x, 5).sum((2, 3))
+        ),
+        "ab",
+    ),
+    "masked-scatter": ("abc,abc", lambda x, y: x.masked_scatter(y > 0, y), ""),
     "pool": (
         "abc",
         lambda x: sum(pool(x, 1).sum(-1) for pool in (F.avg_pool1d, F.max_pool1d, F.adaptive_avg_pool1d)),
