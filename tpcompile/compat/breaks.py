@@ -22,6 +22,7 @@ from torch._dynamo.variables import (
     TensorVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -42,6 +43,7 @@ def avoided() -> Iterator[None]:
     patches: list[Any] = [
         config.patch(ignore_logging_functions=config.ignore_logging_functions | logged),
         mock.patch.object(TensorVariable, "method_requires_grad_", _requires_grad),
+        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_torch),
         mock.patch.object(TensorVariable, "method_item", _item),
         mock.patch.object(InstructionTranslatorBase, "_format_value", _format_value),
         mock.patch.object(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_picking)),
@@ -58,6 +60,7 @@ def avoided() -> Iterator[None]:
 
 _originals: dict[str, Any] = {
     "requires_grad": TensorVariable.method_requires_grad_,
+    "torch": TorchInGraphFunctionVariable.call_function,
     "item": TensorVariable.method_item,
     "format": InstructionTranslatorBase._format_value,
     "convert": convert_frame.ConvertFrame.__call__,
@@ -90,12 +93,17 @@ def _requires_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
     return self
 
 
+def _call_torch(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    """Leave `torch._check_tensor_all` to the device. torch reads the answer on the host."""
+    if self.value is not torch._check_tensor_all or len(args) != 1 or kwargs or not _is_for_us():
+        return _originals["torch"](self, tracer, args, kwargs)
+    holds = args[0].call_method(tracer, "all", [], {})
+    tracer.output.create_proxy("call_function", torch._assert_async, (holds.as_proxy(),), {})
+    return ConstantVariable.create(None)
+
+
 def _item(self: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Check on the device what `torch._check_tensor_all(x)` and `assert x.item() <= n` would read on the host."""
-    if _is_for_us() and self.as_proxy().node.target == "_is_all_true":
-        self.as_proxy().node.target = "all"
-        tracer.output.create_proxy("call_function", torch._assert_async, (self.as_proxy(),), {})
-        return ConstantVariable.create(True)
+    """Leave a tensor as it is in `assert x.item() <= n`, which Dynamo then checks on the device."""
     ahead = " ".join(each.opname for each in tracer.instructions[tracer.instruction_pointer :][:8])
     value = example_value(self.as_proxy().node)
     if _is_for_us() and _ONLY_ASSERTS.match(ahead) and not value.ndim and not value.is_floating_point():
@@ -138,11 +146,16 @@ def _allows_picking(shapes: Any) -> bool:
         return bool(shapes.settings.allow_dynamic_output_shape_ops)
     source = example_value(node.all_input_nodes[0])
     extra_dims = source.ndim - example_value(mask).ndim
+    if not _is_for_us() or place_of(node)[1] in _must_break:
+        return False
     if source.is_floating_point():
-        may_be_for_loss = extra_dims == 1 and _follows_linear(node.all_input_nodes[0])
-    else:
-        may_be_for_loss = extra_dims == 0 and any(picked_by(each) for each in node.graph.nodes if each is not node)
-    return may_be_for_loss and _is_for_us() and place_of(node)[1] not in _must_break
+        return extra_dims == 1 and _follows_linear(node.all_input_nodes[0])
+    earlier = [other for each in node.graph.nodes if each is not node and (other := picked_by(each))]
+    if extra_dims or not earlier:
+        return False
+    if (count := example_value(earlier[-1]).nonzero_memo) is not None:
+        example_value(mask).nonzero_memo = count  # the masks will prove equal, or the frame is traced again
+    return True
 
 
 def _follows_linear(node: Node) -> bool:
