@@ -146,12 +146,10 @@ def summary(model: nn.Module) -> str:
 
 
 def _early_traces(model: nn.Module, example_inputs: Any, setting: Setting) -> list[Trace] | None:
-    call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
-    if call is None:
-        return None
     with dynamo.settings(limit_is_error=False):
         try:
-            return trace(model, call, setting)
+            call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
+            return None if call is None else trace(model, call, setting)
         except Exception as error:
             if example_inputs is None:  # the inputs were our guess, so the first call gets its turn
                 return None

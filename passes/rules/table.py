@@ -403,7 +403,7 @@ def _grouped_convolution(node: Node) -> Dims:
 
 @_for("batch_norm")
 def _batch_norm(node: Node) -> Dims | None:
-    if arg(node, "training") and (arg(node, "running_mean") or arg(node, "running_var")):  # it writes to them
+    if arg(node, "training"):  # capture spells that out
         return None
     labels = (None, "channel", *(None,) * (_ndim(node) - 2))
     return Dims((labels, *[("channel",)] * (len(operands(node)) - 1)), labels, needs_shares=True)

@@ -20,7 +20,17 @@ from tpcompile.compat.tracing import example_value
 from tpcompile.ops import pairs, routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
-from tpcompile.passes.ir.facts import NodeFacts, facts, is_mutated, is_tensor, needs_grad, origin, val, with_value
+from tpcompile.passes.ir.facts import (
+    NodeFacts,
+    facts,
+    input_of,
+    is_mutated,
+    is_tensor,
+    needs_grad,
+    origin,
+    val,
+    with_value,
+)
 from tpcompile.passes.ir.graph import (
     Opaque,
     fallbacks,
@@ -61,6 +71,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
         functions: Any = as_module(inner).forward, origin(call).contexts or noop_context_fn
+        functions += ([at for at, source in enumerate(call.all_input_nodes) if _is_written_buffer(source)],)
         call.args = (*functions, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
@@ -165,14 +176,22 @@ class _Region:
         return self.run(*args)
 
 
-def _recomputed(run: Callable[..., Any], contexts: Callable[[], Any], *args: Any) -> Any:
+def _is_written_buffer(node: Node) -> bool:
+    return node.op == "placeholder" and is_mutated(node) and input_of(node).kind == "buffer"
+
+
+def _recomputed(run: Callable[..., Any], contexts: Callable[[], Any], buffers: list[int], *args: Any) -> Any:
+    """Run under torch's checkpoint. It refuses an argument that is written, so `buffers` go around it."""
+    held = {at: args[at] for at in buffers}
+
     def as_it_is(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
         with without_autocast():
-            return run(*args)
+            return run(*(held.get(at, value) for at, value in enumerate(args)))
 
     if not torch.is_grad_enabled():
         return run(*args)
-    return checkpoint(as_it_is, *args, use_reentrant=False, context_fn=contexts)
+    others = (None if at in held else value for at, value in enumerate(args))
+    return checkpoint(as_it_is, *others, use_reentrant=False, context_fn=contexts)
 
 
 def _fresh(value: Any, written: bool) -> Any:

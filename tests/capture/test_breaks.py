@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from parity import DP2, TP2, compare_step, mesh_id, pair
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 from tpcompile.ops.head_loss import head_loss
@@ -30,7 +31,7 @@ def _batch():
 
 def _one_mask(logits, labels, keep):
     keep = keep.bool()
-    return F.cross_entropy(logits[keep].float(), labels[keep], label_smoothing=0.1)
+    return F.cross_entropy(logits[keep].to(torch.float64).float(), labels[keep], label_smoothing=0.1)
 
 
 def _equal_masks(logits, labels, keep):
@@ -48,6 +49,21 @@ def _mask_is_written(logits, labels, keep):
     logits = logits[flags != 0]
     flags.copy_(keep)
     return F.cross_entropy(logits, labels[flags != 0])
+
+
+def _logits_are_written(logits, labels, keep):
+    picked = logits[keep := keep.bool()]
+    kept = F.leaky_relu(logits, 0.1, True)
+    return F.cross_entropy(picked, labels[keep]) + kept.mean()
+
+
+def _in_a_checkpoint(logits, labels, keep):
+    return checkpoint(_one_mask, logits, labels, keep, use_reentrant=False)
+
+
+def _narrow_assert(logits, labels, keep):
+    assert keep.to(torch.uint8).max().item() < 256
+    return logits.square().mean()
 
 
 def _reads_the_count(logits, labels, keep):
@@ -76,8 +92,19 @@ def _broken(mesh, score):
         compare_step(mesh, *pair(lambda: _Scored(score), mesh), _batch())
 
 
-@pytest.mark.parametrize("score", [_other_masks, _mask_is_written, _reads_the_count, _for_each_row])
-def test_any_other_use_of_masked_rows_breaks_and_stays_right(ranks, score):
+@pytest.mark.parametrize(
+    "score",
+    [
+        _other_masks,
+        _mask_is_written,
+        _logits_are_written,
+        _in_a_checkpoint,
+        _narrow_assert,
+        _reads_the_count,
+        _for_each_row,
+    ],
+)
+def test_any_other_use_of_masked_rows_or_items_breaks_and_stays_right(ranks, score):
     ranks.run(_broken, TP2, score)
 
 
@@ -142,3 +169,19 @@ def _by_address(mesh):
 @pytest.mark.parametrize("shape", [TP2, DP2], ids=mesh_id)
 def test_kernel_that_takes_addresses_gets_dense_operands(ranks, shape):
     ranks.run(_by_address, shape)
+
+
+def _written_by_address(mesh):
+    _, model = pair(_WithKernel, mesh, strict=False)
+
+    @torch.compiler.disable
+    def doubles(*_):
+        _at_address(model.scale).mul_(2)
+
+    model.down.register_forward_pre_hook(doubles)
+    with pytest.raises(RuntimeError, match="wrote to a gathered copy of scale"):
+        model(torch.ones(4, 8))
+
+
+def test_kernel_that_writes_to_a_gathered_weight_is_refused(ranks):
+    ranks.run(_written_by_address, TP2)

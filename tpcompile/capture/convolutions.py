@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tpcompile.compat.dispatch import memory_format_of
 from tpcompile.ops.convolution import grouped_convolution
 
 
@@ -49,7 +50,8 @@ def group_norm(
     if not _fits(x, weight, bias) or x.shape[1] % groups:
         return NotImplemented
     grouped = _widened(x).unflatten(1, (groups, -1))
-    return _affine(_normalized(grouped, range(2, grouped.ndim), eps)[0].flatten(1, 2), weight, bias).to(x.dtype)
+    result = _affine(_normalized(grouped, range(2, grouped.ndim), eps)[0].flatten(1, 2), weight, bias).to(x.dtype)
+    return result.contiguous(memory_format=memory_format_of(x) if x.is_cpu else torch.contiguous_format)
 
 
 def _normalized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,16 +63,23 @@ def _normalized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Ten
 
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, means: Tensor | None, variances: Tensor | None,
-    training: bool, momentum: float, eps: float, *_: Any,
+    training: bool, momentum: float, eps: float, *rest: Any,
 ) -> Any:  # fmt: skip
     """Spell out the writes to the running statistics, which every rank must make for all channels."""
-    if not training or means is None or variances is None or not _fits(x, weight, bias, means, variances):
+    if not _fits(x, weight, bias, means, variances) or (means is None) != (variances is None):
         return NotImplemented
+    if not training:  # torch's fake op keeps any strides, and its kernel does not
+        if x.is_contiguous(memory_format=(layout := memory_format_of(x))):
+            return NotImplemented
+        return torch.batch_norm(
+            x.contiguous(memory_format=layout), weight, bias, means, variances, False, 0, eps, *rest
+        )
     result, mean, variance = _normalized(_widened(x), [0, *range(2, x.ndim)], eps)
-    count = x.numel() // x.shape[1]
-    for running, new in ((means, mean), (variances, variance * count / (count - 1))):
-        running.copy_(running * (1 - momentum) + new.detach().flatten() * momentum)
-    return _affine(result, weight, bias).to(x.dtype)
+    if means is not None and variances is not None:
+        count = x.numel() // x.shape[1]
+        for running, new in ((means, mean), (variances, variance * count / (count - 1))):
+            running.copy_(running * (1 - momentum) + new.detach().flatten() * momentum)
+    return _affine(result, weight, bias).to(x.dtype).contiguous(memory_format=memory_format_of(x))
 
 
 def im2col(
@@ -81,4 +90,4 @@ def im2col(
     windows = F.pad(x, [padding[1], padding[1], padding[0], padding[0]])
     for dim, length, gap, step in zip((x.ndim - 2, x.ndim - 1), size, dilation, stride, strict=True):
         windows = windows.unfold(dim, gap * (length - 1) + 1, step)[..., ::gap]
-    return windows.flatten(-4, -3).movedim(-3, -1).flatten(-4, -2).clone()
+    return windows.flatten(-4, -3).movedim(-3, -1).flatten(-4, -2).clone(memory_format=torch.contiguous_format)

@@ -87,10 +87,12 @@ def _may_write(node: Node, end: Node) -> bool:
     """Whether a call from `node` to `end` may write in place, or switch gradients or autocast."""
     while node is not end:
         name = getattr(node.target, "__name__", str(node.target))
-        is_effect = not node.users and not _only_checks(node) and example_value(node) is None
-        is_in_place = (
-            name.endswith("_") or (name.startswith("i") and name != "invert") or {"out", "inplace"} & {*node.kwargs}
+        is_effect = not node.users and not _only_checks(node)
+        value = example_value(node)
+        gives_operand = isinstance(value, torch.Tensor) and any(
+            value is example_value(each) for each in node.all_input_nodes
         )
+        is_in_place = name.endswith("_") or "out" in node.kwargs or (gives_operand and name not in _KEEP_ROWS)
         if node.op != "placeholder" and (is_effect or is_in_place or "autocast" in name):
             return True
         node = node.next
@@ -113,12 +115,15 @@ def _ignore_rows(graph: Graph, loss: Node, logits: list[Node], labels: list[Node
     def call(method: str, *args: Any) -> Node:
         return put_at(graph.call_method(method, args), loss)
 
+    def cast(chain: list[Node]) -> Node:
+        whole = chain[0].all_input_nodes[0]
+        for value in map(example_value, chain[1:]):
+            whole = call("to", whole, value.device, value.dtype)
+        return whole
+
     given, mask = _arguments(loss), logits[0].args[1]
     with graph.inserting_before(loss):
-        rows, targets = (
-            call("to", chain[0].args[0], example_value(chain[-1]).device, example_value(chain[-1]).dtype)
-            for chain in (logits, labels)
-        )
+        rows, targets = (cast(chain) for chain in (logits, labels))
         hidden = call("logical_not", call("to", mask, example_value(labels[-1]).device))
         rows = call("flatten", rows, 0, -2)
         targets = call("flatten", call("masked_fill", targets, hidden, given["ignore_index"]))

@@ -28,8 +28,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tpcompile.compat.tracing import example_value, place_of, restart
 
-#: The stack traces at which a boolean mask picks rows for something other than a loss.
-_must_break: set[str] = set()
+#: Where a boolean mask picks rows for something other than a loss.
+_must_break: set[tuple[str, bool]] = set()
+_RANDOM = re.compile("rand|sample|dropout|bernoulli|multinomial|normal|uniform|poisson|exponential|geometric|cauchy")
 _ONLY_ASSERTS = re.compile(
     r"(LOAD_(FAST|CONST) COMPARE_OP )?(TO_BOOL )?POP_JUMP_(FORWARD_)?IF_TRUE LOAD_ASSERTION_ERROR"
 )
@@ -106,7 +107,9 @@ def _item(self: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
     """Leave a tensor as it is in `assert x.item() <= n`, which Dynamo then checks on the device."""
     ahead = " ".join(each.opname for each in tracer.instructions[tracer.instruction_pointer :][:8])
     value = example_value(self.as_proxy().node)
-    if _is_for_us() and _ONLY_ASSERTS.match(ahead) and not value.ndim and not value.is_floating_point():
+    compares_alike = not value.ndim and value.dtype in (torch.int64, torch.bool)
+    may_be_caught = tracer.current_instruction.exn_tab_entry is not None
+    if _is_for_us() and _ONLY_ASSERTS.match(ahead) and compares_alike and not may_be_caught:
         return self
     return _originals["item"](self, tracer, *args, **kwargs)
 
@@ -146,7 +149,7 @@ def _allows_picking(shapes: Any) -> bool:
         return bool(shapes.settings.allow_dynamic_output_shape_ops)
     source = example_value(node.all_input_nodes[0])
     extra_dims = source.ndim - example_value(mask).ndim
-    if not _is_for_us() or place_of(node)[1] in _must_break:
+    if not _is_for_us() or _place(node) in _must_break or node.graph is not tls.current_tx.output.tracers[0].graph:
         return False
     if source.is_floating_point():
         return extra_dims == 1 and _follows_linear(node.all_input_nodes[0])
@@ -158,6 +161,11 @@ def _allows_picking(shapes: Any) -> bool:
     return True
 
 
+def _place(node: Node) -> tuple[str, bool]:
+    """Inference must not change the graphs of training, because one replica may run it alone."""
+    return place_of(node)[1], torch.is_grad_enabled()
+
+
 def _follows_linear(node: Node) -> bool:
     while node.target is not torch.nn.functional.linear and node.all_input_nodes:
         if example_value(node).shape[-1:] != getattr(example_value(node := node.all_input_nodes[0]), "shape", ())[-1:]:
@@ -167,7 +175,7 @@ def _follows_linear(node: Node) -> bool:
 
 def break_at(picks: list[Node]) -> None:
     """Trace the frame again, with a graph break at each of these. It returns if the user has asked to capture them."""
-    places = {place_of(node)[1] for node in picks}
+    places = set(map(_place, picks))
     if not config.capture_dynamic_output_shape_ops and not places <= _must_break:
         _must_break.update(places)
         _trace_again()
@@ -178,7 +186,8 @@ def _convert_frame(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
 
     It has nothing to split, and Dynamo would compile it again for each size that it reads.
     """
-    if _is_bookkeeping(list(frame.f_locals.values())):
+    is_random = any(map(_RANDOM.search, frame.f_code.co_names))  # a graph would give tp peers one RNG state
+    if not is_random and _is_bookkeeping(list(frame.f_locals.values())):
         return ConvertFrameReturn(apply_to_code=False)
     return _originals["convert"](self, frame, *args, **kwargs)
 

@@ -17,6 +17,8 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor, FakeTensorMode, is_fake = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode, fake_tensor.is_fake
 #: What a fake tensor raises for an op whose result, or its shape, depends on values.
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+#: The format that a kernel gives its result.
+memory_format_of = torch._prims_common.suggest_memory_format
 is_batched = torch._C._functorch.is_functorch_wrapped_tensor
 
 without_modes, without_top_mode = _python_dispatch._disable_current_modes, _python_dispatch._pop_mode_temporarily

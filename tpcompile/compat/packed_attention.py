@@ -37,6 +37,7 @@ def forward_of(module: nn.Module) -> Callable[..., Any] | None:
         _in_one_call[type(module)] = FunctionType(
             code.replace(), names, own.__name__, own.__defaults__, own.__closure__
         )
+        _in_one_call[type(module)].__kwdefaults__ = own.__kwdefaults__
     return functools.partial(_forward, module)
 
 
@@ -46,7 +47,8 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-    if module.config._attn_implementation != "sdpa" or type(module) not in _in_one_call:
+    has_mask = kwargs.get("attention_mask") is not None
+    if module.config._attn_implementation != "sdpa" or type(module) not in _in_one_call or has_mask:
         return type(module).forward(module, *args, **kwargs)
     return _in_one_call[type(module)](module, *args, **{k: v for k, v in kwargs.items() if k not in _OF_THE_TEXT})
 

@@ -5,7 +5,6 @@ import inspect
 import os
 import traceback
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -74,8 +73,8 @@ class Context:
     regathered: list[Any] = field(default_factory=list)
     #: The `Turns` of the last call that a backward may follow.
     trained: Any = None
-    #: The gathered weights whose addresses were last given out. A kernel takes all its operands' before it starts.
-    lent: deque[torch.Tensor] = field(default_factory=lambda: deque(maxlen=16))
+    #: The weights whose addresses kernels have taken in this step, each with its count of writes and dense copy.
+    lent: dict[int, tuple[Any, int, torch.Tensor]] = field(default_factory=dict)
     #: The last `save` with `wait=False`.
     saving: Future[None] | None = None
 

@@ -15,6 +15,7 @@ from tpcompile.passes.pipeline import History
 from tpcompile.runtime import logits, progress
 from tpcompile.runtime.batches import BatchCheck
 from tpcompile.tensors import ShardedTensor, Wrapper
+from tpcompile.tensors.sharded import require_lent_unchanged
 
 
 class Runtime:
@@ -69,6 +70,7 @@ class Runtime:
                         Wish(f"ends a call of {name}" + " with no gradient" * (not call.is_differentiable))
                     )
         self.batches.end()
+        require_lent_unchanged()
         if axes:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
         if by_user:

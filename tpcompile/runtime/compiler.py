@@ -18,7 +18,7 @@ from tpcompile.distributed.mesh import require_native
 from tpcompile.ops import loss
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import Input
+from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
 from tpcompile.runtime import buffers, plain_weights, planning, progress
@@ -85,6 +85,7 @@ class Backend:
         steps = Steps(graph)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
+        statistics = [at for at in changed if not is_mutated(placeholders[at])]
         plan = planning.plan_among(values)
         vocabularies = plan.vocabularies if plan else set()
         vocabularies.update(planning.vocabularies_of(graph))
@@ -95,8 +96,9 @@ class Backend:
         context.note(notes + fallbacks(history.rewritten))
         watched = None if broken else vocabularies
         return Program(
-            program.forward, Runtime(setting), history, inputs, changed, has_random_ops, watched, steps, lineage
-        )
+            program.forward, Runtime(setting), history, inputs, changed, statistics, has_random_ops, watched, steps,
+            lineage,
+        )  # fmt: skip
 
 
 def _require_native_dtypes(module: GraphModule) -> None:

@@ -36,6 +36,8 @@ class Program:
     inputs: list[Input]
     #: The places of the buffers that it changes.
     changed: list[int]
+    #: Those of them that it only reads, as a BatchNorm in eval mode does.
+    statistics: list[int]
     is_random: bool
     #: The widths of logits among its results. `None` if it ends in a graph break, so that the user gets none of them.
     vocabularies: set[int] | None
@@ -60,6 +62,10 @@ class Program:
         self.runtime.batches.begin({each.name: value for each, value in given if each.kind == "data"})
         buffers.take_first_ranks([values[index] for index in self.changed], self.runtime.setting.axes)
 
+    def _unversioned(self, values: Sequence[Any]) -> list[Any]:
+        """torch's BatchNorm updates its statistics unseen by a backward that has saved them. So must our graphs."""
+        return [value.data if at in self.statistics else value for at, value in enumerate(values)]
+
     def __call__(self, *values: Any) -> Any:
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
@@ -75,7 +81,7 @@ class Program:
             self.lineage.require_same_picks(values)
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
-                results = self.run(*values)
+                results = self.run(*(self._unversioned(values) if self.statistics else values))
                 self.lineage.mark(results)
         if by_user and self.vocabularies is not None:
             self.runtime.watch(results, self.vocabularies)

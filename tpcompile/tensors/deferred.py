@@ -76,7 +76,7 @@ class DeferredTensor(Wrapper):
         """Return the dense tensor. A differentiable collective: every rank must call it."""
         return self.clone()
 
-    def for_kernel(self) -> Tensor:
+    def for_kernel(self) -> Tensor | None:
         value = self.recipe.read()
         return value.for_kernel() if isinstance(value, Wrapper) else value
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.compat.dispatch import is_fake
+from tpcompile.compat.dispatch import assert_async, is_fake
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import Layout, context, name_of, turns
 from tpcompile.tensors import boxes, pieces
@@ -31,6 +31,8 @@ class Shard:
     #: Fused optimizers do not bump `_version`, so writes are counted here.
     writes: int = 0
     from_meta: bool = False
+    #: Whether a kernel has asked for its address in a forward.
+    is_lent: bool = False
     #: For a gradient from under `no_sync`: this rank's term of a mean that the piece still lacks, as `[dp, piece]`.
     unaveraged: Tensor | None = None
     #: The name of that gradient's parameter.
@@ -86,8 +88,8 @@ class ShardedTensor(Wrapper):
         with torch.no_grad():
             return self.shard.dense()
 
-    def for_kernel(self) -> Tensor:
-        return _gathered(self.shard)
+    def for_kernel(self) -> Tensor | None:
+        return _lent(self.shard)
 
     def average_dense_gradients(self) -> None:
         """Have a dense gradient, which comes from uncompiled code, averaged over dp and sharded like this parameter."""
@@ -191,15 +193,28 @@ class ShardedView(Wrapper):
     def full_tensor(self) -> Tensor:
         return within(self, self.shard.dense())
 
-    def for_kernel(self) -> Tensor:
-        return within(self, _gathered(self.shard))
+    def for_kernel(self) -> Tensor | None:
+        return None if (dense := _lent(self.shard)) is None else within(self, dense)
 
 
-def _gathered(shard: Shard) -> Tensor:
-    if shard.name and (shard.layout.cut or shard.layout.axes.dp.size > 1):
+def _lent(shard: Shard) -> Tensor | None:
+    """Return a weight gathered once for the step. Backward gets only what a forward got: an optimizer would write."""
+    shard.is_lent |= context.current.call is not None and bool(shard.name)
+    if not shard.is_lent:
+        return None
+    if shard.layout.cut or shard.layout.axes.dp.size > 1:
         context.note_gathered(shard.name, shard.layout.cut is not None)
-    context.current.lent.append(dense := shard.dense())
-    return dense
+    lent = context.current.lent
+    if id(shard) not in lent or lent[id(shard)][1] != shard.writes:
+        lent[id(shard)] = shard, shard.writes, shard.dense()
+    return lent[id(shard)][2]
+
+
+def require_lent_unchanged() -> None:
+    for shard, writes, dense in context.current.lent.values():
+        if writes == shard.writes:
+            same = pieces.piece_of(dense, shard.layout).isclose(shard.piece, 0, 0, equal_nan=True).all()
+            assert_async(same, f"A custom kernel wrote to a gathered copy of {shard.name}, and the write is lost")
 
 
 def within(tensor: Tensor, dense: Tensor) -> Tensor:

@@ -34,17 +34,16 @@ class Wrapper(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def for_kernel(self) -> Tensor:
+    def for_kernel(self) -> Tensor | None:
         """Return the dense tensor with this one's strides, in memory that outlasts a kernel's launch. A collective."""
         raise NotImplementedError
 
     @torch.compiler.disable
     def data_ptr(self) -> int:
         """A Triton kernel in code that is not compiled asks for this, and no op tells us of its read."""
-        if not context.computing() or torch.compiler.is_compiling():
-            return super().data_ptr()
         with torch.no_grad():
-            return self.for_kernel().data_ptr()
+            dense = self.for_kernel() if context.computing() and not torch.compiler.is_compiling() else None
+        return super().data_ptr() if dense is None else dense.data_ptr()
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()

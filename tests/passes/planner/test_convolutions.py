@@ -1,9 +1,13 @@
 """Convolutions are split as products are, through their norms."""
 
+from functools import partial
+
+import parity
 import pytest
 import torch
 from parity import TP2, TP3, compare_step, compare_training, pair
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 #: What stands between a convolution into 24 channels and one out of them.
 BETWEEN = {
@@ -39,3 +43,35 @@ def test_channels_stay_split_to_one_all_reduce(ranks, name):
         assert step.work_share < 1.05 / shape[1] and step.forward.counts["all_reduce"] == 1
         gathered = [size for kind, size in step.forward.collectives if kind == "all_gather"]
         assert gathered == ([12, 12] if name == "batch norm" else [])
+
+
+class _Normed(nn.Module):
+    """It writes through a view that exists only because the norm's result is contiguous."""
+
+    def __init__(self, norm, checkpoints):
+        super().__init__()
+        self.linear, self.norm, self.checkpoints = nn.Linear(4, 8), norm, checkpoints
+
+    def block(self, x):
+        hidden = self.norm(self.linear(x).mT)
+        hidden.flatten(1).relu_()
+        return hidden.pow(3).mean()
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False) if self.checkpoints else self.block(x)
+
+
+def _in_both_modes(mesh, norm, checkpoints):
+    x = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0))
+    dense, model = pair(lambda: _Normed(norm(), checkpoints), mesh, overrides={"*": "replicate"})
+    for each in (dense, model):
+        ((0 if checkpoints else each.eval()(x)) + each.train()(x)).backward()
+    parity.assert_same_gradients(model, dense, 1e-4)
+    for ours, theirs in zip(model.buffers(), dense.buffers(), strict=True):
+        parity.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("norm", [partial(nn.BatchNorm1d, 8), partial(nn.GroupNorm, 2, 8)], ids=["batch", "group"])
+def test_norm_keeps_torchs_layout_and_its_updates_of_statistics(ranks, norm, checkpoints):
+    ranks.run(_in_both_modes, TP2, norm, checkpoints)

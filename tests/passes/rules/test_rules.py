@@ -180,7 +180,7 @@ CASES = {
         lambda x, w: F.conv1d(x.flatten(1, 2), w.flatten(0, 1)[..., None], groups=len(w)),
         "a",
     ),
-    "batch-norm": ("abc,b,b", lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), "b"),
+    "batch-norm": ("abc,b,b", lambda x, w, b: F.batch_norm(x, b.detach(), w.detach().exp(), w, b), "b"),
     "group-norm": ("abc,b", lambda x, w: F.group_norm(x, 1, w), "abc"),
     "im2col": ("abcd", lambda x: F.unfold(x, (2, 3), (2, 1), (1, 2), (1, 2)), "ab"),
     "upsample": (
