@@ -128,6 +128,7 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
 
 def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting) -> Trace:
     with _quiet(), torch.inference_mode(False), torch.no_grad(), dispatch.FakeTensorMode(allow_non_fake_inputs=True):
+        recorder.grad_at_start = False
         traced = _record(model, call, recorder, setting)
         graph = traced.graph
         # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
