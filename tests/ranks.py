@@ -21,7 +21,7 @@ os.environ.setdefault("TPCOMPILE_QUIET", "1")
 
 
 def wide(cases, but):
-    """Parameters that `make test` leaves to `make test-wide`, so that it stays under 20 minutes on two cores."""
+    """Parameters that `make test` leaves to `make test-wide`, so that it stays under 25 minutes on two cores."""
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 

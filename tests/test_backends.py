@@ -62,7 +62,7 @@ def _ranks_with_different_lengths(mesh, backend):
         parity.assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("eager", marks=pytest.mark.wide), "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
 def test_dp_ranks_with_different_lengths(ranks, backend):
     ranks.run(_ranks_with_different_lengths, DP2, backend)
 
@@ -81,7 +81,11 @@ def _on_dense_model(mesh, backend):
     assert_close(logits, dense(plain.text_batch()["x"]).detach())
 
 
-@pytest.mark.parametrize(("backend", "shape"), [("tpcompile_eager", BOTH), ("tpcompile", TP2)], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("backend", "shape"),
+    [("tpcompile_eager", BOTH), pytest.param("tpcompile", TP2, marks=pytest.mark.wide)],
+    ids=mesh_id,
+)
 def test_backend_splits_the_work_of_a_model_that_stays_whole(ranks, backend, shape):
     ranks.run(_on_dense_model, shape, backend)
 
@@ -174,6 +178,7 @@ def _checkpoint_and_dropout_in_inductor(mesh):
     return results[0][0].tolist()
 
 
+@pytest.mark.wide
 def test_recomputation_repeats_dropout_in_inductor(ranks):
     first, second = ranks.run(_checkpoint_and_dropout_in_inductor, TP2)
     assert first == second

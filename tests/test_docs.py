@@ -111,6 +111,7 @@ print(f"replica {mesh['dp_replicate'].get_local_rank()}: {tpcompile.verify(model
 
 
 @_starting("torchrun", "--nnodes")
+@pytest.mark.wide
 def test_launch_on_several_nodes_as_two_agents_on_loopback(command, tmp_path):
     (script := tmp_path / "train.py").write_text(TWO_NODES)
     with socket.create_server(("127.0.0.1", 0)) as server:

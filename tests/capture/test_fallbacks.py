@@ -118,6 +118,7 @@ def _layerdrop(mesh):
     return kept
 
 
+@pytest.mark.wide
 def test_layerdrop_is_split_and_drops_the_same_layers_on_the_whole_mesh(ranks):
     first, *others = ranks.run(_layerdrop, BOTH)
     assert others == [first] * 3 and any(first) and not all(first)

@@ -256,6 +256,7 @@ def _big_round_trip(mesh, folder):
     return _memory("VmHWM") - before, sum(sizes), max(sizes)
 
 
+@pytest.mark.wide
 def test_loading_and_exporting_a_gigabyte_needs_a_share_and_two_tensors(ranks, tmp_path):
     zoo.build("llama").save_pretrained(tmp_path / "small")
     with torch.device("meta"):

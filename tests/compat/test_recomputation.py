@@ -58,11 +58,12 @@ def _compiled(mesh, options):
     [
         # Each block's gradient is gathered, and so is its input again. The first block's is whole.
         (TP2, {"sequence_parallel": True}, {"all_gather": 3 + 2, "all_to_all": 2, "all_reduce": 3}),
-        pytest.param(TP2, {}, {"all_reduce": 3}, marks=pytest.mark.wide),
-        pytest.param(DP2, {}, {"all_gather": 3, "all_to_all": 3, "all_reduce": 1}, marks=pytest.mark.wide),
+        (TP2, {}, {"all_reduce": 3}),
+        (DP2, {}, {"all_gather": 3, "all_to_all": 3, "all_reduce": 1}),
     ],
     ids=mesh_id,
 )
+@pytest.mark.wide
 def test_backward_repeats_only_what_it_reads(ranks, shape, options, counts):
     assert ranks.run(_compiled, shape, options) == [counts] * 2
 

@@ -82,7 +82,7 @@ def _launch(folder, shape, backend, fault, reporting):
 @pytest.mark.parametrize(
     ("shape", "backend", "fault"),
     [(BOTH, "eager", fault) for fault in ("forward", "backward", "save", "raise")]
-    + [(parity.TP2, "inductor", "backward"), pytest.param(parity.TP2, "inductor", "forward", marks=pytest.mark.wide)],
+    + [pytest.param(parity.TP2, "inductor", fault, marks=pytest.mark.wide) for fault in ("forward", "backward")],
     ids=mesh_id,
 )
 def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
@@ -249,6 +249,7 @@ def _collectives_in_order(mesh):
     ]
 
 
+@pytest.mark.wide
 def test_lengths_and_hash_seeds_do_not_change_the_order(ranks):
     seeds, orders = zip(*ranks.run(_collectives_in_order, BOTH), strict=True)
     assert len(set(seeds)) == 4 and len(orders[0]) > 10 and all(order == orders[0] for order in orders)
@@ -276,7 +277,8 @@ def _long_run(mesh):
     assert schedule.get_last_lr() == pytest.approx([5e-4])
 
 
-@pytest.mark.parametrize("shape", [DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
+@pytest.mark.parametrize("shape", [DP2, BOTH], ids=mesh_id)
+@pytest.mark.wide
 def test_500_steps_with_changing_lengths_level_off(ranks, shape):
     ranks.run(_long_run, shape)
 

@@ -63,6 +63,7 @@ def _replicas(mesh, name, changes):
     ]
 
 
+@pytest.mark.wide
 def test_replicas_stay_bit_equal_with_uneven_heads(ranks):
     changes = {"n_head": 3, "attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
     first, second, third, fourth = ranks.run(_replicas, BOTH, "gpt2", changes)
@@ -136,7 +137,7 @@ def _greedy(mesh, name, options):
         ("llama-9-heads", TP2, {}, [2, 1]),
         pytest.param("llama", TP4, {"num_beams": 3}, [1, 1, 1, 1], marks=pytest.mark.wide),
         ("gemma2", TP2, {}, [1, 1]),
-        ("t5", TP2, {"num_beams": 2}, [2, 2]),
+        pytest.param("t5", TP2, {"num_beams": 2}, [2, 2], marks=pytest.mark.wide),
     ],
     ids=mesh_id,
 )
@@ -157,6 +158,7 @@ def _stopping_apart(mesh):
     return ours.shape[1], model.generate(ids[:1], max_new_tokens=8, min_new_tokens=8, do_sample=True).tolist()
 
 
+@pytest.mark.wide
 def test_dp_ranks_stop_apart_and_tp_peers_sample_alike(ranks):
     first, second, third, fourth = ranks.run(_stopping_apart, BOTH)
     assert first == second and third == fourth

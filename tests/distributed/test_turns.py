@@ -158,6 +158,7 @@ def _with_and_without_images(mesh):
     assert all(p.shard.layout.cut for tower in towers for name, p in tower.named_parameters() if "q_proj" in name)
 
 
+@pytest.mark.wide
 def test_vision_language_model_with_and_without_images(ranks):
     ranks.run(_with_and_without_images, BOTH)
 

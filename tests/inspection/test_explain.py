@@ -67,7 +67,7 @@ def _predicted(mesh, name):
     ("name", "shape"),
     [
         ("llama", TP4),
-        ("lora", BOTH),
+        pytest.param("lora", BOTH, marks=pytest.mark.wide),
         ("bloom", TP2),
         pytest.param("checkpointed", BOTH, marks=pytest.mark.wide),
         ("options", BOTH),

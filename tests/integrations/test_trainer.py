@@ -107,8 +107,10 @@ def _ours(mesh, lora, folder, logged, weights):
 
 @pytest.mark.parametrize(
     ("shape", "lora"),
-    [(TP2, False), (DP2, True), (BOTH, True)]
-    + [pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False), (BOTH, False)]],
+    [(TP2, False), (DP2, True)]
+    + [
+        pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False), (BOTH, False), (BOTH, True)]
+    ],
     ids=mesh_id,
 )
 def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, shape, lora, tmp_path):

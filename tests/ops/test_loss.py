@@ -244,6 +244,7 @@ def _compiled(mesh):
         assert_close(ours[1], columns(theirs[1], vocab, rank, 0, dim=0))
 
 
+@pytest.mark.wide
 def test_both_losses_compile_in_one_graph(ranks):
     ranks.run(_compiled, TP2)
 

@@ -65,7 +65,8 @@ def _flex_llama(mesh, backend):
     assert actual.counts == {"all_reduce": 3, "all_gather": 1}
 
 
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.wide
 def test_transformers_flex_attention(ranks, backend):
     ranks.run(_flex_llama, TP2, backend)
 

@@ -122,7 +122,8 @@ def _looping(mesh, checkpointed):
     return step.forward.counts, step.backward.counts
 
 
-@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.wide)])
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.wide
 def test_loop_over_the_experts_that_got_tokens_gathers_alike_on_dp_ranks(ranks, checkpointed):
     first, second = ranks.run(_looping, DP2, checkpointed)
     assert first == second

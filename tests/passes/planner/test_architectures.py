@@ -44,7 +44,7 @@ def _activation(name, dp):
 
 
 @pytest.mark.parametrize(
-    "name", wide(zoo.MODELS, but=set(ON_BOTH_AXES) - {"llama-tied", "llama-biases", "llama-9-heads"})
+    "name", wide(zoo.MODELS, but=["llama", "qwen3", "gemma2", "phi3", "gpt2", "falcon", "bert", "vit", "whisper"])
 )
 def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
@@ -58,7 +58,7 @@ def test_split_on_tp(ranks, name):
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
-@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2", "bert"]))
+@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2"]))
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= 0.7
@@ -115,6 +115,7 @@ def _ways_of_calling(mesh):
     )
 
 
+@pytest.mark.wide
 def test_packed_sequences_embeddings_hidden_states_and_the_inner_model(ranks):
     ranks.run(_ways_of_calling, TP2)
 
@@ -180,13 +181,14 @@ def _published(mesh, name, kind, steps):
 @pytest.mark.parametrize(
     ("name", "kind", "steps"),
     [
-        pytest.param("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True, marks=pytest.mark.wide),
+        ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM", True),
         ("distilbert/distilgpt2", "AutoModelForCausalLM", True),
-        pytest.param("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True, marks=pytest.mark.wide),
-        pytest.param("openai-community/gpt2", "AutoModelForCausalLM", False, marks=pytest.mark.wide),
-        pytest.param("google-t5/t5-small", "AutoModelForSeq2SeqLM", False, marks=pytest.mark.wide),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", True),
+        ("openai-community/gpt2", "AutoModelForCausalLM", False),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", False),
     ],
 )
+@pytest.mark.wide
 def test_published_model(ranks, name, kind, steps):
     for work, stored in ranks.run(_published, TP2, name, kind, steps):
         assert stored <= 0.6 and (work is None or work <= 0.6)
@@ -198,5 +200,6 @@ def _stored(mesh):
     return sum(map(stored_bytes, tpcompile.parallelize(model, mesh, backend=None).parameters())) / dense
 
 
+@pytest.mark.wide
 def test_smollm2_stores_half_on_dp(ranks):
     assert ranks.run(_stored, DP2) == [0.5, 0.5]

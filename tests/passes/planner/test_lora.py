@@ -63,6 +63,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.wide
 def test_variants(ranks, variant):
     name, options = VARIANTS[variant][0], {"layers": 1} | VARIANTS[variant][1]
     shape = BOTH if variant in ("embedding-and-tied-head", "dora") else TP2
@@ -85,6 +86,7 @@ def test_dora_on_transposed_weights_is_right_across_its_graph_break(ranks):
     ranks.run(_dora_transposed, TP2)
 
 
+@pytest.mark.wide
 def test_rank_smaller_than_the_mesh_and_shared_kv_heads(ranks):
     for step in ranks.run(_step, TP4, "llama", {"r": 1, "layers": 1}):
         assert step.forward.counts == {"all_reduce": 3, "all_gather": 1}
@@ -113,6 +115,7 @@ def _mixed_dtypes(mesh):
     return step
 
 
+@pytest.mark.wide
 def test_fp32_adapters_on_a_bf16_base(ranks):
     for step in ranks.run(_mixed_dtypes, BOTH):
         assert (step.forward.sized(ACTIVATION // 2), step.backward.sized(ACTIVATION // 2)) == (3, 2)
@@ -164,6 +167,7 @@ def _twenty_steps(mesh):
     return [p.piece.tolist() for p in model.parameters() if p.requires_grad and p.shard.layout.cut is None]
 
 
+@pytest.mark.wide
 def test_replicated_factors_stay_bit_equal_with_dropout(ranks):
     first, second, third, fourth = ranks.run(_twenty_steps, BOTH)
     assert first == second and third == fourth and len(first) == 7 and all(map(any, first))
@@ -190,6 +194,7 @@ def _switching(mesh):
     assert torch.equal(model.eval().generate(**options), dense.eval().generate(**options))
 
 
+@pytest.mark.wide
 def test_set_adapter_disable_adapter_and_generate(ranks):
     ranks.run(_switching, TP2)
 
@@ -215,6 +220,7 @@ def _merged(mesh):
     assert_close(merged(**own_rows(zoo.batch(), mesh)).loss.detach(), dense(**zoo.batch()).loss.detach())
 
 
+@pytest.mark.wide
 def test_merge_and_unload(ranks):
     ranks.run(_merged, BOTH)
 
@@ -226,8 +232,9 @@ def _compiled(mesh, options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [pytest.param(BOTH, {}, marks=pytest.mark.wide), (TP2, {"sequence_parallel": True})],
+    [(BOTH, {}), (TP2, {"sequence_parallel": True})],
     ids=mesh_id,
 )
+@pytest.mark.wide
 def test_adapters_train_through_inductor(ranks, shape, options):
     ranks.run(_compiled, shape, options)

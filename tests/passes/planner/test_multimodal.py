@@ -131,7 +131,7 @@ def test_a_rank_with_text_alone_trains_beside_one_with_media(ranks, name, shape)
     ranks.run(_one_rank_has_images, shape, name)
 
 
-@pytest.mark.parametrize("name", wide(READS_SIZES, but=["qwen3_vl", "qwen2_audio"]))
+@pytest.mark.parametrize("name", wide(READS_SIZES, but=["qwen2_audio"]))
 def test_explain_makes_up_media_and_shows_both_towers_split(name):
     with torch.device("meta"):
         model = shrunk.built(name + shrunk.WITH_MEDIA)
