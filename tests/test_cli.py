@@ -94,6 +94,7 @@ def test_mistakes_get_one_line(folder, arguments, cause):
     assert result.exit_code == 1 and cause in result.output and len(result.output.splitlines()) == 1
 
 
+@pytest.mark.wide
 def test_verify_starts_ranks_and_fails_on_a_planted_rule(folder):
     passed = run("verify", folder / "llama", "--tp", 2, "--dp", 1, "--layers", 1)
     assert passed.exit_code == 0 and "12 gradients equal the dense ones" in passed.output

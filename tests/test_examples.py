@@ -47,14 +47,8 @@ def test_failed_download_points_to_the_tiny_model(tmp_path):
     assert result.returncode == 1 and "--model tiny" in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("example", "fall"),
-    [
-        ("dpo", 0.8),
-        pytest.param("plain_torch", 0.5, marks=pytest.mark.wide),
-        pytest.param("distill", 0.95, marks=pytest.mark.wide),
-    ],
-)
+@pytest.mark.wide
+@pytest.mark.parametrize(("example", "fall"), [("dpo", 0.8), ("plain_torch", 0.5), ("distill", 0.95)])
 def test_example_learns(example, fall):
     first, *_, last = losses(run(*TORCHRUN, f"examples/{example}.py", "--backend", "eager")).values()
     assert last < fall * first
@@ -85,11 +79,12 @@ def test_recipe_trains_and_exports(tmp_path, flags):
     assert after < before - 0.2 and (tmp_path / "out" / "checkpoint-6").is_dir()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "arguments",
     [
         ["--device=cpu", "llama-1b", "llama-8b-rank"],
-        pytest.param(["llama", "llama-lora"], marks=pytest.mark.wide),
+        ["llama", "llama-lora"],
     ],
     ids=["gpu-workloads", "every-system"],
 )

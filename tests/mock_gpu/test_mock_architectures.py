@@ -119,9 +119,11 @@ def test_odd_vocabularies_and_shares_give_aligned_products(words, neurons, tp):
 
 
 @pytest.mark.wide
-def test_vision_language_model_is_one_graph_and_never_waits():
+def test_vision_language_model_is_one_graph_and_its_forward_never_waits():
+    """In backward torch's `masked_scatter` reads a count, which is garbage on the mock."""
     model = shrunk.built(name := "gemma3" + shrunk.WITH_MEDIA)
     batch = {key: value.cuda() for key, value in shrunk.batch(model, name).items()}
     with mesh_of(dp=2, tp=2) as mesh:
-        steady(training_step(tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True)), batch)
+        tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True)
+        steady(lambda batch: model(**batch), batch)
         assert len(runtime_of(model).last_graphs) == 1

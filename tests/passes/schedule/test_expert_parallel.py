@@ -220,6 +220,7 @@ def _resumed(mesh, folder, steps, expert_parallel):
         assert_close(actual, expected, name, 1e-4)
 
 
+@pytest.mark.wide
 def test_mixture_loads_trains_resumes_on_other_meshes_and_exports(ranks, tmp_path):
     parity.randomized(zoo.build("mixtral", layers=1, num_local_experts=5)).save_pretrained(tmp_path / "start")
     for steps, (shape, expert_parallel) in enumerate([(BOTH, True), (TP2, False), (DP4, True)], start=1):
