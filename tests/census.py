@@ -38,9 +38,9 @@ def _why_unfit(name):
         return f"{type(error).__name__}: {error}"
 
 
-def _work_and_notes(mesh, name, dtype, tolerance):
+def _work_and_notes(mesh, name, dtype, rows, tolerance):
     dense, model = parity.pair(lambda: shrunk.built(name).to(dtype), mesh, strict=False)
-    batch = shrunk.batch(dense, name)
+    batch = shrunk.batch(dense, name, rows)
     batch = {key: each.to(dtype) if each.is_floating_point() else each for key, each in batch.items()}
     return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, list(runtime_of(model).reported)
 
@@ -51,10 +51,10 @@ def _compare(mesh, name):
         if why := _why_unfit(name):
             return {"outcome": "does not build", "why": why}
         try:
-            work, notes = _work_and_notes(mesh, name, torch.float32, 1e-3)
-        except AssertionError:  # BatchNorm over a few values, for one, magnifies fp32's rounding
+            work, notes = _work_and_notes(mesh, name, torch.float32, 2, 1e-3)
+        except AssertionError:  # BatchNorm over two rows magnifies rounding, in MobileNetV2 by 10¹⁰
             try:
-                work, notes = _work_and_notes(mesh, name, torch.float64, 1e-6)
+                work, notes = _work_and_notes(mesh, name, torch.float64, 8, 1e-6)
             except AssertionError as error:
                 return {"outcome": "wrong", "why": str(error)}
     if name.endswith(shrunk.WITH_MEDIA):  # many read their images' sizes, which costs nothing unless it gathers
