@@ -19,7 +19,7 @@ from ranks import Ranks
 
 from tpcompile.runtime.model import runtime_of
 
-MOST_PARAMETERS, MOST_BYTES, MOST_WORK = 30e6, 10 * 2**30, 0.7
+MOST_PARAMETERS, MOST_INPUTS, MOST_BYTES, MOST_WORK = 30e6, 4e6, 10 * 2**30, 0.7
 
 
 def _why_unfit(name):
@@ -41,6 +41,8 @@ def _why_unfit(name):
 def _work_and_notes(mesh, name, dtype, rows, tolerance):
     dense, model = parity.pair(lambda: shrunk.built(name).to(dtype), mesh, strict=False)
     batch = shrunk.batch(dense, name, rows)
+    if sum(each.numel() for each in batch.values()) > MOST_INPUTS:
+        batch = shrunk.batch(dense, name)
     batch = {key: each.to(dtype) if each.is_floating_point() else each for key, each in batch.items()}
     return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, list(runtime_of(model).reported)
 
