@@ -76,7 +76,7 @@ def _shrunk(config, sizes):
             changes[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
     if getattr(config, "num_key_value_heads", 0) == getattr(config, "num_attention_heads", None):
         changes["num_key_value_heads"] = 4
-    if "qk_rope_head_dim" in changes:  # latent attention has no groups, and works out its own head size
+    if "qk_nope_head_dim" in changes:  # latent attention has no groups, and works out its own head size
         changes = {name: size for name, size in changes.items() if name not in ("head_dim", "qk_head_dim")}
         changes["num_key_value_heads"] = 4
     return changes

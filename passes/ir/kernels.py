@@ -1,11 +1,11 @@
-"""Fused attention kernels other than `scaled_dot_product_attention`: which dimension of each operand is the heads."""
+"""Other packages' fused attention and convolution kernels: which dimension of each operand is the heads or channels."""
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_tensor
 from torch.fx import GraphModule, Node
 
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, schema
@@ -13,9 +13,13 @@ from tpcompile.compat.tracing import example_value
 
 #: flash-attention's ops from version 2 on, those of its builds on the hub, and torch's own variable-length ones.
 _FLASH = re.compile(r"\w*flash_attn\w*::.*|torch_attn::_varlen_attn.*|aten::_flash_attention_(for|back)ward")
-_PER_HEAD = ("alibi_slopes", "s_aux", "sinks", "learnable_sink")
+_FLASH_DIMS = dict.fromkeys(["q", "k", "v", "query", "key", "value"], -2)
+_FLASH_DIMS |= dict.fromkeys(["alibi_slopes", "s_aux", "sinks", "learnable_sink"], -1)
+#: causal-conv1d's ops. They write into an argument, and so are known only inside their autograd function.
+_CONVOLUTION = re.compile(r"\w+::_causal_conv1d_(fwd|bwd)_cpp")
+_CONVOLUTION_DIMS = {"x": 1, "weight": 0, "bias": 0, "initial_states": 1, "out": 1}
 #: What the autograd function around a kernel does besides. None of it mixes heads.
-_HARMLESS = {"pad", "contiguous", "clone", "detach", "to", "empty_like", "zeros_like", "size", "stride"}
+_HARMLESS = {"pad", "contiguous", "clone", "detach", "to", "type_as", "empty_like", "zeros_like", "size", "stride"}
 
 
 @dataclass(frozen=True)
@@ -23,57 +27,50 @@ class Heads:
     #: For each tensor operand, its dimension of heads, or `None` if every rank needs all of it. The first is the query.
     dims: tuple[int | None, ...]
     has_dropout: bool = False
+    #: If not, it is a depthwise convolution, whose channels count as heads.
+    attends: bool = True
 
 
-def _flash_op(target: Any) -> OpOverload | None:
+def _op_among(target: Any, *families: re.Pattern[str]) -> OpOverload | None:
     op = getattr(target, "default", None) if isinstance(target, OpOverloadPacket) else target
-    return op if isinstance(op, OpOverload) and _FLASH.fullmatch(schema(op).name) else None
+    return op if isinstance(op, OpOverload) and any(each.fullmatch(schema(op).name) for each in families) else None
 
 
-def _flash_operands(
-    node: Node, value_of: Callable[[Node], Any]
-) -> tuple[dict[str, tuple[Node, int | None]], bool] | None:
-    """Return a flash kernel's operands by name, each with its dimension of heads, and whether it has dropout."""
-    if (op := _flash_op(node.target)) is None:
+def _operands(node: Node, op: OpOverload, value_of: Callable[[Node], Any]) -> tuple[list[Node], Heads] | None:
+    """Return a kernel's tensor operands, and their heads."""
+    names, attends = [argument.name for argument in schema(op).arguments], bool(_op_among(op, _FLASH))
+    if attends and names[:3] not in (["q", "k", "v"], ["query", "key", "value"]):
         return None
-    names = [argument.name for argument in schema(op).arguments]
-    if names[:3] not in (["q", "k", "v"], ["query", "key", "value"]):
+    given, dims = dict(zip(names, node.args, strict=False)) | node.kwargs, _FLASH_DIMS if attends else _CONVOLUTION_DIMS
+    tensors = {name: each for name, each in given.items() if isinstance(each, Node) and is_tensor(value_of(each))}
+    if any(name not in dims and value_of(each).is_floating_point() for name, each in tensors.items()):
         return None
-    given, found = dict(zip(names, node.args, strict=False)) | dict(node.kwargs), {}
-    for name, operand in given.items():
-        if isinstance(operand, Node) and isinstance(value := value_of(operand), Tensor):
-            dim = -2 if name in names[:3] else -1 if name in _PER_HEAD else None
-            if dim is None and value.is_floating_point():
-                return None
-            found[name] = operand, dim
-    return found, bool(given.get("dropout_p") or given.get("p_dropout"))
+    has_dropout = bool(given.get("dropout_p") or given.get("p_dropout"))
+    return list(tensors.values()), Heads(tuple(map(dims.get, tensors)), has_dropout, attends)
 
 
 def of_op(node: Node, value_of: Callable[[Node], Any]) -> Heads | None:
-    found = _flash_operands(node, value_of)
-    return found and Heads(tuple(dim for _, dim in found[0].values()), found[1])
+    op = _op_among(node.target, _FLASH)
+    found = None if op is None else _operands(node, op, value_of)
+    return found and found[1]
 
 
 def of_function(forward: GraphModule, backward: GraphModule, arguments: Sequence[Any]) -> Heads | None:
-    """Return the heads of an autograd function that is one flash kernel, from Dynamo's graphs of it."""
+    """Return the heads of an autograd function that is one known kernel, from Dynamo's graphs of it."""
     calls = [node for body in (forward, backward) for node in body.graph.nodes if node.op.startswith("call")]
-    kernels = [node for node in forward.graph.nodes if _flash_op(node.target)]
-    inputs = forward.graph.find_nodes(op="placeholder")
-    if (
-        len(kernels) != 1
-        or len(inputs) != len(arguments)
-        or not all(_flash_op(n.target) or _keeps_heads(n) for n in calls)
-    ):
+    ops = {node: op for node in calls if (op := _op_among(node.target, _FLASH, _CONVOLUTION))}
+    kernels, inputs = [node for node in ops if node.graph is forward.graph], forward.graph.find_nodes(op="placeholder")
+    if len(kernels) != 1 or len(inputs) != len(arguments) or not all(n in ops or _keeps_heads(n) for n in calls):
         return None
-    if (found := _flash_operands(kernels[0], example_value)) is None:
+    if (found := _operands(kernels[0], ops[kernels[0]], example_value)) is None:
         return None
     dims: dict[Node, int | None] = {}
-    for operand, dim in found[0].values():
+    for operand, dim in zip(found[0], found[1].dims, strict=True):
         while operand.op != "placeholder" and operand.all_input_nodes:
             operand = operand.all_input_nodes[0]
         dims[operand] = dim
-    tensors = [node for node, value in zip(inputs, arguments, strict=True) if isinstance(value, Tensor)]
-    return Heads(tuple(dims.get(node) for node in tensors), found[1]) if dims.get(tensors[0]) == -2 else None
+    own = tuple(dims.get(node) for node, value in zip(inputs, arguments, strict=True) if isinstance(value, Tensor))
+    return replace(found[1], dims=own) if own[0] == found[1].dims[0] else None
 
 
 def _keeps_heads(node: Node) -> bool:

@@ -20,7 +20,7 @@ from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
-from tpcompile.passes.prepare.strides import may_take_as_contiguous, with_strides_of
+from tpcompile.passes.prepare.strides import as_kernel_takes, with_strides_of
 from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
@@ -168,6 +168,7 @@ class _Rewrite(RankGraph):
         sizes = ownership.local_shape(meeting.result, self.axis.rank)
         op, args, kwargs = dimensions.resized(node, *with_operands(node, parts), sizes)
         local = self.emit(op, *args, **kwargs)
+        facts(local).eager = facts(node).eager
         if is_random(node) and meeting.result.dims:
             use_rank_rng(local, self.axis, self.setting.device)
         value = Value(local, meeting.result)
@@ -190,7 +191,7 @@ class _Rewrite(RankGraph):
                 part = self.move.narrowed(self.move.copied(checked), wanted)
             else:
                 part = self.part(source, wanted, at in gathered)
-            parts.append(self.emit(aten.contiguous.default, part) if may_take_as_contiguous(node, source) else part)
+            parts.append(as_kernel_takes(self.emit, node, source, part))
         return parts
 
     def _summed(self, node: Node, rule: Dims, meeting: Meeting, gathered: set[int]) -> Value:

@@ -195,8 +195,12 @@ class _Walk:
         assert index is not None
         weight, labels = operands(node)[index], rule.operands[index]
         factors = {at: flow for at, flow in flows.items() if at != rule.addend}
-        if any(rule.operands[at][dim] in rule.result for at, flow in factors.items() for dim in flow.ids.dims):
-            return self._through(node, rule, flows)  # a weight for each head, or one that mixes tokens
+        for at, flow in factors.items():
+            kept = [dim for dim in flow.ids.dims if rule.operands[at][dim] in rule.result]
+            if kept and rule.groups and flow.start.node.target is node.target and not flow.start.passes - {"work"}:
+                factors[at] = replace(flow, ids=self._merged_along(flow.ids, kept))  # an MLP in each group
+            elif kept and not (rule.groups and "norm" in flow.start.passes):  # the residual stream ends at any groups
+                return self._through(node, rule, flows)  # a weight for each head, or one that mixes tokens
         number = len(self.products)
         for at, flow in factors.items():
             flow.start.ends.append((number, flow.ids.array.ravel()))
@@ -204,7 +208,7 @@ class _Walk:
                 self._bind(weight, flow.ids.relabel(rule.operands[at], labels, shape(weight)), flow.start, "row")
         others = {label for at, each in enumerate(rule.operands) if at not in (index, rule.addend) for label in each}
         counts = [
-            concrete(size) or 1 if label is not None and label in labels and label not in others else 1
+            concrete(size) or 1 if label is not None and label in labels and label not in others - {rule.groups} else 1
             for label, size in zip(rule.result, shape(node), strict=True)
         ]
         self.upstream[node] |= 1 << number

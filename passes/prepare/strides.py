@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tpcompile.compat.dispatch import OpOverload, is_mutable
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val, with_value
-from tpcompile.passes.ir.graph import Opaque, arg, aten, is_view, op_name, operands, reads_strides, written
+from tpcompile.passes.ir.graph import Opaque, arg, aten, heads_of, is_view, op_name, operands, reads_strides, written
 
 
 def keep_layouts(graph: Graph) -> None:
@@ -35,7 +35,7 @@ def keep_layouts(graph: Graph) -> None:
                     moved.append(node)
             else:
                 for operand in dict.fromkeys(operands(node)):
-                    if operand.op != "placeholder" and may_take_as_contiguous(node, operand):
+                    if operand.op != "placeholder" and _may_take_as_contiguous(node, operand):
                         node.replace_input_with(operand, Emitter(graph, node)(aten.contiguous.default, operand))
     for node in moved:
         _renew_values(node)
@@ -89,7 +89,15 @@ def _read_a_copy(emit: Emitter, node: Node, root: Node) -> None:
         node.args, node.kwargs = (same, arg(node, "size"), arg(node, "stride"), like.storage_offset()), {}
 
 
-def may_take_as_contiguous(node: Node, operand: Node) -> bool:
+def as_kernel_takes(emit: Emitter, node: Node, operand: Node, part: Node) -> Node:
+    """Return a rank's part of an operand, in the dense one's layout if the node's kernel may depend on that."""
+    if _may_take_as_contiguous(node, operand):
+        return emit(aten.contiguous.default, part)
+    heads = heads_of(node)  # a convolution chooses its kernel by the strides, which must be aligned
+    return with_strides_of(emit, val(operand), part) if heads and not heads.attends else part
+
+
+def _may_take_as_contiguous(node: Node, operand: Node) -> bool:
     """Whether the node may run a kernel that ignores the operand's strides. Capture drops a needless `contiguous()`."""
     return _is_foreign(node) and is_tensor(operand) and _is_contiguous(val(operand))
 

@@ -38,6 +38,8 @@ class Dims:
     needs_shares: bool = False
     #: Whether its last argument is the number of its result's channels, as a depthwise convolution's groups are.
     grouped: bool = False
+    #: The label of a grouped convolution's groups. Its result's features run along that too.
+    groups: str | None = None
 
 
 class Reshape:

@@ -22,6 +22,7 @@ from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
+from tpcompile.passes.ir.kernels import Heads
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
 
@@ -70,7 +71,7 @@ def has_trait(op: Any, traits: Trait) -> bool:
 def rule_for(node: Node) -> Rule | None:
     target = node.target
     if heads := heads_of(node):
-        return _kernel(node, heads.dims)
+        return _kernel(node, heads)
     if target is operator.getitem and heads_of(source := operands(node)[0]) and isinstance(rule_for(source), Dims):
         return Dims((_kernel_result(source, 0),), _kernel_result(source, args_of(node)[1]))
     if isinstance(target, Opaque):
@@ -398,7 +399,7 @@ def _convolution(node: Node) -> Dims | None:
 def _grouped_convolution(node: Node) -> Dims:
     space = (None,) * (_ndim(node) - 3)
     source, result = (("batch", "group", channels, *space) for channels in ("in", "out"))
-    return replace(_product(node, source, ("group", "out", "in", *space), result), needs_shares=True)
+    return replace(_product(node, source, ("group", "out", "in", *space), result), needs_shares=True, groups="group")
 
 
 @_for("batch_norm")
@@ -458,12 +459,13 @@ def _kernel_result(node: Node, index: int) -> Labels:
     return _heads_at(dim if dim is not None and same(sizes[dim], query[heads.dims[0]]) else None, len(sizes))
 
 
-def _kernel(node: Node, dims: tuple[int | None, ...]) -> Dims | None:
+def _kernel(node: Node, heads: Heads) -> Dims | None:
     used = [args_of(user)[1] for user in node.users if user.target is operator.getitem]
     if any("heads" not in _kernel_result(node, index) for index in (0, *used)):
         return None
-    labels = tuple(_heads_at(dim, _ndim(operand)) for dim, operand in zip(dims, operands(node), strict=True))
-    return Dims(labels, _kernel_result(node, 0), product=True, attention=True)
+    labels = tuple(_heads_at(dim, _ndim(operand)) for dim, operand in zip(heads.dims, operands(node), strict=True))
+    attends = heads.attends
+    return Dims(labels, _kernel_result(node, 0), product=attends, attention=attends, needs_shares=not attends)
 
 
 @_for("embedding")

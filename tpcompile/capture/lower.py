@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -88,15 +88,10 @@ def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), attention.backends()
 
 
-def _source(stack_trace: str) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
-    return next((source_line(file, line) for file, line in reversed(frames) if not file.startswith(LIBRARIES)), "")
-
-
-def _callers(stack_trace: str) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+), in (\w+)', stack_trace)
-    places = [f"in {name} ({source_line(file, line)})" for file, line, name in frames if not file.startswith(LIBRARIES)]
-    return ", called ".join(reversed(places[-2:]))
+def _users_frames(stack_trace: str) -> Iterator[tuple[str, str]]:
+    """Give the `file:line` and the function of each frame that is neither ours nor torch's, the innermost first."""
+    frames = reversed(re.findall(r'File "([^"]+)", line (\d+)(?:, in (\S+))?', stack_trace))
+    return ((source_line(file, line), name) for file, line, name in frames if not file.startswith(LIBRARIES))
 
 
 def _is_torch(target: Any) -> bool:
@@ -122,7 +117,8 @@ class _Lowering(Interpreter):
             return super().run_node(node)
         modules, stack_trace = place_of(node)
         calls = tuple(ModuleCall(key, *call) for key, call in modules.items())
-        self.recorder.origin = replace(self.recorder.origin, modules=calls, source=_source(stack_trace))
+        source = next(_users_frames(stack_trace), ("",))[0]
+        self.recorder.origin = replace(self.recorder.origin, modules=calls, source=source)
         name, example = getattr(node.target, "__name__", str(node.target)), example_value(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         recorded = len(self.recorder.graph.nodes)
@@ -131,7 +127,8 @@ class _Lowering(Interpreter):
         if name == "item" and isinstance(example, torch.SymFloat) and example.node.has_hint():
             return guard_scalar(example)  # Dynamo passes a float that has changed as a tensor
         if name == "_assert_async" and len(args) == 1 and not kwargs:
-            node.args = (*node.args, f"A check of the model's inputs failed {_callers(stack_trace)}")
+            callers = (f"in {function} ({line})" for line, function in itertools.islice(_users_frames(stack_trace), 2))
+            node.args = (*node.args, f"A check of the model's inputs failed {', called '.join(callers)}")
         if name == "requires_grad_":
             return self._requires_grad(*args, **kwargs)
         if name == "tag_activation_checkpoint":
@@ -158,7 +155,7 @@ class _Lowering(Interpreter):
         if requires_grad:
             before = self.recorder.node_of(tensor)  # Dynamo has one example for both, and has changed it
             self.differentiable[:] = [each for each in self.differentiable if each[0] is not before]
-            facts(self.recorder.add_call(_requiring_grad, (tensor,), {}, tensor)).eager = True
+            facts(self.recorder.add_call(_REQUIRING_GRAD, (tensor,), {}, tensor)).eager = True
         return tensor
 
     def _checkpoint(self, body: GraphModule, args: Sequence[Any]) -> Any:
@@ -214,8 +211,11 @@ def _misses_a_cast(result: Any, example: Tensor) -> bool:
     return result.dtype != example.dtype and torch.is_autocast_enabled(result.device.type)
 
 
-def _requiring_grad(tensor: Tensor) -> Tensor:
+def _requiring_grad(first_head: None, tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+_REQUIRING_GRAD = Opaque("requires_grad_", _requiring_grad, "requires_grad_", pointwise=True)
 
 
 def _code(body: GraphModule) -> str:

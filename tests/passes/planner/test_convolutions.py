@@ -75,3 +75,24 @@ def _in_both_modes(mesh, norm, checkpoints):
 @pytest.mark.parametrize("norm", [partial(nn.BatchNorm1d, 8), partial(nn.GroupNorm, 2, 8)], ids=["batch", "group"])
 def test_norm_keeps_torchs_layout_and_its_updates_of_statistics(ranks, norm, checkpoints):
     ranks.run(_in_both_modes, TP2, norm, checkpoints)
+
+
+class _GroupedMLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.into, self.norm = nn.Linear(3, 6), nn.LayerNorm(6)
+        self.mlp = nn.Sequential(nn.Conv1d(6, 96, 1, groups=3), nn.GELU(), nn.Conv1d(96, 6, 1, groups=3))
+
+    def forward(self, x):
+        stream = self.norm(self.into(x))
+        return (stream + self.mlp(stream.mT).mT).square().mean()
+
+
+def _grouped_mlp(mesh):
+    x = torch.randn(4, 5, 3, generator=torch.Generator().manual_seed(0))
+    return compare_step(mesh, *pair(_GroupedMLP, mesh), {"x": x})
+
+
+def test_two_grouped_convolutions_are_an_mlp_in_each_group(ranks):
+    for step in ranks.run(_grouped_mlp, TP2):
+        assert step.work_share < 0.55 and step.forward.counts == step.backward.counts == {"all_reduce": 1}

@@ -1,10 +1,14 @@
 """Linear attention, state-space layers and short convolutions are split by heads or channels."""
 
+import plain_models as plain
 import pytest
+import torch
+import torch.nn.functional as F
 import transformers as hf
 import zoo
 from parity import BOTH, ROWS, TOKENS, TP2, compare_step, pair
 from ranks import wide
+from torch import Tensor, nn
 
 _SIZES = {"hidden_size": zoo.WIDTH, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "layer_types": ["linear_attention"]}
@@ -36,3 +40,51 @@ def test_mixer_takes_one_all_reduce_each_way(ranks, name):
 @pytest.mark.wide
 def test_linear_attention_on_both_axes(ranks):
     assert all(step.bytes_share < 0.3 for step in ranks.run(_step, BOTH, "qwen3_5_text"))
+
+
+def _reference(x, weight, bias):
+    return F.silu(F.conv1d(F.pad(x, (weight.shape[1] - 1, 0)), weight[:, None], bias, groups=len(weight)))
+
+
+# causal-conv1d needs a GPU. These have the names and the conventions of its ops, and torch code inside.
+@torch.library.custom_op("conv_for_tests::_causal_conv1d_fwd_cpp", mutates_args=["out"])
+def _forward(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> None:
+    assert x.stride(1) == 1 and x.stride(2) % 8 == 0, "the kernel takes aligned channels, innermost"
+    out.copy_(_reference(x, weight, bias))
+
+
+@torch.library.custom_op("conv_for_tests::_causal_conv1d_bwd_cpp", mutates_args=["grads"])
+def _backward(x: Tensor, weight: Tensor, bias: Tensor, dout: Tensor, grads: list[Tensor]) -> None:
+    torch._foreach_copy_(grads, torch.func.vjp(_reference, x, weight, bias)[1](dout))
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight, bias)
+        _forward(x, weight, bias, out := torch.empty_like(x))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        _backward(*ctx.saved_tensors, grad, grads := [torch.empty_like(each) for each in ctx.saved_tensors])
+        return tuple(grads)
+
+
+def _kernel(mesh, backend):
+    def forward(m, x):
+        values, gates = m.into(x).split([32, 8], -1)  # a rank's rows are 20 wide
+        mixed = _Convolution.apply(values.mT, m.taps, m.bias).mT
+        return m.out((mixed.unflatten(-1, (8, 4)) * gates[..., None]).flatten(-2))
+
+    def build():
+        linears = {"into": nn.Linear(plain.WIDTH, 40), "out": nn.Linear(32, plain.WIDTH)}
+        return plain.WithLoss(plain.Function(forward, taps=plain.weight(32, 3), bias=plain.weight(32), **linears))
+
+    step = compare_step(mesh, *pair(build, mesh, backend=backend), plain.batch())
+    assert step.forward.counts == {"all_reduce": 1} and step.work_share < 0.65
+
+
+@pytest.mark.parametrize("backend", wide(["eager", "inductor"], but=["eager"]))
+def test_causal_conv1d_kernel_is_split_by_channels(ranks, backend):
+    ranks.run(_kernel, TP2, backend)
