@@ -22,7 +22,7 @@ from torch._inductor import compile_fx
 
 import tpcompile
 from tpcompile.distributed import layout
-from tpcompile.ops import head_loss
+from tpcompile.ops import chunks
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 #: Where the ranks' graphs differ most.
@@ -39,7 +39,7 @@ def _shortcuts(mode):
     With no mode, regions run as the passes leave them. `partitioned` adds AOTAutograd and Inductor's joint passes.
     """
     if mode != "inductor":
-        yield mock.patch.object(head_loss, "_compiled", lambda function, variant: function)
+        yield mock.patch.object(chunks, "compiled", lambda function, variant: function)
     if mode == "partitioned":
         yield torch.compiler.config.patch(force_disable_caches=True)
         yield mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_interpreted))
@@ -82,7 +82,7 @@ def _compare(mesh, seed, mode):
             stack.enter_context(shortcut)
         if aligns:
             stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
-            stack.enter_context(mock.patch.object(head_loss, "_width_multiple", lambda device: 4))
+            stack.enter_context(mock.patch.object(chunks, "_width_multiple", lambda device: 4))
         backend = "inductor" if mode or outlined else "eager"
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
         model.breaks_at = 2 if breaks else None

@@ -18,6 +18,7 @@ TIMEOUT_S = 420
 DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
 os.environ.setdefault("TPCOMPILE_QUIET", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer that is made
 
 
 def wide(cases, but):

@@ -12,8 +12,8 @@ import tpcompile
 LAYERS = [
     "compat", "distributed", "tensors", "ops",
     "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.parallel", "passes.schedule",
-    "passes.pipeline", "capture", "runtime", "api", "checkpoint", "inspection", "integrations", "hf", "backend",
-    "__init__", "cli", "__main__",
+    "passes.pipeline", "capture", "runtime", "api", "checkpoint", "inspection", "integrations", "hf", "accelerate",
+    "lightning", "backend", "__init__", "cli", "__main__",
 ]  # fmt: skip
 #: By their names within the package. `rglob` does not follow the link to `passes`.
 SOURCES = {
@@ -129,7 +129,7 @@ def test_import_patches_nothing():
     assert result.stdout.splitlines() == [
         "[] set()",
         "True",
-        "['_foreach_supported_types', '_global_module_registration_hooks', 'python_key_table']",  # `parallelize` adds
+        "['_foreach_supported_types', '_global_module_registration_hooks', '_single_tensor_muon', 'python_key_table']",
     ], result.stderr
 
 

@@ -58,6 +58,6 @@ sys.modules.update({"tpcompile.layout": layout, "tpcompile.loss": loss})
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hf":  # it needs transformers and accelerate, which are optional
-        return importlib.import_module("tpcompile.hf")
+    if name in ("hf", "accelerate", "lightning"):  # they need libraries that are optional
+        return importlib.import_module(f"tpcompile.{name}")
     raise AttributeError(f"module 'tpcompile' has no attribute {name!r}")

@@ -87,7 +87,7 @@ def parallelize(
     require_agreement(options | flags | refusals.description(model), axes)
     compile_region = region_compiler(axes.tp) if backend == "inductor" else None
     setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
-    plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size))
+    plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, options | flags)
     with progress.doing("planning how to split the model"):
         plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
     plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)

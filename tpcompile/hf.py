@@ -1,5 +1,5 @@
-"""`tpcompile.hf.Trainer`: transformers' `Trainer`, for a parallelized model."""
+"""transformers' `Trainer` for a parallelized model, and `adapt` for its subclasses, such as TRL's."""
 
-from tpcompile.integrations.trainer import Trainer
+from tpcompile.integrations.trainer import Trainer, adapt
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "adapt"]

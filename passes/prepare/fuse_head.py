@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.distributed import Pattern
 from tpcompile.ops import head_loss, loss
+from tpcompile.ops.head_scores import head_scores
 from tpcompile.passes.ir import Setting, remove_dead
 from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import (
@@ -23,7 +24,7 @@ from tpcompile.passes.ir.facts import (
     shape,
     val,
 )
-from tpcompile.passes.ir.graph import arg, aten, is_cast, op_name, operands, weight_only
+from tpcompile.passes.ir.graph import arg, aten, is_cast, op_name, operands, readers_past, weight_only
 from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.marks import same_shape
 from tpcompile.tensors import deferred
@@ -114,7 +115,35 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
         with graph.inserting_before(output):
             for node in returned:
                 output.replace_input_with(node, _deferred(graph, node, inside | head.weights))
+    for scores in graph.find_nodes(op="call_function", target=head_scores):
+        _prepare_scores(scores, setting)
     return remove_dead(graph)
+
+
+def _prepare_scores(scores: Node, setting: Setting) -> None:
+    """Run a per-token head between the regions, and spare it the rows whose results are all overwritten."""
+    for node in (scores, *scores.users):
+        facts(node).eager = True
+    scores.update_arg(len(scores.args) - 1, setting.compile_region is not None)
+    passed, readers = readers_past(scores.users, lambda node: node.target in (operator.getitem, aten.reshape.default))
+    masks, valid = {_kept_by(reader, passed) for reader in readers}, arg(scores, "valid")
+    if len(masks) == 1 and (kept := masks.pop()) is not None and kept < scores:
+        with scores.graph.inserting_before(scores):
+            emit = Emitter(scores.graph, scores)
+            both = emit(aten.logical_and.default, valid, emit(aten.reshape.default, kept, list(shape(valid))))
+        scores.replace_input_with(valid, both)
+
+
+def _kept_by(node: Node, values: list[Node]) -> Node | None:
+    """Return `kept`, if the node is `value.masked_fill(~kept, number)` with nothing broadcast."""
+    if node.target is not aten.masked_fill.Scalar:
+        return None
+    value, mask = operands(node)
+    if value not in values or mask.target is not aten.bitwise_not.default or not same_shape(shape(value), shape(mask)):
+        return None
+    while (mask := operands(mask)[0]).target is aten.reshape.default:
+        pass
+    return None if is_mutated(mask) else mask
 
 
 def _is_row_parallel(weight: Node) -> bool:

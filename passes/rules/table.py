@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
-from tpcompile.ops import head_loss, loss
+from tpcompile.ops import head_loss, head_scores, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.convolution import grouped_convolution
 from tpcompile.ops.grouped import grouped_product
@@ -490,5 +490,6 @@ def _head_loss(node: Node) -> Loss:
 
 
 _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
+_table[head_scores.head_scores] = _head_loss, Trait(0)
 _table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})
 _table.update({sparse_attention: (_sparse_attention, Trait(0)), grouped_convolution: (_grouped_convolution, Trait(0))})

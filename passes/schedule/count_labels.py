@@ -2,7 +2,9 @@
 
 from torch.fx import Graph, Node
 
-from tpcompile.ops import counting, head_loss
+from tpcompile.ops import counting
+from tpcompile.ops.head_loss import head_loss
+from tpcompile.ops.head_scores import head_scores
 from tpcompile.passes.ir import Emitter, Setting
 from tpcompile.passes.ir.facts import facts, is_mutated, origin, val
 from tpcompile.passes.ir.graph import Opaque, arg, is_random, is_weight, pair_of
@@ -10,7 +12,7 @@ from tpcompile.passes.rules.table import is_product
 
 
 def count_labels(graph: Graph, setting: Setting) -> Graph:
-    for loss in graph.find_nodes(op="call_function", target=head_loss.head_loss):
+    for loss in [node for node in graph.nodes if node.target in (head_loss, head_scores)]:
         valid = arg(loss, "valid")
         if not val(valid).is_cuda or (steps := _movable_ancestors(valid)) is None:
             continue

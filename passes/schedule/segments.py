@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 
 from torch.fx import Graph, Node
 
-from tpcompile.ops import head_loss, loss
+from tpcompile.ops import head_loss, head_scores, loss
 from tpcompile.ops.pairs import scatter_tokens
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
@@ -17,7 +17,7 @@ from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin
 from tpcompile.passes.ir.graph import is_weight, local_of, written
 from tpcompile.passes.schedule.checkpoints import add_checkpoints, is_sum_over_ranks, tail_of, trim_checkpoints
 
-_LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss)
+_LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss, head_scores.head_scores)
 
 
 def segments(graph: Graph, setting: Setting) -> Graph:

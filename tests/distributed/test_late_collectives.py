@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.ops import head_loss
+from tpcompile.ops import chunks
 from tpcompile.passes.schedule import flat_shard
 
 
@@ -61,7 +61,7 @@ def _as_on_a_gpu():
         mock.patch.object(dist, "all_reduce", late_all_reduce),
         mock.patch.multiple(collectives, reduce_scatter=late_scatter, _is_gloo=lambda tensor, axis: False),
         mock.patch.object(identifiers, "_is_free_to_check", lambda tensor: False),
-        mock.patch.object(head_loss, "_width_multiple", lambda device: 8),
+        mock.patch.object(chunks, "_width_multiple", lambda device: 8),
         mock.patch.object(flat_shard, "_LARGE_PIECE", 1),  # a table goes straight into the buffer that is resized
     ):
         yield started

@@ -13,7 +13,7 @@ from parity import ONE, TP2, TP3, TP4, assert_close, mesh_id
 
 from tpcompile import VocabLayout, vocab_parallel_cross_entropy, vocab_parallel_linear_cross_entropy
 from tpcompile.distributed import Axes
-from tpcompile.ops import head_loss
+from tpcompile.ops import chunks
 from tpcompile.ops.loss import mean_of_rows
 
 
@@ -251,7 +251,7 @@ def test_both_losses_compile_in_one_graph(ranks):
 
 def _fused(mesh, dtype, frozen, scale):
     torch.manual_seed(0)
-    ranks, rank, rows = mesh["tp"].size(), dist.get_rank(), 8 * head_loss.chunk_rows(torch.device("cpu")) + 5
+    ranks, rank, rows = mesh["tp"].size(), dist.get_rank(), 8 * chunks.chunk_rows(torch.device("cpu")) + 5
     vocab = VocabLayout.even(2003, ranks, multiple_of=8)
     hidden, head = (torch.randn(count, 16).to(dtype).double().requires_grad_() for count in (rows, vocab.size))
     labels, weight = torch.randint(vocab.size // 2, (rows,)), torch.rand(vocab.size)
@@ -319,7 +319,7 @@ def _padded_for_a_gpu(mesh):
     expected = F.cross_entropy((F.linear(hidden, head, bias) / 3).tanh() * 3, labels, weight, label_smoothing=0.1)
     own = hidden, columns(head, vocab, rank, 0, dim=0), columns(bias, vocab, rank, 0)
     options = {"bias": own[2], "weight": columns(weight, vocab, rank), "soft_cap": 3, "label_smoothing": 0.1}
-    with mock.patch.object(head_loss, "_width_multiple", lambda device: 8):
+    with mock.patch.object(chunks, "_width_multiple", lambda device: 8):
         forward = parity.measure(
             lambda: vocab_parallel_linear_cross_entropy(*own[:2], labels, vocab, mesh.get_group("tp"), **options)
         )

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -65,7 +64,7 @@ def _expert_on_first(stack: Tensor, expert: int, axes: Axes) -> Tensor:
             continue
         parts, row = [], held.index(expert) if cut and cut.dim == 0 else expert
         for dp in range(axes.dp.size):
-            theirs = replace(layout, axes=Axes(replace(axes.tp, rank=tp), replace(axes.dp, rank=dp)))
+            theirs = layout.at(tp, dp)
             shape, (start, stop) = theirs.slice_shape()[1:], theirs.span
             low, high = max(start, row * math.prod(shape)), min(stop, (row + 1) * math.prod(shape))
             if low < high:

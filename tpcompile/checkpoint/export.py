@@ -8,7 +8,6 @@ import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +72,7 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     on_first(publish.publish, staging)
 
 
-def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
+def dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
     """Gather a tensor on rank 0 piece by piece, which bounds the memory. Other ranks get a meta tensor."""
     if not isinstance(tensor, ShardedTensor):
         return tensor.detach().cpu().contiguous() if axes.rank == 0 else tensor.to("meta")
@@ -81,7 +80,7 @@ def _dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
     layout = tensor.shard.layout
     for tp in range(axes.tp.size if layout.cut else 1):
         for dp in range(axes.dp.size):
-            theirs = replace(layout, axes=Axes(replace(axes.tp, rank=tp), replace(axes.dp, rank=dp)))
+            theirs = layout.at(tp, dp)
             piece = collectives.send_to_first(tensor.piece, theirs.piece_numel, axes, theirs.axes)
             for box in boxes.held(theirs) if axes.rank == 0 else ():
                 dense[box.index] = box.within(piece)
@@ -95,7 +94,7 @@ def _batches(tensors: Iterator[tuple[str, Tensor]], limit: int, axes: Axes) -> I
         if batch and sum(t.numel() * t.itemsize for t in (tensor, *batch.values())) > limit:
             yield batch
             batch = {}
-        batch[key] = _dense_on_first(tensor, axes)
+        batch[key] = dense_on_first(tensor, axes)
     yield batch
 
 
@@ -192,6 +191,6 @@ def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:
         if isinstance(tensor, ShardedTensor)
     }
     return {
-        k: _dense_on_first(t, axes) if isinstance(t, ShardedTensor) and id(t.shard) in saved else t
+        k: dense_on_first(t, axes) if isinstance(t, ShardedTensor) and id(t.shard) in saved else t
         for k, t in state.items()
     }

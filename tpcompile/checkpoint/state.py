@@ -16,10 +16,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.optim import Optimizer
 
 from tpcompile.checkpoint import optimizers, storage
 from tpcompile.checkpoint.initialize import fill_buffers
+from tpcompile.checkpoint.optimizers import Optimizers
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives, context, rng
@@ -35,22 +35,23 @@ Folder = str | os.PathLike[str]
 
 @overload
 def save(
-    folder: Folder, model: nn.Module, optimizer: Optimizer | None = ..., extra: Any = ..., *, wait: Literal[True] = ...
+    folder: Folder, model: nn.Module, optimizer: Optimizers = ..., extra: Any = ..., *, wait: Literal[True] = ...
 ) -> None: ...
 @overload
 def save(
-    folder: Folder, model: nn.Module, optimizer: Optimizer | None = ..., extra: Any = ..., *, wait: Literal[False]
+    folder: Folder, model: nn.Module, optimizer: Optimizers = ..., extra: Any = ..., *, wait: Literal[False]
 ) -> Future[None]: ...
 def save(
-    folder: Folder, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None, *, wait: bool = True
+    folder: Folder, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, wait: bool = True
 ) -> Future[None] | None:
-    """Write the model, the optimizer, the random state and `extra` to a folder that all ranks can reach.
+    """Write the model, the optimizer or a list of them, the random state and `extra` to a folder.
 
-    A collective. Until the save is complete, a checkpoint that was in the folder stays whole. `extra` is pickled, from
-    rank 0. With `wait=False` it returns a future once the state is copied to the host, and a thread writes that copy.
+    A collective, and all ranks must reach the folder. Until the save is complete, a checkpoint that was there stays
+    whole. `extra` is pickled, from rank 0. With `wait=False` it returns a future once the state is copied to the host,
+    and a thread writes that copy.
     """
     path, setting = Path(folder).absolute(), planning.plan_of(model, "save").setting
-    model, axes = uncompiled(model), setting.axes
+    model, axes, stepping = uncompiled(model), setting.axes, optimizers.as_list(optimizer)
     require_filled(model)
     _finish_saving()
     states = {kind: each.get_state().numpy().tobytes() for kind, each in rng.generators(setting.device).items()}
@@ -60,7 +61,7 @@ def save(
 
     def collect() -> dict[str, Any]:
         storage.require_own(path)
-        tensors, rest = optimizers.split_state(model, optimizer) if optimizer else ({}, None)
+        tensors, rest = optimizers.split_state(model, stepping) if stepping else ({}, None)
         state = {"model": model.state_dict(), "optimizer": tensors}
         if axes.rank == 0:
             details = {"optimizer": rest, "extra": extra, "random": list(randoms)}
@@ -132,7 +133,7 @@ def _only_sharded(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+def load(folder: Folder, model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Restore what `save` wrote, on any mesh, and return its `extra`. A collective.
 
     A checkpoint that is incomplete, damaged or does not fit is refused before anything changes. Like every distributed
@@ -141,10 +142,10 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizer | None = None) -
     return verified(Path(folder), model, optimizer)()
 
 
-def verified(folder: Path, model: nn.Module, optimizer: Optimizer | None = None) -> Callable[[], Any]:
+def verified(folder: Path, model: nn.Module, optimizer: Optimizers = None) -> Callable[[], Any]:
     """Check all that `load` would read, and return the function that reads it. Both are collectives."""
     setting = planning.plan_of(model, "load").setting
-    axes, wrapper, model = setting.axes, model, uncompiled(model)
+    axes, wrapper, model, stepping = setting.axes, model, uncompiled(model), optimizers.as_list(optimizer)
     _finish_saving()
 
     def check() -> tuple[Metadata, dict[str, Any], str | None]:
@@ -153,9 +154,9 @@ def verified(folder: Path, model: nn.Module, optimizer: Optimizer | None = None)
         if any(key.startswith("model._orig_mod.") for key in metadata.state_dict_metadata):
             model = wrapper  # early checkpoints of a compiled model have its wrapper's keys
         _check_model(folder, metadata, model)
-        if optimizer is not None:
-            optimizers.check(folder, details["optimizer"], optimizer, optimizers.group_names(model, optimizer))
-        items = storage.items_under(metadata, "model.", *["optimizer."] * (optimizer is not None))
+        if stepping:
+            optimizers.check(folder, details["optimizer"], model, stepping)
+        items = storage.items_under(metadata, "model.", *["optimizer."] * bool(stepping))
         return metadata, details, storage.first_damage(folder, metadata, items[axes.rank :: axes.size])
 
     metadata, details, own_damage = together(axes, "Loading", check)
@@ -163,14 +164,14 @@ def verified(folder: Path, model: nn.Module, optimizer: Optimizer | None = None)
         raise storage.damaged(folder, damage)
 
     def restore() -> Any:
-        tensors = optimizers.blank_state(metadata, details["optimizer"], model) if optimizer else {}
+        tensors = optimizers.blank_state(metadata, details["optimizer"], model) if stepping else {}
         fill_buffers(model)
         state = {"model": model.state_dict(), "optimizer": tensors}
         together(axes, "Loading", lambda: storage.read(state, folder))
         others = {key: value for key, value in state["model"].items() if not isinstance(value, Tensor)}
         model.load_state_dict(others, strict=False)
-        if optimizer is not None:
-            optimizers.restore(optimizer, optimizers.group_names(model, optimizer), tensors, details["optimizer"])
+        if stepping:
+            optimizers.restore(model, stepping, tensors, details["optimizer"])
         generators = rng.generators(setting.device)
         for kind, data in details["random"][axes.rank % len(details["random"])].items():
             if kind in generators:

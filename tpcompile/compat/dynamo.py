@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from tpcompile.compat import breaks
+from tpcompile.compat import breaks, trl_head
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
@@ -127,7 +127,13 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
     try:
-        with config.patch(changes), _without_config_log(), _without_aliasing_log(), breaks.avoided():
+        with (
+            config.patch(changes),
+            _without_config_log(),
+            _without_aliasing_log(),
+            breaks.avoided(),
+            trl_head.replaced(),
+        ):
             yield
     finally:
         gc.set_threshold(*thresholds)

@@ -337,6 +337,10 @@ def place(part: Tensor, dim: int, ranges: Ranges, size: int) -> Tensor:
 def join(part: Tensor, cut: Cut, axis: Axis) -> Tensor:
     """Return the dense tensor, from each rank's part of it. One all-gather."""
     widest, width = max(cut.widths), cut.widths[axis.rank]
-    parts = all_gather(part if width == widest else place(part, cut.dim, ((0, width),), widest), axis)
+    return joined(all_gather(part if width == widest else place(part, cut.dim, ((0, width),), widest), axis), cut)
+
+
+def joined(parts: Sequence[Tensor] | Tensor, cut: Cut) -> Tensor:
+    """Return the dense tensor, from all ranks' parts."""
     runs = [parts[rank].narrow(cut.dim, start, stop - start) for rank, start, stop in cut.sources]
     return torch.cat(runs, cut.dim).contiguous()

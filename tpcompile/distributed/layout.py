@@ -189,6 +189,22 @@ class Layout(Immutable):
         widths = self.padded if padding and self.padded else self.cut.widths
         return (*self.shape[: self.cut.dim], widths[self.axes.tp.rank], *self.shape[self.cut.dim + 1 :])
 
+    def at(self, tp: int, dp: int = 0) -> Layout:
+        """Return it as another rank of this replica has it."""
+        return replace(self, axes=Axes(replace(self.axes.tp, rank=tp), replace(self.axes.dp, rank=dp)))
+
+    def in_blocks(self, size: int) -> Layout | None:
+        """Return the layout of one number for every `size` elements of a row, if no block would be cut."""
+        cut, last = self.cut, len(self.shape) - 1
+        edges = [edge for own in cut.ranges for each in own for edge in each] if cut and cut.dim == last else []
+        if last < 0 or any(edge % size for edge in (*edges, self.shape[last])) or (edges and self.padded):
+            return None
+        if cut and edges:
+            cut = Cut(
+                last, cut.size // size, tuple(tuple((a // size, b // size) for a, b in own) for own in cut.ranges)
+            )
+        return replace(self, shape=(*self.shape[:last], self.shape[last] // size), cut=cut)
+
     @cached_property
     def piece_numel(self) -> int:
         return math.prod(self.own_shape) if self.by_experts else -(-math.prod(self.slice_shape()) // self.axes.dp.size)

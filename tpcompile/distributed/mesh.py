@@ -14,6 +14,8 @@ from tpcompile.compat.distributed import set_timeout, timeout_of_world
 from tpcompile.distributed.axes import ROLES, Axes, Axis
 
 _ALIASES = {"dp_shard": "dp", "fsdp": "dp"}
+#: By device type. Beside NCCL, seeds and checks travel between the hosts, so that no host waits for its GPU.
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 #: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
 _GPU_TIMEOUT = timedelta(minutes=10)
 
@@ -61,7 +63,7 @@ def init_mesh(
 
 
 def _start_process_group(timeout: timedelta | None) -> None:
-    backend = "gloo"
+    backend = BACKENDS["cuda" if torch.cuda.is_available() else "cpu"]
     if torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         if local_rank >= torch.cuda.device_count():
@@ -70,7 +72,6 @@ def _start_process_group(timeout: timedelta | None) -> None:
                 "per GPU, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on gloo."
             )
         torch.cuda.set_device(local_rank)
-        backend = "cpu:gloo,cuda:nccl"  # seeds travel between the hosts, so that no host waits for its GPU
         timeout = timeout or _GPU_TIMEOUT
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend, timeout=timeout)

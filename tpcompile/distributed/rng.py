@@ -111,3 +111,10 @@ def share_python(peers: Axes, device: torch.device) -> None:
     """Give peers the first one's state of `random` and NumPy, which a forward may use for masks or LayerDrop."""
     state = torch.frombuffer(bytearray(_python_state().ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
     _restore_python(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())
+
+
+def share_host(peers: Axes, device: torch.device) -> None:
+    """Give peers the first one's state of all the host's global generators, which shuffle and augment data."""
+    if peers:
+        share_python(peers, device)
+        torch.set_rng_state(collectives.broadcast_from_host(torch.get_rng_state(), peers, device))

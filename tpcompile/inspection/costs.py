@@ -18,7 +18,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from tpcompile.compat.attention import CPU_FLASH
 from tpcompile.compat.dispatch import GROUPED_KERNEL, FakeTensorMode, tree_leaves, tree_map_only, without_autocast
 from tpcompile.distributed import rng
-from tpcompile.ops import flat, head_loss, loss
+from tpcompile.ops import flat, loss
+from tpcompile.ops.head_loss import head_loss
+from tpcompile.ops.head_scores import head_scores
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, is_selective, operands, pair_of, written
 from tpcompile.passes.rules.table import is_product
@@ -142,12 +144,14 @@ def work_and_activations(graph: Graph) -> tuple[int, int]:
             given = [memory for source in node.all_input_nodes for memory in memories[source]]
             if node.op == "placeholder" or (facts(node).eager and node.target is not rng.with_rank_rng):
                 memories[node] = [_Memory(nbytes(each)) for each in _tensors(val(node))]
-                parts = list(map(val, arg(node, "operands"))) if node.target is head_loss.head_loss else []
+                parts = list(map(val, arg(node, "operands"))) if node.target in (head_loss, head_scores) else []
                 work += sum(
                     sizes(x)[0] * math.prod(sizes(head)) for x, head in zip(parts[::2], parts[1::2], strict=False)
                 )
-                for part in filter(lambda part: part.requires_grad, parts):  # it forms these gradients in forward
-                    saved.add(_Memory(math.prod(sizes(part)) * loss.work_dtype(part).itemsize))
+                if node.target is head_scores:
+                    saved.update(given)
+                for part in parts if node.target is head_loss else ():  # it forms these gradients in forward
+                    saved.add(_Memory(math.prod(sizes(part)) * loss.work_dtype(part).itemsize * part.requires_grad))
                 continue
             if (pair := pair_of(node)) and pair.aliases:  # on fake tensors it would copy
                 memories[node] = [memory for source in operands(node) for memory in memories[source]]

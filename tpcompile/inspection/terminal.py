@@ -18,7 +18,7 @@ _MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "g
 _MAIN_OPS = {
     "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
     "sparse_attention",
-    "with_rank_rng", "head_loss", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
+    "with_rank_rng", "head_loss", "head_scores", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
 }  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
 from tpcompile.inspection.costs import blank, nbytes, run_node, signature, sizes
-from tpcompile.ops import averaging, flat, head_loss, loss, routing
+from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, routing
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
 
@@ -94,6 +94,9 @@ def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterat
     if node.target is head_loss.head_loss and len(arg(node, "widths")) > 1:
         for size in head_loss.sent_bytes(sizes(val(arg(node, "valid")))[0], val(arg(node, "valid")).device):
             yield Collective("forward", "all-gather", axes.tp.name, size)
+    elif node.target is head_scores.head_scores and len(arg(node, "widths")) > 1:
+        size = head_scores.STATISTICS * torch.float64.itemsize * sizes(val(arg(node, "valid")))[0]
+        yield Collective("forward", "all-gather", axes.tp.name, size)
     elif node.target is routing.Route:
         size = routing.counts_bytes(len(val(operands(node)[0])), axes.dp)
         yield Collective("forward", "all-to-all", axes.dp.name, size)

@@ -1,63 +1,130 @@
-"""transformers' `Trainer`, for a parallelized model."""
+"""transformers' `Trainer` and its subclasses, for a parallelized model."""
 
 import contextlib
 import functools
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import accelerate
 import torch
 import transformers
-from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
-from tpcompile import api
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
-from tpcompile.distributed import Axes, collectives
-from tpcompile.integrations import resuming, streams
+from tpcompile.distributed import Axes, rng
+from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.integrations import embeddings, models, resuming, rollouts, streams
+from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
 from tpcompile.runtime.logits import split_logits
-from tpcompile.runtime.planning import plan_of
+from tpcompile.runtime.planning import plan_among, plan_of
+
+_REFUSED = (
+    "fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel", "use_vllm",
+    "use_transformers_continuous_batching", "activation_offloading",
+)  # fmt: skip
 
 
-class Trainer(transformers.Trainer):
-    """Takes the stock arguments. `per_device_train_batch_size` counts for each data rank, whose tp peers share it.
+def adapt(cls: type, mesh: DeviceMesh | None = None, **options: Any) -> Any:
+    """Return a subclass of any transformers `Trainer`, such as TRL's, that trains over a mesh.
 
-    Every rank must call `train`, `evaluate`, `predict` and `save_model`.
+    With `mesh` it takes a dense model or a name. It parallelizes that with `options` once the trainer has prepared it,
+    as by adding adapters. Without, it takes a parallelized model. Reference and reward models are parallelized alike.
     """
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise TypeError(f"adapt needs a subclass of transformers.Trainer, such as trl.SFTTrainer, but got {cls!r}.")
+    models.require_known(options, "adapt")
+    if mesh is None and options:
+        raise ValueError(f"adapt got {', '.join(options)} for parallelize, and so needs the mesh too.")
+    own = [] if cls in (transformers.Trainer, Trainer) else [cls]
+    first = [embeddings.Overrides] * embeddings.is_trainer(cls)
+    bases = _Adapted, *first, *own, *[_Parallel] * (not own or not issubclass(cls, _Parallel))
+    return type(cls.__name__, bases, {"given_mesh": mesh, "given_options": options, "__doc__": cls.__doc__})
+
+
+class _Adapted:
+    """What stands before the adapted class's own methods."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        model = args[0] if args else kwargs.get("model")
+        if self.given_mesh is None and not (isinstance(model, nn.Module) and plan_among(model.parameters())):
+            name = type(self).__name__
+            raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
+        super().__init__(*args, **kwargs)
+        self._ensure_parallelized()
+
+    def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls the model in its `__init__`."""
+        self._ensure_parallelized()
+        return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Parallel(transformers.Trainer):
+    """What stands between an adapted class and transformers' own."""
 
     model: Any
-
-    def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
-        setting = plan_of(model, "tpcompile.hf.Trainer").setting
-        self.mesh_axes = setting.axes
-        #: The parameters that may differ from those that the model started with, also if they are frozen now.
-        self._changed: set[Tensor] = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        args = args or transformers.TrainingArguments(use_cpu=setting.device.type == "cpu")
-        _check(args, setting.axes, setting.device)
-        super().__init__(model, args, *others, **options)
+    given_mesh: DeviceMesh | None = None
+    given_options: Mapping[str, Any] = {}
 
     def create_accelerator_and_postprocess(self) -> None:
+        plan = None if self.model is None else plan_among(self.model.parameters())
+        mesh = self.given_mesh if self.given_mesh is not None else plan_of(self.model, "The trainer").mesh
+        self.mesh_axes = axes_of(mesh)
+        _check(self.args, self.mesh_axes, device_of(mesh))
+        rollouts.count_peers_once(self.args, self.mesh_axes)
+        #: The parameters that may differ from those that the model started with, also if they are frozen now.
+        self._changed: set[Tensor] = {p for p in self.model.parameters() if p.requires_grad} if self.model else set()
         super().create_accelerator_and_postprocess()
         accelerator: Any = self.accelerator
-        accelerator.__class__, accelerator.mesh_axes = _Accelerator, self.mesh_axes
+        accelerator.__class__ = Accelerator
+        accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
+        options = {**(plan.options if plan else {}), **self.given_options}
+        accelerator.take_over(mesh, options, not accumulation.get("sync_each_batch", True))
         objects = self.args.eval_use_gather_object  # it was bound to the stock class's method
         self.gather_function = functools.partial(accelerator.gather_for_metrics, use_gather_object=objects)
-        accelerator.dataloader_config.dispatch_batches = False  # it would spread batches to all processes
-        accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
-        accelerator.syncs_each_batch = accumulation.get("sync_each_batch", True)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Leave that to `parallelize`, which moves one weight at a time."""
+
+    def _ensure_parallelized(self) -> None:
+        self.accelerator.prepare_model(self.model)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        return self.accelerator.prepare_model(super().call_model_init(trial))
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Parallelize what is new, and have the subclass's own collectives run over the data ranks."""
+        self._ensure_parallelized()
+        with rollouts.over_data_ranks(type(self), self.mesh_axes), embeddings.over_data_ranks(self, self.mesh_axes):
+            yield
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().predict(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        if rollouts.generates(self.args):  # TRL seeds each process apart, and shuffles its completions
+            rng.share_host(self.mesh_axes.peers, self.args.device)
+        return super().training_step(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self.mesh_axes.peers.size
 
     def floating_point_ops(self, inputs: Any) -> int:
         return super().floating_point_ops(inputs) // self.mesh_axes.peers.size
-
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
-        return self.accelerator.autocast()
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -87,8 +154,7 @@ class Trainer(transformers.Trainer):
             return super().prediction_step(model, inputs, prediction_loss_only, *others, **options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        folder, model = Path(output_dir or self.args.output_dir or ""), self.model
-        export(folder, model)
+        self._export(folder := Path(output_dir or self.args.output_dir or ""))
         if _internal_call and self.args.save_only_model:
             save(folder / STATE, self._changed_part())
         if self.args.should_save:
@@ -98,11 +164,12 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _export(self, folder: Path) -> None:
+        export(folder, self.model)
+
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *others: Any, **options: Any) -> Any:
         if isinstance(dataset, IterableDataset) and self.mesh_axes.data and not options.get("is_training"):
             dataset = streams.CountedStream(dataset, batch_size * self.mesh_axes.data.size)
-        elif isinstance(dataset, IterableDataset) and self.mesh_axes.data and hasattr(dataset, "n_shards"):
-            dataset = streams.UnshardedStream(dataset)
         return super()._get_dataloader(dataset, description, batch_size, *others, **options)
 
     def _changed_part(self) -> nn.Module:
@@ -115,8 +182,11 @@ class Trainer(transformers.Trainer):
         save(Path(output_dir, STATE), self._changed_part(), optimizer, scheduler.state_dict())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
-        self._stored = resuming.stored_parameters(Path(resume_from_checkpoint), self.model)
-        self._schedule = resuming.load_model(Path(resume_from_checkpoint), self.model, self._stored)
+        self._resume_weights(Path(resume_from_checkpoint))
+
+    def _resume_weights(self, checkpoint: Path) -> None:
+        self._stored = resuming.stored_parameters(checkpoint, self.model)
+        self._schedule = resuming.load_model(checkpoint, self.model, self._stored)
         self._changed |= self._stored
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -138,8 +208,21 @@ class Trainer(transformers.Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer), self.lr_scheduler
 
 
+class Trainer(_Parallel):
+    """Takes the stock arguments. `per_device_train_batch_size` counts for each data rank, whose tp peers share it.
+
+    Every rank must call `train`, `evaluate`, `predict` and `save_model`.
+    """
+
+    def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
+        if self.given_mesh is None:
+            plan_of(model, "tpcompile.hf.Trainer")
+        args = args or transformers.TrainingArguments(use_cpu=next(model.parameters()).is_cpu)
+        super().__init__(model, args, *others, **options)
+
+
 def _check(args: Any, axes: Axes, device: torch.device) -> None:
-    for name in ("fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel"):
+    for name in _REFUSED:
         if getattr(args, name, None):
             raise ValueError(f"{name} cannot be used with a parallelized model. Leave it out of the arguments.")
     if axes.peers and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
@@ -150,51 +233,3 @@ def _check(args: Any, axes: Axes, device: torch.device) -> None:
             f"on {device.type}. Start one process per device with torchrun, make the mesh of all of them, and on the "
             "CPU pass use_cpu=True."
         )
-
-
-class _Accelerator(accelerate.Accelerator):
-    """One whose processes are the data ranks. The stock Trainer then distributes batches and counts tokens rightly."""
-
-    mesh_axes: Axes
-    syncs_each_batch: bool
-    #: While a stream's padded batch is evaluated: how many rows of the global batch are real.
-    real_rows: int | None = None
-
-    @property
-    def num_processes(self) -> int:
-        return self.mesh_axes.data.size
-
-    @property
-    def process_index(self) -> int:
-        return self.mesh_axes.data.rank
-
-    def prepare_model(self, model: nn.Module, *others: Any, **options: Any) -> nn.Module:
-        return model
-
-    def prepare_data_loader(self, loader: Any, *others: Any, **options: Any) -> Any:
-        if isinstance(seed := loader.worker_init_fn, functools.partial) and "rank" in seed.keywords:
-            loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
-        if not isinstance(loader.dataset, streams.CountedStream):
-            return super().prepare_data_loader(loader, *others, **options)
-        loader.collate_fn = streams.CollateCounted(loader.collate_fn)
-        return streams.CountedLoader(super().prepare_data_loader(loader, *others, **options), self)
-
-    def no_sync(self, model: nn.Module) -> Any:
-        return contextlib.nullcontext() if self.syncs_each_batch else api.no_sync(model)
-
-    def gather(self, tensors: Any) -> Any:
-        def joined(tensor: Tensor) -> Tensor:
-            for axis in self.mesh_axes.data:
-                tensor = collectives.all_gather(torch.atleast_1d(tensor), axis).flatten(0, 1)
-            return torch.atleast_1d(tensor)
-
-        return recursively_apply(joined, tensors, error_on_other_type=True)
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        state = self.gradient_state
-        rows = self.real_rows or (state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
-        if use_gather_object:
-            parts = collectives.gather_objects(input_data, self.mesh_axes.data)
-            return [item for part in parts for item in part][:rows]
-        joined = super().gather_for_metrics(input_data)
-        return recursively_apply(lambda tensor: tensor[:rows], joined) if self.real_rows else joined

@@ -38,12 +38,12 @@ class Columns(NamedTuple):
     classes: int
 
 
-def _times(coefficient: Tensor, value: Tensor) -> Tensor:
+def times(coefficient: Tensor, value: Tensor) -> Tensor:
     """Return the product, where zero times anything is zero."""
     return torch.where(coefficient == 0, 0, coefficient * value)
 
 
-def _real(tensor: Tensor, columns: Columns, fill: float) -> Tensor:
+def real(tensor: Tensor, columns: Columns, fill: float) -> Tensor:
     if columns.real == tensor.shape[-1]:
         return tensor
     return torch.where(torch.arange(tensor.shape[-1], device=tensor.device) < columns.real, tensor, fill)
@@ -54,11 +54,11 @@ def _distribution(target: Tensor, like: Tensor, columns: Columns, smoothing: flo
     if not target.is_floating_point():
         target = torch.arange(like.shape[-1], device=like.device) == (target - columns.start)[..., None]
     target = target.to(like.dtype)
-    return _real(target * (1 - smoothing) + smoothing / columns.classes if smoothing else target, columns, 0)
+    return real(target * (1 - smoothing) + smoothing / columns.classes if smoothing else target, columns, 0)
 
 
 def _weighted(distribution: Tensor, weight: Tensor | None, columns: Columns) -> Tensor:
-    return distribution if weight is None else distribution * _real(weight.to(distribution.dtype), columns, 0)
+    return distribution if weight is None else distribution * real(weight.to(distribution.dtype), columns, 0)
 
 
 def row_statistics(
@@ -68,7 +68,7 @@ def row_statistics(
 
     A row sends its shift, Σ exp(z − shift), Σ c, Σ c · (z − shift), its normalizer, and its label to be compared.
     """
-    logits = _real(logits, columns, -torch.inf)
+    logits = real(logits, columns, -torch.inf)
     peak = logits.amax(-1)
     shift = torch.where(peak == -torch.inf, 0, peak)
     exponentials = (logits - shift[..., None]).exp().sum(-1)
@@ -80,9 +80,9 @@ def row_statistics(
         normalizer = mine.to(logits.dtype) if weight is None else torch.where(mine, weight[column], 0).to(logits.dtype)
     if target.is_floating_point() or smoothing:
         coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
-        total, dot = coefficients.sum(-1), _times(coefficients, logits - shift[..., None]).sum(-1)
+        total, dot = coefficients.sum(-1), times(coefficients, logits - shift[..., None]).sum(-1)
     else:
-        total, dot = normalizer, _times(normalizer, logits.gather(-1, column[..., None])[..., 0] - shift)
+        total, dot = normalizer, times(normalizer, logits.gather(-1, column[..., None])[..., 0] - shift)
     label = torch.where(valid, 0 if target.is_floating_point() else target, -1)
     return torch.cat([torch.stack([shift, exponentials, total, dot, normalizer]).double(), label[None].double()])
 
@@ -97,11 +97,11 @@ def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, 
     if len(labels) > 1:
         require_same_labels(labels)
     lse = (shift + exponentials.log()).logsumexp(0)
-    values = (_times(total, lse - shift) - dot).sum(0)
+    values = (times(total, lse - shift) - dot).sum(0)
     return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)
 
 
-def _log_probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+def log_probabilities(logits: Tensor, lse: Tensor) -> Tensor:
     # In two steps, so that large logits lose nothing when the fp64 sum is rounded.
     high = lse.to(logits.dtype)
     return logits - high[..., None] - (lse - high).to(logits.dtype)[..., None]
@@ -113,8 +113,8 @@ def logits_gradient(
 ) -> Tensor:  # fmt: skip
     """Return the gradient of Σ scale · loss. Rows whose scale is zero may hold anything."""
     coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
-    gradient = _log_probabilities(logits, lse).exp() * total.to(logits.dtype)[..., None] - coefficients
-    return _real(_times(scale.to(logits.dtype)[..., None], gradient), columns, 0)
+    gradient = log_probabilities(logits, lse).exp() * total.to(logits.dtype)[..., None] - coefficients
+    return real(times(scale.to(logits.dtype)[..., None], gradient), columns, 0)
 
 
 def work_dtype(*operands: Tensor | None) -> torch.dtype:
@@ -154,13 +154,13 @@ class _Rows(Function):
             d_logits = logits_gradient(wide, target, weight, columns, smoothing, lse, total, scale).to(logits.dtype)
         if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
             distribution = torch.where(valid[..., None], _distribution(target, wide, columns, smoothing), 0)
-            surprise = -_log_probabilities(wide, lse)
+            surprise = -log_probabilities(wide, lse)
             surprise = torch.where(surprise.isinf() & (_weighted(distribution, weight, columns) == 0), 0, surprise)
-            d_coefficients = _real(_times(scale[..., None], surprise), columns, 0)
+            d_coefficients = real(times(scale[..., None], surprise), columns, 0)
         if ctx.needs_input_grad[1]:
             d_target = _weighted(d_coefficients * (1 - smoothing), weight, columns).to(target.dtype)
         if ctx.needs_input_grad[2]:
-            rows = _times(distribution, d_coefficients)
+            rows = times(distribution, d_coefficients)
             if not target.is_floating_point():
                 rows = rows + _distribution(target, wide, columns, 0) * torch.where(valid, d_normalizers, 0)[..., None]
             d_weight = rows.reshape(-1, rows.shape[-1]).sum(0).to(weight.dtype)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import assert_async, tree_leaves, without_torch_function
+from tpcompile.compat.libraries import remedy
 from tpcompile.distributed import Axes, collectives
 from tpcompile.ops import loss
 from tpcompile.passes.ir.facts import facts, origin
@@ -33,8 +34,8 @@ class _Subject(NamedTuple):
 
 _INPUTS = _Subject(
     "tp peers were given different batches",
-    "They work on one batch together, so choose it by dp rank alone, as tpcompile.sampler and tpcompile.hf.Trainer "
-    "do, and seed random augmentation alike.",
+    "They work on one batch together, so choose it by dp rank alone, as tpcompile.sampler and "
+    "tpcompile.accelerate.Accelerator do, and seed random augmentation alike.",
     (1e-4, 1e-2),
 )
 # Gradients come from the user's own kernels, which need not repeat their rounding.
@@ -142,7 +143,9 @@ def _require_same(
             _require_same_steps(ran, peers)
         difference = fingerprints.first_difference(values, peers, subject.tolerances[0])
     if difference or not is_whole:
-        raise ValueError(f"{subject.mistake}: {difference or 'some of their values differ'}. {subject.advice}")
+        raise ValueError(
+            f"{subject.mistake}: {difference or 'some of their values differ'}. {subject.advice}{remedy()}"
+        )
 
 
 def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:

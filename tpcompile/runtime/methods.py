@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import set_conversion, set_generation_vote, tensor_tables
 from tpcompile.distributed import collectives, rng
 from tpcompile.passes.ir import Setting
@@ -19,8 +20,8 @@ def install(module: nn.Module, setting: Setting) -> None:
     if setting.axes.data:
         set_generation_vote(module, functools.partial(_any_unfinished, setting))
     for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
-        if callable(getattr(type(module), name, None)):
-            inner = getattr(module, name)
+        inner: Any = getattr(module, name, None)
+        if callable(getattr(type(module), name, None)) and getattr(inner, "func", None) is not method:
             vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, setting), inner, updated=())
 
 
@@ -37,13 +38,15 @@ def _any_unfinished(setting: Setting, this_peer_finished: Any, *others: Any, **o
     return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
-def _save_pretrained(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(inner: Any, setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
     """Refuse to write sharded weights. People call this on one rank, so it must not gather."""
     state = kwargs.get("state_dict")
-    if state is None or any(isinstance(value, ShardedTensor) for value in state.values()):
+    if any(
+        isinstance(each, ShardedTensor) for each in (inner.__self__.parameters() if state is None else state.values())
+    ):
         raise RuntimeError(
             "save_pretrained cannot write a sharded model, of which this rank holds only a part. "
-            "Call tpcompile.export(folder, model) on every rank, or train with tpcompile.hf.Trainer, which does."
+            "Call tpcompile.export(folder, model) on every rank." + remedy()
         )
     return inner(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.turns import Turns
-from tpcompile.runtime import buffers, means, methods, progress
+from tpcompile.runtime import buffers, means, methods, progress, schedules
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
@@ -41,6 +41,10 @@ class ModelRuntime(Runtime):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": [], "_turns": {}}
 
+    def forget_graphs(self) -> None:
+        """Compile anew, because the weights have other names."""
+        self.entry_points, self._turns = {}, {}
+
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters())
 
@@ -60,7 +64,7 @@ class ModelRuntime(Runtime):
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 methods.install(module, self.setting)
-                if type(module).forward is not nn.Module.forward:
+                if type(module).forward is not nn.Module.forward and not isinstance(module.forward, Forward):
                     module.forward = Forward(self, module, module in blocks)
 
     def check_parameters(self) -> None:
@@ -91,6 +95,7 @@ class ModelRuntime(Runtime):
         setting = self.setting
         if self.batches.is_early:
             require_filled(self.model)
+            schedules.correct()
         if needs_peers := self._needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         if module is self.model:

@@ -41,6 +41,9 @@ class Plan:
 
     setting: Setting
     overrides: Mapping[str, Override]
+    #: The mesh and the options that `parallelize` was given, for models that work beside this one.
+    mesh: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict)
     decisions: dict[str, Decision] = field(default_factory=dict)
     traced: bool = False
     #: Whether the model has random ops: in training mode, in any mode, and single numbers that may steer it.

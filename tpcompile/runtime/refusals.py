@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from tpcompile.compat import inductor
+from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.mesh import require_native
@@ -78,9 +79,8 @@ def refuse_later_wrappers() -> None:
             and any(isinstance(p, ShardedTensor) for p in child.parameters())
         ):
             raise RuntimeError(
-                f"A parallelized model cannot be wrapped in {type(parent).__name__}: it averages its own gradients. In "
-                "place of transformers.Trainer use tpcompile.hf.Trainer. With accelerate, leave the model and the data "
-                "loader out of prepare, and give the loader tpcompile.sampler."
+                f"A parallelized model cannot be wrapped in {type(parent).__name__}: it averages its own gradients."
+                + remedy("Call it as it is, and give its data loader tpcompile.sampler.")
             )
 
     nn.modules.module.register_module_module_registration_hook(refuse)

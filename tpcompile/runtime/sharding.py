@@ -18,6 +18,8 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
     axes, device = plan.setting.axes, plan.setting.device
     replaced: dict[Tensor | None, Any] = {}
     for name, parameter in model.named_parameters():
+        if isinstance(parameter, ShardedTensor):
+            continue
         layout = plan.layout(name, parameter.shape)
         if parameter.is_meta:
             piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)

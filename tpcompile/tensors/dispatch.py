@@ -16,7 +16,7 @@ from torch import Tensor, is_tensor
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
 from tpcompile.distributed import Layout, collectives, context, turns
-from tpcompile.tensors import pieces
+from tpcompile.tensors import blockwise, pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
 
@@ -310,6 +310,10 @@ def _choose_handler(op: OpOverload) -> Handler:
         return _each
     if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
         return _elementwise
+    if op.name() in blockwise.OPS:
+        return lambda op, args, kwargs: (
+            None if blockwise.update_pieces(op, args, kwargs) else on_dense(op, args, kwargs)
+        )
     return on_dense
 
 

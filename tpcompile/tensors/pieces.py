@@ -13,7 +13,7 @@ from tpcompile.compat.dispatch import chunk_cat
 from tpcompile.distributed import Axes, Cut, Layout, collectives, identifiers, named
 
 
-def _flat_slice(dense: Tensor, layout: Layout) -> Tensor:
+def flat_slice(dense: Tensor, layout: Layout) -> Tensor:
     if layout.cut is not None:
         dense = collectives.take(dense, layout.cut.dim, layout.cut.ranges[layout.axes.tp.rank])
     return dense.reshape(-1)
@@ -33,7 +33,7 @@ def piece_of(dense: Tensor, layout: Layout) -> Tensor:
     """Return this rank's piece, in memory of its own."""
     start, stop = layout.span
     piece = dense.new_zeros(layout.piece_numel)
-    piece[: stop - start] = _flat_slice(dense, layout)[start:stop]
+    piece[: stop - start] = flat_slice(dense, layout)[start:stop]
     return piece
 
 
@@ -74,7 +74,7 @@ def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
     """Return this rank's piece of the mean of a dense gradient that is equal on peers."""
     if not layout.axes.averaging:
         return piece_of(dense, layout)
-    return averaged(padded_rows(_flat_slice(dense, layout), layout), layout.axes, name)
+    return averaged(padded_rows(flat_slice(dense, layout), layout), layout.axes, name)
 
 
 def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import OpOverload
+from tpcompile.compat.libraries import remedy
 from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, remove_file_being_saved
 from tpcompile.distributed import context
 
@@ -55,7 +56,7 @@ class Wrapper(Tensor):
         remove_file_being_saved()
         raise RuntimeError(
             f"Cannot pickle {self!r}, of which this rank holds only a part. On every rank, call .full_tensor() or, "
-            "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict."
+            "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict." + remedy()
         )
 
     @classmethod

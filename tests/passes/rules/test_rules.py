@@ -211,7 +211,17 @@ CASES = {
 }
 #: Random ops have no dense value to compare with, and `test_randomness` covers their rule, the pointwise one.
 #: `select` is kept only with a symbolic index, `copy` is never recorded, and `test_loss_pass` covers the fused head.
-ELSEWHERE = {"dropout", "native_dropout", "rand_like", "randn_like", "bernoulli", "select", "copy", "head_loss"}
+ELSEWHERE = {
+    "dropout",
+    "native_dropout",
+    "rand_like",
+    "randn_like",
+    "bernoulli",
+    "select",
+    "copy",
+    "head_loss",
+    "head_scores",
+}
 #: Only split outputs meet these, and `test_outside_loss` sees that they gather nothing.
 ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
 #: Capture puts these in, for a chosen attention kernel and a custom op, and `test_meaning` sees that both stay split.

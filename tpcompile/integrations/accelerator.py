@@ -1,0 +1,182 @@
+"""accelerate's `Accelerator`, with the data ranks for its processes."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import accelerate
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import DistributedSampler
+
+from tpcompile import api
+from tpcompile.checkpoint.export import export
+from tpcompile.checkpoint.state import load, save
+from tpcompile.compat.dispatch import tree_leaves
+from tpcompile.compat.libraries import replaced
+from tpcompile.distributed import rng
+from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.integrations import data_ranks, models, streams
+from tpcompile.integrations.resuming import STATE
+from tpcompile.runtime import schedules
+from tpcompile.runtime.planning import plan_among
+from tpcompile.tensors.deferred import DeferredTensor
+
+#: The hooks that give each model its mixed precision.
+_hooks: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()
+
+
+class Accelerator(accelerate.Accelerator):
+    """One whose `prepare` parallelizes models over `mesh`. Its processes are the data ranks, so tp peers count once.
+
+    It takes the keywords of accelerate's own, and the options of `parallelize`.
+    """
+
+    #: While a stream's padded batch is evaluated: how many rows of the global batch are real.
+    real_rows: int | None = None
+
+    def __init__(self, mesh: DeviceMesh, **keywords: Any) -> None:
+        options = {name: keywords.pop(name) for name in models.OPTIONS if name in keywords}
+        self.mesh_axes = axes_of(mesh)
+        super().__init__(**{"cpu": mesh.device_type == "cpu"} | keywords)
+        others = ("deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
+        if used := [name for name in others if getattr(self.state, name, None)] + ["fp8"] * self.fp8_enabled:
+            raise ValueError(
+                f"{used[0]} cannot be used with a parallelized model. Leave it out of accelerate's config."
+            )
+        if self.state.num_processes != self.mesh_axes.size:
+            raise ValueError(
+                f"accelerate has {self.state.num_processes} processes, but the mesh {self.mesh_axes.size}."
+            )
+        self.take_over(mesh, options, defers_gradients=False)
+
+    def take_over(self, mesh: DeviceMesh, options: Mapping[str, Any], defers_gradients: bool) -> None:
+        """Finish one that accelerate's `__init__` has made."""
+        self.mesh, self.mesh_axes, self.options, self.defers_gradients = mesh, axes_of(mesh), options, defers_gradients
+        self.dataloader_config.dispatch_batches = False  # it would spread batches to all processes
+        schedules.correct()
+
+    @property
+    def num_processes(self) -> int:
+        return self.mesh_axes.data.size
+
+    @property
+    def process_index(self) -> int:
+        return self.mesh_axes.data.rank
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
+        if next(model.parameters(), None) is None:  # a loss
+            return model.to(self.device)
+        options = models.for_others(self.options) if evaluation_mode else self.options
+        is_ready = evaluation_mode and plan_among(model.parameters()) is not None  # it may have options of its own
+        models.ensure_parallelized(model, self.mesh, {} if is_ready else options)
+        for hook in _hooks.pop(model, ()):
+            hook.remove()
+        if self.native_amp:
+            _hooks[model] = _in_mixed_precision(model, self.autocast)
+        if model not in self._models:
+            self._models.append(model)
+        return model
+
+    def prepare_data_loader(self, loader: Any, *others: Any, **options: Any) -> Any:
+        if isinstance(loader.sampler, DistributedSampler) and self.mesh_axes.data:
+            raise ValueError(
+                "prepare deals a loader's batches to the data ranks. Give it none with a distributed sampler."
+            )
+        data_ranks.seed_workers(loader, self.mesh_axes)
+        if self.mesh_axes.data and hasattr(loader.dataset, "n_shards"):
+            loader = copy.copy(loader)
+            vars(loader)["dataset"] = streams.UnshardedStream(loader.dataset)
+        if is_counted := isinstance(loader.dataset, streams.CountedStream):
+            loader.collate_fn = streams.CollateCounted(loader.collate_fn)
+        prepared = super().prepare_data_loader(loader, *others, **options)
+        if prepared is not loader:
+            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh)
+        return streams.CountedLoader(prepared, self) if is_counted else prepared
+
+    def no_sync(self, model: nn.Module) -> Any:
+        """Average each micro-batch, unless `defers_gradients` is set: deferred gradients are not sharded over dp."""
+        return api.no_sync(model) if self.defers_gradients else contextlib.nullcontext()
+
+    def gather(self, tensors: Any) -> Any:
+        return recursively_apply(data_ranks.joined, tensors, self.mesh_axes, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        state = self.gradient_state
+        rows = self.real_rows or (state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
+        if use_gather_object or (
+            isinstance(input_data, list) and not all(map(torch.is_tensor, tree_leaves(input_data)))
+        ):
+            return data_ranks.joined_lists(input_data, self.mesh_axes)[:rows]
+        return recursively_apply(lambda tensor: tensor[:rows], self.gather(input_data))
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def reduced(own: Tensor) -> Tensor:
+            every = data_ranks.stacked(own.detach(), self.mesh_axes)
+            total = every.amax(0) if reduction == "max" else every.sum(0)
+            return total / len(every) if reduction == "mean" else total
+
+        return recursively_apply(reduced, tensor, error_on_other_type=True)
+
+    @contextlib.contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            with replaced(
+                accelerate.PartialState(), num_processes=self.num_processes, process_index=self.process_index
+            ):
+                own = stack.enter_context(super().split_between_processes(inputs, apply_padding))
+            yield own
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        return api.full_state_dict(model)
+
+    def save_model(self, model: nn.Module, save_directory: Any, *others: Any, **options: Any) -> None:
+        export(save_directory, model)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sharded_state_by(save, self.register_save_state_pre_hook):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        with self._sharded_state_by(load, self.register_load_state_pre_hook):
+            return super().load_state(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _sharded_state_by(self, function: Callable[..., Any], register: Callable[..., Any]) -> Iterator[None]:
+        """Keep models and optimizers from accelerate, and have a hook save or load them in a folder within its own."""
+        model = self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
+        stepping = [each.optimizer for each in self._optimizers]
+        hook = register(lambda *given: function(Path(given[-1], STATE), model, stepping))
+        with hook, replaced(self, _models=[], _optimizers=[]):
+            yield
+
+
+def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh) -> None:
+    """tp peers must shuffle and augment alike, however they were seeded."""
+    rng.share_host(axes_of(mesh).peers, device_of(mesh))
+    begin()
+
+
+def _in_mixed_precision(model: nn.Module, autocast: Callable[[], Any]) -> list[Any]:
+    """Run the model under autocast, and widen its results, as accelerate does. Deferred logits stay deferred."""
+    calls: list[contextlib.ExitStack] = []
+
+    def is_narrow(value: Any) -> bool:
+        is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return is_half and not isinstance(value, DeferredTensor)
+
+    def before(*call: Any) -> None:
+        calls.append(contextlib.ExitStack())
+        calls[-1].enter_context(autocast())
+
+    def after(module: nn.Module, args: Any, results: Any) -> Any:
+        calls.pop().close()
+        return recursively_apply(lambda tensor: tensor.float(), results, test_type=is_narrow)
+
+    return [model.register_forward_pre_hook(before, prepend=True), model.register_forward_hook(after, always_call=True)]

@@ -1,0 +1,36 @@
+"""Taking in what a library has done to a parallelized model: added adapters, wrapped it, or replaced a `forward`."""
+
+from torch import nn
+
+from tpcompile.distributed.agreement import require_agreement
+from tpcompile.runtime import refusals
+from tpcompile.runtime.model import Forward, runtime_of
+from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.sharding import shard_parameters
+from tpcompile.tensors import ShardedTensor
+
+
+def adopt_changes(model: nn.Module) -> None:
+    """Make `model`, which holds a parallelized one, parallelized as a whole. A collective."""
+    runtime, named = runtime_of(model), dict(model.named_parameters())
+    assert runtime is not None
+    plan = runtime.plan
+    shards = {name: each.shard for name, each in named.items() if isinstance(each, ShardedTensor)}
+    if any(shard.layout.axes != plan.setting.axes for shard in shards.values()):
+        raise ValueError("Parts of the model were parallelized over different meshes. Give them the same one.")
+    if len(shards) < len(named) or any(each.name != name or each.plan is not plan for name, each in shards.items()):
+        require_agreement(refusals.description(model), plan.setting.axes)
+        decisions = {name: s.plan.decisions[s.name] for name, s in shards.items() if s.name in s.plan.decisions}
+        overrides = {name: s.plan.overrides[s.name] for name, s in shards.items() if s.name in s.plan.overrides}
+        vocabularies = set().union(*(shard.plan.vocabularies for shard in shards.values()))
+        vars(plan).update(vars(Plan(plan.setting, overrides, plan.mesh, plan.options, decisions)))
+        plan.vocabularies = vocabularies
+        for name, shard in shards.items():
+            shard.name, shard.plan = name, plan
+        shard_parameters(model, plan)
+        runtime.forget_graphs()
+    for module in model.modules():
+        if isinstance(forward := module.forward, Forward):
+            forward.runtime, forward.is_root = runtime, module is model
+    runtime.model = model
+    runtime.install()
