@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+import words
 import zoo
 from commands import TORCHRUN, run
 
@@ -48,10 +49,22 @@ def test_failed_download_points_to_the_tiny_model(tmp_path):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("example", "fall"), [("dpo", 0.8), ("plain_torch", 0.5), ("distill", 0.95)])
+@pytest.mark.parametrize(("example", "fall"), [("plain_torch", 0.5), ("distill", 0.95)])
 def test_example_learns(example, fall):
     first, *_, last = losses(run(*TORCHRUN, f"examples/{example}.py", "--backend", "eager")).values()
     assert last < fall * first
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("example", "flags"), [("sft", ["--max_length", 16]), ("grpo", ["--dp", 2])])
+def test_trl_example_trains_and_saves_its_adapter(tmp_path, example, flags):
+    for part in words.tokenizer(), zoo.build("llama", layers=1):
+        part.save_pretrained(tmp_path / "base")
+    files = ["--model", tmp_path / "base", "--output_dir", tmp_path / "out"]
+    result = run(*TORCHRUN, f"examples/{example}.py", *files, *flags, "--max_steps", 2, "--backend", "eager")
+    assert result.returncode == 0 and "FallbackWarning" not in result.stderr, result.stderr
+    adapters = peft.load_peft_weights(tmp_path / "out")
+    assert all(value.any() for key, value in adapters.items() if "down_proj" in key) and len(adapters) == 14
 
 
 @pytest.mark.wide

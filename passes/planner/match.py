@@ -64,6 +64,8 @@ class Matches:
     #: Tables whose rows are looked up by the batch, with the input that holds the ids, if they come straight from one.
     tables: list[tuple[WeightDim, int | None]]
     shapes: dict[str, tuple[int, ...]]
+    #: The classes of the weights that a loss takes as they are, as an op that fuses a head does.
+    classes: list[WeightDim]
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def match(graph: Graph) -> Matches:
     for product in walk.products:
         product.bindings = [b for b in product.bindings if b.role != "follows" or b.weight not in walk.needed_whole]
         groups[walk.joined[product.number]].append(product)
-    return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes)
+    return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes, walk.classes)
 
 
 def _distinct(ids: np.ndarray) -> int:
@@ -97,6 +99,7 @@ class _Walk:
         self.products: list[Product] = []
         self.tables: list[tuple[WeightDim, int | None]] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.classes: list[WeightDim] = []
         self.flows: dict[Node, _Flow] = {}
         #: For a value made of weights, which index of each weight each of its elements comes from.
         self.positions: dict[Node, dict[WeightDim, Marks]] = defaultdict(dict)
@@ -162,6 +165,9 @@ class _Walk:
         match rule:
             case Dims(product=True) if self._weight_operand(node, rule) is not None:
                 return self._weight_product(node, rule, flows)
+            case Loss(class_dims):
+                self._loss(node, class_dims, flows)
+                return None
             case _ if not flows:
                 return None
             case Reshape() | Slice() if (ids := carried(node, rule, flows[0].ids)) is not None:
@@ -175,14 +181,19 @@ class _Walk:
                 return _Flow(ids, flows[0].start)
             case Dims() as dims:
                 return self._through(node, dims, flows)
-            case Loss():
-                for flow in flows.values():
-                    if _distinct(self.units.find(flow.ids.array)) == len(flow.start.ids):
-                        flow.start.passes.add("loss")
-                return None
         for flow in flows.values():
             flow.start.blocks.append((describe(node), rule is not None or is_mutated(node)))
         return None
+
+    def _loss(self, node: Node, class_dims: tuple[int | None, ...], flows: dict[int, _Flow]) -> None:
+        for at, (operand, dim) in enumerate(zip(operands(node), class_dims, strict=True)):
+            if class_dims[0] is None:  # hidden states, and not logits
+                self.classes += [weight for weight, marks in self.positions[operand].items() if marks.dims == [dim]]
+            if flow := flows.get(at):
+                if dim is None:
+                    flow.start.blocks.append((describe(node), True))
+                elif _distinct(self.units.find(flow.ids.array)) == len(flow.start.ids):
+                    flow.start.passes.add("loss")
 
     def _weight_operand(self, node: Node, rule: Dims) -> int | None:
         if rule.attention:

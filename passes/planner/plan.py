@@ -153,19 +153,20 @@ class _Planner:
         rows = {table: shapes[table[0]][table[1]] for table, _ in tables}
         indexed = [(source, rows[table]) for table, source in tables if source is not None]
         heads = [c for c in open_ended if len({len(product.ids) for product in c}) == 1]
-        widths = {len(c[0].ids) for c in heads}
+        fused = {shapes[name][dim] for name, dim in self.matches.classes}
+        widths = fused | {len(c[0].ids) for c in heads}
         sizes = {size for size in rows.values() if size in widths}
         if indexed and not sizes:
             sizes.add(max(size for source, size in indexed if source == min(indexed)[0]))
         sizes |= {len(c[0].ids) for c in heads if _passes(c, "loss") and len(c[0].ids) ** 2 >= c[0].numel}
-        layouts = {size: VocabLayout(aligned_widths(size, self.ranks)) for size in sizes if size >= self.ranks}
+        layouts = {size: VocabLayout(aligned_widths(size, self.ranks)) for size in sizes | fused if size >= self.ranks}
         for name, layout in self.vocabularies.items():
             if layout.size not in shapes[name][:2]:
                 raise ValueError(f"overrides give {name}, of shape {shapes[name]}, a vocabulary of size {layout.size}.")
             layouts[layout.size] = layout
         bound = [b.weight for c in heads if len(c[0].ids) in layouts for product in c for b in product.bindings]
         straight = [table for table, source in tables if source is not None or rows[table] in widths]
-        for name, dim in (*straight, *bound, *((name, 0) for name in self.vocabularies)):
+        for name, dim in (*straight, *bound, *self.matches.classes, *((name, 0) for name in self.vocabularies)):
             if shapes[name][dim] in layouts:
                 layout = layouts[shapes[name][dim]]
                 padded = layout.widths if dim == 0 and sum(layout.widths) > layout.size else None

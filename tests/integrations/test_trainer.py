@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+import words
 import zoo
 from commands import as_under_torchrun
 from parity import BOTH, DP2, TP2, assert_close, mesh_id
@@ -289,13 +290,20 @@ def test_stream_of_unequal_files_trains_as_in_one_process(two_ranks, tmp_path):
 
 def _refusals(mesh, folder):
     import accelerate
+    import trl
 
     model = tpcompile.parallelize(_model(False), mesh, backend="eager")
     with as_under_torchrun():
         stock = _trainer(transformers.Trainer, model, folder, ROWS)
-        for wrap in (stock.train, lambda: accelerate.Accelerator(cpu=True).prepare(model)):
-            with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*tpcompile\.hf\.Trainer"):
-                wrap()
+        with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*tpcompile\.hf\.Trainer"):
+            stock.train()
+        with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*tpcompile\.accelerate\.Accelerator"):
+            accelerate.Accelerator(cpu=True).prepare(model)
+        config, rows = trl.SFTConfig(folder, use_cpu=True, bf16=False), words.dataset(["text"], 4)
+        with pytest.raises(RuntimeError, match=r"tpcompile\.hf\.adapt\(SFTTrainer, mesh\)"):
+            trl.SFTTrainer(model, config, train_dataset=rows, processing_class=words.tokenizer()).train()
+        with pytest.raises(ValueError, match="not parallelized, so pass the mesh"):
+            tpcompile.hf.adapt(trl.SFTTrainer)(_model(False))
         with pytest.raises(ValueError, match="needs a parallelized model"):
             _trainer(tpcompile.hf.Trainer, _model(False), folder, ROWS)
         with pytest.raises(ValueError, match=r"for 1 processes on cpu, but the mesh has 2.*use_cpu=True"):

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-from unittest import mock
 
 import parity
 import peft
@@ -16,7 +15,7 @@ from parity import BOTH, DP2, TP2, assert_close, mesh_id
 from safetensors.torch import load_file
 
 import tpcompile
-from tpcompile.runtime.model import runtime_of
+from tpcompile.ops import head_scores
 
 ROWS = 4
 STEPS = {"max_steps": 3, "gradient_accumulation_steps": 2, "logging_steps": 1, "save_strategy": "no"}
@@ -122,8 +121,19 @@ def _ours(mesh, run, lora, named, folder, logged, weights, is_ready=False, backe
         trainer = trained()
         for ours, theirs in zip(_logged(trainer), logged, strict=True):
             assert ours == pytest.approx(theirs, rel=2e-4, abs=2e-6)
+        if mesh["dp"].size() == 1 and run == "sft":
+            _gathers_only_statistics(trainer)
         trainer.save_model(str(folder / "final"))
         trained(str(folder / "checkpoint-1"))
+
+
+def _gathers_only_statistics(trainer):
+    batch = next(iter(trainer.get_train_dataloader()))
+    trainer.compute_loss(trainer.model.train(), dict(batch))
+    step = parity.measure(lambda: trainer.compute_loss(trainer.model, dict(batch)))
+    tokens = batch["input_ids"][:, 1:].numel()
+    assert [size for kind, size in step.collectives if kind == "all_gather"] == [head_scores.STATISTICS * tokens]
+    assert step.counts["all_reduce"] == 3  # the table, attention and the MLP
 
 
 def _cases(*quick):
@@ -159,20 +169,22 @@ class _Watch(transformers.TrainerCallback):
 
 
 def _sampled(mesh, named, folder, lora):
-    """GRPO samples with its default checkpointing. Returns the collectives of a later step."""
+    """GRPO samples with its default checkpointing. It must compile in its first step only."""
     adapt = functools.partial(tpcompile.hf.adapt, mesh=mesh, backend="eager", strict=True)
     given = {"rollout_func": None} | ({"peft_config": _adapters()} if lora else {})
     with as_under_torchrun():
-        trainer = _trainer("grpo", named, folder, ROWS, adapt, given, max_completion_length=4, max_steps=5)
+        trainer = _trainer("grpo", named, folder, ROWS, adapt, given, max_completion_length=4, max_steps=3)
         trainer.add_callback(watch := _Watch())
         trainer.train()
-        assert trainer.args.gradient_checkpointing and watch.graphs[-1] == watch.graphs[-3], watch.graphs
+        assert trainer.args.gradient_checkpointing and len(set(watch.graphs)) == 1, watch.graphs
         trainer.args.max_steps = 1
-        return parity.measure(trainer.train).collectives, _logged(trainer)
+        gathered = {size for kind, size in parity.measure(trainer.train).collectives if kind == "all_gather"}
+    assert gathered and not gathered & {each.piece.numel() for each in trainer.model.parameters() if each.ndim == 2}
+    return _logged(trainer)
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("lora", [False, True])
 def test_grpo_peers_sample_alike_and_gather_no_weight(two_ranks, named, tmp_path, lora):
-    (calls, logged), (_, of_peer) = two_ranks.run(_sampled, TP2, named, tmp_path, lora)
+    logged, of_peer = two_ranks.run(_sampled, TP2, named, tmp_path, lora)
     assert logged == of_peer and logged[0]["grad_norm"] > 0
-    print(sorted(set(calls)))

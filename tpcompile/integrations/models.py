@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.distributed.mesh import axes_of
 from tpcompile.runtime.adopting import adopt_changes
 from tpcompile.runtime.planning import plan_among
 
@@ -27,7 +26,7 @@ def ensure_parallelized(model: nn.Module, mesh: DeviceMesh, options: Mapping[str
     if (plan := plan_among(model.parameters())) is None:
         parallelize(model, mesh, **options)
         return
-    if plan.setting.axes != axes_of(mesh):
+    if plan.mesh != mesh:
         raise ValueError(f"The model is parallelized over {plan.mesh}, which is not the {mesh} that trains it.")
     for name, value in for_others(options).items():
         if plan.options[name] != value:

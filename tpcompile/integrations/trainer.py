@@ -84,8 +84,6 @@ class _Parallel(transformers.Trainer):
         accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
         options = {**(plan.options if plan else {}), **self.given_options}
         accelerator.take_over(mesh, options, not accumulation.get("sync_each_batch", True))
-        objects = self.args.eval_use_gather_object  # it was bound to the stock class's method
-        self.gather_function = functools.partial(accelerator.gather_for_metrics, use_gather_object=objects)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Leave that to `parallelize`, which moves one weight at a time."""
@@ -114,6 +112,12 @@ class _Parallel(transformers.Trainer):
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
             return super().predict(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Count each row once. `Seq2SeqTrainer` would keep the rows that pad the last batch."""
+        objects = self.args.eval_use_gather_object
+        self.gather_function = functools.partial(self.accelerator.gather_for_metrics, use_gather_object=objects)
+        return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if rollouts.generates(self.args):  # TRL seeds each process apart, and shuffles its completions

@@ -1,6 +1,7 @@
 """What surrounds each outermost call: of a parallelized module, or of a graph under the user's own `torch.compile`."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +30,8 @@ class Runtime:
         #: The fallbacks that it has warned of.
         self.reported: dict[str, None] = {}
         self.last_graphs: list[History] = []
-        self.compiling_calls = 0
+        #: With gradients and without, which are counted apart, since generating alone needs several graphs.
+        self.compiling_calls: Counter[bool] = Counter()
 
     def check_parameters(self) -> None:
         """Raise if a graph that is about to be compiled must not be."""
@@ -77,8 +79,8 @@ class Runtime:
             call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
         if by_user:
             self.last_graphs = call.graphs
-            self.compiling_calls += call.compiled
-        if self.compiling_calls > limit:
+            self.compiling_calls[torch.is_grad_enabled()] += call.compiled
+        if self.compiling_calls[torch.is_grad_enabled()] > limit:
             call.notes.append(dynamo.recompile_limit_note(limit))
         if names := context.listed(list(call.gathered), 3):
             call.notes.append(f"Gathered {names}, because code that is not compiled reads them.")

@@ -19,7 +19,8 @@ def install(module: nn.Module, setting: Setting) -> None:
     set_conversion(module, functools.partial(_apply, module))
     if setting.axes.data:
         set_generation_vote(module, functools.partial(_any_unfinished, setting))
-    for name, method in (("generate", _generate), ("save_pretrained", _save_pretrained)):
+    ours = {"generate": _generate, "save_pretrained": _save_pretrained, "enable_input_require_grads": _hook_once}
+    for name, method in ours.items():
         inner: Any = getattr(module, name, None)
         if callable(getattr(type(module), name, None)) and getattr(inner, "func", None) is not method:
             vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, setting), inner, updated=())
@@ -49,6 +50,13 @@ def _save_pretrained(inner: Any, setting: Setting, /, *args: Any, **kwargs: Any)
             "Call tpcompile.export(folder, model) on every rank." + remedy()
         )
     return inner(*args, **kwargs)
+
+
+def _hook_once(inner: Any, setting: Setting, /) -> None:
+    """transformers adds the hook again whenever checkpointing is turned on, as TRL does each step. That recompiles."""
+    handles = getattr(inner.__self__, "_require_grads_hooks", ())
+    if not handles or any(handle.id not in (handle.hooks_dict_ref() or ()) for handle in handles):
+        inner()
 
 
 def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
