@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 MOCK_VENV := .venv-mock-gpu
 ON_MOCK_GPU := $(MOCK_VENV)/bin/python tests/mock_gpu/launch.py
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
-FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP")
+FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP") \
+	$(if $(CP),--cp "$$CP")
 
 .PHONY: demo test test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz op-samples census race lint mock-gpu-environment
 

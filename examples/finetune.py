@@ -1,6 +1,6 @@
 """Fine-tune a causal language model on a text file, split over tp × dp.
 
-    python examples/finetune.py [--model NAME] [--text FILE] [--tp N] [--dp N] [--lora]
+    python examples/finetune.py [--model NAME] [--text FILE] [--tp N] [--dp N] [--cp N] [--lora]
 
 Run directly, it starts one rank per GPU, or two gloo ranks where there is none. It also runs under torchrun.
 """
@@ -52,8 +52,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=Path, help="a UTF-8 text file (default: Python's reference manual)")
     add("--tp", type=positive, help="tensor-parallel ranks (default: all that --dp leaves)")
     add("--dp", type=positive, help="data-parallel ranks (default: all that --tp leaves, or 1)")
+    add("--cp", type=positive, default=1, help="context-parallel ranks, which share a batch's tokens")
     add("--expert-parallel", action="store_true", help="keep each expert on one dp rank, and send it its tokens")
     add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train adapters only (default rank: 16)")
+    add("--quantize", choices=["nf4", "fp4"], help="keep the base's linear layers in 4 bits; it needs --lora")
     add("--steps", type=positive, default=30, help="the step to stop at")
     add("--batch", type=positive, default=2, help="rows for each dp rank")
     add("--tokens", type=positive, default=128, help="tokens to a row")
@@ -62,7 +64,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--save", type=Path, metavar="FOLDER", help="write a checkpoint at the end")
     add("--resume", type=Path, metavar="FOLDER", help="go on from a checkpoint, on any mesh")
     add("--export", type=Path, metavar="FOLDER", help="write the model, or the adapter, for transformers or PEFT")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.quantize and (not arguments.lora or arguments.model in UNTRAINED):
+        parser.error("--quantize needs --lora, and a pretrained model")
+    return arguments
 
 
 def read_text(path: Path | None) -> str:
@@ -91,9 +96,9 @@ def tokenize(arguments: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
 
 def launch(arguments: argparse.Namespace) -> int:
     tokenize(arguments, load_tokenizer(arguments.model))  # so that a mistake is reported once, not by every rank
-    gpus, asked = torch.cuda.device_count(), (arguments.tp or 1) * (arguments.dp or 1)
+    gpus, asked = torch.cuda.device_count(), (arguments.tp or 1) * (arguments.dp or 1) * arguments.cp
     if asked > gpus > 0:
-        sys.exit(f"--tp × --dp is {asked}, but this machine has {gpus} GPUs.")
+        sys.exit(f"--tp × --dp × --cp is {asked}, but this machine has {gpus} GPUs.")
     ranks = asked if arguments.tp and arguments.dp else max(asked, (gpus or 2) // asked * asked)
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -119,6 +124,9 @@ def build(arguments: argparse.Namespace, mesh: Any) -> Any:
     if arguments.model in UNTRAINED:
         model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])
         return tpcompile.parallelize(peft.get_peft_model(model, lora) if lora else model, mesh, **options)
+    if arguments.quantize:
+        in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=arguments.quantize)
+        options["quantization_config"] = in_4_bits
     try:
         return tpcompile.from_pretrained(arguments.model, mesh, lora, dtype=torch.float32, **options)
     except OSError as error:
@@ -133,7 +141,7 @@ def peak_megabytes(device: str) -> float:
 
 def train(arguments: argparse.Namespace) -> None:
     transformers.logging.disable_progress_bar()
-    mesh = tpcompile.init_mesh(arguments.dp, arguments.tp)
+    mesh = tpcompile.init_mesh(arguments.dp, arguments.tp, cp=arguments.cp)
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     tokenizer = load_tokenizer(arguments.model)
     ids = tokenize(arguments, tokenizer)

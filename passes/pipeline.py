@@ -13,6 +13,7 @@ from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.verify import verify
 from tpcompile.passes.parallel.agree_routes import agree_routes
+from tpcompile.passes.parallel.context_parallel import context_parallel, token_streams
 from tpcompile.passes.parallel.merge_reduces import merge_reduces
 from tpcompile.passes.parallel.place_copies import place_copies
 from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
@@ -28,6 +29,7 @@ from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
+from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
 from tpcompile.tensors import deferred
@@ -53,17 +55,20 @@ PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batc
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,
-    count_labels,
     deferred_logits,
     tensor_parallel,
     merge_reduces,
     place_copies,
+    context_parallel,
     sequence_parallel,
+    token_streams,
+    count_labels,
     agree_routes,
     attention_strides,
     segments,
     bucket_copies,
     expert_parallel,
+    quantized_products,
     flat_shard,
     fuse_siblings,
     regions,
@@ -74,7 +79,7 @@ REWRITE: Sequence[Pass] = (
 SHOWN = [
     each.__name__
     for each in (*PREPARE[1:], *REWRITE)
-    if each not in (count_labels, deferred_logits, attention_strides, segments, fuse_siblings, regions)
+    if each not in (count_labels, deferred_logits, token_streams, attention_strides, segments, fuse_siblings, regions)
 ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from ranks import names_of
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
@@ -19,6 +20,7 @@ from tpcompile.runtime.model import runtime_of
 from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
+CP2, CP3, CP_TP, DP_CP = (1, 1, 2, 1), (1, 1, 3, 1), (1, 1, 2, 2), (1, 2, 2, 1)
 ROWS, TOKENS = 4, 11
 _ITEM_BYTES = {
     "float": 4,
@@ -32,11 +34,8 @@ _ITEM_BYTES = {
 
 
 def mesh_id(shape):
-    return (
-        "-".join(map("{}{}".format, ("replicas", "dp", "tp")[-len(shape) :], shape))
-        if isinstance(shape, tuple)
-        else None
-    )
+    if isinstance(shape, tuple):
+        return "-".join(map("{}{}".format, names_of(shape), shape)).replace("dp_replicate", "replicas")
 
 
 def randomized(model, seed=0):
@@ -69,8 +68,12 @@ def on_device(batch, mesh):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(mesh.device_type), batch)
 
 
+def peers(mesh):
+    return math.prod(mesh[name].size() for name in mesh.mesh_dim_names if name in ("cp", "tp"))
+
+
 def own_rows(batch, mesh):
-    dp, rank = mesh.size() // mesh["tp"].size(), torch.distributed.get_rank() // mesh["tp"].size()
+    dp, rank = mesh.size() // peers(mesh), torch.distributed.get_rank() // peers(mesh)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.chunk(dp)[rank].clone(), batch)
 
 
@@ -144,7 +147,8 @@ def measure(function):
     sent = [event for event in events if event.name().startswith("gloo:") and event.shapes()]
     hosts = [[collectives.COMPARED * ranks] for ranks in (1, 2)]  # on each data axis in turn
     sent = [event for event in sent if not (event.shapes()[0] in hosts and event.dtypes()[0] == "long int")]
-    checks = [event for event in sent if (event.shapes()[0], event.dtypes()[0]) == ([fingerprints.LENGTH], "double")]
+    samples = [([fingerprints.LENGTH * ranks], "double") for ranks in (1, 2)]  # on each axis of peers in turn
+    checks = [event for event in sent if (event.shapes()[0], event.dtypes()[0]) in samples]
     sent = [event for event in sent if not any(event is check for check in checks)]
     calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]
     sizes = [count * _ITEM_BYTES[event.dtypes()[0]] for event, (_, count) in zip(sent, calls, strict=True)]
@@ -174,12 +178,10 @@ def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
     assert_same_gradients(model, dense, tolerance)
     forward.result = None
     stored = sum(map(stored_bytes, model.parameters())) / sum(map(stored_bytes, dense.parameters()))
-    work = (forward.work + backward.work) * (mesh.size() // mesh["tp"].size())
+    work = (forward.work + backward.work) * (mesh.size() // peers(mesh))
     share = work / max(expected.work, 1)
     if expected.convolved > expected.work:  # a convolutional network, of whose work forward is a third
-        share = (work + 3 * forward.convolved * (mesh.size() // mesh["tp"].size())) / (
-            expected.work + 3 * expected.convolved
-        )
+        share = (work + 3 * forward.convolved * (mesh.size() // peers(mesh))) / (expected.work + 3 * expected.convolved)
     return Step(forward, backward, share, stored)
 
 

@@ -6,6 +6,7 @@ With TPCOMPILE_TEST_DEVICE=cuda they run on GPUs, over NCCL.
 """
 
 import contextlib
+import os
 import random
 import sys
 import warnings
@@ -25,6 +26,8 @@ from tpcompile.distributed import layout
 from tpcompile.ops import chunks
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
+WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
+CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -60,7 +63,7 @@ def _compare(mesh, seed, mode):
     outside, reads_logits, reads_value, resizes, defers, outlined = (
         rng.random() < p for p in (0.2, 0.3, 0.5, 0.1, 0.3, 0.5)
     )
-    rows, data_ranks = rng.choice([1, 2, 3]), mesh.size() // mesh["tp"].size()
+    rows, data_ranks = rng.choice([1, 2, 3]), mesh.size() // parity.peers(mesh)
     if rng.random() < 0.25:  # any plan must give the right numbers
         names = [name for name, p in RandomModel(seed).named_parameters() if p.ndim == 2 and min(p.shape) >= 4]
         chosen = rng.sample(names, min(2, len(names)))
@@ -70,7 +73,7 @@ def _compare(mesh, seed, mode):
     options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
     options["expert_parallel"] = rng.random() < 0.7
     options["recompute"] = rng.choice([None, None, "selective", "full"])
-    own = torch.distributed.get_rank() // mesh["tp"].size()
+    own = torch.distributed.get_rank() // parity.peers(mesh)
 
     def loss_of(model, batch, share=1.0):
         loss, logits, value = model(batch["x"], None if outside else batch["y"])
@@ -107,6 +110,8 @@ def _compare(mesh, seed, mode):
 def check(ranks, seed, mode=None):
     """Returns whether a weight of the random steps was split."""
     meshes = UNEVEN if mode == "partitioned" else MESHES
+    if random.Random(f"cp {seed}").random() < CP_SHARE:
+        meshes = WITH_CP
     return ranks.run(_compare, random.Random(f"mesh {seed}").choice(meshes), seed, mode)[0]
 
 

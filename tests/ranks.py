@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 import pytest
 
-TIMEOUT_S = 420
+TIMEOUT_S = int(os.environ.get("TPCOMPILE_TEST_TIMEOUT", 420))
 #: Of the tests that `make test-gpu` runs. All others stay on the CPU.
 DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
 os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
@@ -24,6 +24,10 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each train
 def wide(cases, but):
     """Parameters that `make test` leaves to `make test-wide`, so that it stays under 25 minutes on two cores."""
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
+
+
+def names_of(shape):
+    return ("dp_replicate", "dp", "cp", "tp") if len(shape) == 4 else ("dp_replicate", "dp", "tp")[-len(shape) :]
 
 
 def _take_gpu(rank, world):
@@ -56,7 +60,7 @@ def _serve(rank, world, device, store, pipe):
         function, shape, args, kwargs = job
         try:
             if shape not in meshes:
-                names = ("dp_replicate", "dp", "tp")[-len(shape) :]
+                names = names_of(shape)
                 meshes[shape] = DeviceMesh(device, torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names)
             result = None
             if rank < math.prod(shape):

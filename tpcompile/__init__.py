@@ -7,8 +7,9 @@ from typing import Any
 from tpcompile.api import full_state_dict, no_sync, parallelize, summary
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.initialize import init_weights
+from tpcompile.checkpoint.pretrained import from_pretrained
 from tpcompile.checkpoint.state import load, save
-from tpcompile.checkpoint.weights import from_pretrained, load_weights
+from tpcompile.checkpoint.weights import load_weights
 from tpcompile.distributed import VocabLayout, layout
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.context import FallbackError, FallbackWarning

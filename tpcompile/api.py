@@ -19,12 +19,12 @@ from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.runtime import progress, refusals
+from tpcompile.runtime import progress, quantized, refusals
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.model import ModelRuntime
 from tpcompile.runtime.planning import Plan, plan_of
 from tpcompile.runtime.program import region_compiler
-from tpcompile.runtime.sharding import shard_parameters
+from tpcompile.runtime.sharding import fill_quantized, shard_parameters
 from tpcompile.tensors.sharded import ShardedTensor, stored_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,7 +71,6 @@ def parallelize(
         same_path: promise that all dp ranks run the same modules, which spares two exchanges between hosts in a call.
     """
     axes, device = axes_of(mesh), device_of(mesh)
-    together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
     options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
     flags: dict[str, Any] = {
         "sequence_parallel": sequence_parallel,
@@ -84,17 +83,21 @@ def parallelize(
         "joined_loss": joined_loss,
         "same_path": same_path,
     }
-    require_agreement(options | flags | refusals.description(model), axes)
-    compile_region = region_compiler(axes.tp) if backend == "inductor" else None
-    setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
-    plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, options | flags)
-    with progress.doing("planning how to split the model"):
-        plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
-    plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
-    if plan.traced and setting.deals_experts and not any(decision.by_experts for decision in plan.decisions.values()):
-        context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
-    with progress.doing("sharding the weights"):
-        shard_parameters(model, plan)
+    with quantized.standing_in(model) as in_4_bits:
+        together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
+        blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
+        require_agreement(options | flags | refusals.description(model) | blank, axes)
+        compile_region = region_compiler(axes.tp) if backend == "inductor" else None
+        setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
+        plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, options | flags)
+        with progress.doing("planning how to split the model"):
+            plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
+        plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
+        if plan.traced and setting.deals_experts and not any(each.by_experts for each in plan.decisions.values()):
+            context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
+        with progress.doing("sharding the weights"):
+            shard_parameters(model, plan)
+            fill_quantized(in_4_bits, plan)
     ModelRuntime(model, plan, backend and Backend(setting)).install()
     refusals.refuse_later_wrappers()
     return model
@@ -136,7 +139,7 @@ def summary(model: nn.Module) -> str:
         for index, amount in enumerate((1, parameter.numel() * parameter.itemsize, stored_bytes(parameter))):
             sizes[label][index] += amount
     sizes["all"] = [sum(column) for column in zip(*sizes.values(), strict=True)]
-    heading = f"plan for dp={plan.setting.axes.dp.size} × tp={plan.setting.axes.tp.size}"
+    heading = f"plan for {plan.setting.axes.sizes}"
     rows = [
         f"  {label:22}{count:8}{dense / 2**20:12.2f}{own / 2**20:15.2f}" for label, (count, dense, own) in sizes.items()
     ]

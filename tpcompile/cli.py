@@ -14,7 +14,9 @@ import torch.multiprocessing
 from rich.console import Console
 
 import tpcompile
+from tpcompile.distributed import Axes
 from tpcompile.inspection import models, terminal
+from tpcompile.inspection.explain import axes_like
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.passes.pipeline import SHOWN
 
@@ -34,6 +36,7 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
             [
                 ("--tp", tp, 1024, "Tensor-parallel ranks."),
                 ("--dp", 1, 2**20, "Data-parallel ranks."),
+                ("--cp", 1, 1024, "Context-parallel ranks."),
                 ("--lora", None, 2**14, "Add adapters of this rank to every linear layer."),
                 ("--batch", batch, models.MOST_TOKENS, "Rows for each dp rank."),
                 ("--seq", seq, models.MOST_TOKENS, "Tokens to a row."),
@@ -82,6 +85,7 @@ def main() -> None:
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
 )
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
+@click.option("--quantize", type=click.Choice(["nf4", "fp4"]), help="Store the linear layers in 4 bits.")
 @click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
 @click.option("--joined-loss/--no-joined-loss", default=True, help="Take a mean loss over all dp ranks' batches.")
@@ -92,7 +96,7 @@ def main() -> None:
 @click.option("--html", type=click.Path(path_type=Path), help="Also write a page with both graphs.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 def diff(
-    model: str, tp: int, dp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
+    model: str, tp: int, dp: int, cp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
     keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
     json: bool, joined_loss: bool, expert_parallel: bool, recompute: Any, **sizes: Any,
 ) -> None:  # fmt: skip
@@ -104,7 +108,7 @@ def diff(
         report = tpcompile.explain(
             built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
             sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
-            expert_parallel=expert_parallel, recompute=recompute,
+            expert_parallel=expert_parallel, recompute=recompute, cp=cp,
         )  # fmt: skip
         if html:
             html.write_text(report.html(), encoding="utf-8")
@@ -119,18 +123,20 @@ def diff(
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
-def verify(model: str, tp: int, dp: int, backend: str, expert_parallel: bool, recompute: Any, **sizes: Any) -> None:
+def verify(
+    model: str, tp: int, dp: int, cp: int, backend: str, expert_parallel: bool, recompute: Any, **sizes: Any
+) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
     spec, options = (
         ModelSpec(model, **sizes),
         {"backend": backend, "expert_parallel": expert_parallel, "recompute": recompute},
     )
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
-        if tp * dp > _MOST_PROCESSES:
-            raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {tp * dp:,}.")
+        if (axes := axes_like(dp, cp, tp)).size > _MOST_PROCESSES:
+            raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {axes.size:,}.")
         spec.build("meta")  # so that a mistake is reported before any rank starts
         try:
-            torch.multiprocessing.spawn(_verify_on_rank, (spec, tp, dp, options, Path(folder)), tp * dp)
+            torch.multiprocessing.spawn(_verify_on_rank, (spec, axes, options, Path(folder)), axes.size)
         except torch.multiprocessing.ProcessRaisedException as error:
             if os.environ.get("TPCOMPILE_TRACEBACK"):
                 raise
@@ -138,11 +144,11 @@ def verify(model: str, tp: int, dp: int, backend: str, expert_parallel: bool, re
         passed, _, message = (Path(folder) / "0").read_text(encoding="utf-8").partition(" ")
     if passed != "ok":
         raise click.ClickException(message)
-    click.echo(f"On dp={dp} × tp={tp}, {message}")
+    click.echo(f"On {axes.sizes}, {message}")
 
 
-def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, options: dict[str, Any], folder: Path) -> None:
-    ranks, result = tp * dp, folder / str(rank)
+def _verify_on_rank(rank: int, spec: ModelSpec, axes: Axes, options: dict[str, Any], folder: Path) -> None:
+    ranks, result = axes.size, folder / str(rank)
     try:
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // ranks))
         if on_gpus := torch.cuda.device_count() >= ranks:
@@ -153,7 +159,8 @@ def _verify_on_rank(rank: int, spec: ModelSpec, tp: int, dp: int, options: dict[
         for parameter in model.parameters():  # a zero bias or adapter would hide a mistake
             if parameter.is_floating_point() and parameter.min() == parameter.max():
                 parameter.data.add_(0.02 * torch.randn_like(parameter))
-        outcome = f"ok {tpcompile.verify(model, tpcompile.init_mesh(dp, tp), inputs, **options)}"
+        mesh = tpcompile.init_mesh(axes.dp.size, axes.tp.size, cp=axes.cp.size)
+        outcome = f"ok {tpcompile.verify(model, mesh, inputs, **options)}"
     except tpcompile.MismatchError as error:
         outcome = f"differs {error}"
     except Exception as error:

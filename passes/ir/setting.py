@@ -42,7 +42,7 @@ class Setting:
 
     @property
     def deals_experts(self) -> bool:
-        return self.expert_parallel and self.axes.dp.size > 1
+        return self.expert_parallel and self.axes.storage.dp.size > 1
 
     @property
     def mean_axes(self) -> Axes:

@@ -12,6 +12,7 @@ import networkx as nx
 import numpy as np
 from torch.fx import Graph, Node
 
+from tpcompile.ops.quantized import dequantize
 from tpcompile.passes.ir.facts import input_of, is_mutated, shape, tensor_val, val
 from tpcompile.passes.ir.graph import aten, concrete, describe, operands, weight_only
 from tpcompile.passes.planner.forest import Forest
@@ -66,6 +67,8 @@ class Matches:
     shapes: dict[str, tuple[int, ...]]
     #: The classes of the weights that a loss takes as they are, as an op that fuses a head does.
     classes: list[WeightDim]
+    #: The weights that are codes. Their three dimensions are not those of a stack of experts.
+    quantized: set[str]
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ def match(graph: Graph) -> Matches:
     for product in walk.products:
         product.bindings = [b for b in product.bindings if b.role != "follows" or b.weight not in walk.needed_whole]
         groups[walk.joined[product.number]].append(product)
-    return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes, walk.classes)
+    stored = (operands(node)[0] for node in graph.find_nodes(op="call_function", target=dequantize))
+    quantized = {input_of(node).name for node in stored if node.op == "placeholder"}
+    return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes, walk.classes, quantized)
 
 
 def _distinct(ids: np.ndarray) -> int:

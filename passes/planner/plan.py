@@ -121,6 +121,8 @@ class _Planner:
                     self.reasons.update(dict.fromkeys(_weights(component, "column"), str(refusal)))
             self._lone_linears(components)
         default = "it is not a weight of a product that is split" if self.ranks > 1 else "tp is 1"
+        uncut = (name for name in self.matches.quantized if self.matches.shapes[name][1] == 1 and self.ranks > 1)
+        self.reasons = dict.fromkeys(uncut, "its scale blocks cannot be cut") | self.reasons
         decisions = {}
         for name in self.matches.shapes:
             decision = self.decisions.get(name) or Decision(self.reasons.get(name, default))
@@ -192,7 +194,7 @@ class _Planner:
             if name in self.decisions and self.decisions[name].pattern is Pattern.VOCABULARY:
                 raise Refused(f"the vocabulary of {name} is split instead")
         pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
-        stacked = [name for name in starts if len(self.matches.shapes[name]) == 3]
+        stacked = [name for name in starts - self.matches.quantized if len(self.matches.shapes[name]) == 3]
         if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):
             pattern = Pattern.EXPERTS
         ends = {binding.weight for product in component for binding in product.bindings if binding.role == "row"}

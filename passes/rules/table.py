@@ -19,6 +19,7 @@ from tpcompile.ops import head_loss, head_scores, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.convolution import grouped_convolution
 from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.quantized import dequantize, quantized_product
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.facts import shape, tensor_val, val
 from tpcompile.passes.ir.graph import Opaque, arg, args_of, aten, concrete, heads_of, op_name, operands
@@ -478,6 +479,11 @@ def _grouped(node: Node) -> Dims:
     return Dims(((None, "in"), (None, "in", "out"), (None,)), (None, "out"), product=True)
 
 
+def _quantized_product(node: Node) -> Dims:
+    batch = _right(_ndim(node) - 1)
+    return Dims(((*batch, None), (None,) * 3), (*batch, None), product=True)
+
+
 def _rows_loss(node: Node) -> Loss:
     logits, target = _ndim(arg(node, "logits")), _ndim(arg(node, "target"))
     weight = () if arg(node, "weight") is None else (0,)
@@ -493,3 +499,5 @@ _table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_l
 _table[head_scores.head_scores] = _head_loss, Trait(0)
 _table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})
 _table.update({sparse_attention: (_sparse_attention, Trait(0)), grouped_convolution: (_grouped_convolution, Trait(0))})
+_table.update({dequantize: (lambda node: _along(node, [-1]), Trait(0))})
+_table.update({quantized_product: (_quantized_product, Trait(0))})

@@ -2,6 +2,7 @@
 
 from torch.fx import Graph, Node
 
+from tpcompile.distributed import Placement
 from tpcompile.ops import counting
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
@@ -32,7 +33,8 @@ def _movable_ancestors(last: Node) -> list[Node] | None:
     while frontier:
         if (node := frontier.pop()) in found:
             continue
-        has_effect = is_mutated(node) or is_random(node) or isinstance(node.target, Opaque) or pair_of(node)
+        sends = (pair := pair_of(node)) is not None and pair.takes is not Placement.REPLICATED
+        has_effect = is_mutated(node) or is_random(node) or isinstance(node.target, Opaque) or sends
         if has_effect or is_weight(node) or facts(node).eager or origin(node).checkpoint is not None:
             return None
         found.add(node)

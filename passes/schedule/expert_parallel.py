@@ -39,7 +39,7 @@ def expert_parallel(graph: Graph, setting: Setting) -> Graph:
         except _Stays as reason:
             facts(layers[offsets][0]).fallbacks += (f"Gathered {name} over dp, because {reason}.",)
         else:
-            _move(Emitter(graph, span[-1]), span, rows, offsets, name, setting.axes.dp)
+            _move(Emitter(graph, span[-1]), span, rows, offsets, name, setting.axes.storage.dp)
     return remove_dead(graph) if names else graph
 
 

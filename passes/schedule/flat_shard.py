@@ -26,8 +26,8 @@ _LARGE_PIECE = 2**21
 
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
-    emit, axes = Emitter(graph), setting.axes
-    for segment in list(by_segment(graph)) if setting.average_plain_weights and axes.averaging else ():
+    emit, axes = Emitter(graph), setting.axes.storage
+    for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.averaging else ():
         _average_plain_weights(emit, segment, setting)
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
     gathered = [segment for segment, uses in weighted if not all(weight.kwargs for weight in uses)]
@@ -45,7 +45,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             parameters = [operands(weight)[0] for weight in uses]
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
             alone, is_last = (None, False) if own else (_alone(layouts), segment is gathered[-1])
-            spec = BlockSpec(over, layouts, dtypes, regathered, alone, is_last)
+            spec = BlockSpec(over, layouts, dtypes, regathered, alone, is_last, setting.axes.cp.size)
             # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
             with graph.inserting_before(making):
                 block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)

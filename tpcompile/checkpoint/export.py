@@ -22,6 +22,7 @@ from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
+from tpcompile.runtime.quantized import QuantizedLinear, layers_of
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.tensors import ShardedTensor, boxes
 
@@ -37,7 +38,7 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     A PEFT model gives an adapter folder or, with `merge_lora`, the base model with the active adapters merged in.
     The model itself is not changed. An earlier export in the folder is replaced, and never mixed with this one.
     """
-    folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes
+    folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes.storage
     model = uncompiled(model)
     require_filled(model)
     if merge_lora and not is_peft(model):
@@ -109,12 +110,29 @@ def _without_ties(model: nn.Module, state: dict[str, Tensor], changed: set[str])
 
 def _unmerged(model: nn.Module) -> _Contents:
     state, tied = _without_ties(model, model.state_dict(keep_vars=True), set())
-    return state, iter(state.items()), tied
+    in_4_bits = layers_of(model)
+    return (
+        state,
+        ((key, _dense_layer(in_4_bits[key]).weight if key in in_4_bits else state[key]) for key in state),
+        tied,
+    )
+
+
+def _dense_layer(layer: Any) -> nn.Module:
+    """Return the layer that was quantized, with the values of its codes. A collective."""
+    with torch.device("meta"):
+        dense = layer.source_cls(layer.out_features, layer.in_features) if layer.is_transposed else nn.Linear(1, 1)
+    weight = layer.dequantize(stored=layer.weight.full_tensor())
+    dense.weight = nn.Parameter(weight.T.contiguous() if layer.is_transposed else weight, False)
+    dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.full_tensor(), False)
+    return dense
 
 
 def _merged(model: Any) -> _Contents:
+    from peft.tuners import lora
     from peft.tuners.tuners_utils import BaseTunerLayer
 
+    in_4_bits = {plain_key(key): layer for key, layer in layers_of(model).items()}
     layers: dict[str, Any] = {}
     wrappers: dict[str, list[Any]] = defaultdict(list)
     for path, module in model.named_modules():
@@ -137,13 +155,19 @@ def _merged(model: Any) -> _Contents:
         layer: Any = owners[key]
         memo: dict[int, Any] = {id(p): nn.Parameter(p.full_tensor(), False) for p in layer.parameters()}
         memo |= {id(vars(each)["forward"]): None for each in layer.modules() if "forward" in vars(each)}
+        if isinstance(base := layer.get_base_layer(), QuantizedLinear):
+            memo[id(base)] = _dense_layer(base)
         dense = copy.deepcopy(layer, memo)
+        if isinstance(base, QuantizedLinear):  # PEFT's layer for it would quantize the sum again
+            dense.__class__, dense.fan_in_fan_out = lora.Linear, base.is_transposed
         for each in dense.modules():
             vars(each).pop("forward", None)
         dense.merge()
         return getattr(dense.get_base_layer(), key.rpartition(".")[2])
 
     def value(key: str) -> Tensor:
+        if key in in_4_bits and key not in owners:
+            return _dense_layer(in_4_bits[key]).weight  # type: ignore[return-value]
         return functools.reduce(_with_factors, wrappers.get(key, ()), merged(key) if key in owners else state[key])
 
     return state, ((key, value(key)) for key in state), tied
@@ -172,6 +196,7 @@ def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) 
     if is_transformers(model):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
+        vars(config).pop("quantization_config", None)
         if not tied:
             config.tie_word_embeddings = False
         config.save_pretrained(staging)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import os
 import re
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from tpcompile.checkpoint import quantized
 
 
 def is_peft(model: nn.Module) -> bool:
@@ -27,11 +30,12 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if is_peft(model) else model
 
 
-def download(name: str) -> Path:
+def download(name: str, **options: Any) -> Path:
     """Return the local path of a hub model's safetensors file or index."""
-    from huggingface_hub import hf_hub_download
+    import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
+    hf_hub_download = functools.partial(huggingface_hub.hf_hub_download, **options)
     try:
         with contextlib.suppress(EntryNotFoundError):
             return Path(hf_hub_download(name, "model.safetensors"))
@@ -46,22 +50,23 @@ def download(name: str) -> Path:
     return index
 
 
-def config_of(name: str | os.PathLike[str]) -> Any:
+def config_of(name: str | os.PathLike[str], **options: Any) -> Any:
     import transformers
 
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        return transformers.AutoConfig.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"No model config can be read from {name}: {reason}") from error
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is quantized, and only plain weights can be sharded.")
-    return config
 
 
-def from_config(config: Any, dtype: torch.dtype | None, model_class: Any = None, attention: str | None = None) -> Any:
+def from_config(
+    config: Any, dtype: torch.dtype | None, model_class: Any = None, quantization: Any = None, **options: Any
+) -> Any:
+    """Build a model with fresh weights. Its linears are 4-bit ones if `quantization` or the config asks for that."""
     import transformers
 
+    quantization = quantized.take_config(config, quantization)
     if model_class is None:
         named = [getattr(transformers, each, None) for each in config.architectures or ()]
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and getattr(config, "is_decoder", True)
@@ -69,8 +74,11 @@ def from_config(config: Any, dtype: torch.dtype | None, model_class: Any = None,
         model_class = next(
             filter(None, named), transformers.AutoModelForCausalLM if generates else transformers.AutoModel
         )
-    build = getattr(model_class, "_from_config", None) or model_class.from_config
-    return build(config, dtype=dtype or config.dtype or torch.float32, attn_implementation=attention)
+    if hasattr(model_class, "_from_config"):
+        options.pop("trust_remote_code", None)
+    build, dtype = getattr(model_class, "_from_config", None) or model_class.from_config, dtype or config.dtype
+    model = build(config, dtype=dtype or torch.float32, **options)
+    return model if quantization is None else quantized.with_4_bit_linears(model, quantization, dtype or torch.float32)
 
 
 def with_adapters(model: Any, lora: Any) -> Any:
@@ -80,12 +88,12 @@ def with_adapters(model: Any, lora: Any) -> Any:
     return peft.get_peft_model(model, lora, low_cpu_mem_usage=next(model.parameters()).is_meta)
 
 
-def read_generation_config(model: Any, name: str | os.PathLike[str]) -> None:
+def read_generation_config(model: Any, name: str | os.PathLike[str], **options: Any) -> None:
     import transformers
 
     if model.can_generate():
         with contextlib.suppress(OSError):  # it has none of its own
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **options)
 
 
 @dataclass(frozen=True)

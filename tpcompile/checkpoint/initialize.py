@@ -12,6 +12,7 @@ from tpcompile.compat.modules import swapped, tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.context import listed
 from tpcompile.runtime import planning
+from tpcompile.runtime.quantized import QuantizedLinear, layers_of
 from tpcompile.runtime.refusals import blank_parameters
 
 
@@ -23,6 +24,8 @@ def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = No
     it has the dense model's distribution on any mesh.
     """
     setting = planning.plan_of(model, "init_weights").setting
+    if layers_of(model):
+        raise ValueError("Quantized weights cannot be initialised. Load them with tpcompile.load_weights.")
     with _real_buffers(model, setting.device) as unset, torch.no_grad():
         _run_initializers(model)
         if init is not None:
@@ -40,7 +43,7 @@ def fill_buffers(model: nn.Module) -> None:
         return
     device, persistent = planning.plan_of(model, "load_weights").setting.device, set(model.state_dict())
     blank: Any = {  # initialisers then cost nothing, and reach only buffers
-        name: nn.Parameter(torch.empty(old.shape, dtype=old.dtype, device="meta"), False)
+        name: nn.Parameter(torch.empty(old.shape, dtype=None if old.itemsize == 1 else old.dtype, device="meta"), False)
         for name, old in model.named_parameters()
     }
     with torch.random.fork_rng([]), _real_buffers(model, device, persistent) as unset, swapped(model, blank):
@@ -76,7 +79,11 @@ def reset_adapters(module: Any) -> None:
     for name in (*module.lora_A, *module.lora_embedding_A):
         module.reset_lora_parameters(name, True)
     for magnitude in module.lora_magnitude_vector.values():
-        weight = module.get_base_layer().weight.detach()
+        base = module.get_base_layer()
+        is_quantized = isinstance(base, QuantizedLinear) and not base.weight.is_meta
+        weight = base.dequantize() if is_quantized else base.weight.detach()
+        if weight.is_meta:  # only buffers are being filled
+            continue
         by_columns = getattr(module, "fan_in_fan_out", False) or bool(module.lora_embedding_A)
         magnitude.weight.copy_(torch.linalg.vector_norm(weight, dim=0 if by_columns else 1))
 

@@ -25,7 +25,7 @@ from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.agreement import Gather, together
 from tpcompile.distributed.mailbox import Mailbox
-from tpcompile.runtime import planning
+from tpcompile.runtime import planning, quantized
 from tpcompile.runtime.refusals import require_filled, require_same_tensors
 from tpcompile.tensors import ShardedTensor
 
@@ -64,7 +64,7 @@ def save(
         tensors, rest = optimizers.split_state(model, stepping) if stepping else ({}, None)
         state = {"model": model.state_dict(), "optimizer": tensors}
         if axes.rank == 0:
-            details = {"optimizer": rest, "extra": extra, "random": list(randoms)}
+            details = {"optimizer": rest, "extra": extra, "random": list(randoms), "codes": _codes(model)}
             state["tpcompile"] = {"format": FORMAT, "details": pickle.dumps(details)}
         else:
             state = _only_sharded(state)
@@ -154,6 +154,9 @@ def verified(folder: Path, model: nn.Module, optimizer: Optimizers = None) -> Ca
         if any(key.startswith("model._orig_mod.") for key in metadata.state_dict_metadata):
             model = wrapper  # early checkpoints of a compiled model have its wrapper's keys
         _check_model(folder, metadata, model)
+        for key, kind in _codes(model).items():
+            if (stored := details.get("codes", {}).get(key, kind)) != kind:
+                raise ValueError(f"{key} is {stored} in {folder}, but {kind} in the model, which is unchanged.")
         if stepping:
             optimizers.check(folder, details["optimizer"], model, stepping)
         items = storage.items_under(metadata, "model.", *["optimizer."] * bool(stepping))
@@ -179,6 +182,10 @@ def verified(folder: Path, model: nn.Module, optimizer: Optimizers = None) -> Ca
         return details["extra"]
 
     return restore
+
+
+def _codes(model: nn.Module) -> dict[str, str]:
+    return {key: layer.quant_type for key, layer in quantized.layers_of(model).items()}
 
 
 def _open(folder: Path) -> tuple[Metadata, dict[str, Any]]:

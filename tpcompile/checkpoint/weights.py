@@ -6,18 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 
-from tpcompile.api import parallelize
-from tpcompile.checkpoint import huggingface
+from tpcompile.checkpoint import huggingface, quantized
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
-from tpcompile.distributed.mesh import axes_of
 from tpcompile.runtime import planning
+from tpcompile.runtime.quantized import layers_of
 from tpcompile.runtime.refusals import require_same_tensors
 from tpcompile.tensors import ShardedTensor, boxes
 
@@ -29,47 +26,19 @@ class Stored:
     file: Path
     key: str
     shape: tuple[int, ...]
+    #: As safetensors spells it, such as "BF16".
+    dtype: str
 
     def __getitem__(self, index: Any) -> Tensor:
         with safe_open(self.file, "pt") as file:  # opened each time, so that its pages do not stay mapped
             return file.get_slice(self.key)[index] if self.shape else file.get_tensor(self.key)
 
 
-def from_pretrained(
-    name_or_folder: str | os.PathLike[str],
-    mesh: DeviceMesh,
-    lora: Any = None,
-    *,
-    dtype: torch.dtype | None = None,
-    model_class: Any = None,
-    attn_implementation: str | None = None,
-    **options: Any,
-) -> Any:
-    """Build a transformers model on the meta device, parallelize it and load its weights. It is in eval mode.
-
-    Args:
-        lora: a `peft.LoraConfig`, or a rank for adapters on every linear layer.
-        dtype: by default the one that its config names.
-        model_class: a model or auto class. By default the architecture that its config names.
-        options: those of `parallelize`.
-    """
-
-    def build() -> Any:
-        config = huggingface.config_of(name_or_folder)
-        with torch.device("meta"):
-            model = huggingface.from_config(config, dtype, model_class, attn_implementation)
-        huggingface.read_generation_config(model, name_or_folder)
-        return (model if lora is None else huggingface.with_adapters(model, lora)).eval()
-
-    model = together(axes_of(mesh), "from_pretrained", build)
-    load_weights(parallelize(model, mesh, **options), name_or_folder)
-    return model
-
-
 def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> None:
     """Fill a parallelized model from a safetensors file, an index, a folder or a hub name. A collective.
 
-    Values are cast to the model's dtypes. PEFT adapters that the files lack start out as PEFT starts them. If the
+    Values are cast to the model's dtypes, and dequantized or quantized to suit its layers.
+    PEFT adapters that the files lack start out as PEFT starts them. If the
     tensors do not fit, the error names them and the model is unchanged.
     """
     axes, model = planning.plan_of(model, "load_weights").setting.axes, uncompiled(model)
@@ -79,9 +48,10 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     def read() -> None:
         state = model.state_dict()
         for key, source in sources.items():
-            if not isinstance(source, huggingface.Converted):
+            is_stack = isinstance(source, huggingface.Converted) and isinstance(stack := state[key], ShardedTensor)
+            if not hasattr(source, "read"):  # it is read in parts
                 _copy(state[key], source)
-            elif isinstance(stack := state[key], ShardedTensor) and (experts := source.experts()):
+            elif is_stack and (experts := source.experts()):
                 _copy_experts(stack, experts)
             else:
                 _copy(state[key], source.read())
@@ -117,16 +87,21 @@ def _files(name_or_folder: str | os.PathLike[str]) -> list[Path]:
 def _stored(file: Path) -> dict[str, Stored]:
     try:
         with safe_open(file, "pt") as opened:
-            return {key: Stored(file, key, tuple(opened.get_slice(key).get_shape())) for key in opened.keys()}  # noqa: SIM118
+            parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            return {key: Stored(file, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()}
     except SafetensorError as error:
         raise ValueError(f"{file} is truncated or is not a safetensors file: {error}") from error
 
 
 def _sources(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
     """Return what to read for each key of the model. Of tied keys, only one is read."""
-    stored = {key: tensor for file in _files(name_or_folder) for key, tensor in _stored(file).items()}
+    files = _files(name_or_folder)
+    stored = quantized.joined({key: tensor for file in files for key, tensor in _stored(file).items()}, files[0].parent)
     state = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     found, extra, optional = huggingface.match_keys(model, stored)
+    for key, layer in layers_of(model).items():
+        if key in found:
+            found[key] = quantized.for_layer(layer, found[key], key)
     sources = {id(state[key]): (key, found[key]) for key in reversed(state) if key in found}
     missing = [key for key, tensor in state.items() if id(tensor) not in sources and key not in optional]
     misshapen = [

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _COSTLY = re.compile(
-    r"(add|b|badd|_grouped_|_scaled_)?mm|baddbmm|looped_product|convolution|topk|sort|attention_by_tiles"
+    r"(add|b|badd|_grouped_|_scaled_)?mm|baddbmm|(looped|quantized)_product|convolution|topk|sort|attention_by_tiles"
     r"|_scaled_dot_product_\w+|flex_attention"
 )
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default

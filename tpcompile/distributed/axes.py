@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +15,8 @@ class Role(enum.Flag):
 
     #: They compute different heads or neurons, as in Megatron-style tensor parallelism.
     SPLITS_FEATURES = enum.auto()
+    #: They compute different tokens of one batch. They also count among those that shard weights: see `Axes.storage`.
+    SPLITS_TOKENS = enum.auto()
     #: They get different examples.
     SPLITS_BATCH = enum.auto()
     #: They store different parts of each weight, and reduce-scatter its gradient, as in FSDP and ZeRO-3.
@@ -26,10 +28,11 @@ class Role(enum.Flag):
 #: Every axis by name, the innermost first.
 ROLES = {
     "tp": Role.SPLITS_FEATURES,
+    "cp": Role.SPLITS_TOKENS,
     "dp": Role.SPLITS_BATCH | Role.SHARDS_WEIGHTS,
     "dp_replicate": Role.SPLITS_BATCH | Role.REPLICATES_WEIGHTS,
 }
-_STORES_A_PART = Role.SPLITS_FEATURES | Role.SHARDS_WEIGHTS
+_STORES_A_PART = Role.SPLITS_FEATURES | Role.SPLITS_TOKENS | Role.SHARDS_WEIGHTS
 
 
 class Placement(enum.StrEnum):
@@ -58,6 +61,8 @@ class Axis(Immutable):
     size: int = 1
     rank: int = 0
     group: str = ""
+    #: For cp beside dp: the two as one axis.
+    with_dp: Axis | None = field(default=None, repr=False)
 
 
 def _having(roles: Role, any_of: bool = True) -> cached_property[Axes]:
@@ -93,6 +98,17 @@ class Axes(Immutable):
     def rank(self) -> int:
         return sum(axis.rank * Axes(*self.members[:index]).size for index, axis in enumerate(self))
 
+    @cached_property
+    def storage(self) -> Axes:
+        """The axes of the weights' layouts. Their dp is dp × cp, and they have no cp."""
+        dp, cp = self.dp, self.cp
+        flat = cp.with_dp or Axis(dp.name, dp.size * cp.size, cp.rank, cp.group)
+        return self if cp.size == 1 else Axes(self.tp, flat, self.dp_replicate)
+
+    @property
+    def sizes(self) -> str:
+        return f"dp={self.dp.size} × {f'cp={self.cp.size} × ' * (self.cp.size > 1)}tp={self.tp.size}"
+
     #: Where ranks get different batches, and where they work on one together.
     data, peers = _having(Role.SPLITS_BATCH), _having(Role.SPLITS_BATCH, False)
     #: Where they store different parts of a weight, and where the same.
@@ -100,4 +116,4 @@ class Axes(Immutable):
     #: Where they average their gradients.
     averaging = _having(Role.SHARDS_WEIGHTS | Role.REPLICATES_WEIGHTS)
     tp, dp = _one(Role.SPLITS_FEATURES, "tp"), _one(Role.SHARDS_WEIGHTS, "dp")
-    dp_replicate = _one(Role.REPLICATES_WEIGHTS, "dp_replicate")
+    cp, dp_replicate = _one(Role.SPLITS_TOKENS, "cp"), _one(Role.REPLICATES_WEIGHTS, "dp_replicate")

@@ -32,7 +32,7 @@ class CollectiveError(RuntimeError):
     """A collective failed, or the ranks did not agree on which one to run."""
 
     def __init__(self, axis: Axis, what: str) -> None:
-        kind = "data" if Role.SPLITS_BATCH in ROLES[axis.name] else "tensor"
+        kind = {Role.SPLITS_FEATURES: "tensor", Role.SPLITS_TOKENS: "context"}.get(ROLES[axis.name], "data")
         super().__init__(
             f"A collective on the {kind} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
             f"{what}. Every rank must be alive and run the same calls in the same order."
@@ -111,14 +111,18 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
         return functional.wait_tensor(pending).view(axis.size, *tensor.shape)
 
 
+def all_to_all(rows: Tensor, axis: Axis) -> Tensor:
+    """Send each rank its row of `rows`, which is `[ranks, ...]`, and return those that arrive."""
+    ones = [1] * axis.size
+    with on_axis(axis):
+        return functional.wait_tensor(functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group))
+
+
 def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
     """Reduce-scatter `rows`, which is `[ranks, ...]`, and return the sum of this rank's row."""
+    if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
+        return all_to_all(rows, axis).sum(0)
     with on_axis(axis):
-        if _is_gloo(rows, axis):  # gloo runs a reduce-scatter as an all-reduce of the whole, with twice the traffic
-            ones = [1] * axis.size
-            return functional.wait_tensor(functional.all_to_all_single(rows.contiguous(), ones, ones, axis.group)).sum(
-                0
-            )
         pending = functional.reduce_scatter_tensor(rows.contiguous(), "sum", axis.size, axis.group)
         return functional.wait_tensor(pending)[0]
 

@@ -1,7 +1,9 @@
 """Starting the process group, and what follows from a `DeviceMesh`: its axes, its device and its sampler."""
 
 import atexit
+import functools
 import os
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from tpcompile.compat.distributed import set_timeout, timeout_of_world
+from tpcompile.compat.distributed import group_named, set_timeout, timeout_of_world
 from tpcompile.distributed.axes import ROLES, Axes, Axis
 
 _ALIASES = {"dp_shard": "dp", "fsdp": "dp"}
@@ -21,29 +23,32 @@ _GPU_TIMEOUT = timedelta(minutes=10)
 
 
 def init_mesh(
-    dp: int | None = None, tp: int | None = None, *, dp_replicate: int = 1, timeout: timedelta | None = None
-) -> DeviceMesh:
+    dp: int | None = None, tp: int | None = None, *, cp: int = 1, dp_replicate: int = 1,
+    timeout: timedelta | None = None,
+) -> DeviceMesh:  # fmt: skip
     """Start the process group, if need be, and return a `(dp, tp)` mesh over all its ranks.
 
     A size that is left out takes the remaining ranks; with neither, all ranks go to `tp`. The group uses NCCL and the
     GPU of `LOCAL_RANK` where there are GPUs, else gloo. Without a launcher the mesh is 1×1.
 
     Args:
+        cp: above 1, the mesh is `(dp, cp, tp)`: that many ranks share the tokens of one batch.
         dp_replicate: above 1, the mesh is `(dp_replicate, dp, tp)`: that many copies of the sharded model, each on
             neighbouring ranks, such as those of one node.
         timeout: bounds the wait in each collective. By default it is that of the process group, if you have started
             one, and else 10 minutes with GPUs and 30 without.
     """
-    for name, size in (("dp", dp), ("tp", tp), ("dp_replicate", dp_replicate)):
-        if (size is not None or name == "dp_replicate") and (not isinstance(size, int) or size < 1):
+    for name, size in (("dp", dp), ("tp", tp), ("cp", cp), ("dp_replicate", dp_replicate)):
+        if (size is not None or name not in ("dp", "tp")) and (not isinstance(size, int) or size < 1):
             raise ValueError(f"init_mesh needs a positive integer for {name}, but got {name}={size!r}.")
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
         raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=10), but is {timeout!r}.")
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    dp = dp or max(1, world // dp_replicate // (tp or world))
-    tp = tp or max(1, world // dp_replicate // dp)
-    sizes = ({"dp_replicate": dp_replicate} if dp_replicate > 1 else {}) | {"dp": dp, "tp": tp}
-    if (ranks := dp_replicate * dp * tp) != world:
+    dp = dp or max(1, world // dp_replicate // cp // (tp or world))
+    tp = tp or max(1, world // dp_replicate // cp // dp)
+    sizes = {"dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}
+    sizes = {name: size for name, size in sizes.items() if size > 1 or name in ("dp", "tp")}
+    if (ranks := dp_replicate * dp * cp * tp) != world:
         raise ValueError(
             f"A mesh of {' × '.join(f'{name}={size}' for name, size in sizes.items())} needs {ranks} processes, but "
             f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
@@ -59,6 +64,8 @@ def init_mesh(
     if timeout := timeout or timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
         for group in mesh.get_all_groups():
             set_timeout(timeout, group)
+    if (joined := axes_of(mesh).cp.with_dp) and timeout:
+        set_timeout(timeout, group_named(joined.group))
     return mesh
 
 
@@ -102,11 +109,24 @@ def axes_of(mesh: DeviceMesh) -> Axes:
         if known not in ROLES or known in axes:
             raise ValueError(
                 f"The mesh dimension {name!r} of size {mesh.size(dim)} has no role among {tuple(names)}. Use at most "
-                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', and one named 'dp_replicate', as in "
-                "mesh['dp', 'tp']."
+                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', one named 'cp' and one named "
+                "'dp_replicate', as in mesh['dp', 'tp']."
             )
         axes[known] = axis_of(known, mesh.get_group(dim))
+    if axes.keys() >= {"dp", "cp"}:
+        if mesh.size() != dist.get_world_size():
+            raise ValueError("dp and cp together need a mesh of all ranks, which must all start their common group.")
+        dims = [list(map(_ALIASES.get, names, names)).index(name) for name in ("dp", "cp")]
+        ranks = mesh.mesh.movedim(dims, [-2, -1]).reshape(-1, axes["dp"].size * axes["cp"].size).tolist()
+        group = _own_group(tuple(map(tuple, ranks)), mesh.get_group(dims[1]))
+        axes["cp"] = replace(axes["cp"], with_dp=axis_of("dp", group))
     return Axes(*axes.values())
+
+
+@functools.cache
+def _own_group(ranks: tuple[tuple[int, ...], ...], like: dist.ProcessGroup) -> Any:
+    """Start a group for each of these tuples, with the backends of `like`, and return this rank's."""
+    return dist.new_subgroups_by_enumeration(list(map(list, ranks)), backend=str(dist.get_backend_config(like)))[0]
 
 
 def sampler(

@@ -71,10 +71,15 @@ def _grouped_flops(rows: Any, stack: Any, *others: Any, **options: Any) -> int:
     return 2 * math.prod(rows) * stack[-1]
 
 
+def _quantized_flops(rows: Any, stored: Any, steps: str, width: int, *others: Any, **options: Any) -> int:
+    return 2 * math.prod(rows) * width
+
+
 #: torch's counter has formulas for the GPU's attention kernels alone. What a mask hides counts too.
 _FORMULAS = {
     **dict.fromkeys([CPU_FLASH, torch.ops.tpcompile.attention_by_tiles], _attention_flops),
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
+    torch.ops.tpcompile.quantized_product: _quantized_flops,
 }
 
 

@@ -21,6 +21,7 @@ from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
+from tpcompile.runtime import quantized
 from tpcompile.runtime.model import runtime_of
 from tpcompile.runtime.planning import Plan
 from tpcompile.tensors import provenance
@@ -32,6 +33,7 @@ def explain(
     dp: int | None = None,
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
     *,
+    cp: int | None = None,
     overrides: Mapping[str, Override] | None = None,
     param_dtype: torch.dtype | None = None,
     sequence_parallel: bool = False,
@@ -55,7 +57,7 @@ def explain(
         "keep_weights": keep_weights,
     }
     if (runtime := runtime_of(model)) is not None:
-        options = (tp, dp, example_inputs, overrides, param_dtype, after)
+        options = (tp, dp, cp, example_inputs, overrides, param_dtype, after)
         if any(option is not None for option in options) or any(flags.values()) or not joined_loss:
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
@@ -64,18 +66,30 @@ def explain(
             raise ValueError("No graph of this model has run yet. Call it once, then explain it.")
         return Report(**vars(build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None)))
 
-    tp, dp = (1 if size is None else size for size in (tp, dp))
-    if not (isinstance(tp, int) and isinstance(dp, int) and tp > 0 and dp > 0):
-        raise ValueError(f"tp and dp must be positive integers, but are {tp!r} and {dp!r}.")
+    with quantized.standing_in(model):
+        flags |= {"joined_loss": joined_loss, "param_dtype": as_half(param_dtype)}
+        return _of_dense(
+            model, Setting(axes_like(dp, cp, tp), torch.device("cpu"), **flags), example_inputs, overrides, after
+        )
+
+
+def axes_like(dp: int | None, cp: int | None, tp: int | None) -> Axes:
+    """Return the axes of the first rank of a mesh that does not exist."""
+    sizes = {name: 1 if size is None else size for name, size in {"tp": tp, "dp": dp, "cp": cp}.items()}
+    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+        raise ValueError("tp, dp and cp must be positive integers, but are {tp!r}, {dp!r} and {cp!r}.".format(**sizes))
+    return Axes(*(Axis(name, size, group=name) for name, size in sizes.items()))
+
+
+def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides: Any, after: str | None) -> Report:
     if after is not None and after not in pipeline.SHOWN:
         raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
     call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
-    axes = Axes(Axis("tp", tp, group="tp"), Axis("dp", dp, group="dp"))
-    setting = Setting(axes, torch.device("cpu"), param_dtype=as_half(param_dtype), joined_loss=joined_loss, **flags)
-    plan, history = Plan(setting, resolve(model, overrides or {}, tp)), pipeline.History(every_pass=after is not None)
-    autocast = torch.autocast("cpu", param_dtype, enabled=setting.param_dtype is not None)
+    plan = Plan(setting, resolve(model, overrides or {}, setting.axes.tp.size))
+    history = pipeline.History(every_pass=after is not None)
+    autocast = torch.autocast("cpu", setting.param_dtype, enabled=setting.param_dtype is not None)
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         with autocast, provenance.Following() if setting.mean_axes else contextlib.nullcontext():
             step = trace_step(model, call, setting)

@@ -68,6 +68,11 @@ class Facts:
     #: Multiplications in forward, for one dp rank's batch.
     work: Amount
     sections: list[Section]
+    cp: int = 1
+
+    @property
+    def mesh(self) -> str:
+        return f"dp={self.dp} × {f'cp={self.cp} × ' * (self.cp > 1)}tp={self.tp}"
 
 
 def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None) -> Facts:
@@ -92,7 +97,7 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         return Amount(copies * sum(p.numel() * p.itemsize for _, p in chosen), copies * pieces)
 
     memory = {"parameters": stored(False), "gradients": stored(True), "optimizer": stored(True, 2)}
-    if axes.dp.size > 1:
+    if axes.storage.dp.size > 1:
         memory["gathered blocks"] = Amount(
             0, max(costs.gathered_bytes(each.rewritten, plan.setting.keep_weights) for each in histories)
         )
@@ -107,6 +112,7 @@ def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Seq
         memory | {"activations": activations},
         work,
         sections,
+        axes.cp.size,
     )
 
 
@@ -135,6 +141,10 @@ def _advice(note: str) -> str:
         return "Remove the break. TORCH_LOGS=graph_breaks says more."
     if " over dp, because " in note:
         return "Between its grouped products, an expert must treat each row by itself."
+    if " over cp, because " in note:
+        return "Nothing, unless it is large. With a rule from tpcompile.register_rule, a custom op runs on parts."
+    if "scale blocks" in note:
+        return "Nothing, unless it is large. It is still sharded over dp."
     if "guessed" in note:
         return "Call explain on the parallelized model after a real step."
     return "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."

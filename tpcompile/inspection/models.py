@@ -26,6 +26,8 @@ class ModelSpec:
     seq: int
     lora: int | None = None
     layers: int | None = None
+    #: "nf4" or "fp4".
+    quantize: str | None = None
 
     def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
         """Return the model with fresh weights, and example inputs."""
@@ -60,11 +62,15 @@ class ModelSpec:
         for key, depth in vars(text).items():
             if key in _DEPTHS and isinstance(depth, int) and depth > MOST_LAYERS:
                 raise ValueError(f"{key} may be up to {MOST_LAYERS:,}, but the config has {depth:,}. Use --layers.")
-        return huggingface.from_config(config, dtype), None
+        in_4_bits = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": self.quantize}
+        in_4_bits["bnb_4bit_compute_dtype"] = dtype or config.dtype
+        return huggingface.from_config(config, dtype, quantization=in_4_bits if self.quantize else None), None
 
     def _call(self, file: Path, factory: str) -> tuple[nn.Module, Any]:
         if self.layers:
             raise ValueError("--layers changes a config. For a factory, build fewer layers in it.")
+        if self.quantize:
+            raise ValueError("--quantize changes a transformers model. For a factory, build 4-bit linears in it.")
         if not file.is_file():
             raise FileNotFoundError(f"There is no file {file}.")
         sys.path.insert(0, str(file.resolve().parent))  # its own imports, as when it is run

@@ -17,7 +17,7 @@ _MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "g
 #: What the short view keeps, beside collectives.
 _MAIN_OPS = {
     "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
-    "sparse_attention",
+    "sparse_attention", "quantized_product",
     "with_rank_rng", "head_loss", "head_scores", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
 }  # fmt: skip
 
@@ -32,7 +32,7 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     def heading(title: str) -> None:
         console.print(Text(f"\n{title}", "bold"))
 
-    console.print(Text(f"{report.model} on dp={report.dp} × tp={report.tp}", "bold"))
+    console.print(Text(f"{report.model} on {report.mesh}", "bold"))
     heading("Whole or gathered")
     findings = Table.grid(padding=(0, 1))
     findings.add_column()

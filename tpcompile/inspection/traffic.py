@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
 from tpcompile.inspection.costs import blank, nbytes, run_node, signature, sizes
-from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, routing
+from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, pairs, routing
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
 
@@ -87,7 +87,7 @@ def _watched(node: Node, used: list[int], axes: Axes) -> list[Collective]:
         watch.phase = "backward"
         if roots := [results[index] for index in used if results[index].requires_grad]:
             torch.autograd.backward(roots, list(map(torch.empty_like, roots)))
-    return watch.sent
+    return [replace(each, kind="all-to-all") if node.target is pairs.exchange_tokens else each for each in watch.sent]
 
 
 def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterator[Collective]:
@@ -98,7 +98,7 @@ def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterat
         size = head_scores.STATISTICS * torch.float64.itemsize * sizes(val(arg(node, "valid")))[0]
         yield Collective("forward", "all-gather", axes.tp.name, size)
     elif node.target is routing.Route:
-        size = routing.counts_bytes(len(val(operands(node)[0])), axes.dp)
+        size = routing.counts_bytes(len(val(operands(node)[0])), axes.storage.dp)
         yield Collective("forward", "all-to-all", axes.dp.name, size)
     elif node.target in (routing.dispatch, routing.combine):
         for phase in ("forward", "backward")[: 1 + (node in visited)]:

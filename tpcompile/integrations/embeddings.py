@@ -57,7 +57,7 @@ class Overrides:
     def _export(self: Any, folder: Path) -> None:
         """Write the library's own folder, for which the first rank holds the whole model on the host."""
         self._changed.update(self.model.parameters())  # `load_weights` could not read them from there
-        axes = self.mesh_axes
+        axes = self.mesh_axes.storage
         named = self.model.named_parameters()
         dense: dict[str, Tensor] = {name: nn.Parameter(dense_on_first(each, axes), False) for name, each in named}
         write = functools.partial(self.model.save, str(folder), create_model_card=False)  # a card would call the model

@@ -35,13 +35,15 @@ class _OnMesh:
         dp: int | None = None,
         tp: int | None = None,
         *,
+        cp: int = 1,
         dp_replicate: int = 1,
         timeout: timedelta | None = None,
         **options: Any,
     ) -> None:
         models.require_known(options, "Strategy")
         super().__init__(**{"timeout": timeout} if timeout else {})
-        self.sizes, self.options = {"dp": dp, "tp": tp, "dp_replicate": dp_replicate, "timeout": timeout}, options
+        self.sizes = {"dp": dp, "tp": tp, "cp": cp, "dp_replicate": dp_replicate, "timeout": timeout}
+        self.options = options
 
     @property
     def axes(self) -> Axes:

@@ -28,7 +28,7 @@ class Averaging:
         self, parameters: Sequence[ShardedTensor], spec: BlockSpec, checks: Mapping[Axis, identifiers.Checks]
     ) -> None:
         """Make the wait for the last collective."""
-        self.parameters, self.alone, self.axes = parameters, spec.alone, spec.axes
+        self.parameters, self.alone, self.axes, self.terms = parameters, spec.alone, spec.axes, spec.terms
         #: Whether the gradients are of this rank's own experts, and so are sums over the rows of all dp ranks.
         self.is_summed = spec.axes != parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
@@ -62,6 +62,8 @@ class Averaging:
             if grad is None:
                 continue
             shard, flat = parameter.shard, grad.reshape(-1)
+            if self.terms > 1:
+                flat = flat.to(shard.piece.dtype) * self.terms
             if self.is_summed:
                 ranks = shard.layout.axes.dp.size
                 flat = flat / ranks if flat.dtype == shard.piece.dtype else flat.to(shard.piece.dtype).div_(ranks)

@@ -128,6 +128,27 @@ def gather_tokens(size: Sequence[int], summed: bool, axis: Axis) -> Pair:
     return Pair(axis, SPLIT, SPLIT if summed else REPLICATED, forward, backward)
 
 
+@_pair("(Tensor tensor, SymInt[] counts, str axis) -> Tensor")
+def exchange_tokens(counts: Sequence[int], axis: Axis) -> Pair:
+    """All-to-all: `[own rows, all columns, n]` become `[all rows, own columns, n]`, whose four sizes are `counts`."""
+    own_rows, columns, rows, own_columns = counts
+
+    def forward(table: Tensor) -> Tensor:
+        if not statically_known_true(own_columns * axis.size == columns):
+            index = torch.arange(own_columns * axis.size, device=table.device)
+            table = table.index_select(1, index.clamp(max=columns - 1))
+        arrived = collectives.all_to_all(table.unflatten(1, (axis.size, own_columns)).transpose(0, 1), axis)
+        return _unchanged(arrived.flatten(0, 1)[:rows])
+
+    def backward(grad: Tensor) -> Tensor:
+        if not statically_known_true(own_rows * axis.size == rows):
+            grad = torch.nn.functional.pad(grad, (0, 0, 0, 0, 0, own_rows * axis.size - rows))
+        arrived = collectives.all_to_all(grad.unflatten(0, (axis.size, own_rows)), axis)
+        return arrived.transpose(0, 1).flatten(1, 2)[:, :columns]
+
+    return Pair(axis, SPLIT, SPLIT, forward, backward)
+
+
 def _unchanged(tensor: Tensor) -> Tensor:
     """Return the same values as no view, for an autograd function to return.
 

@@ -44,6 +44,8 @@ class BlockSpec:
     alone: int | None = None
     #: Whether it is the last block of its graph.
     is_last: bool = False
+    #: How many of the ranks along dp have terms of one gradient, as cp peers do. Those are summed, and not averaged.
+    terms: int = 1
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:

@@ -16,7 +16,7 @@ def adopt_changes(model: nn.Module) -> None:
     assert runtime is not None
     plan = runtime.plan
     shards = {name: each.shard for name, each in named.items() if isinstance(each, ShardedTensor)}
-    if any(shard.layout.axes != plan.setting.axes for shard in shards.values()):
+    if any(shard.layout.axes != plan.setting.axes.storage for shard in shards.values()):
         raise ValueError("Parts of the model were parallelized over different meshes. Give them the same one.")
     if len(shards) < len(named) or any(each.name != name or each.plan is not plan for name, each in shards.items()):
         require_agreement(refusals.description(model), plan.setting.axes)

@@ -111,7 +111,7 @@ def _require_native_dtypes(module: GraphModule) -> None:
 
 def _input(node: Node, value: Any, axes: Axes) -> Input:
     if isinstance(value, ShardedTensor):
-        if value.shard.layout.axes != axes:
+        if value.shard.layout.axes != axes.storage:
             raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
         return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
     if isinstance(value, SplitTensor):

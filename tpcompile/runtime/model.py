@@ -108,9 +108,8 @@ class ModelRuntime(Runtime):
 
     def _needs_peers(self, module: nn.Module) -> bool:
         """Whether peers must call it together. A submodule with nothing split over tp may run on one rank alone."""
-        return module is self.model or any(
-            isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters()
-        )
+        is_cut = (isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
+        return module is self.model or self.setting.axes.cp.size > 1 or any(is_cut)
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None

@@ -94,13 +94,13 @@ class Plan:
         read = {input_of(node).name for node in graph.find_nodes(op="placeholder") if node.users}
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
         if self.setting.deals_experts:
-            found |= deal_experts(graph, found, self.setting.axes.dp.size)
+            found |= deal_experts(graph, found, self.setting.axes.storage.dp.size)
         self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(vocabularies_of(graph))
         self.vocabularies.update(d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY)
 
     def layout(self, name: str, shape: Sequence[int]) -> Layout:
-        axes = self.setting.axes
+        axes = self.setting.axes.storage
         if name in self.decisions:
             return self.decisions[name].layout(shape, axes)
         if axes.tp.size == 1:

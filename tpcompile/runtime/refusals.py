@@ -12,6 +12,7 @@ from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.mesh import require_native
+from tpcompile.runtime.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
@@ -32,6 +33,7 @@ def _check_model(model: nn.Module) -> None:
             raise ValueError(
                 f"{name} ({kind}) holds quantized weights, which cannot be sharded. Dequantize them first."
             )
+    in_4_bits = layers_of(model)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, ShardedTensor):
             raise ValueError(
@@ -39,12 +41,13 @@ def _check_model(model: nn.Module) -> None:
                 "tpcompile.full_state_dict(model) into a new dense model and parallelize that."
             )
         quantized = parameter.is_quantized or (
-            parameter.ndim > 1 and parameter.itemsize == 1 and parameter.dtype != torch.bool
+            parameter.ndim > 1 and parameter.itemsize == 1 and parameter.dtype != torch.bool and name not in in_4_bits
         )
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided or quantized:
             raise ValueError(
                 f"{name} is a {type(parameter).__name__} with layout {parameter.layout} and dtype {parameter.dtype}. "
-                "Only plain, dense parameters can be sharded: not quantized, sparse, lazy or already distributed ones."
+                "Only dense parameters and bitsandbytes' 4-bit linears can be sharded: not quantized ones of other "
+                "formats, nor sparse, lazy or already distributed ones."
             )
     for name, buffer in model.named_buffers():
         if buffer.layout != torch.strided or buffer.is_quantized:
@@ -98,6 +101,8 @@ def description(model: nn.Module) -> dict[str, Any]:
 def _kind(module: nn.Module) -> str:
     """Return a module's class and, for torch's own modules, options such as an epsilon or a dropout rate."""
     own = type(module).__module__.startswith("torch.nn.modules.")
+    if isinstance(module, QuantizedLinear):
+        return f"{module.quant_type} in blocks of {module.blocksize}, multiplied in {module.compute_dtype}"
     lists_devices = isinstance(module, nn.ParameterList | nn.ParameterDict)
     return f"{type(module).__name__}({module.extra_repr() if own and not lists_devices else ''})"
 

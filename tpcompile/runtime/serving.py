@@ -18,7 +18,7 @@ class Server:
     """Each service starts the collectives that the wishing rank starts."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.plan, self.axes = plan, plan.setting.axes
+        self.plan, self.axes = plan, plan.setting.axes.storage
         sharded = (parameter for parameter in model.parameters() if isinstance(parameter, ShardedTensor))
         self.parameters = weakref.WeakValueDictionary({parameter.shard.name: parameter for parameter in sharded})
 

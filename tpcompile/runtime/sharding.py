@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import Axes, collectives, context
+from tpcompile.runtime import quantized
 from tpcompile.runtime.planning import Plan
 from tpcompile.tensors import Shard, ShardedTensor, pieces
 
@@ -37,6 +38,18 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
     for module in model.modules():
         for table in tensor_tables(module):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
+
+
+def fill_quantized(before: dict[Any, Any], plan: Plan) -> None:
+    """Give the layers of `quantized.standing_in` rank 0's codes, and let go of their old weights one by one."""
+    while before:
+        layer, earlier = before.popitem()
+        if (stored := quantized.stored_form(layer, earlier)) is not None:
+            shard = layer.weight.shard
+            shard.piece.copy_(
+                pieces.piece_of(_rank_zeros(stored, plan.setting.axes, plan.setting.device), shard.layout)
+            )
+            shard.writes += 1
 
 
 def _in_place_of(parameter: nn.Parameter, shard: Shard) -> Any:

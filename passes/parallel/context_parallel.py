@@ -1,0 +1,291 @@
+"""Split the tokens over cp, from the lookups and products where activations begin.
+
+Peers have the whole batch, so masks, positions and shifted labels are the dense ones. An op that mixes tokens runs on
+some of the heads or channels instead, after an all-to-all. Where its rule allows neither, its operands are gathered.
+
+`flat_shard` sums the sharded weights' gradients over cp. So those weights, and what is made of them alone, are *terms*:
+split work reads them with no `copy`, and replicated work through a `leave`.
+"""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from tpcompile.distributed import Cut, named, rng
+from tpcompile.ops import loss, pairs
+from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.head_loss import head_loss
+from tpcompile.ops.head_scores import head_scores
+from tpcompile.ops.pairs import PARTIAL, SPLIT
+from tpcompile.passes.ir import Setting, remove_dead, with_operands
+from tpcompile.passes.ir.facts import facts, needs_grad, placed, placement, shape, val
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    arg,
+    args_of,
+    aten,
+    concrete,
+    describe,
+    is_random,
+    local_of,
+    op_name,
+    operands,
+    pair_of,
+    touches_mutated,
+    weight_only,
+)
+from tpcompile.passes.parallel.splitter import Splitter
+from tpcompile.passes.parallel.values import use_rank_rng
+from tpcompile.passes.prepare.strides import order_of, with_strides_of
+from tpcompile.passes.rules import parts
+from tpcompile.passes.rules.kinds import Dims, Loss
+from tpcompile.passes.rules.marks import same_shape
+from tpcompile.passes.rules.parts import Part, Sizes, Step
+from tpcompile.passes.rules.table import rule_for
+from tpcompile.tensors import deferred, split
+
+_EXCHANGE, _GATHER = 1, 4
+
+
+def context_parallel(graph: Graph, setting: Setting) -> Graph:
+    return remove_dead(_Rewrite(graph, setting).finish()) if setting.axes.cp.size > 1 else graph
+
+
+def token_streams(graph: Graph, setting: Setting) -> Graph:
+    """Give each cp rank random numbers of its own for its tokens. That hides the op, so it follows the token splits."""
+    tp, cp = setting.axes.tp, setting.axes.cp
+    weights = weight_only(graph) if cp.size > 1 else set()
+    for node in graph.nodes:
+        if placement(node, cp) is SPLIT and node not in weights:
+            if is_random(node):
+                use_rank_rng(node, replace(cp, rank=0), setting.device)
+            if node.target is rng.with_rank_rng:
+                node.update_arg(0, args_of(node)[0] + tp.size * cp.rank)
+    return graph
+
+
+class _Rewrite(Splitter):
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        super().__init__(graph, setting.axes.cp)
+        self.setting, self.weights = setting, weight_only(graph)
+        self.terms: set[Node] = set()
+        self.wholes: dict[Node, Node] = {}
+        #: Other parts of split nodes, and this rank's offsets of grouped products.
+        self.moved: dict[tuple[Node, Part], Node] = {}
+
+    def finish(self) -> Graph:
+        for node in list(self.graph.nodes):
+            if node.op != "placeholder" and (node.users or not self._is_item_of_fused_loss(node)):
+                self._visit(node)
+        for node in reversed(self.own):
+            for item in list(node.users):  # of the fused loss
+                self.graph.erase_node(item)
+            self.graph.erase_node(node)
+        return self.graph
+
+    def _is_item_of_fused_loss(self, node: Node) -> bool:
+        return node.target is operator.getitem and operands(node)[0].target is head_loss
+
+    def _visit(self, node: Node) -> None:
+        if self._is_term(node):
+            self.terms.add(placed(node, self.axis, SPLIT))
+            return
+        stream = None
+        if node.target is rng.with_rank_rng:  # so that its rule shows
+            stream, _, node.target, *others = args_of(node)
+            node.args, facts(node).eager = tuple(others), False
+        self._repeat_kv_heads(node)
+        self.emit.like, step = node, self._step(node)
+        with self.graph.inserting_before(node):
+            if step is not None:
+                node = self._split(node, step)
+            else:
+                for source in node.all_input_nodes:
+                    if source in self.own or (source in self.terms and (needs_grad(node) or node.op == "output")):
+                        node.replace_input_with(source, self._whole(source, node))
+        if stream is not None:
+            use_rank_rng(node, replace(self.axis, rank=stream), self.setting.device)
+
+    def _is_term(self, node: Node) -> bool:
+        if node not in self.weights or not needs_grad(node):
+            return False
+        is_linear = not (facts(node).eager or isinstance(node.target, Opaque))
+        return node.target is local_of or (is_linear and self.terms.issuperset(filter(needs_grad, operands(node))))
+
+    def _step(self, node: Node) -> Step | None:
+        """Choose the split that moves the least."""
+        sources, rule = operands(node), rule_for(node)
+        given = {at: self.parts[source] for at, source in enumerate(sources) if source in self.parts}
+        if given and node.target is operator.getitem and not isinstance(rule, Dims):
+            return Step(given[0], ((shape(sources[0]), given[0]),))
+        if node.op == "output" or node in self.weights or touches_mutated(node) or not _has_elements(node):
+            return None
+        if (by_rows := self._starts_rows(node)) is not None:
+            return _by_rows(node, *by_rows)
+        if pair_of(node) and _cut_of(node) is None:
+            return Step(given[0], ((shape(node), given[0]),)) if given else None
+        is_work = isinstance(rule, Dims) and rule.product
+        begins = is_work and op_name(node) != "convolution" and not self.weights.isdisjoint(sources)
+        if not (given or begins) or _extends_cache(node):
+            return None
+        best = min(filter(None, parts.choices(node, rule, given)), key=lambda at: self._cost(node, at), default=None)
+        return best if best and (is_work or self._cost(node, best) < _GATHER * len(given)) else None
+
+    def _starts_rows(self, node: Node) -> tuple[list[bool], int] | None:
+        """For an op that always runs on tokens: which operands have them, and how many dimensions follow in the result.
+
+        tp peers may have chosen other splits, for their numbers of heads. In their collectives the rows must agree.
+        """
+        sources, rule = operands(node), rule_for(node)
+        if node.target in (pairs.reduce, pairs.leave, pairs.gather):
+            cut = _cut_of(node)
+            is_by_row = cut is None or (node.target is pairs.gather and cut.dim == len(shape(node)) - 1)
+            return [is_by_row], 1
+        if isinstance(rule, Loss):
+            by_class = zip(sources, rule.class_dims, strict=True)
+            return [dim is None or each in (sources[0], arg(node, "target")) for each, dim in by_class], 0
+        if node.target is grouped_product:
+            return [True, False, False], 1
+        is_lookup = isinstance(rule, Dims) and rule.looks_up and sources[0] in self.weights
+        return ([False, True], 1) if is_lookup else None
+
+    def _cost(self, node: Node, step: Step) -> int:
+        wishes = zip(operands(node), step.operands, strict=True)
+        return sum(self._distance(source, wanted) for source, wanted in wishes if source in self.parts)
+
+    def _distance(self, source: Node, wanted: tuple[Sizes, Part] | None) -> int:
+        if wanted is None or not same_shape(wanted[0], shape(source)):
+            return _GATHER
+        part = self.parts[source]
+        return 0 if wanted[1] == part else _GATHER if set(wanted[1].dims) & set(part.dims) else _EXCHANGE
+
+    def _split(self, node: Node, step: Step) -> Node:
+        self._check_indices(node)
+        given, count = self.operands_of(node, step), None
+        if node.target in (grouped_product, head_loss, head_scores):
+            count = shape(operands(node)[0])[0]
+            each = step.result.each([count], self.axis.size)
+            left = count - self.axis.rank * each
+        if node.target is grouped_product:
+            given[2] = self._own_offsets(operands(node)[2], step.result, count, each)
+        elif count is not None:  # padding does not count
+            places = placed(self.emit(aten.arange.default, each, device=val(given[-1]).device), self.axis, SPLIT)
+            given[-1] = self.emit(aten.logical_and.default, given[-1], self.emit(aten.lt.Scalar, places, left))
+        if node.target is not head_loss:
+            return self.run(node, step.result, given)
+        args, kwargs = with_operands(node, given)
+        facts(own := self.emit(head_loss, *args, **kwargs)).eager = True
+        self.own[node], terms = own, self.emit.items(placed(own, self.axis, PARTIAL))
+        for item in node.users:
+            term = terms[args_of(item)[1]]
+            facts(term).placements = {self.axis.name: PARTIAL}
+            item.replace_all_uses_with(self.move.collective(pairs.reduce, term))
+        return own
+
+    def _check_indices(self, node: Node) -> None:
+        """Have every rank check all ids and labels. Else one alone would raise, and the others wait."""
+        if op_name(node) == "embedding" and (ids := arg(node, "indices")) not in self.own:
+            node.replace_input_with(ids, self.move.checked(ids, shape(arg(node, "weight"))[0]))
+        elif node.target in (head_loss, head_scores, loss.cross_entropy_rows):
+            target, valid = arg(node, "target"), arg(node, "valid")
+            if not (val(target).is_floating_point() or {target, valid} & self.own.keys()):
+                counted = self.emit(aten.mul.Tensor, target, valid)
+                node.replace_input_with(target, self.move.checked(counted, arg(node, "classes")))
+
+    def _own_offsets(self, offsets: Node, part: Part, count: int, each: int) -> Node:
+        """Return where the experts' rows end among this rank's. Padding goes to the last expert that has any."""
+        if (offsets, part) not in self.moved:
+            whole = self.shared(offsets)
+            ends = self.move.local(
+                aten.clamp.default, self.emit(aten.sub.Scalar, whole, self.axis.rank * each), 0, each
+            )
+            is_last = self.emit(aten.ge.Scalar, whole, count)
+            self.moved[offsets, part] = self.emit(aten.masked_fill.Scalar, ends, is_last, each)
+        return self.moved[offsets, part]
+
+    def _repeat_kv_heads(self, node: Node) -> None:
+        """Repeat an attention's KV heads as often as evens out the ranks' query heads, which go in whole groups."""
+        if not (isinstance(rule := rule_for(node), Dims) and rule.attention and operands(node)[0] in self.own):
+            return
+        label = next((label for label in reversed(rule.operands[0]) if label is not None), None)
+        given = zip(operands(node)[:3], rule.operands, strict=False)
+        dims = [(source, own.index(label)) for source, own in given if label is not None and label in own]
+        counts = [concrete(shape(source)[dim]) or 0 for source, dim in dims]
+        if len(dims) < 3 or not 0 < counts[1] == counts[2] < counts[0]:
+            return
+        group = counts[0] // counts[1]
+        choices = (times for times in range(1, group + 1) if group % times == 0)
+        times = min(choices, key=lambda times: -(-counts[1] * times // self.axis.size) * group // times)
+        for source, dim in dict(dims[1:]).items() if times > 1 else ():
+            for each in self._repeated(node, source, dim, times):
+                self._visit(each)
+
+    def _repeated(self, reader: Node, source: Node, dim: int, times: int) -> Iterator[Node]:
+        before, (heads, *after), self.emit.like = shape(source)[:dim], shape(source)[dim:], reader
+        with self.graph.inserting_before(reader):
+            single = self.move.reshape(source, [*before, heads, 1, *after])
+            spread = self.emit(aten.expand.default, single, [*before, heads, times, *after])
+            joined = self.move.reshape(spread, [*before, heads * times, *after])
+        reader.replace_input_with(source, joined)
+        yield from (single, spread, joined)
+
+    def shared(self, source: Node) -> Node:
+        return source if source in self.terms else super().shared(self._whole(source, self.emit.like))
+
+    def part_of(self, source: Node, sizes: Sizes, part: Part) -> Node:
+        distance = self._distance(source, (sizes, part)) if source in self.parts else _GATHER
+        if distance == _GATHER:
+            is_small = not same_shape(sizes, shape(source))
+            return self.scattered(self._whole(source, None if is_small else self.emit.like), sizes, part)
+        if distance and (source, part) not in self.moved:
+            self.moved[source, part] = self.exchanged(source, part)
+        return self.moved[source, part] if distance else self.own[source]
+
+    def _whole(self, source: Node, reader: Node | None) -> Node:
+        if source in self.terms:
+            return self.move.collective(pairs.leave, source, None)
+        if source not in self.own:
+            return source
+        if source not in self.wholes:
+            like, self.emit.like = self.emit.like, source
+            with self.graph.inserting_before(source):
+                whole = self.gathered(source)
+                is_alike = order_of(val(source)) == order_of(val(whole))
+                self.wholes[source] = whole if is_alike else with_strides_of(self.emit, val(source), whole)
+            self.emit.like = like
+        has_features = concrete(val(source).numel() // self.parts[source].count(shape(source))) != 1
+        is_expected = reader is None or _is_result(reader) or _extends_cache(reader)
+        if reader and not is_expected and has_features and val(source).is_floating_point():
+            note = f"Gathered an activation over cp, because {describe(reader)} needs all its tokens."
+            facts(self.wholes[source]).fallbacks = (note,)
+        return self.wholes[source]
+
+
+def _has_elements(node: Node) -> bool:
+    values = [val(each) for each in (node, *operands(node))]
+    tensors = [value[0] if isinstance(value, tuple | list) and value else value for value in values]
+    return len(tensors) > 1 and all(hasattr(each, "numel") and concrete(each.numel()) != 0 for each in tensors)
+
+
+def _cut_of(node: Node) -> Cut | None:
+    return None if node.target in (pairs.reduce, pairs.once) else named(arg(node, "cut"))
+
+
+def _is_result(node: Node) -> bool:
+    return node.op == "output" or node.target in (deferred.defer, split.wrap)
+
+
+def _extends_cache(node: Node) -> bool:
+    """Such a result is gathered anyway, so it is less to gather what is new."""
+    return op_name(node) == "cat" and any(map(_is_result, node.users))
+
+
+def _by_rows(node: Node, has_rows: list[bool], trailing: int) -> Step | None:
+    """Return the step on the leading dimensions, which the result shares with some operands."""
+    like = arg(node, "valid") if node.target is head_loss else node
+    if not any(has_rows) or (part := parts.rows_of(like, trailing)) is None:
+        return None
+    wishes = zip(operands(node), has_rows, strict=True)
+    return Step(part, tuple((shape(source), part) if has else None for source, has in wishes))

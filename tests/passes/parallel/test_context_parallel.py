@@ -1,0 +1,156 @@
+"""Context parallelism against the dense model: its numbers, its share of the work, and its collectives."""
+
+import contextlib
+import statistics
+
+import parity
+import pytest
+import torch
+import zoo
+from parity import CP2, CP3, CP_TP, DP_CP, mesh_id
+from ranks import wide
+from torch import nn
+
+import tpcompile
+from tpcompile.tensors.sharded import stored_bytes
+
+
+def _batch(name, **options):
+    return zoo.batch(name, **options) | ({"use_cache": False} if zoo.MODELS[name][1] in ("causal", "seq2seq") else {})
+
+
+def _llama(mesh):
+    dense, model = parity.pair(lambda: zoo.build("llama"), mesh)
+    step = parity.compare_step(mesh, dense, model, _batch("llama", tokens=12))
+    assert step.work_share < 1.05 / parity.peers(mesh) and step.bytes_share < 1.05 / mesh.size()
+    # Queries, keys and values go to heads, and the result back to tokens. Backward also sends each block's gradients.
+    assert step.forward.counts["all_to_all"] == 4 * zoo.LAYERS
+    assert step.backward.counts["all_to_all"] == 4 * zoo.LAYERS + zoo.LAYERS + 2
+    # Each block's weights are gathered, and with tp the loss's statistics.
+    assert step.forward.counts["all_gather"] == zoo.LAYERS + 3 + (mesh["tp"].size() > 1), step.forward.collectives
+
+
+@pytest.mark.parametrize("shape", [CP2, CP_TP, DP_CP], ids=mesh_id)
+def test_a_block_takes_four_all_to_alls_each_way_and_gathers_no_activation(ranks, shape):
+    ranks.run(_llama, shape)
+
+
+def _architecture(mesh, name, options):
+    dense, model = parity.pair(lambda: zoo.build(name, layers=1), mesh, **options)
+    return parity.compare_step(mesh, dense, model, _batch(name)).work_share * parity.peers(mesh)
+
+
+NAMES = ["llama-1-kv-head", "llama-9-heads", "gemma2", "gpt2", "bloom", "bert", "t5", "vit", "mixtral", "deepseek-v3"]
+
+
+@pytest.mark.parametrize("name", wide(NAMES, but=["llama-1-kv-head"]))
+def test_architecture_on_a_length_that_cp_does_not_divide(ranks, name):
+    assert max(ranks.run(_architecture, CP3 if name.startswith("llama") else CP2, name, {})) < 1.45
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("shape", "name", "options"),
+    [
+        (CP_TP, "llama-9-heads", {"sequence_parallel": True, "recompute": "full"}),
+        (DP_CP, "mixtral", {"expert_parallel": True}),
+        (CP_TP, "mixtral", {"recompute": "selective"}),
+        (CP2, "mistral", {"backend": "inductor", "recompute": "full"}),
+        ((2, 1, 2, 1), "llama-tied", {}),
+    ],
+    ids=mesh_id,
+)
+def test_it_composes_with_the_other_options(ranks, shape, name, options):
+    assert statistics.mean(ranks.run(_architecture, shape, name, options)) < 1.45  # experts' loads differ
+
+
+def _rows_of_any_length(mesh):
+    dense, model = parity.pair(lambda: zoo.adapted("mistral", layers=1), mesh)
+    ids = torch.arange(3, 16)[None]
+    packed = {"input_ids": ids, "position_ids": torch.cat([torch.arange(5), torch.arange(8)])[None]}
+    first_only = ids.masked_fill(ids > 5, -100)
+    for batch in packed | {"labels": first_only}, {"input_ids": ids[:, :2], "labels": ids[:, :2]}:
+        parity.compare_step(mesh, dense, model, batch | {"use_cache": False})
+    with pytest.raises(RuntimeError, match="out of bounds"):  # on every rank, though the last has that token
+        model(input_ids=ids[:, :2], labels=torch.tensor([[3, zoo.VOCABULARY]]), use_cache=False)
+
+
+def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(ranks):
+    ranks.run(_rows_of_any_length, CP3)
+
+
+def _generates_and_saves(mesh, folder):
+    dense, model = parity.pair(lambda: zoo.build("llama", layers=1), mesh)
+    options = {"input_ids": zoo.batch(padded=False)["input_ids"][:2], "max_new_tokens": 2, "do_sample": False}
+    assert torch.equal(model.eval().generate(**options), dense.eval().generate(**options))
+    tpcompile.save(folder / "state", model)
+    tpcompile.export(folder / "model", model)
+
+
+def _loads(mesh, folder):
+    dense, model = parity.pair(lambda: zoo.build("llama", layers=1), mesh)
+    exported = tpcompile.from_pretrained(folder / "model", mesh, backend="eager")
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    tpcompile.load(folder / "state", model)
+    for each in model, exported:
+        torch.testing.assert_close(tpcompile.full_state_dict(each), dense.state_dict(), rtol=0, atol=0)
+    assert sum(map(stored_bytes, model.parameters())) < 0.3 * sum(map(stored_bytes, dense.parameters()))
+
+
+@pytest.mark.wide
+def test_generate_and_checkpoints_on_another_mesh(ranks, tmp_path):
+    ranks.run(_generates_and_saves, DP_CP, tmp_path)
+    ranks.run(_loads, CP_TP, tmp_path)
+
+
+class Mixer(nn.Module):
+    def __init__(self, groups):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 10), nn.Linear(10, 6)
+        self.convolution = nn.Conv1d(10, 10, 3, padding=2, groups=groups)
+
+    def forward(self, x):
+        mixed = self.convolution(self.up(x).mT)[..., : x.shape[1]].cumsum(-1).mT
+        return self.down(mixed.tanh()).sum(-1).sin().mean()
+
+
+def _mixes_tokens(mesh, groups):
+    dense, model = parity.pair(lambda: Mixer(groups), mesh)
+    batch = {"x": torch.randn(2, 7, 6, generator=torch.Generator().manual_seed(0))}
+    warns = pytest.warns(tpcompile.FallbackWarning, match="over cp, because aten.convolution.*needs all its tokens")
+    with warns if groups == 1 else contextlib.nullcontext():
+        return parity.compare_step(mesh, dense, model, batch).forward.counts.get("all_to_all", 0)
+
+
+@pytest.mark.parametrize(("groups", "exchanges"), [(10, 2), (1, 1)])
+def test_convolution_and_scan_run_by_channels_or_else_gather_with_a_warning(ranks, groups, exchanges):
+    assert ranks.run(_mixes_tokens, CP3, groups) == [exchanges] * 3
+
+
+class Dropped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return nn.functional.dropout(self.down(nn.functional.dropout(self.up(x), 0.5)), 0.5)
+
+
+def _masks(mesh, options):
+    kept = parity.pair(Dropped, mesh, **options)[1](torch.ones(8, 4)) != 0
+    return kept.numpy().tobytes(), len(kept.unique(dim=0))
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_parallel": True}], ids=str)
+def test_each_token_has_a_dropout_mask_of_its_own_on_which_all_ranks_agree(ranks, options):
+    masks, distinct = zip(*ranks.run(_masks, CP_TP, options), strict=True)
+    assert len(set(masks)) == 1 and distinct[0] == 8
+
+
+def test_explain_shows_the_exchanges_and_a_share_of_the_activations():
+    with torch.device("meta"):
+        report = tpcompile.explain(zoo.build("llama"), 1, 2, _batch("llama", tokens=64), cp=2)
+    assert sum((each.kind, each.axis) == ("all-to-all", "cp") for each in report.collectives) == 8 * zoo.LAYERS
+    assert report.work.rank == report.work.dense // 2 and "dp=2 × cp=2 × tp=1" in report.text()
+    assert report.memory["activations"].rank < 0.55 * report.memory["activations"].dense
