@@ -71,7 +71,7 @@ def _compare(mesh, seed, mode):
     breaks = rng.random() < 0.1
     aligns = rng.random() < 0.4  # as at real sizes, on a GPU
     options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
-    options["expert_parallel"] = rng.random() < 0.7
+    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() < 4  # some have 3 experts
     options["recompute"] = rng.choice([None, None, "selective", "full"])
     own = torch.distributed.get_rank() // parity.peers(mesh)
 
@@ -125,7 +125,7 @@ if __name__ == "__main__":
         except AssertionError as error:
             failed.append(seed)
             print(f"seed {seed} failed: {error}", flush=True)
-        if (seed + 1 - first) % 50 == 0 or seed + 1 == first + count:
+        if (seed + 1 - first) % 10 == 0 or seed + 1 == first + count:
             print(f"{seed + 1 - first} models, {split} with a split step, failed: {failed}", flush=True)
     pool.stop()
     sys.exit(bool(failed))

@@ -14,8 +14,10 @@ from tpcompile.distributed import VocabLayout, layout
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.context import FallbackError, FallbackWarning
 from tpcompile.distributed.mesh import init_mesh, sampler
+from tpcompile.inspection.estimate import Suggestion
 from tpcompile.inspection.explain import explain
 from tpcompile.inspection.report import Report
+from tpcompile.inspection.suggest import suggest
 from tpcompile.inspection.verify import MismatchError, verify
 from tpcompile.ops import loss
 from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
@@ -30,6 +32,7 @@ __all__ = [
     "LossTerms",
     "MismatchError",
     "Report",
+    "Suggestion",
     "VocabLayout",
     "explain",
     "export",
@@ -46,6 +49,7 @@ __all__ = [
     "sampler",
     "save",
     "split_logits",
+    "suggest",
     "summary",
     "token_log_probs",
     "verify",

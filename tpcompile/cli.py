@@ -1,9 +1,11 @@
 """The `tpcompile` command."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from json import dumps
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,12 +18,14 @@ from rich.console import Console
 import tpcompile
 from tpcompile.distributed import Axes
 from tpcompile.inspection import models, terminal
-from tpcompile.inspection.explain import axes_like
+from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
+from tpcompile.inspection.timing import DEVICES, Device
 from tpcompile.passes.pipeline import SHOWN
 
 #: Each rank of `verify` is a process that holds the model twice.
 _MOST_PROCESSES = 64
+_UNITS = {"memory_gib": "GiB", "tflops": "16-bit TFLOP/s", "latency": "µs a collective", "host": "µs a node"}
 
 
 class _Positive(click.IntRange):
@@ -110,6 +114,8 @@ def diff(
             sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
             expert_parallel=expert_parallel, recompute=recompute, cp=cp,
         )  # fmt: skip
+        if sizes["layers"]:
+            report.model += f", cut to {sizes['layers']} layer{'s' * (sizes['layers'] > 1)},"
         if html:
             html.write_text(report.html(), encoding="utf-8")
     console = Console()
@@ -118,6 +124,41 @@ def diff(
     else:
         console.width = min(console.width, terminal.WIDTH)
         terminal.show(report, console, full, backward)
+
+
+def _device_options(command: Callable[..., None]) -> Callable[..., None]:
+    for each in reversed(dataclasses.fields(Device)):
+        text = f"In place of the GPU's own, in {_UNITS.get(each.name, 'GB/s')}."
+        command = click.option(f"--{each.name.replace('_', '-')}", type=float, help=text)(command)
+    return command
+
+
+@main.command()
+@click.argument("model")
+@click.option("--gpus", type=_Positive(1, 2**16), required=True)
+@click.option("--per-node", type=_Positive(1, 1024), help="[default: all, up to 8]")
+@click.option("--gpu", default="h100", show_default=True, help=f"One of {', '.join(DEVICES)}.")
+@click.option("--batch", type=_Positive(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch.")
+@click.option("--seq", type=_Positive(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
+@click.option("--lora", type=_Positive(1, 2**14), help="Train adapters of this rank, on a bf16 base.")
+@click.option("--quantize", type=click.Choice(["nf4", "fp4"]), help="Store that base's linear layers in 4 bits.")
+@click.option("--json", is_flag=True, help="Print JSON instead.")
+@_device_options
+def suggest(
+    model: str, gpus: int, per_node: int | None, gpu: str, batch: int, seq: int, lora: int | None,
+    quantize: str | None, json: bool, **device: Any,
+) -> None:  # fmt: skip
+    """Rank the meshes and options that fit, by their estimated time."""
+    with _errors_in_one_line():
+        if quantize and not lora:
+            raise ValueError("--quantize needs --lora, since 4-bit weights do not train.")
+        dtype, figures = torch.bfloat16 if lora else torch.float32, {k: v for k, v in device.items() if v is not None}
+        built, inputs = ModelSpec(model, batch, seq, lora, None, quantize).build("meta", dtype)
+        found = tpcompile.suggest(built, gpus, per_node, gpu, seq, example_inputs=inputs, **figures)
+    if json:
+        click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
+    else:
+        click.echo(terminal.suggestions(found, f"{gpus * batch} rows of {seq:,} tokens, on {str(dtype)[6:]} weights"))
 
 
 @main.command()

@@ -159,7 +159,9 @@ class _Rewrite(Splitter):
         if wanted is None or not same_shape(wanted[0], shape(source)):
             return _GATHER
         part = self.parts[source]
-        return 0 if wanted[1] == part else _GATHER if set(wanted[1].dims) & set(part.dims) else _EXCHANGE
+        if wanted[1] == part or (source, wanted[1]) in self.moved:
+            return 0
+        return _GATHER if set(wanted[1].dims) & set(part.dims) else _EXCHANGE
 
     def _split(self, node: Node, step: Step) -> Node:
         self._check_indices(node)
@@ -239,9 +241,9 @@ class _Rewrite(Splitter):
         if distance == _GATHER:
             is_small = not same_shape(sizes, shape(source))
             return self.scattered(self._whole(source, None if is_small else self.emit.like), sizes, part)
-        if distance and (source, part) not in self.moved:
+        if distance:
             self.moved[source, part] = self.exchanged(source, part)
-        return self.moved[source, part] if distance else self.own[source]
+        return self.moved.get((source, part), self.own[source])
 
     def _whole(self, source: Node, reader: Node | None) -> Node:
         if source in self.terms:

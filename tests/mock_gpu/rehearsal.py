@@ -14,6 +14,7 @@ import torch.testing._internal.distributed.fake_pg  # registers the "fake" backe
 import transformers
 
 import tpcompile
+from tpcompile.checkpoint import huggingface, initialize
 from tpcompile.runtime import batches
 
 GIB = 2**30
@@ -21,6 +22,9 @@ COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter")
 LLAMA_8B = {
     "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
     "num_attention_heads": 32, "num_key_value_heads": 8, "use_cache": False,
+}  # fmt: skip
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64,
 }  # fmt: skip
 SMALL = {
     "vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1,
@@ -47,9 +51,9 @@ def as_first_rank(ranks, **options):
 
 
 @contextlib.contextmanager
-def mesh_of(dp=1, tp=1, dp_replicate=1):
-    with as_first_rank(dp * tp * dp_replicate):
-        yield tpcompile.init_mesh(dp, tp, dp_replicate=dp_replicate)
+def mesh_of(dp=1, tp=1, dp_replicate=1, cp=1):
+    with as_first_rank(dp * tp * dp_replicate * cp):
+        yield tpcompile.init_mesh(dp, tp, cp=cp, dp_replicate=dp_replicate)
 
 
 def llama(sizes=SMALL, checkpointing=False, **changes):
@@ -63,6 +67,23 @@ def llama(sizes=SMALL, checkpointing=False, **changes):
 
 def parallelized(model, mesh, param_dtype=torch.bfloat16, **options):
     tpcompile.init_weights(tpcompile.parallelize(model, mesh, param_dtype=param_dtype, strict=True, **options))
+    return model
+
+
+def built(config, lora=None, quantize=None):
+    """On the meta device. With adapters its base is in bf16, and with `quantize` in 4 bits."""
+    in_4_bits = quantize and transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_compute_dtype=torch.bfloat16
+    )
+    with torch.device("meta"):
+        model = huggingface.from_config(config, torch.bfloat16 if lora else torch.float32, quantization=in_4_bits)
+        return (huggingface.with_adapters(model, lora) if lora else model).train()
+
+
+def as_if_loaded(model):
+    initialize.fill_buffers(model)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
     return model
 
 

@@ -38,10 +38,10 @@ def default_inputs(
     config: Any = getattr(model, "config", None)
     name = getattr(model, "main_input_name", None)
     for medium, media in _media(model, rows, grid) if "input_ids" in _parameters(model) else ():
-        if inputs := _fitted(model, medium, media, (rows, tokens, labels), math.prod(grid) // 4):
-            return (), inputs
+        if fitted := _fitted(model, medium, media, (rows, tokens, labels), math.prod(grid) // 4):
+            return (), fitted
     if name == "input_ids":
-        inputs = {}
+        inputs: Any = {}
     elif name == "pixel_values" and isinstance(getattr(config, "image_size", None), int):
         inputs = {name: _pixels(model, config, rows)}
     elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
@@ -49,6 +49,8 @@ def default_inputs(
     else:
         return None
     text = _text(model, _ids(model, rows, tokens), labels)
+    if labels and "use_cache" in _parameters(model):  # as in training
+        inputs["use_cache"] = False
     return (), inputs | {key: ids for key, ids in text.items() if key != "input_ids" or key == name}
 
 

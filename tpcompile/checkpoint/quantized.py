@@ -142,10 +142,10 @@ def joined(stored: dict[str, Source], folder: Path) -> dict[str, Source]:
             experts, columns, blocks, width = stored[key].shape
             stored[stem] = _Mxfp4(stored.pop(key), stored.pop(f"{stem}_scales"), (experts, 2 * blocks * width, columns))
         elif getattr(stored[key], "dtype", "").startswith("F8_E"):
-            if scales := stored.pop(f"{key}_scale_inv", None) or stored.pop(f"{key}_scale", None):
-                stored[key] = _fp8(stored[key], scales, folder)
-                for name in _UNUSED:
-                    stored.pop(f"{key.rpartition('.')[0]}.{name}", None)
+            for scales in stored.keys() & [f"{key}_scale_inv", f"{key}_scale"]:
+                stored[key] = _fp8(stored[key], stored.pop(scales), folder)
+            for name in _UNUSED:
+                stored.pop(f"{key.rpartition('.')[0]}.{name}", None)
     return stored
 
 

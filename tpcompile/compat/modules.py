@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -87,3 +88,19 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def called_in(frame: FrameType) -> nn.Module | None:
     """Return the module whose call this frame is, if it is one."""
     return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+
+
+@contextlib.contextmanager
+def shortened(model: nn.Module) -> Iterator[Counter[str]]:
+    """Cut each list of blocks after the first of its last kind. Gives how many blocks each of those left stands for."""
+    stands_for: Counter[str] = Counter()
+    with contextlib.ExitStack() as stack:
+        for path, blocks in model.named_modules():
+            is_inner = any(path.startswith(f"{each}.") for each in stands_for)
+            if is_inner or not isinstance(blocks, nn.ModuleList) or any(not each._modules for each in blocks):
+                continue
+            kinds = [repr((type(each), [(p.shape, p.requires_grad) for p in each.parameters()])) for each in blocks]
+            kept = max(map(kinds.index, kinds), default=-1) + 1
+            stands_for.update(f"{path}.{at if at < kept else kinds.index(kind)}" for at, kind in enumerate(kinds))
+            stack.enter_context(mock.patch.object(blocks, "_modules", dict(list(blocks._modules.items())[:kept])))
+        yield stands_for

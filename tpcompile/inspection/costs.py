@@ -1,29 +1,23 @@
-"""What a graph costs one rank: matrix work, gathered weights and saved activations."""
+"""What one call costs: its matrix work, the memory that it makes, and what autograd saves of that."""
 
 import contextlib
-import itertools
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from tpcompile.compat.attention import CPU_FLASH
-from tpcompile.compat.dispatch import GROUPED_KERNEL, FakeTensorMode, tree_leaves, tree_map_only, without_autocast
+from tpcompile.compat.dispatch import GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
-from tpcompile.ops import flat, loss
-from tpcompile.ops.head_loss import head_loss
-from tpcompile.ops.head_scores import head_scores
-from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, val
-from tpcompile.passes.ir.graph import Opaque, arg, args_of, is_selective, operands, pair_of, written
-from tpcompile.passes.rules.table import is_product
+from tpcompile.passes.ir.facts import val
+from tpcompile.passes.ir.graph import Opaque, heads_of, operands, written
 
 
 def _number(size: Any) -> Any:
@@ -37,16 +31,6 @@ def sizes(tensor: Tensor) -> list[int]:
 
 def nbytes(tensor: Tensor) -> int:
     return math.prod(sizes(tensor)) * tensor.itemsize
-
-
-def gathered_bytes(graph: Graph, keep_weights: bool) -> int:
-    """Return the most that is gathered over dp at once: two blocks' weights, or all, and two blocks' gradients."""
-    gathers = graph.find_nodes(op="call_function", target=flat.flat_gather)
-    blocks = [val(node) for node in gathers if args_of(operands(node)[0])[0].axes.dp.size > 1]
-    weights = [sum(map(nbytes, block)) for block in blocks]
-    gradients = [sum(nbytes(weight) for weight in block if weight.requires_grad) for block in blocks]
-    alive = itertools.accumulate(weights) if keep_weights else map(operator.add, weights, [0, *weights])
-    return max(map(sum, zip(alive, gradients, [*gradients[1:], 0], strict=False)), default=0)
 
 
 def blank(like: Any) -> Any:
@@ -84,7 +68,7 @@ _FORMULAS = {
 
 
 @dataclass(frozen=True)
-class _Effect:
+class Effect:
     """What a call does. Its memories are numbered: first each input's, and then those that it makes."""
 
     multiplications: int
@@ -94,7 +78,7 @@ class _Effect:
     nbytes: tuple[int, ...]
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -117,7 +101,21 @@ def signature(node: Node) -> Any:
     return id(node.target), repr(map_aggregate((node.args, node.kwargs), described))
 
 
-def _effect(node: Node) -> _Effect:
+def effect_of(node: Node, known: dict[Any, Effect]) -> Effect:
+    return known.get(key := signature(node)) or known.setdefault(key, _effect(node))
+
+
+def _kernel_work(node: Node) -> int:
+    """Return the multiplications of an attention kernel that torch's counter does not know."""
+    heads = heads_of(node)
+    if heads is None or not heads.attends or heads.dims[0] is None:
+        return 0
+    query, key = (sizes(val(each)) for each in operands(node)[:2])
+    tokens = len(key) - 2 if heads.dims[0] % len(key) != len(key) - 2 else len(key) - 3
+    return 2 * math.prod(query) * key[tokens]
+
+
+def _effect(node: Node) -> Effect:
     values = {each: map_aggregate(tree_map_only(Tensor, _like, val(each)), _number) for each in node.all_input_nodes}
     for each in written(node):  # autograd forbids writes to a leaf
         values[each] = tree_map_only(Tensor, torch.clone, values[each])
@@ -125,53 +123,10 @@ def _effect(node: Node) -> _Effect:
     counter = FlopCounterMode(display=False, custom_mapping=_FORMULAS)
     counted: Any = contextlib.nullcontext() if isinstance(node.target, Opaque) else counter
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed), counted:
-        results = _tensors(run_node(node, values))
-    storages = [each.untyped_storage() for each in (*_tensors(list(values.values())), *results, *saved)]
+        results = tensors_in(run_node(node, values))
+    storages = [each.untyped_storage() for each in (*tensors_in(list(values.values())), *results, *saved)]
     numbers = [list(map(StorageWeakRef, storages)).index(StorageWeakRef(each)) for each in storages]
     first = len(storages) - len(saved)
     made = tuple(numbers[first - len(results) : first])
-    return _Effect(counter.get_total_flops() // 2, made, tuple(numbers[first:]), tuple(s.nbytes() for s in storages))
-
-
-@dataclass(eq=False)
-class _Memory:
-    nbytes: int
-
-
-def work_and_activations(graph: Graph) -> tuple[int, int]:
-    """Return forward's multiplications, and the bytes that autograd saves uncompiled. A checkpoint saves its inputs."""
-    memories: dict[Node, list[_Memory]] = {}
-    effects: dict[Any, _Effect] = {}  # blocks repeat, so each distinct call runs once
-    saved: set[_Memory] = set()
-    work = 0
-    with FakeTensorMode(), torch.enable_grad(), without_autocast():
-        for node in (node for node in graph.nodes if node.op != "output"):
-            given = [memory for source in node.all_input_nodes for memory in memories[source]]
-            if node.op == "placeholder" or (facts(node).eager and node.target is not rng.with_rank_rng):
-                memories[node] = [_Memory(nbytes(each)) for each in _tensors(val(node))]
-                parts = list(map(val, arg(node, "operands"))) if node.target in (head_loss, head_scores) else []
-                work += sum(
-                    sizes(x)[0] * math.prod(sizes(head)) for x, head in zip(parts[::2], parts[1::2], strict=False)
-                )
-                if node.target is head_scores:
-                    saved.update(given)
-                for part in parts if node.target is head_loss else ():  # it forms these gradients in forward
-                    saved.add(_Memory(math.prod(sizes(part)) * loss.work_dtype(part).itemsize * part.requires_grad))
-                continue
-            if (pair := pair_of(node)) and pair.aliases:  # on fake tensors it would copy
-                memories[node] = [memory for source in operands(node) for memory in memories[source]]
-                continue
-            effect = effects.get(key := signature(node)) or effects.setdefault(key, _effect(node))
-            own = given + list(map(_Memory, effect.nbytes[len(given) :]))
-            memories[node], work = [own[at] for at in effect.results], work + effect.multiplications
-            if (recomputed := origin(node).checkpoint) is None:
-                saved.update(own[at] for at in effect.saved)
-                continue
-            outside = (source for source in node.all_input_nodes if origin(source).checkpoint != recomputed)
-            saved.update(memory for source in outside if is_tensor(source) for memory in memories[source])
-            if is_selective(node) and (is_product(node) or pair):
-                saved.update(memories[node])
-    gathered = [item for node in graph.find_nodes(op="call_function", target=flat.flat_gather) for item in node.users]
-    held = [node for node in graph.find_nodes(op="placeholder") if input_of(node).kind != "data"]
-    weights = {memory for node in (*held, *gathered) for memory in memories[node]}
-    return work, sum(memory.nbytes for memory in saved - weights)
+    work = counter.get_total_flops() // 2 or _kernel_work(node)
+    return Effect(work, made, tuple(numbers[first:]), tuple(s.nbytes() for s in storages))

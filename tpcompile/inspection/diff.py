@@ -5,20 +5,44 @@ import itertools
 import operator
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from tpcompile.distributed import Placement
+from tpcompile.distributed import Placement, rng
 from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
-from tpcompile.ops import flat
+from tpcompile.ops import flat, pairs
+from tpcompile.ops.quantized import dequantize
 from tpcompile.passes.ir.blocks import block_of, find_blocks
-from tpcompile.passes.ir.facts import facts, origin, tensor_val, val
-from tpcompile.passes.ir.graph import local_of, op_name
+from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, tensor_val, val
+from tpcompile.passes.ir.graph import args_of, is_cast, is_view, local_of, operands
+from tpcompile.passes.rules.table import is_product
 
 _DTYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
+#: Our ops and torch's, in the field's words.
+_WORDS = {
+    "scaled_dot_product_attention": "attention", "sparse_attention": "attention", "chosen_attention": "attention",
+    "head_loss": "head and loss", "head_scores": "head and scores", "cross_entropy_loss": "loss",
+    "cross_entropy_rows": "loss", "global_mean": "mean", "wide_embedding": "embedding", "grouped_product": "experts",
+    "quantized_product": "4-bit linear", "copy": "copy (f)", "copy_bucket": "copy (f)", "reduce": "reduce (g)",
+    "flat_gather": "gather weights", "release": "free weights", "scatter_tokens": "split tokens",
+    "gather_tokens": "gather tokens", "exchange_tokens": "tokens ↔ heads", "defer": "deferred logits",
+    "to_copy": "cast",
+}  # fmt: skip
+LEGEND = {
+    "replicated, split, partial": "Each rank holds all of the value, a part of it, or one term of its sum.",
+    "copy (f), reduce (g)": "Megatron's pair: an all-reduce in backward, and one in forward.",
+    "gather weights, free weights": "As in FSDP. Backward gathers them again where they were freed, and averages.",
+    "split tokens, gather tokens": "Where sequence or context parallelism begins and ends.",
+    "tokens ↔ heads": "Context parallelism's all-to-all.",
+    "dispatch, combine": "The all-to-alls that bring tokens to their experts, and back.",
+    "head and loss": "The head, fused with the loss, so that the logits never exist whole.",
+    "deferred logits": "They are computed only if you read them.",
+    "back:": "A collective in backward. Bytes are what this rank puts in.",
+}
+_LOSSES = ("head_loss", "cross_entropy_rows")
 
 
 @dataclass(frozen=True)
@@ -34,14 +58,20 @@ class Op:
     source: str
     inputs: tuple[str, ...]
     collectives: tuple[Collective, ...]
+    #: The op in the field's words, with its layer if it reads a weight.
+    label: str
+    #: The parameters that it reads, each with the shape in which it gets it.
+    weights: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Row:
-    #: "kept", "changed", "inserted" or "removed".
+    #: "kept", "changed", "inserted", "removed" or "fused".
     status: str
     before: Op | None
     after: Op | None
+    #: For a fused op, the row that does its work.
+    into: int | None = None
 
 
 @dataclass
@@ -50,6 +80,10 @@ class Section:
     rows: list[Row]
     #: The titles of all the blocks that look like this one.
     repeats: list[str] = field(default_factory=list)
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [each for row in self.rows if row.after for each in row.after.collectives]
 
 
 def short_path(path: str) -> str:
@@ -70,20 +104,45 @@ def _shown_inputs(node: Node) -> list[Node]:
     return found
 
 
+def _weight_in(node: Node) -> str | None:
+    """Return the name of the parameter that a value is a view, cast or copy of."""
+    if node.op == "placeholder":
+        return input_of(node).name if input_of(node).kind == "weight" else None
+    if node.target is operator.getitem and (maker := operands(node)[0]).target in (flat.flat_gather, pairs.copy_bucket):
+        return _weight_in(operands(maker)[args_of(node)[1] + (maker.target is flat.flat_gather)])
+    keeps = is_view(node) or is_cast(node) or node.target in (local_of, pairs.copy, pairs.leave, dequantize)
+    return _weight_in(operands(node)[0]) if keeps else None
+
+
+def _layer(path: str) -> str:
+    """Return the end of a module's path that tells it apart, without PEFT's wrappers: `q_proj`, or `q_proj.lora_A`."""
+    found = re.search(r"[^.]+\.lora_\w+|[^.]+(?=(\.base_layer)+$)|[^.]+$", path)
+    return found[0] if found else ""
+
+
 def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
     value = tensor_val(node) if val(node) is not None and node.target is not flat.flat_gather else None
     dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else ""
     shape = f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "") if isinstance(value, Tensor) else ""
     modules = origin(node).modules
+    target = args_of(node)[2] if node.target is rng.with_rank_rng else node.target
+    name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target)).strip("_")
+    module, label = short_path(modules[-1].path) if modules else "", _WORDS.get(name, name)
+    read = {_weight_in(each): each for each in node.all_input_nodes if is_tensor(each)}
+    weights = tuple(f"{weight} {sizes(val(each))}" for weight, each in read.items() if weight)
+    if weights and (is_product(node) or label == "embedding") and module:
+        label += f" · {_layer(module)}"
     return Op(
         node.name,
-        op_name(node) or getattr(node.target, "__name__", str(node.target)).strip("_"),
+        name,
         str(max(facts(node).placements.values(), key=list(Placement).index, default="")),
         shape,
-        short_path(modules[-1].path) if modules else "",
+        module,
         origin(node).source,
         tuple(dict.fromkeys(source.name for source in _shown_inputs(node))),
         tuple(collectives.get(node, ())),
+        label,
+        weights,
     )
 
 
@@ -103,9 +162,13 @@ def diff(before: Graph, after: Graph, collectives: Mapping[Node, list[Collective
 
     left, right = map(runs, shown)
     sections: dict[str, Section] = {}
-    for key in {**left, **right}:
-        rows = _aligned(left.get(key, []), right.get(key, []), collectives)
-        title = key[1] or ("after the blocks" if key[0] else "before the blocks" if len(right) > 1 else "the model")
+    keys = list({**left, **right})
+    paths = {last: path for last, path in keys if path}
+    for key in keys:
+        rows = _with_fused(_aligned(left.get(key, []), right.get(key, []), collectives))
+        before = "before the blocks" if len(keys) > 1 else "the model"
+        follows = "the blocks" if key[0] == next(reversed(paths), None) else paths.get(key[0])
+        title = key[1] or (f"after {follows}" if key[0] else before)
         ops = [op for row in rows for op in (row.before, row.after)]
         looks = repr([op and (op.op, op.kind, op.shape, op.collectives) for op in ops])
         sections.setdefault(looks, Section(title, rows)).repeats.append(title)
@@ -122,21 +185,32 @@ def _aligned(before: list[Node], after: list[Node], collectives: Mapping[Node, l
     for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         if tag == "equal":
             for old, new in zip(ops[0][a:a_end], ops[1][b:b_end], strict=True):
-                same = old.shape == new.shape and (old.kind or "replicated") == (new.kind or "replicated")
+                same = (old.shape, old.kind or "replicated") == (new.shape, new.kind or "replicated")
+                same &= old.weights == new.weights or old.op in ("flat_gather", "copy_bucket")
                 rows.append(Row("kept" if same else "changed", old, new))
             continue
-        # A node that became another op pairs with the last node made from it that sends nothing.
-        heirs = {
-            at: next(
-                (i for i in reversed(range(b, b_end)) if keys[1][i][0] == keys[0][at][0] and not ops[1][i].collectives),
-                None,
-            )
-            for at in range(a, a_end)
-        }
+        # A node that became other ops pairs with the loss or product among them, or else the last that sends nothing.
+        heirs = {}
+        for at in range(a, a_end):
+            made = [i for i in range(b, b_end) if keys[1][i][0] == keys[0][at][0]]
+            main = [i for i in made if ops[1][i].op in _LOSSES or (ops[1][i].weights and is_product(after[i]))]
+            heirs[at] = max(main or [i for i in made if not ops[1][i].collectives], default=None)
         paired = {heir: at for at, heir in heirs.items() if heir is not None}
         rows += [Row("removed", ops[0][at], None) for at in heirs if at not in paired.values()]
         rows += [
             Row("changed", ops[0][paired[i]], ops[1][i]) if i in paired else Row("inserted", None, ops[1][i])
             for i in range(b, b_end)
         ]
+    return rows
+
+
+def _with_fused(rows: list[Row]) -> list[Row]:
+    """Mark the removed ops that led to a fused loss."""
+    for into, loss in enumerate(rows):
+        if loss.before and loss.after and loss.after.op == "head_loss":
+            read = set(loss.before.inputs)
+            for at, row in reversed(list(enumerate(rows))):
+                if row.before and row.before.id in read and row.status == "removed":
+                    rows[at] = replace(row, status="fused", into=into)
+                    read.update(row.before.inputs)
     return rows

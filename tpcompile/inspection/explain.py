@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +11,10 @@ from tpcompile.capture.inputs import as_arguments, default_inputs
 from tpcompile.capture.trace import trace, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
-from tpcompile.distributed import Axes, Axis
+from tpcompile.inspection.dry_run import axes_like, rewrite
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
-from tpcompile.passes.ir.facts import facts, input_of, val
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
@@ -64,21 +62,16 @@ def explain(
             )
         if not runtime.last_graphs:
             raise ValueError("No graph of this model has run yet. Call it once, then explain it.")
-        return Report(**vars(build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None)))
+        is_compiled = runtime.setting.compile_region is not None
+        return Report(
+            **vars(build(model, runtime.plan, runtime.last_graphs, list(runtime.reported), None, is_compiled))
+        )
 
     with quantized.standing_in(model):
         flags |= {"joined_loss": joined_loss, "param_dtype": as_half(param_dtype)}
         return _of_dense(
             model, Setting(axes_like(dp, cp, tp), torch.device("cpu"), **flags), example_inputs, overrides, after
         )
-
-
-def axes_like(dp: int | None, cp: int | None, tp: int | None) -> Axes:
-    """Return the axes of the first rank of a mesh that does not exist."""
-    sizes = {name: 1 if size is None else size for name, size in {"tp": tp, "dp": dp, "cp": cp}.items()}
-    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
-        raise ValueError("tp, dp and cp must be positive integers, but are {tp!r}, {dp!r} and {cp!r}.".format(**sizes))
-    return Axes(*(Axis(name, size, group=name) for name, size in sizes.items()))
 
 
 def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides: Any, after: str | None) -> Report:
@@ -97,10 +90,7 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
         # A step's trace follows one side of each branch, where the plan sees both.
         with without_modes():
             plan.adopt(trace(model, call, setting) if step.branches else [step])
-        for node in graph.find_nodes(op="placeholder"):
-            if (given := input_of(node)).kind == "weight":
-                facts(node).input = replace(given, layout=plan.layout(given.name, val(node).shape), sharded=True)
-        pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
+        rewrite(graph, plan, history)
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
     guess = [f"The model {reads}. A real run has a graph break there."] * step.reads_data
-    return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after)))
+    return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after, True)))

@@ -2,23 +2,36 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Node
 
+from tpcompile.checkpoint.huggingface import base_of, is_peft
 from tpcompile.distributed import Pattern, rng
 from tpcompile.inspection import costs
-from tpcompile.inspection.diff import Section, diff
+from tpcompile.inspection.accounts import accounts_of
+from tpcompile.inspection.diff import Section, diff, short_path
+from tpcompile.inspection.timeline import KINDS, Moment, timeline
 from tpcompile.inspection.traffic import Collective, collectives_of
-from tpcompile.passes.ir.facts import input_of, origin
+from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import readers_past
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 from tpcompile.runtime.planning import Plan
+
+LEFT_OUT = (
+    "The peak is an estimate for one micro-batch with AdamW. It leaves out the CUDA context, NCCL's buffers and "
+    "fragmentation. Dense activations are those of uncompiled code."
+)
+_UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
+_OPTIONS = ("param_dtype", "sequence_parallel", "expert_parallel", "recompute", "keep_weights")
+_SUMS = ("work", "saved")
 
 
 @dataclass(frozen=True)
@@ -68,52 +81,88 @@ class Facts:
     #: Multiplications in forward, for one dp rank's batch.
     work: Amount
     sections: list[Section]
-    cp: int = 1
+    cp: int
+    #: The rank's memory over the step, as an estimate.
+    timeline: list[Moment]
+    #: The batch, dtypes and options, in words.
+    about: dict[str, str]
+    #: What checkpoints cost: the multiplications that backward repeats, and the largest block's bytes.
+    repeated_work: int
+    recomputed_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(moment.total for moment in self.timeline)
 
     @property
     def mesh(self) -> str:
         return f"dp={self.dp} × {f'cp={self.cp} × ' * (self.cp > 1)}tp={self.tp}"
 
 
-def build(model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None) -> Facts:
-    axes = plan.setting.axes
-    sections, sent, sides = [], [], ("dense", f"rank {axes.tp.rank} of tp={axes.tp.size}")
+def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str], int] = lambda name: 1) -> Amount:
+    """Return the bytes of the parameters, or of those that train. Each counts `times` its name."""
+    chosen = [
+        (name, p, p.itemsize * times(name)) for name, p in model.named_parameters() if p.requires_grad or not trainable
+    ]
+    pieces = sum(plan.layout(name, p.shape).piece_numel * size for name, p, size in chosen)
+    return Amount(sum(p.numel() * size for _, p, size in chosen), pieces)
+
+
+def build(
+    model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None, fuses: bool
+) -> Facts:
+    """`fuses` says whether the rank's graph is compiled."""
+    axes, watched, effects = plan.setting.axes, dict[Any, Any](), dict[Any, Any]()
+    sections, sent, sides = [], [], ("dense", f"rank {axes.rank} of {axes.size}")
     for history in histories:
-        found = collectives_of(history.rewritten, axes)
+        found = collectives_of(history.rewritten, axes, watched)
         sent += [each for collectives in found.values() for each in collectives]
         pair = history.around(after) if after else (history.dense, history.rewritten)
         for graph in pair if after else ():
-            found |= collectives_of(graph, axes)
+            found |= collectives_of(graph, axes, watched)
         sections += diff(*pair, found)
     sizes = [rng.PYTHON_STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
     sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
-    measured = [[*map(costs.work_and_activations, (each.dense, each.rewritten))] for each in histories]
-    work, activations = (Amount(*(sum(each[side][cost] for each in measured) for side in (0, 1))) for cost in (0, 1))
-
-    def stored(trainable: bool, copies: int = 1) -> Amount:
-        chosen = [(name, p) for name, p in model.named_parameters() if p.requires_grad or not trainable]
-        pieces = sum(plan.layout(name, p.shape).piece_numel * p.itemsize for name, p in chosen)
-        return Amount(copies * sum(p.numel() * p.itemsize for _, p in chosen), copies * pieces)
-
-    memory = {"parameters": stored(False), "gradients": stored(True), "optimizer": stored(True, 2)}
+    dense = [own for each in histories for own in accounts_of(each.dense, False, effects)]
+    ours = [own for each in histories for own in accounts_of(each.rewritten, fuses, effects)]
+    weights, gradients = stored(model, plan, False), stored(model, plan, True)
+    moments = timeline(ours, weights.rank + 2 * gradients.rank, gradients.rank, plan.setting.keep_weights, False)
+    moments = [replace(each, block=short_path(each.block)) for each in moments]
+    work, activations = (Amount(*(sum(getattr(own, name) for own in side) for side in (dense, ours))) for name in _SUMS)
+    memory = {
+        "parameters": weights,
+        "gradients": gradients,
+        "optimizer": Amount(2 * gradients.dense, 2 * gradients.rank),
+    }
     if axes.storage.dp.size > 1:
-        memory["gathered blocks"] = Amount(
-            0, max(costs.gathered_bytes(each.rewritten, plan.setting.keep_weights) for each in histories)
-        )
+        memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered weights")] for each in moments))
+    uncounted = Counter(op for own in ours for op in own.uncounted)
+    findings = [Finding(note, _advice(note)) for note in dict.fromkeys(notes)] + _whole_weights(model, plan, histories)
+    findings += [Finding(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
     return Facts(
-        type(model).__name__,
-        axes.tp.size,
-        axes.dp.size,
-        (f"before {after}", f"after {after}") if after else sides,
-        [Finding(note, _advice(note)) for note in dict.fromkeys(notes)] + _whole_weights(model, plan, histories),
-        _parameters(model, plan),
-        sent,
-        memory | {"activations": activations},
-        work,
-        sections,
-        axes.cp.size,
-    )
+        _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
+        _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
+        _about(model, plan, histories[0]), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
+        max(own.recomputed for own in ours),
+    )  # fmt: skip
+
+
+def _title(model: nn.Module) -> str:
+    return type(base_of(model)).__name__ + " with adapters" * is_peft(model)
+
+
+def _about(model: nn.Module, plan: Plan, history: History) -> dict[str, str]:
+    def spelled(value: Any) -> str:
+        return str(value).removeprefix("torch.")
+
+    given = (val(node) for node in history.dense.find_nodes(op="placeholder") if input_of(node).kind == "data")
+    shapes = dict.fromkeys(" × ".join(map(str, costs.sizes(each))) for each in given if getattr(each, "ndim", 0))
+    dtypes = dict.fromkeys("4-bit" if p.dtype == torch.uint8 else spelled(p.dtype) for p in model.parameters())
+    values = {name: getattr(plan.setting, name) for name in _OPTIONS}
+    options = [name if value is True else f"{name}={spelled(value)}" for name, value in values.items() if value]
+    options += ["joined_loss=False"] * (not plan.setting.joined_loss)
+    return {"batch": ", ".join(shapes), "weights": ", ".join(dtypes), "options": ", ".join(options) or "none"}
 
 
 def _folded(name: str) -> str:
@@ -134,9 +183,15 @@ def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
     return list(rows.values())
 
 
+def _how_to_add_a_rule(op: str) -> str:
+    if "." not in op:
+        return "It is a function that is kept whole. Make it a torch.library.custom_op, for tpcompile.register_rule."
+    return f"Name its dimensions, as in tpcompile.register_rule(torch.ops.{op}, '...f,f->...f')."
+
+
 def _advice(note: str) -> str:
-    if "has no rule" in note:
-        return "Describe the op with tpcompile.register_rule."
+    if found := re.search(r"because (\S+).* has no rule", note):
+        return _how_to_add_a_rule(found[1])
     if "graph break" in note or "not compiled" in note:
         return "Remove the break. TORCH_LOGS=graph_breaks says more."
     if " over dp, because " in note:
@@ -172,7 +227,7 @@ def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -
         reader, reason = min(readers or inputs[name].users), plan.decisions[name].reason
         rule = rule_for(reader)
         if rule is None:
-            reason, advice = "that op has no rule", "Describe the op with tpcompile.register_rule."
+            reason, advice = "that op has no rule", _how_to_add_a_rule(str(reader.target))
         elif reason.endswith("needs all its features"):
             advice = "Nothing. Split, its result would be gathered at once."
         elif isinstance(rule, Dims) and rule.product:
@@ -200,10 +255,10 @@ def _flop(multiplications: int) -> str:
     return f"{2 * multiplications / 1000**power:.1f} {' KMGTP'[power].strip()}FLOP"
 
 
-def collective_totals(report: Facts) -> list[tuple[str, str, str, int, int]]:
+def collective_totals(collectives: Iterable[Collective]) -> list[tuple[str, str, str, int, int]]:
     """Return rows of phase, axis, kind, count and bytes."""
     groups: dict[tuple[str, str, str], list[int]] = {}
-    for each in sorted(report.collectives, key=lambda c: (c.phase != "forward", c.axis != "tp", c.kind)):
+    for each in sorted(collectives, key=lambda c: (c.phase != "forward", c.axis != "tp", c.kind)):
         groups.setdefault((each.phase, each.axis, each.kind), []).append(each.bytes)
     return [(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
 
@@ -211,11 +266,27 @@ def collective_totals(report: Facts) -> list[tuple[str, str, str, int, int]]:
 def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
     """Return rows of a label, the dense figure, this rank's, and this rank's share."""
     labels = {"optimizer": "optimizer (Adam)", "activations": "activations (estimate)"}
-    total = Amount(*(sum(getattr(each, side) for each in report.memory.values()) for side in ("dense", "rank")))
-    rows: list[Any] = [
-        (labels.get(name, name), each, human) for name, each in (*report.memory.items(), ("all memory", total))
-    ]
+    rows: list[Any] = [(labels.get(name, name), each, human) for name, each in report.memory.items()]
+    dense = sum(each.dense for each in report.memory.values())
+    rows.append(("peak (estimate)", Amount(dense, report.peak_bytes), human))
     rows.append(("matrix work, forward", report.work, _flop))
     return [
         (label, show(x.dense), show(x.rank), f"{x.rank / x.dense:.1%}" if x.dense else "") for label, x, show in rows
     ]
+
+
+def addition_rows(report: Facts) -> list[tuple[str, str]]:
+    """Return what experts over dp, cp and recomputation each add to a step."""
+
+    def summed(is_counted: Callable[[Collective], bool]) -> list[str]:
+        sizes = [each.bytes for each in report.collectives if is_counted(each)]
+        return [f"{len(sizes)} collectives of {human(sum(sizes))} in all"] * bool(sizes)
+
+    recomputation = [f"{_flop(report.repeated_work)}"] * bool(report.repeated_work) + summed(lambda each: each.repeated)
+    rows = {
+        "expert parallelism": summed(lambda each: (each.kind, each.axis) == ("all-to-all", "dp") and not each.repeated),
+        "context parallelism": summed(lambda each: each.axis == "cp" and not each.repeated),
+        "recomputation": recomputation
+        + [f"{human(report.recomputed_bytes)} for one block"] * bool(report.recomputed_bytes),
+    }
+    return [(name, ", ".join(parts)) for name, parts in rows.items() if parts]

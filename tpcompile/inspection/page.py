@@ -1,105 +1,55 @@
 """The report as one HTML file that needs no network."""
 
-import statistics
-from collections import Counter
-from dataclasses import dataclass
-from importlib import resources
+from collections.abc import Sequence
 
 import jinja2
 
-from tpcompile.inspection.diff import Op, Section
-from tpcompile.inspection.facts import Facts, collective_totals, cost_rows, human
-
-_WIDTH, _HEIGHT, _COLUMN, _LINE, _MARGIN = 160, 36, 172, 52, 24
-#: Wider layers would shrink the drawing until it cannot be read.
-_ACROSS = 3
-
-
-@dataclass(frozen=True)
-class _Box:
-    #: The row of the section, which its counterpart shares.
-    row: int
-    status: str
-    op: Op
-    x: float
-    y: float
-
-
-@dataclass(frozen=True)
-class _Drawing:
-    boxes: list[_Box]
-    edges: list[str]
-    width: float
-    height: float
-
-
-def _drawings(section: Section) -> list[_Drawing]:
-    """Lay out both sides as their union, so that counterparts stand in the same place."""
-    sides = [
-        {op.id: (at, op) for at, row in enumerate(section.rows) if (op := getattr(row, s))} for s in ("before", "after")
-    ]
-    edges = [[(ops[name][0], at) for at, op in ops.values() for name in op.inputs if name in ops] for ops in sides]
-    # The gathered weights feed half the block, and an edge to each reader would hide the rest.
-    edges[1] = [(a, b) for a, b in edges[1] if (op := section.rows[a].after) and op.op != "flat_gather"]
-    count, union = len(section.rows), sorted({edge for side in edges for edge in side if edge[0] < edge[1]})
-    places = _places(_layers(count, union), union)
-    width, height = (
-        max(place[axis] for place in places) + size + _MARGIN for axis, size in enumerate((_WIDTH, _HEIGHT))
-    )
-
-    def curve(source: int, target: int, drawn: list[int]) -> str:
-        (x, y), (u, v) = places[source], places[target]
-        x, u, y = x + _WIDTH / 2, u + _WIDTH / 2, y + _HEIGHT
-        passes_a_box = any(y < places[at][1] < v and abs(places[at][0] + _WIDTH / 2 - x) < _WIDTH / 2 for at in drawn)
-        bow = _WIDTH * 0.85 if passes_a_box and abs(x - u) < _WIDTH else 0
-        return f"M{x:.0f},{y:.0f} C{x + bow:.0f},{(y + v) / 2:.0f} {u + bow:.0f},{(y + v) / 2:.0f} {u:.0f},{v:.0f}"
-
-    return [
-        _Drawing(
-            [_Box(at, section.rows[at].status, op, *places[at]) for at, op in ops.values()],
-            [curve(*edge, [at for at, _ in ops.values()]) for edge in own],
-            width,
-            height,
-        )
-        for ops, own in zip(sides, edges, strict=True)
-    ]
-
-
-def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
-    """Put each node in the first layer below its inputs that has room, or with no input, just above its reader."""
-    layers, filled = [0] * count, Counter[int]()
-    readers = {target for _, target in edges}
-    for node in sorted(readers):
-        layers[node] = 1 + max(layers[source] for source, target in edges if target == node)
-        while filled[layers[node]] >= _ACROSS:
-            layers[node] += 1
-        filled[layers[node]] += 1
-    for node in set(range(count)) - readers:
-        layers[node] = min((layers[target] - 1 for source, target in edges if source == node), default=0)
-    return layers
-
-
-def _places(layers: list[int], edges: list[tuple[int, int]]) -> list[tuple[float, float]]:
-    """Centre each layer, and order its nodes by where their inputs stand, so that few edges cross."""
-    across: dict[int, float] = {}
-    for layer in range(max(layers) + 1):
-        pulls = {at: [across[a] for a, b in edges if b == at] for at, its in enumerate(layers) if its == layer}
-        members = sorted(pulls, key=lambda at: statistics.fmean(pulls[at] or [_ACROSS]))
-        across |= {at: index - len(members) / 2 for index, at in enumerate(members)}
-    left = min(across.values())
-    return [(_MARGIN + (across[at] - left) * _COLUMN, _MARGIN + layer * _LINE) for at, layer in enumerate(layers)]
+from tpcompile.inspection import drawing
+from tpcompile.inspection.diff import LEGEND, Section
+from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, collective_totals, cost_rows, human
+from tpcompile.inspection.timeline import KINDS, Moment
 
 
 def render(report: Facts) -> str:
-    source = resources.files("tpcompile.inspection").joinpath("page.html.jinja").read_text(encoding="utf-8")
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["human"] = human
-    return environment.from_string(source).render(
+        loader=jinja2.PackageLoader("tpcompile.inspection", "."),
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined,
+    )  # fmt: skip
+    peak, is_whole = max(report.timeline, key=lambda moment: moment.total), report.sides[0] == "dense"
+    in_graph = sum(len(each.collectives) * len(each.repeats) for each in report.sections)
+    return environment.get_template("page.html.jinja").render(
         report=report,
         costs=cost_rows(report),
-        collectives=collective_totals(report),
-        sections=[(section, _drawings(section)) for section in report.sections],
-        box_size=(_WIDTH, _HEIGHT),
-    )
+        left_out=LEFT_OUT,
+        collectives=[(*key, count, human(size)) for *key, count, size in collective_totals(report.collectives)],
+        outside=(len(report.collectives) - in_graph) * is_whole,
+        additions=addition_rows(report),
+        areas=_areas(report.timeline, peak.total),
+        kinds=KINDS,
+        peak=f"The peak is {human(peak.total)}, in {peak.phase}{f' of {peak.block}' if peak.block else ''}.",
+        parameters=[
+            (row.name + f" × {row.count}" * (row.count > 1), row.pattern, row.layout,
+             *("×".join(map(str, each)) for each in (row.shape, row.slice)), f"{row.piece:,}", row.reason)
+            for row in report.parameters
+        ],
+        legend=LEGEND.items(),
+        sections=[(each, drawing.of_section(each), _totals(each) * is_whole) for each in report.sections],
+        box_width=drawing.WIDTH,
+        line_height=drawing.LINE,
+    )  # fmt: skip
+
+
+def _totals(section: Section) -> list[tuple[object, ...]]:
+    """Return the collectives of one block, and of all that are folded into it."""
+    times, totals = len(section.repeats), collective_totals(section.collectives)
+    return [(*key, count, human(size), count * times, human(size * times)) for *key, count, size in totals]
+
+
+def _areas(moments: Sequence[Moment], peak: int) -> list[str]:
+    """Return the outline of each kind's band in a stacked chart of 100 × 100, with a step for each moment."""
+
+    def edge(kinds: int) -> list[str]:
+        heights = (100 - 100 * sum(moment.bytes[:kinds]) / (peak or 1) for moment in moments)
+        return [f"{100 * x / len(moments):.2f},{y:.1f}" for at, y in enumerate(heights) for x in (at, at + 1)]
+
+    return [" ".join([*edge(kind + 1), *reversed(edge(kind))]) for kind in range(len(KINDS))]

@@ -10,15 +10,19 @@ from rich.table import Table
 from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
-from tpcompile.inspection.facts import Facts, collective_totals, cost_rows, human
+from tpcompile.inspection.estimate import Suggestion
+from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, collective_totals, cost_rows, human
 
 WIDTH = 100
-_MARKS = {"kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red")}
+_MARKS = {
+    "kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red"),
+    "fused": (">", "blue"),
+}  # fmt: skip
 #: What the short view keeps, beside collectives.
 _MAIN_OPS = {
     "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
     "sparse_attention", "quantized_product",
-    "with_rank_rng", "head_loss", "head_scores", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
+    "grouped_product", "head_loss", "head_scores", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
 }  # fmt: skip
 
 
@@ -28,11 +32,27 @@ def plain(report: Facts, full: bool, backward: bool) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def suggestions(found: Sequence[Suggestion], step: str) -> str:
+    rows = [
+        (
+            " ".join(f"{name}={size}" for name, size in each.mesh.items()),
+            " ".join(f"{k}={v}".removesuffix("=True") for k, v in each.options.items() if k != "param_dtype"),
+            str(each.accumulation), human(each.peak_bytes), f"{each.step_seconds:.2f}",
+        )
+        for each in found
+    ]  # fmt: skip
+    console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
+    console.print(Text(f"These are estimates, for a step of {step}. None was run.\n"))
+    console.print(_table(("mesh", "options", "micro-batches", "peak", "seconds"), rows, right=(2, 3, 4)))
+    return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), "", found[0].code])
+
+
 def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     def heading(title: str) -> None:
         console.print(Text(f"\n{title}", "bold"))
 
     console.print(Text(f"{report.model} on {report.mesh}", "bold"))
+    console.print(Text("; ".join(f"{name}: {text}" for name, text in report.about.items()), "dim"))
     heading("Whole or gathered")
     findings = Table.grid(padding=(0, 1))
     findings.add_column()
@@ -44,9 +64,12 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
 
     heading("Per rank")
     console.print(_table(("", "dense", "this rank", "share"), cost_rows(report), right=(1, 2, 3)))
+    console.print(Text(LEFT_OUT, "dim"))
     heading("Collectives in a step")
-    totals = [(*key, str(count), human(size)) for *key, count, size in collective_totals(report)]
+    totals = [(*key, str(count), human(size)) for *key, count, size in collective_totals(report.collectives)]
     console.print(_table(("", "axis", "kind", "count", "bytes"), totals, right=(3, 4)) if totals else "None.")
+    for name, added in addition_rows(report):
+        console.print(Text(f"{name.capitalize()} adds {added}."))
     heading("Parameters")
     rows = [
         (
@@ -102,8 +125,8 @@ def _op(op: Op | None, style: str, backward: bool) -> Text:
         return Text()
     name = op.op.replace("scaled_dot_product_attention", "attention")
     text = Text(" ".join(filter(None, (name, op.shape, op.kind if op.kind != "replicated" else ""))), style)
-    for phase in ("forward", "backward") if backward else ("forward",):
-        if sent := [each for each in op.collectives if each.phase == phase]:
-            label = ("" if phase == "forward" else "backward ") + (f"{len(sent)} × " if len(sent) > 1 else "")
-            text.append(f"\n  {label}{sent[0].kind} {sent[0].axis} {human(sum(c.bytes for c in sent))}", "bold magenta")
+    for phase, axis, kind, count, size in collective_totals(op.collectives):
+        if backward or phase == "forward":
+            label = ("" if phase == "forward" else "backward ") + (f"{count} × " if count > 1 else "")
+            text.append(f"\n  {label}{kind} {axis} {human(size)}", "bold magenta")
     return text

@@ -5,7 +5,7 @@ Ops on functional collectives are run on fake tensors, and watched. Those that s
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class Collective:
     axis: str
     #: The size of the buffer that this rank puts in.
     bytes: int
+    #: Whether it is one of forward that a checkpoint runs again.
+    repeated: bool = field(default=False, compare=False)
 
 
 class _Watch(TorchDispatchMode):
@@ -50,9 +52,9 @@ class _Watch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def collectives_of(graph: Graph, axes: Axes) -> dict[Node, list[Collective]]:
+def collectives_of(graph: Graph, axes: Axes, watched: dict[Any, list[Collective]]) -> dict[Node, list[Collective]]:
+    """`watched` remembers the calls that have been run."""
     visited, found = _differentiated(graph), {}
-    watched: dict[Any, list[Collective]] = {}
     for node in graph.nodes:
         items = [args_of(user)[1] for user in node.users if user in visited and user.target is operator.getitem]
         if pair_of(node) or node.target in _WATCHED:
@@ -66,7 +68,8 @@ def collectives_of(graph: Graph, axes: Axes) -> dict[Node, list[Collective]]:
         is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
         repeated = forward if origin(node).checkpoint is not None and is_read and not is_selective(node) else []
         if sent:
-            found[node] = [*forward, *(replace(each, phase="backward") for each in repeated), *sent[len(forward) :]]
+            again = (replace(each, phase="backward", repeated=True) for each in repeated)
+            found[node] = [*forward, *again, *sent[len(forward) :]]
     return found
 
 

@@ -1,7 +1,7 @@
 """4-bit weights as bytes, and products with them. bitsandbytes' kernels quantize and dequantize.
 
-A weight is stored as `[rows, blocks, bytes]`. Each block's codes are followed by its fp32 scale, so any cut of the first
-two dimensions keeps them together. Where a block runs on into the next row, the fewest rows that are whole blocks
+A weight is stored as `[rows, blocks, bytes]`. Each block's codes are followed by its fp32 scale, so a cut of the
+first two dimensions keeps them together. Where a block runs on into the next row, the fewest rows that are whole blocks
 count as one row with one entry.
 """
 

@@ -21,8 +21,11 @@ class QuantizedLinear(nn.Linear):
     compute_dtype: torch.dtype | None
     #: That of the weight that was quantized.
     dense_dtype: torch.dtype
-    #: PEFT calls `dequantize` of a layer that has this, as for DoRA's norms.
-    W_q = None
+
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT calls `dequantize` of a layer that has this, as for DoRA's norms."""
+        return self.weight
 
     def dequantize(self, dtype: torch.dtype | None = None, stored: Tensor | None = None) -> Tensor:
         """Return the dense weight. Outside a graph that is a collective."""

@@ -1,0 +1,234 @@
+"""What each segment of a graph costs one rank: matrix work, and the memory that it saves, gathers and passes through.
+
+Inductor is modelled, and not run. Products, attention, collectives and random ops write their results. Other ops fuse,
+and backward makes their results again wherever their operands are less to save.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from tpcompile.compat.dispatch import FakeTensorMode, OpOverload, without_autocast
+from tpcompile.distributed import rng
+from tpcompile.inspection.costs import Effect, effect_of, nbytes, sizes, tensors_in
+from tpcompile.ops import chunks, flat, loss, pairs
+from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.head_loss import head_loss
+from tpcompile.ops.head_scores import head_scores
+from tpcompile.ops.quantized import quantized_product
+from tpcompile.passes.ir.blocks import block_of, find_blocks
+from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin, tensor_val, val
+from tpcompile.passes.ir.graph import (
+    Opaque,
+    arg,
+    args_of,
+    describe,
+    heads_of,
+    is_cast,
+    is_random,
+    is_selective,
+    op_name,
+    operands,
+    pair_of,
+)
+from tpcompile.passes.rules.kinds import Dims
+from tpcompile.passes.rules.table import rule_for
+
+_GPU = torch.device("cuda")
+
+
+@dataclass
+class Account:
+    """The figures of one segment. Work is in multiplications, and the rest in bytes."""
+
+    #: The block that it is in, if any.
+    block: str
+    nodes: list[Node] = field(repr=False)
+    #: Of forward. `attention` is the part of `work` in attention kernels, hidden tiles included.
+    work: int = 0
+    attention: int = 0
+    #: Backward's products, and the work of forward that it repeats. Attention is left out of both.
+    backward: int = 0
+    repeated: int = 0
+    #: What is kept for backward, and what a checkpoint makes again there.
+    saved: int = 0
+    recomputed: int = 0
+    #: All results that are written, the largest of them, and what one op needs for itself, such as a loss's chunk.
+    written: int = 0
+    largest: int = 0
+    scratch: int = 0
+    #: The weights that are gathered over dp in forward, and again in backward.
+    gathered: int = 0
+    regathered: int = 0
+    #: Their gradients: as backward gives them, as they are sent, and this rank's pieces.
+    full_gradients: int = 0
+    sent_gradients: int = 0
+    gradients: int = 0
+    #: The ops whose matrix work, if they have any, is not known.
+    uncounted: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Memory:
+    nbytes: int
+    maker: Account | None
+    #: For the result of fused ops: the written values that it is made from.
+    roots: "set[_Memory] | None" = None
+    #: For rows that backward gathers or picks again: what is saved in their place.
+    instead: "list[_Memory] | None" = None
+
+
+def accounts_of(graph: Graph, fuses: bool, effects: dict[Any, Effect]) -> list[Account]:
+    """Without `fuses`, autograd saves as in uncompiled code. `effects` remembers calls, since blocks repeat."""
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    blocks, ledger = find_blocks(nodes), _Ledger(graph, fuses, effects)
+    members: dict[Hashable, list[Node]] = {}
+    for node in nodes:  # those of `flat_shard` have no segment, and go with the next node that has one
+        members.setdefault(None, []).append(node)
+        if facts(node).segment is not None:
+            members.setdefault(facts(node).segment, []).extend(members.pop(None))
+    found = []
+    with FakeTensorMode(), torch.enable_grad(), without_autocast():
+        runs = sorted(members.values(), key=operator.itemgetter(0))
+        if list(members) == [None]:
+            runs = [list(run) for _, run in itertools.groupby(nodes, lambda node: block_of(node, blocks))]
+        for run in runs:
+            inner = [node for node in run if facts(node).segment is not None] or run
+            block = block_of(inner[len(inner) // 2], blocks)
+            found.append(ledger.account(Account(block[-1].path if block else "", run)))
+    return found
+
+
+class _Ledger:
+    def __init__(self, graph: Graph, fuses: bool, effects: dict[Any, Effect]) -> None:
+        self.fuses, self.effects = fuses, effects
+        self.memories: dict[Node, list[_Memory]] = {}
+        self.saved: set[_Memory] = set()
+        for node in graph.find_nodes(op="placeholder"):
+            self._new(node, None, is_free=input_of(node).kind != "data")
+
+    def _new(self, node: Node, maker: Account | None, is_free: bool = False) -> None:
+        self.memories[node] = [_Memory(nbytes(each) * (not is_free), maker) for each in tensors_in(val(node))]
+
+    def account(self, own: Account) -> Account:
+        self.own, self.remade = own, set[_Memory]()
+        #: What fused ops save, with whether they are in a checkpoint. That is settled once products have saved theirs.
+        self.wanted: list[tuple[_Memory, bool]] = []
+        for node in own.nodes:
+            self._visit(node)
+        for memory, in_checkpoint in self.wanted:
+            roots = self._roots([memory]) - self.saved - self.remade
+            is_less = sum(root.nbytes for root in roots) <= memory.nbytes
+            self._keep(roots if is_less else [memory], in_checkpoint)
+        own.recomputed = sum(memory.nbytes for memory in self.remade - self.saved)
+        return own
+
+    def _roots(self, memories: Iterable[_Memory]) -> set[_Memory]:
+        is_fused = lambda memory: memory.roots is not None and memory.maker is self.own  # noqa: E731
+        return {root for memory in memories for root in ((memory.roots or ()) if is_fused(memory) else [memory])}
+
+    def _keep(self, memories: Iterable[_Memory], in_checkpoint: bool = False) -> None:
+        for memory in set(memories) - self.saved:
+            if in_checkpoint:
+                self.remade.add(memory)
+            else:
+                self.saved.add(memory)
+                self.own.saved += memory.nbytes
+
+    def _visit(self, node: Node) -> None:
+        own, given = self.own, [memory for source in node.all_input_nodes for memory in self.memories[source]]
+        if node.target is operator.getitem and len(given) == len(val(operands(node)[0])):
+            self.memories[node] = [given[args_of(node)[1]]]
+        elif facts(node).eager and node.target is not rng.with_rank_rng and not isinstance(node.target, Opaque):
+            self._new(node, own, is_free=node.target is flat.flat_gather)
+            if node.target is flat.flat_gather:
+                self._gather(node)
+            elif node.target in (head_loss, head_scores):
+                self._head(node, given)
+        elif (pair := pair_of(node)) and pair.aliases:  # on fake tensors it would copy
+            self.memories[node] = [memory for source in operands(node) for memory in self.memories[source]]
+        else:
+            self._call(node, given)
+
+    def _call(self, node: Node, given: list[_Memory]) -> None:
+        own, effect, rule = self.own, effect_of(node, self.effects), rule_for(node)
+        is_product = bool(effect.multiplications) or (isinstance(rule, Dims) and rule.product)
+        is_foreign = _is_foreign(node)
+        is_written = is_product or is_foreign or bool(pair_of(node)) or is_random(node) or facts(node).eager
+        made = [_Memory(size, own) for size in effect.nbytes[len(given) :]]
+        for memory in made if self.fuses else ():
+            memory.roots = None if is_written else self._roots(given)
+            if node.target is pairs.gather_tokens or op_name(node) == "index":
+                memory.instead = given
+            elif is_cast(node) or op_name(node) == "masked_fill":
+                memory.instead = given[0].instead
+        every = given + made
+        self.memories[node] = results = [every[at] for at in effect.results]
+        if is_written:
+            passed = [memory.nbytes for memory in (*given, *results) if memory.maker is not None]
+            own.written, own.largest = own.written + sum(passed), max(own.largest, *passed, 0)
+        self._count(node, effect.multiplications, isinstance(rule, Dims) and rule.attention)
+        if is_foreign and not effect.multiplications and (not isinstance(rule, Dims) or rule.product):
+            own.uncounted.append(describe(node))
+        if node.target is quantized_product:
+            own.scratch = max(
+                own.scratch, sizes(val(node))[-1] * sizes(val(operands(node)[0]))[-1] * val(node).itemsize
+            )
+
+        checkpoint = origin(node).checkpoint
+        if checkpoint is not None:
+            outside = (source for source in node.all_input_nodes if origin(source).checkpoint != checkpoint)
+            self._keep(memory for source in outside for memory in self.memories[source])
+            self._keep(results if is_selective(node) and (is_product or pair_of(node)) else ())
+        for memory in (every[at] for at in effect.saved):
+            if not self.fuses or is_written:
+                again = node.target is grouped_product or (checkpoint is None and is_product)
+                self._keep((again and memory.instead) or [memory], checkpoint is not None)
+            else:
+                self.wanted.append((memory, checkpoint is not None))
+
+    def _count(self, node: Node, work: int, attends: bool) -> None:
+        own, is_repeated = self.own, origin(node).checkpoint is not None and not is_selective(node)
+        own.work, own.attention = own.work + work, own.attention + work * attends
+        if not attends:
+            factors = [each for each in node.all_input_nodes if tensor_val(each).ndim > 1] if work else []
+            own.backward += work * min(2, sum(map(needs_grad, factors)))
+            own.repeated += work * is_repeated
+
+    def _head(self, node: Node, given: list[_Memory]) -> None:
+        own, parts = self.own, list(map(val, arg(node, "operands")))
+        for x, head in zip(parts[::2], parts[1::2], strict=False):
+            work = sizes(x)[0] * math.prod(sizes(head))
+            own.work += work
+            own.backward += work * (x.requires_grad + head.requires_grad + (node.target is head_scores))
+        own.scratch = min(sizes(parts[0])[0], chunks.chunk_rows(_GPU)) * sizes(parts[1])[0] * parts[0].itemsize
+        if node.target is head_scores:
+            self._keep(given)
+        else:  # it forms its gradients in forward
+            own.saved += sum(math.prod(sizes(t)) * loss.work_dtype(t).itemsize for t in parts if t.requires_grad)
+
+    def _gather(self, node: Node) -> None:
+        own, (block, *parameters) = self.own, operands(node)
+        spec = args_of(block)[0]
+        ranks = spec.axes.dp.size
+        for parameter, weight, layout, again in zip(parameters, val(node), spec.layouts, spec.regathered, strict=True):
+            size, piece = nbytes(weight) * (ranks > 1), layout.piece_numel * val(parameter).itemsize
+            own.gathered, own.regathered = own.gathered + size, own.regathered + size * again
+            if needs_grad(parameter):
+                own.full_gradients += nbytes(weight)
+                own.sent_gradients += piece * ranks * (ranks > 1)
+                own.gradients += piece
+
+
+def _is_foreign(node: Node) -> bool:
+    """Whether the node runs code that is neither torch's nor ours."""
+    if isinstance(node.target, Opaque):
+        return not node.target.pointwise
+    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")
+    return is_custom or heads_of(node) is not None

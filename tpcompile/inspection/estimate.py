@@ -1,0 +1,111 @@
+"""The peak memory and step time of one mesh, from the passes' result for one block of each kind."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpcompile.capture.inputs import as_arguments, default_inputs
+from tpcompile.capture.trace import trace_step
+from tpcompile.compat import dynamo
+from tpcompile.compat.dispatch import FakeTensorMode, without_modes
+from tpcompile.compat.modules import shortened
+from tpcompile.distributed import Axes, Axis
+from tpcompile.inspection import timing
+from tpcompile.inspection.accounts import accounts_of
+from tpcompile.inspection.dry_run import rewrite
+from tpcompile.inspection.facts import stored
+from tpcompile.inspection.timeline import timeline
+from tpcompile.inspection.traffic import collectives_of
+from tpcompile.passes import pipeline
+from tpcompile.passes.ir import Setting
+from tpcompile.passes.ir.emitter import subgraph
+from tpcompile.passes.planner.plan import deal_experts
+from tpcompile.runtime import quantized
+from tpcompile.runtime.planning import Plan
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    #: The keywords of `init_mesh` and of `parallelize`.
+    mesh: dict[str, int]
+    options: dict[str, Any]
+    #: Estimates: of a rank's tensors at their peak, and of the time for the whole global batch.
+    peak_bytes: int
+    step_seconds: float
+    #: The micro-batches of each dp rank that make up that batch.
+    accumulation: int
+
+    @property
+    def code(self) -> str:
+        mesh, options = ([f"{key}={value!r}" for key, value in each.items()] for each in (self.mesh, self.options))
+        parallelize = ", ".join(["model", "mesh", *options])
+        return f"mesh = tpcompile.init_mesh({', '.join(mesh)})\nmodel = tpcompile.parallelize({parallelize})"
+
+
+class Estimate:
+    """Called with a mesh and options, it gives their `Suggestion`. It traces one block of each kind."""
+
+    def __init__(
+        self, model: nn.Module, call: Any, stands_for: Counter[str], param_dtype: Any, device: timing.Device, node: int
+    ) -> None:
+        self.model, self.call, self.stands_for, self.param_dtype = model, call, stands_for, param_dtype
+        self.device, self.per_node = device, node
+        self.graphs: dict[bool, Any] = {}
+        self.decisions: dict[tuple[bool, int], Any] = {}
+        self.effects: dict[Any, Any] = {}
+        self.watched: dict[Any, Any] = {}
+
+    def _planned(self, setting: Setting) -> tuple[Any, Plan]:
+        deals, ranks = setting.deals_experts, setting.axes.tp.size
+        if deals not in self.graphs:
+            with torch.autocast("cpu", self.param_dtype, enabled=self.param_dtype is not None):
+                graph = trace_step(self.model, self.call, setting).graph
+            self.graphs[deals] = pipeline.run(pipeline.PREPARE, graph, setting)
+        graph = self.graphs[deals]
+        with without_modes():
+            if (deals, ranks) not in self.decisions:
+                (plan := Plan(replace(setting, expert_parallel=False), {})).extend(graph)
+                self.decisions[deals, ranks] = plan.decisions
+            decisions = self.decisions[deals, ranks]
+            dealt = deal_experts(graph, decisions, setting.axes.storage.dp.size) if deals else {}
+        return subgraph({}, graph.nodes), Plan(setting, {}, decisions=decisions | dealt)
+
+    def _times(self, path: str) -> int:
+        return next((count for block, count in self.stands_for.items() if f"{path}.".startswith(f"{block}.")), 1)
+
+    def __call__(self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None) -> Suggestion:
+        axes = Axes(*(Axis(name, size, group=name) for name, size in mesh.items()))
+        setting = Setting(axes, torch.device("cpu"), joined_loss=False, param_dtype=self.param_dtype, **options)
+        graph, plan = self._planned(setting)
+        graph = rewrite(graph, plan, pipeline.History()).rewritten
+        sent = collectives_of(graph, axes, self.watched)
+        blocks = itertools.groupby(accounts_of(graph, True, self.effects), lambda account: account.block)
+        accounts = [each for block, run in blocks for each in list(run) * self._times(block)]
+        weights, gradients = (stored(self.model, plan, trains, self._times).rank for trains in (False, True))
+        accumulation = accumulation or axes.peers.size
+        moments = timeline(accounts, weights + 2 * gradients, gradients, setting.keep_weights, accumulation > 1)
+        segments = ((own, [each for node in own.nodes for each in sent.get(node, ())]) for own in accounts)
+        seconds = accumulation * timing.micro_batch_seconds(segments, axes, self.device, self.per_node)
+        seconds += timing.optimizer_seconds(4 * gradients, self.device)
+        options = ({"param_dtype": self.param_dtype} if self.param_dtype else {}) | options
+        return Suggestion(mesh, options, max(moment.total for moment in moments), seconds, accumulation)
+
+
+@contextlib.contextmanager
+def estimating(
+    model: nn.Module, example_inputs: Any, batch: int, seq: int, param_dtype: Any, device: timing.Device, per_node: int
+) -> Iterator[Estimate]:
+    with shortened(model) as stands_for, quantized.standing_in(model):
+        call = (
+            default_inputs(model, batch, seq, labels=True) if example_inputs is None else as_arguments(example_inputs)
+        )
+        if call is None:
+            raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
+        with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+            yield Estimate(model, call, stands_for, param_dtype, device, per_node)

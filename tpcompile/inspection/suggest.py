@@ -1,0 +1,104 @@
+"""`suggest`: run the passes for each mesh that could serve, and rank those that fit by their estimated time."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from tpcompile.compat.modules import experts_of
+from tpcompile.inspection import timing
+from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
+from tpcompile.inspection.facts import human
+from tpcompile.inspection.models import ModelSpec
+
+#: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
+USABLE = 0.9
+#: Below this many tokens for a rank, cp is not tried.
+_FEWEST_TOKENS = 4096
+
+
+def suggest(
+    model: nn.Module | str | os.PathLike[str], gpus: int, per_node: int | None = None, gpu: str = "h100",
+    seq: int = 4096, *, batch: int = 1, example_inputs: Any = None, param_dtype: torch.dtype | None = torch.bfloat16,
+    **device: float,
+) -> list[Suggestion]:  # fmt: skip
+    """Return the meshes and options that fit, the fastest first. It needs one process, no weights and no GPU.
+
+    All are timed on one global batch, of `batch` rows for each GPU. If none fits, a `ValueError` says by how much.
+
+    Args:
+        model: a dense model, which may be on the meta device, or a name, for fp32 weights.
+        per_node: by default all the GPUs, up to 8.
+        batch, seq: the rows and tokens of a micro-batch, unless `example_inputs` gives one.
+        device: figures in place of the GPU's own, named as the fields of `timing.Device`, such as `memory_gib`.
+    """
+    per_node = min(gpus, 8) if per_node is None else per_node
+    for name, value in {"gpus": gpus, "per_node": per_node, "seq": seq, "batch": batch, **device}.items():
+        if not isinstance(value, int | float if name in device else int) or value <= 0:
+            raise ValueError(
+                f"{name} must be a positive {'number' if name in device else 'integer'}, but is {value!r}."
+            )
+    if gpus > per_node and gpus % per_node:
+        raise ValueError(f"{gpus} GPUs are not whole nodes of {per_node}.")
+    if gpu.lower() not in timing.DEVICES:
+        raise ValueError(f"There is no GPU {gpu!r}. Take one of {', '.join(timing.DEVICES)}, and change its figures.")
+    figures = replace(timing.DEVICES[gpu.lower()], **device)
+    if not isinstance(model, nn.Module):
+        model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
+    room, found, closest = int(USABLE * figures.memory_gib * 2**30), [], []
+    with estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate:
+        for mesh, deals in itertools.product(
+            _meshes(gpus, per_node, seq), [False, True][: 1 + bool(experts_of(model))]
+        ):
+            options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
+            options |= {"expert_parallel": True} if deals else {}
+            if fitting := _least_recomputation(estimate, mesh, options, room):
+                (found if fitting.peak_bytes <= room else closest).append(fitting)
+    if not found:
+        raise ValueError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
+    return sorted(found, key=lambda each: each.step_seconds)
+
+
+def _meshes(gpus: int, per_node: int, seq: int) -> Iterator[dict[str, int]]:
+    """tp stays within a node. The weights are sharded over all ranks, or else within each node."""
+    sizes = [size for size in range(1, gpus + 1) if gpus % size == 0]
+    for tp, cp in itertools.product(sizes, sizes):
+        if min(gpus, per_node) % tp or gpus % (tp * cp) or (cp > 1 and seq < cp * _FEWEST_TOKENS):
+            continue
+        inner = {"cp": cp, "tp": tp} if cp > 1 else {"tp": tp}
+        yield {"dp": gpus // tp // cp} | inner
+        if gpus > per_node and per_node % (tp * cp) == 0:
+            yield {"dp_replicate": gpus // per_node, "dp": per_node // tp // cp} | inner
+
+
+def _least_recomputation(estimate: Estimate, mesh: dict[str, int], options: Any, room: int) -> Suggestion | None:
+    if options.get("expert_parallel") and mesh["dp"] * mesh.get("cp", 1) == 1:
+        return None
+    try:
+        least = estimate(mesh, options | {"recompute": "full"})
+    except ValueError:
+        if options.get("expert_parallel"):  # there are fewer experts than ranks
+            return None
+        raise
+    for each in ({}, {"recompute": "selective"}) if least.peak_bytes <= room else ():
+        if (faster := estimate(mesh, options | each)).peak_bytes <= room:
+            return faster
+        if faster.peak_bytes - least.peak_bytes > 2 * (room - least.peak_bytes):  # a selective one saves under half
+            break
+    return least
+
+
+def _what_would_help(model: nn.Module, closest: Suggestion, room: int) -> str:
+    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
+    smaller = ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(p.itemsize > 1 for p in weights)
+    return (
+        f"Nothing fits. The closest is {closest.mesh} with recompute='full', at an estimated "
+        f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
+        f"may take. It would help to have {', '.join([*smaller, 'shorter rows'])}, or about "
+        f"{closest.peak_bytes / room:.1f} times as many GPUs."
+    )

@@ -1,0 +1,75 @@
+"""An estimate of a step's time, from a rank's matrix work, bytes and collectives, on a table of devices."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tpcompile.distributed import Axes
+from tpcompile.inspection.accounts import Account
+from tpcompile.inspection.traffic import Collective
+
+#: The shares of the data sheets' rates that products, attention kernels and transfers reach.
+_PRODUCTS, _ATTENTION, _TRANSFERS = 0.55, 0.35, 0.7
+#: A causal kernel skips half its tiles, and its backward is this many forwards.
+_CAUSAL, _ATTENTION_BACKWARD = 0.5, 2.5
+#: How often a written value is read or written in forward and backward, and AdamW's state in its step.
+_PASSES, _OPTIMIZER_PASSES = 3, 2.5
+
+
+@dataclass(frozen=True)
+class Device:
+    """From data sheets. Bandwidths are in GB/s, for one device and one direction."""
+
+    memory_gib: float
+    #: Of dense 16-bit products.
+    tflops: float
+    memory_bandwidth: float
+    #: To the node's other devices, and to other nodes.
+    link_bandwidth: float
+    network_bandwidth: float
+    #: Microseconds: of a collective that sends nothing, and the host's for each node of the graph, both ways.
+    latency: float = 20
+    host: float = 40
+
+
+DEVICES = {
+    "b200": Device(178, 2250, 8000, 900, 50),
+    "h200": Device(139, 989, 4800, 450, 50),
+    "h100": Device(79, 989, 3350, 450, 50),
+    "a100": Device(79, 312, 2039, 300, 25),
+    "a100-40": Device(39, 312, 1555, 300, 25),
+    "l40s": Device(44, 362, 864, 32, 12.5),
+    "rtx4090": Device(23.5, 165, 1008, 16, 1.25),
+}
+
+
+def _seconds(sent: Collective, axes: Axes, device: Device, per_node: int) -> float:
+    members = list(axes.storage if sent.axis == "dp" else axes)
+    at = [axis.name for axis in members].index(sent.axis)
+    ranks, stride = members[at].size, Axes(*members[:at]).size
+    volume = {"all-gather": ranks - 1, "all-reduce": 2 * (ranks - 1) / ranks}.get(sent.kind, (ranks - 1) / ranks)
+    rate = device.link_bandwidth
+    if stride * ranks > per_node:  # a ring leaves a node through the network cards of all its ranks there
+        rate = min(rate, device.network_bandwidth * (1 if sent.kind == "all-to-all" else max(1, per_node // stride)))
+    return device.latency * 1e-6 + volume * sent.bytes / (rate * 1e9 * _TRANSFERS)
+
+
+def micro_batch_seconds(
+    segments: Iterable[tuple[Account, Sequence[Collective]]], axes: Axes, device: Device, per_node: int
+) -> float:
+    """Weights and gradients travel beside the work, and the host runs beside both. Other collectives are exposed."""
+    busy = beside = host = 0.0
+    for own, collectives in segments:
+        products = own.work - own.attention + own.backward + own.repeated
+        attention = own.attention * _CAUSAL * (1 + _ATTENTION_BACKWARD + bool(own.repeated))
+        busy += 2 * (products / _PRODUCTS + attention / _ATTENTION) / (device.tflops * 1e12)
+        busy += own.written * (_PASSES + bool(own.recomputed)) / (device.memory_bandwidth * 1e9)
+        host += len(own.nodes) * device.host * 1e-6
+        for sent in collectives:
+            seconds = _seconds(sent, axes, device, per_node)
+            is_hidden = sent.axis.startswith("dp") and sent.kind != "all-to-all"
+            busy, beside = busy + seconds * (not is_hidden), beside + seconds * is_hidden
+    return max(busy, beside, host) + 0.1 * min(busy, beside)  # transfers take some of the device's cores
+
+
+def optimizer_seconds(state: int, device: Device) -> float:
+    return state * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9)
