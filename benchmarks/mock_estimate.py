@@ -28,6 +28,7 @@ SP, FULL = {"sequence_parallel": True}, {"recompute": "full"}
 CASES = {
     "8b-dp": ("8B", {}, {"dp": 16, "tp": 1}, {}, 2048),
     "8b-cp": ("8B", {}, {"dp": 2, "cp": 4, "tp": 2}, SP | {"recompute": "selective"}, 32_768),
+    "8b-lora": ("8B", {"lora": 16}, {"dp": 4, "cp": 2, "tp": 1}, {"recompute": "selective"}, 16_384),
     "70b": ("70B", {}, {"dp": 16, "tp": 4}, SP | FULL, 8192),
     "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"dp": 1, "tp": 2}, SP | FULL, 2048),
     "mixture": ("8x7B", {}, {"dp": 8, "tp": 4}, SP, 4096),

@@ -117,6 +117,7 @@ SYSTEMS: dict[str, Callable[[Entry], Trained]] = {
     "ours-tp": functools.partial(ours, axis="tp"),
     "ours-tp+sp": functools.partial(ours, axis="tp", sequence_parallel=True),
     "ours-dp": functools.partial(ours, axis="dp"),
+    "ours-cp": functools.partial(ours, axis="cp"),
     "ours-ep": functools.partial(ours, axis="dp", expert_parallel=True),
     "ours-dp+keep": functools.partial(ours, axis="dp", keep_weights=True),
 } | {

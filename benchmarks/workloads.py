@@ -28,6 +28,16 @@ def _documents(tokens: int, device: torch.device) -> tuple[torch.Tensor, torch.T
     return places.to(device), (places < lengths.repeat_interleave(lengths) // 2).to(device)
 
 
+def _quantize(model: Any) -> None:
+    from bitsandbytes.nn import Linear4bit
+
+    blocks, model.is_loaded_in_4bit = model.get_decoder().layers, True
+    for name, linear in [each for each in blocks.named_modules() if isinstance(each[1], torch.nn.Linear)]:
+        layer = Linear4bit(*linear.weight.shape[::-1], False, quant_type="nf4", quant_storage=linear.weight.dtype)
+        layer.weight.data = linear.weight.data.cpu()
+        blocks.set_submodule(name, layer.to(linear.weight.device))
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict[str, Any]
@@ -43,6 +53,8 @@ class Workload:
     mixed: bool = False
     #: Whether a row is eight documents, and only the second half of each counts.
     packed: bool = False
+    #: Whether the base's linears are NF4. Their codes pose as floats, as FSDP needs.
+    quantized: bool = False
 
     @property
     def has_experts(self) -> bool:
@@ -67,6 +79,8 @@ class Workload:
             return model
         import peft
 
+        if self.quantized:
+            _quantize(model)
         return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
 
     def build(self, device: str) -> Any:
@@ -99,13 +113,14 @@ _PEERS = [f"{name}{how}" for name in ("dtensor", "hf_plan", "fsdp2", "dense") fo
 WORKLOADS = {
     "llama": Workload(_SMALL, [*_PEERS, "ours-tp", "ours-tp+sp", "ours-dp", "ours-dp+keep"]),
     "llama-lora": Workload(_SMALL, ["hf_plan+compile", "ours-tp", "fsdp2+compile", "ours-dp"], lora=True),
+    "llama-qlora": Workload(_SMALL, ["fsdp2", "ours-dp", "ours-tp"], lora=True, quantized=True),
     "smol-lora": Workload(_llama(576, 30, 9, 3, 1536, 49_152, tied=True), ["fsdp2+compile", "ours-dp"], lora=True),
     "llama-10x-tokens": Workload(_SMALL, ["dtensor+compile", "ours-tp", "ours-tp+sp"], rows=10, tokens=1024),
     "llama-10x-depth": Workload(
         _SMALL | {"num_hidden_layers": 40}, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"]
     ),
     "packed": Workload(_SMALL, ["dtensor+compile", "ours-tp", "fsdp2+compile", "ours-dp"], 2, 2048, packed=True),
-    "long": Workload(_SMALL | {"vocab_size": 4096}, ["dtensor+compile", "ours-tp", "ours-tp+sp"], 1, 4096),
+    "long": Workload(_SMALL | {"vocab_size": 4096}, ["dtensor+compile", "ours-tp", "ours-tp+sp", "ours-cp"], 1, 4096),
     "moe": Workload(_MOE, ["hf_plan+compile", "ours-tp", "hf_fsdp+compile", "ours-ep", "ours-dp"]),
     "moe-3b": Workload(_WIDE_MOE, ["dense+compile", "ours-tp"], 2, 4096, ranks=1),
     "llama-1b": Workload(_1B, ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1),
@@ -114,4 +129,4 @@ WORKLOADS = {
     "llama-8b-lora-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, lora=True, ranks=8, fake=True),
 }
 #: What runs by default: on the CPU, and on one GPU.
-SUITES = {"cpu": list(WORKLOADS)[:8], "cuda": list(WORKLOADS)[8:]}
+SUITES = {"cpu": list(WORKLOADS)[:9], "cuda": list(WORKLOADS)[9:]}

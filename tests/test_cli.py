@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import zoo
@@ -104,6 +105,25 @@ def test_verify_starts_ranks_and_fails_on_a_planted_rule(folder):
     assert "Traceback" not in failed.stderr
 
 
+def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
+    command = "suggest", folder / "llama", "--gpus", 2, "--seq", 64
+    found = json.loads(run(*command, "--json").output)
+    assert sorted(each["mesh"]["tp"] for each in found) == [1, 2] and "recompute" not in found[0]["options"]
+    assert 0 < found[0]["step_seconds"] <= found[1]["step_seconds"]
+    least = min(each["peak_bytes"] for each in found) / 2**30
+    text = run(*command, "--memory-gib", least / 0.9 * 0.97).output
+    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "recompute=" in text.splitlines()[-1]
+    refused = run(*command, "--memory-gib", least / 10)
+    assert refused.exit_code == 1 and "Nothing fits" in refused.output and "--lora" in refused.output
+
+
+def test_diff_counts_the_bytes_of_a_4_bit_base(folder):
+    zoo.config_of("llama", hidden_size=128, intermediate_size=256).save_pretrained(folder)
+    reports = (run("diff", folder, "--json", "--tp", 1, *flags).output for flags in ([], ["--quantize", "nf4"]))
+    plain, coded = (json.loads(report)["memory"]["parameters"]["rank"] for report in reports)
+    assert plain - coded == zoo.LAYERS * 128 * (2 * 128 + 2 * 64 + 3 * 256) * (4 - 36 / 64)
+
+
 def test_page_in_a_browser(folder):
     run("diff", folder / "llama", "--dp", 2, "--html", folder / "llama.html")
     run("diff", f"{folder}/models.py:hostile", "--html", folder / "hostile.html")
@@ -122,11 +142,39 @@ def test_page_in_a_browser(folder):
         assert len(lit) == 2 and "512,100]" in lit[0] and "512,50] · split" in lit[1]
         assert "modeling_llama.py:" in page.inner_text("#details")
 
+        block.locator(".node").first.focus()
+        page.keyboard.press("Enter")
+        assert "input_layernorm" in page.inner_text("#details") and "1 × 512" in page.inner_text("#about")
+        assert "reduce-scatter dp" in block.locator(".node", has_text="gather weights").text_content()
+
+        def counts(table, column):
+            rows = [row.split("\t") for row in page.locator(f"{table} tr:has(td)").all_inner_texts()]
+            return sum((Counter({tuple(row[:3]): int(row[column])}) for row in rows), Counter())
+
+        page.fill("#search", "·")  # which opens every block
+        assert counts(".totals", 5) == counts("#collectives", 3)
+        page.locator(".node.fused", has_text="lm_head").dispatch_event("click")
+        assert "head and loss" in page.locator(".node.lit").last.text_content()
+        assert page.locator(".node.changed", has_text="embedding").count() == 2
+        for query, count in ("layers.2.mlp.up_proj.weight", 3), ("all-reduce tp", 6), ("nothing of the kind", 0):
+            page.fill("#search", query)
+            assert page.inner_text("#found") == f"{count} found"
+
+        for width, height in (1280, 720), (390, 844):
+            page.set_viewport_size({"width": width, "height": height})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert block.locator(".node text").first.bounding_box()["height"] >= 12
+        paper = "getComputedStyle(document.body).backgroundColor"
+        light = page.evaluate(paper)
+        page.emulate_media(color_scheme="dark")
+        assert page.evaluate(paper) != light
+
+        page.reload()
         block.locator("summary").click()
         assert block.locator(".node:visible").count() == 0
-        page.fill("#search", "embedding")
+        page.fill("#search", "embedding ·")
         assert page.inner_text("#found") == "2 found" and page.locator(".node:not(.faded):visible").count() == 2
 
         page.goto((folder / "hostile.html").as_uri())
         assert page.locator("img").count() == 0 and "<img src=x" in page.text_content("body")
-        assert events == [(folder / name).as_uri() for name in ("llama.html", "hostile.html")]
+        assert events == [(folder / name).as_uri() for name in ("llama.html", "llama.html", "hostile.html")]

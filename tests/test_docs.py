@@ -87,6 +87,12 @@ def test_diff_commands(command, tmp_path):
 
 
 @pytest.mark.wide
+@_starting("tpcompile", "suggest")
+def test_suggest_commands(command, tmp_path):
+    assert "tpcompile.init_mesh(" in _invoke(command, tmp_path)
+
+
+@pytest.mark.wide
 @_starting("tpcompile", "verify")
 def test_verify_commands(command, tmp_path):
     assert "equal the dense ones" in _invoke(command, tmp_path)
@@ -136,7 +142,7 @@ def test_long_commands_name_targets_scripts_and_flags_that_exist():
             flags = [word for word in command[command.index(script) :] if word.startswith("--")]
             assert all(re.search(f'"(--)?{flag[2:]}"', source) for flag in flags), command
         else:
-            assert command[:2] in (["tpcompile", "diff"], ["tpcompile", "verify"], ["torchrun", "--nnodes"]) or (
+            assert command[:2] in (*(["tpcompile", name] for name in cli.main.commands), ["torchrun", "--nnodes"]) or (
                 "examples/recipe.py" in command
             ), f"no test runs {command}"
 

@@ -25,7 +25,13 @@ from tpcompile.passes.pipeline import SHOWN
 
 #: Each rank of `verify` is a process that holds the model twice.
 _MOST_PROCESSES = 64
-_UNITS = {"memory_gib": "GiB", "tflops": "16-bit TFLOP/s", "latency": "µs a collective", "host": "µs a node"}
+_UNITS = {
+    "memory_gib": "GiB",
+    "tflops": "16-bit TFLOP/s",
+    "latency": "µs a collective",
+    "host": "µs a node",
+    "contention": "shares of 1",
+}
 
 
 class _Positive(click.IntRange):

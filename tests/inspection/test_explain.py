@@ -138,7 +138,7 @@ def test_one_pass_at_a_time():
 
 def test_what_stays_whole_or_is_gathered_comes_first_with_its_line():
     report = tpcompile.explain(around(lambda m, x: unknown(x, m.scale))(), 2, 1, plain.batch())
-    (finding,) = report.findings
+    finding = report.findings[0]
     assert "tests.unknown" in finding.what and "test_explain.py:" in finding.what and "register_rule" in finding.advice
     text = repr(tpcompile.explain(zoo.build("mixtral"), 2))
     assert text.index("mlp.gate.weight × 2") < text.index("Per rank")
@@ -157,6 +157,22 @@ def test_experts_are_shown_with_their_work_and_their_all_to_alls():
     assert "dispatch" in report.text() and "dispatch" in report.html()
     with pytest.raises(ValueError, match=r"has 5 for dp=8\. Use dp=4, and 2 times as many ranks along dp_replicate"):
         tpcompile.explain(model, 1, 8, batch, expert_parallel=True)
+
+
+def test_work_that_cannot_be_counted_is_named():
+    report = tpcompile.explain(around(lambda m, x: unknown(x, m.scale))(), 1, 1, plain.batch())
+    assert [each.what.partition(" at ")[0] for each in report.findings] == [
+        "Matrix work leaves out 1 × tests.unknown.default"
+    ]
+
+
+def test_one_block_stands_for_all_in_the_estimate():
+    with torch.device("meta"):
+        model = zoo.build("llama", num_hidden_layers=6)
+    report = tpcompile.explain(model, 1, 2, zoo.batch())
+    found = tpcompile.suggest(model, 2, example_inputs=zoo.batch(), param_dtype=None)
+    (over_dp,) = (each for each in found if each.mesh == {"dp": 2, "tp": 1})
+    assert over_dp.peak_bytes == pytest.approx(report.peak_bytes, rel=0.03) and len(model.model.layers) == 6
 
 
 def _verify(mesh):

@@ -1,6 +1,7 @@
 """One rank of a large mesh on the mock GPU, and what it asks of the device."""
 
 import contextlib
+import copy
 import ctypes
 import os
 import tempfile
@@ -76,6 +77,7 @@ def built(config, lora=None, quantize=None):
         load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_compute_dtype=torch.bfloat16
     )
     with torch.device("meta"):
+        config = copy.deepcopy(config)
         model = huggingface.from_config(config, torch.bfloat16 if lora else torch.float32, quantization=in_4_bits)
         return (huggingface.with_adapters(model, lora) if lora else model).train()
 

@@ -78,8 +78,8 @@ class Account:
 class _Memory:
     nbytes: int
     maker: Account | None
-    #: For the result of fused ops: the written values that it is made from.
-    roots: "set[_Memory] | None" = None
+    #: For the result of a fused op: its operands.
+    sources: "list[_Memory] | None" = None
     #: For rows that backward gathers or picks again: what is saved in their place.
     instead: "list[_Memory] | None" = None
 
@@ -117,21 +117,30 @@ class _Ledger:
         self.memories[node] = [_Memory(nbytes(each) * (not is_free), maker) for each in tensors_in(val(node))]
 
     def account(self, own: Account) -> Account:
-        self.own, self.remade = own, set[_Memory]()
+        #: What a checkpoint makes again, and what a selective one does unless that is saved after all.
+        self.remade, self.cheap, self.own = set[_Memory](), set[_Memory](), own
         #: What fused ops save, with whether they are in a checkpoint. That is settled once products have saved theirs.
         self.wanted: list[tuple[_Memory, bool]] = []
         for node in own.nodes:
             self._visit(node)
         for memory, in_checkpoint in self.wanted:
-            roots = self._roots([memory]) - self.saved - self.remade
+            roots = self._roots(memory)
             is_less = sum(root.nbytes for root in roots) <= memory.nbytes
             self._keep(roots if is_less else [memory], in_checkpoint)
-        own.recomputed = sum(memory.nbytes for memory in self.remade - self.saved)
+        own.recomputed = sum(memory.nbytes for memory in (self.remade | self.cheap) - self.saved)
         return own
 
-    def _roots(self, memories: Iterable[_Memory]) -> set[_Memory]:
-        is_fused = lambda memory: memory.roots is not None and memory.maker is self.own  # noqa: E731
-        return {root for memory in memories for root in ((memory.roots or ()) if is_fused(memory) else [memory])}
+    def _roots(self, memory: _Memory) -> set[_Memory]:
+        """Return what else must be kept, for backward to make this value again."""
+        roots, seen, frontier = set(), self.saved | self.remade, [memory]
+        while frontier:
+            if (each := frontier.pop()) not in seen:
+                seen.add(each)
+                if each.sources is not None and each.maker is self.own:
+                    frontier += each.sources
+                else:
+                    roots.add(each)
+        return roots
 
     def _keep(self, memories: Iterable[_Memory], in_checkpoint: bool = False) -> None:
         for memory in set(memories) - self.saved:
@@ -163,7 +172,7 @@ class _Ledger:
         is_written = is_product or is_foreign or bool(pair_of(node)) or is_random(node) or facts(node).eager
         made = [_Memory(size, own) for size in effect.nbytes[len(given) :]]
         for memory in made if self.fuses else ():
-            memory.roots = None if is_written else self._roots(given)
+            memory.sources = None if is_written else given
             if node.target is pairs.gather_tokens or op_name(node) == "index":
                 memory.instead = given
             elif is_cast(node) or op_name(node) == "masked_fill":
@@ -181,12 +190,19 @@ class _Ledger:
                 own.scratch, sizes(val(node))[-1] * sizes(val(operands(node)[0]))[-1] * val(node).itemsize
             )
 
+        self._save(node, [every[at] for at in effect.saved], is_product, is_written)
+
+    def _save(self, node: Node, saved: list[_Memory], is_product: bool, is_written: bool) -> None:
         checkpoint = origin(node).checkpoint
+        if self.fuses and is_selective(node):  # even products' operands are made again
+            self.cheap.update(saved if is_written else ())
+            self.wanted += [(each, False) for memory in saved for each in memory.instead or [memory]]
+            return
         if checkpoint is not None:
             outside = (source for source in node.all_input_nodes if origin(source).checkpoint != checkpoint)
             self._keep(memory for source in outside for memory in self.memories[source])
-            self._keep(results if is_selective(node) and (is_product or pair_of(node)) else ())
-        for memory in (every[at] for at in effect.saved):
+            self._keep(self.memories[node] if is_selective(node) and (is_product or pair_of(node)) else ())
+        for memory in saved:
             if not self.fuses or is_written:
                 again = node.target is grouped_product or (checkpoint is None and is_product)
                 self._keep((again and memory.instead) or [memory], checkpoint is not None)

@@ -19,6 +19,7 @@ from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, tensor_val, val
 from tpcompile.passes.ir.graph import args_of, is_cast, is_view, local_of, operands
 from tpcompile.passes.rules.table import is_product
+from tpcompile.tensors import deferred
 
 _DTYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
 #: Our ops and torch's, in the field's words.
@@ -121,7 +122,8 @@ def _layer(path: str) -> str:
 
 
 def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
-    value = tensor_val(node) if val(node) is not None and node.target is not flat.flat_gather else None
+    has_value = val(node) is not None and node.target not in (flat.flat_gather, deferred.defer)
+    value = tensor_val(node) if has_value else None
     dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else ""
     shape = f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "") if isinstance(value, Tensor) else ""
     modules = origin(node).modules

@@ -29,6 +29,8 @@ class Device:
     #: Microseconds: of a collective that sends nothing, and the host's for each node of the graph, both ways.
     latency: float = 20
     host: float = 40
+    #: The share of a transfer's time that work beside it loses. It is 1 on a CPU, whose cores do both.
+    contention: float = 0.1
 
 
 DEVICES = {
@@ -68,7 +70,7 @@ def micro_batch_seconds(
             seconds = _seconds(sent, axes, device, per_node)
             is_hidden = sent.axis.startswith("dp") and sent.kind != "all-to-all"
             busy, beside = busy + seconds * (not is_hidden), beside + seconds * is_hidden
-    return max(busy, beside, host) + 0.1 * min(busy, beside)  # transfers take some of the device's cores
+    return max(busy, beside, host) + device.contention * min(busy, beside)
 
 
 def optimizer_seconds(state: int, device: Device) -> float:

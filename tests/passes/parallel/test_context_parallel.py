@@ -2,10 +2,12 @@
 
 import contextlib
 import statistics
+from pydoc_data.topics import topics
 
 import parity
 import pytest
 import torch
+import transformers
 import zoo
 from parity import CP2, CP3, CP_TP, DP_CP, mesh_id
 from ranks import wide
@@ -30,7 +32,7 @@ def _llama(mesh):
     assert step.forward.counts["all_gather"] == zoo.LAYERS + 3 + (mesh["tp"].size() > 1), step.forward.collectives
 
 
-@pytest.mark.parametrize("shape", [CP2, CP_TP, DP_CP], ids=mesh_id)
+@pytest.mark.parametrize("shape", wide([CP2, CP_TP, DP_CP], but=[DP_CP]), ids=mesh_id)
 def test_a_block_takes_four_all_to_alls_each_way_and_gathers_no_activation(ranks, shape):
     ranks.run(_llama, shape)
 
@@ -77,6 +79,24 @@ def _rows_of_any_length(mesh):
 
 def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(ranks):
     ranks.run(_rows_of_any_length, CP3)
+
+
+def _published(mesh):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
+    documents = transformers.AutoTokenizer.from_pretrained(name)([topics[key][:90] for key in ("if", "pass", "while")])
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in documents.input_ids])
+    losses = [each(**batch, use_cache=False).loss for each in (model, dense)]
+    torch.autograd.backward(losses)
+    parity.assert_close(*(loss.detach() for loss in losses))
+    parity.assert_same_gradients(model, dense, 1e-4)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("shape", [CP2, CP_TP], ids=mesh_id)
+def test_published_model_on_packed_text(ranks, shape):
+    ranks.run(_published, shape)
 
 
 def _generates_and_saves(mesh, folder):
@@ -150,7 +170,8 @@ def test_each_token_has_a_dropout_mask_of_its_own_on_which_all_ranks_agree(ranks
 
 def test_explain_shows_the_exchanges_and_a_share_of_the_activations():
     with torch.device("meta"):
-        report = tpcompile.explain(zoo.build("llama"), 1, 2, _batch("llama", tokens=64), cp=2)
+        model = zoo.build("llama")
+    whole, report = (tpcompile.explain(model, 1, 2, _batch("llama", tokens=64), cp=cp) for cp in (1, 2))
     assert sum((each.kind, each.axis) == ("all-to-all", "cp") for each in report.collectives) == 8 * zoo.LAYERS
     assert report.work.rank == report.work.dense // 2 and "dp=2 × cp=2 × tp=1" in report.text()
-    assert report.memory["activations"].rank < 0.55 * report.memory["activations"].dense
+    assert report.memory["activations"].rank < 0.6 * whole.memory["activations"].rank
