@@ -156,7 +156,7 @@ def test_page_in_a_browser(folder):
         page.locator(".node.fused", has_text="lm_head").dispatch_event("click")
         assert "head and loss" in page.locator(".node.lit").last.text_content()
         assert page.locator(".node.changed", has_text="embedding").count() == 2
-        for query, count in ("layers.2.mlp.up_proj.weight", 3), ("all-reduce tp", 6), ("nothing of the kind", 0):
+        for query, count in ("layers.2.mlp.up_proj.weight", 4), ("all-reduce tp", 6), ("nothing of the kind", 0):
             page.fill("#search", query)
             assert page.inner_text("#found") == f"{count} found"
 

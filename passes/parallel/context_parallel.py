@@ -20,7 +20,7 @@ from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.pairs import PARTIAL, SPLIT
 from tpcompile.passes.ir import Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import facts, needs_grad, placed, placement, shape, val
+from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, placement, shape, val
 from tpcompile.passes.ir.graph import (
     Opaque,
     arg,
@@ -112,7 +112,8 @@ class _Rewrite(Splitter):
         if node not in self.weights or not needs_grad(node):
             return False
         is_linear = not (facts(node).eager or isinstance(node.target, Opaque))
-        return node.target is local_of or (is_linear and self.terms.issuperset(filter(needs_grad, operands(node))))
+        trained = {source for source in operands(node) if needs_grad(source)}
+        return node.target is local_of or (is_linear and trained <= self.terms)
 
     def _step(self, node: Node) -> Step | None:
         """Choose the split that moves the least."""
@@ -165,16 +166,11 @@ class _Rewrite(Splitter):
 
     def _split(self, node: Node, step: Step) -> Node:
         self._check_indices(node)
-        given, count = self.operands_of(node, step), None
-        if node.target in (grouped_product, head_loss, head_scores):
-            count = shape(operands(node)[0])[0]
-            each = step.result.each([count], self.axis.size)
-            left = count - self.axis.rank * each
+        given = self.operands_of(node, step)
         if node.target is grouped_product:
-            given[2] = self._own_offsets(operands(node)[2], step.result, count, each)
-        elif count is not None:  # padding does not count
-            places = placed(self.emit(aten.arange.default, each, device=val(given[-1]).device), self.axis, SPLIT)
-            given[-1] = self.emit(aten.logical_and.default, given[-1], self.emit(aten.lt.Scalar, places, left))
+            given[2] = self._own_offsets(operands(node)[2], step.result, shape(node)[0])
+        elif node.target in (head_loss, head_scores):
+            given[-1] = self._without_padding(given[-1], shape(arg(node, "valid"))[0])
         if node.target is not head_loss:
             return self.run(node, step.result, given)
         args, kwargs = with_operands(node, given)
@@ -196,10 +192,17 @@ class _Rewrite(Splitter):
                 counted = self.emit(aten.mul.Tensor, target, valid)
                 node.replace_input_with(target, self.move.checked(counted, arg(node, "classes")))
 
-    def _own_offsets(self, offsets: Node, part: Part, count: int, each: int) -> Node:
+    def _without_padding(self, valid: Node, count: Size) -> Node:
+        (each,) = shape(valid)
+        places = placed(self.emit(aten.arange.default, each, device=val(valid).device), self.axis, SPLIT)
+        return self.emit(
+            aten.logical_and.default, valid, self.emit(aten.lt.Scalar, places, count - self.axis.rank * each)
+        )
+
+    def _own_offsets(self, offsets: Node, part: Part, count: Size) -> Node:
         """Return where the experts' rows end among this rank's. Padding goes to the last expert that has any."""
         if (offsets, part) not in self.moved:
-            whole = self.shared(offsets)
+            whole, each = self.shared(offsets), part.each([count], self.axis.size)
             ends = self.move.local(
                 aten.clamp.default, self.emit(aten.sub.Scalar, whole, self.axis.rank * each), 0, each
             )

@@ -1,9 +1,9 @@
 """Emitting ops on a rank's `Part` of their operands, and the collective pairs between parts and whole values."""
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -114,5 +114,5 @@ def _order(ndim: int, parts: list[Part]) -> list[int]:
     return list(dict.fromkeys([*(dim for part in parts for dim in part.dims), *range(ndim)]))
 
 
-def _width(sizes: Sizes, parts: list[Part]) -> int:
-    return math.prod(size for dim, size in enumerate(sizes) if not any(dim in part.dims for part in parts))  # type: ignore[return-value]
+def _width(sizes: Sizes, parts: list[Part]) -> Any:
+    return Part(tuple(_order(len(sizes), parts)[sum(len(part.dims) for part in parts) :])).count(sizes)

@@ -84,7 +84,7 @@ def carried(node: Node, rule: Rule | None, at: int, part: Part) -> Step | None:
         result = part if rule.dim not in part.dims or same_shape(before, shape(node)) else None
     else:
         result = _reshaped(part, before, shape(node)) if isinstance(rule, Reshape) else None
-    return result and Step(result, ((before, part),))
+    return Step(result, ((before, part),)) if result else None
 
 
 def along(node: Node, rule: Dims, labels: Sequence[Hashable], inner: int = 1) -> Step | None:

@@ -161,9 +161,8 @@ def test_experts_are_shown_with_their_work_and_their_all_to_alls():
 
 def test_work_that_cannot_be_counted_is_named():
     report = tpcompile.explain(around(lambda m, x: unknown(x, m.scale))(), 1, 1, plain.batch())
-    assert [each.what.partition(" at ")[0] for each in report.findings] == [
-        "Matrix work leaves out 1 × tests.unknown.default"
-    ]
+    (finding,) = report.findings
+    assert finding.what.startswith("Matrix work leaves out 1 × tests.unknown")
 
 
 def test_one_block_stands_for_all_in_the_estimate():

@@ -118,7 +118,7 @@ def _unmerged(model: nn.Module) -> _Contents:
     )
 
 
-def _dense_layer(layer: Any) -> nn.Module:
+def _dense_layer(layer: Any) -> Any:
     """Return the layer that was quantized, with the values of its codes. A collective."""
     with torch.device("meta"):
         dense = layer.source_cls(layer.out_features, layer.in_features) if layer.is_transposed else nn.Linear(1, 1)
@@ -167,7 +167,7 @@ def _merged(model: Any) -> _Contents:
 
     def value(key: str) -> Tensor:
         if key in in_4_bits and key not in owners:
-            return _dense_layer(in_4_bits[key]).weight  # type: ignore[return-value]
+            return _dense_layer(in_4_bits[key]).weight
         return functools.reduce(_with_factors, wrappers.get(key, ()), merged(key) if key in owners else state[key])
 
     return state, ((key, value(key)) for key in state), tied

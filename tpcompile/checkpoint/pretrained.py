@@ -58,7 +58,7 @@ def from_pretrained(
                     "them, and other keywords are parallelize's, the hub's or fields of the model's config."
                 )
             setattr(settings, name, value)
-        named = {"auto": None}.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
+        named: Any = {"auto": None}.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
         with torch.device("meta"):
             model = huggingface.from_config(
                 settings, named, model_class, quantization_config, attn_implementation=attn_implementation, **code

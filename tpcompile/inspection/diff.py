@@ -168,9 +168,9 @@ def diff(before: Graph, after: Graph, collectives: Mapping[Node, list[Collective
     paths = {last: path for last, path in keys if path}
     for key in keys:
         rows = _with_fused(_aligned(left.get(key, []), right.get(key, []), collectives))
-        before = "before the blocks" if len(keys) > 1 else "the model"
+        first = "before the blocks" if len(keys) > 1 else "the model"
         follows = "the blocks" if key[0] == next(reversed(paths), None) else paths.get(key[0])
-        title = key[1] or (f"after {follows}" if key[0] else before)
+        title = key[1] or (f"after {follows}" if key[0] else first)
         ops = [op for row in rows for op in (row.before, row.after)]
         looks = repr([op and (op.op, op.kind, op.shape, op.collectives) for op in ops])
         sections.setdefault(looks, Section(title, rows)).repeats.append(title)

@@ -49,7 +49,7 @@ def suggest(
     figures = replace(timing.DEVICES[gpu.lower()], **device)
     if not isinstance(model, nn.Module):
         model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
-    room, found, closest = int(USABLE * figures.memory_gib * 2**30), [], []
+    room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
     with estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate:
         for mesh, deals in itertools.product(
             _meshes(gpus, per_node, seq), [False, True][: 1 + bool(experts_of(model))]

@@ -34,7 +34,8 @@ def packed(codes: Tensor, state: Any) -> Tensor:
     scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
     scales, codes = scales.float().reshape(-1, 1), codes.reshape(-1).view(torch.uint8)
     codes = F.pad(codes, (0, len(scales) * state.blocksize // 2 - len(codes))).view(len(scales), -1)
-    return torch.cat([codes, scales.view(torch.uint8)], 1).view(stored_shape(*state.shape, state.blocksize))
+    rows, columns = state.shape
+    return torch.cat([codes, scales.view(torch.uint8)], 1).view(stored_shape(rows, columns, state.blocksize))
 
 
 def _dense_shape(stored: Tensor, block: int) -> tuple[int, ...]:

@@ -82,15 +82,16 @@ def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(
 
 
 def _published(mesh):
+    """In fp64, because this model's large activations enlarge fp32's rounding."""
     name = "HuggingFaceTB/SmolLM2-135M"
-    dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
+    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float64, backend="eager", strict=True)
     documents = transformers.AutoTokenizer.from_pretrained(name)([topics[key][:90] for key in ("if", "pass", "while")])
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in documents.input_ids])
     losses = [each(**batch, use_cache=False).loss for each in (model, dense)]
     torch.autograd.backward(losses)
     parity.assert_close(*(loss.detach() for loss in losses))
-    parity.assert_same_gradients(model, dense, 1e-4)
+    parity.assert_same_gradients(model, dense)
 
 
 @pytest.mark.wide
