@@ -67,7 +67,7 @@ def deal_experts(graph: Graph, decisions: Mapping[str, Decision], ranks: int) ->
             fits = max(size for size in range(1, count + 1) if ranks % size == 0)
             raise ValueError(
                 f"expert_parallel=True needs an expert for each dp rank, but {name} has {count} for dp={ranks}. "
-                f"Use dp={fits}, and {ranks // fits} times as many ranks along dp_replicate or tp. Here cp counts as dp."
+                f"Use dp={fits}, and {ranks // fits} times as many ranks along dp_replicate or tp. cp counts as dp."
             )
         if (cut := decisions[name].cut) is None or (cut.dim and not cut.is_shared):
             dealt[name] = replace(decisions[name], pattern=Pattern.EXPERTS, by_experts=True)

@@ -48,7 +48,7 @@ def _given_completions(prompts, trainer):
 #: The trainer, the columns of its data, its config's arguments, and a function that gives its own.
 RUNS = {
     "sft": ("SFT", ["text"], {"eval_strategy": "steps", "eval_steps": 3}, dict),
-    "packing": ("SFT", ["text"], {"packing": True, "max_length": 12}, dict),
+    "packing": ("SFT", ["text"], {"packing": True, "max_length": 8}, dict),
     "padding-free": ("SFT", ["text"], {"padding_free": True, "max_length": None}, dict),
     "completions": ("SFT", ["prompt", "completion"], {}, dict),
     "sft-nll": ("SFT", ["text"], {"loss_type": "nll"}, dict),
