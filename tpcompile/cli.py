@@ -156,15 +156,15 @@ def suggest(
 ) -> None:  # fmt: skip
     """Rank the meshes and options that fit, by their estimated time."""
     with _errors_in_one_line():
-        if quantize and not lora:
-            raise ValueError("--quantize needs --lora, since 4-bit weights do not train.")
         dtype, figures = torch.bfloat16 if lora else torch.float32, {k: v for k, v in device.items() if v is not None}
         built, inputs = ModelSpec(model, batch, seq, lora, None, quantize).build("meta", dtype)
+        if getattr(built, "is_loaded_in_4bit", False) and not lora:
+            raise ValueError("A 4-bit model needs --lora, since its weights do not train.")
         found = tpcompile.suggest(built, gpus, per_node, gpu, seq, example_inputs=inputs, **figures)
     if json:
         click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
     else:
-        click.echo(terminal.suggestions(found, f"{gpus * batch} rows of {seq:,} tokens, on {str(dtype)[6:]} weights"))
+        click.echo(terminal.suggestions(found, f"{gpus} micro-batches, on weights in {next(built.parameters()).dtype}"))
 
 
 @main.command()
@@ -181,7 +181,8 @@ def verify(
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
         if (axes := axes_like(dp, cp, tp)).size > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {axes.size:,}.")
-        spec.build("meta")  # so that a mistake is reported before any rank starts
+        if getattr(spec.build("meta")[0], "is_loaded_in_4bit", False):  # other mistakes show before any rank starts too
+            raise ValueError(f"{model} is in 4 bits, and verify makes up fp32 weights. Use the plain model's config.")
         try:
             torch.multiprocessing.spawn(_verify_on_rank, (spec, axes, options, Path(folder)), axes.size)
         except torch.multiprocessing.ProcessRaisedException as error:

@@ -41,7 +41,7 @@ from tpcompile.passes.parallel.values import use_rank_rng
 from tpcompile.passes.prepare.strides import order_of, with_strides_of
 from tpcompile.passes.rules import parts
 from tpcompile.passes.rules.kinds import Dims, Loss
-from tpcompile.passes.rules.marks import same_shape
+from tpcompile.passes.rules.marks import same, same_shape
 from tpcompile.passes.rules.parts import Part, Sizes, Step
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.tensors import deferred, split
@@ -132,7 +132,12 @@ class _Rewrite(Splitter):
         if not (given or begins) or _extends_cache(node):
             return None
         best = min(filter(None, parts.choices(node, rule, given)), key=lambda at: self._cost(node, at), default=None)
+        if best and getattr(node.target, "first_head", None) is not None and not self._is_exact(node, best.result):
+            return None  # flex attention's functions would be given the numbers of heads that do not exist
         return best if best and (is_work or self._cost(node, best) < _GATHER * len(given)) else None
+
+    def _is_exact(self, node: Node, part: Part) -> bool:
+        return same(part.each(shape(node), self.axis.size) * self.axis.size, part.count(shape(node)))
 
     def _starts_rows(self, node: Node) -> tuple[list[bool], int] | None:
         """For an op that always runs on tokens: which operands have them, and how many dimensions follow in the result.
@@ -221,7 +226,8 @@ class _Rewrite(Splitter):
         if len(dims) < 3 or not 0 < counts[1] == counts[2] < counts[0]:
             return
         group = counts[0] // counts[1]
-        choices = (times for times in range(1, group + 1) if group % times == 0)
+        only_broadcasts = bool(op_name(node)) and arg(node, "enable_gqa") is False
+        choices = [group] if only_broadcasts else [times for times in range(1, group + 1) if group % times == 0]
         times = min(choices, key=lambda times: -(-counts[1] * times // self.axis.size) * group // times)
         for source, dim in dict(dims[1:]).items() if times > 1 else ():
             for each in self._repeated(node, source, dim, times):
@@ -269,6 +275,8 @@ class _Rewrite(Splitter):
 
 
 def _has_elements(node: Node) -> bool:
+    if node.target is pairs.gather:  # a tp rank with no share must still take its peers' rows
+        return concrete(val(node).numel()) != 0
     values = [val(each) for each in (node, *operands(node))]
     tensors = [value[0] if isinstance(value, tuple | list) and value else value for value in values]
     return len(tensors) > 1 and all(hasattr(each, "numel") and concrete(each.numel()) != 0 for each in tensors)

@@ -14,6 +14,7 @@ from tpcompile.passes.ir.facts import Size, shape
 from tpcompile.passes.ir.graph import concrete, operands
 from tpcompile.passes.rules.kinds import Dims, Reshape, Rule, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
+from tpcompile.passes.rules.table import Trait, has_trait
 
 Sizes = Sequence[Size]
 
@@ -101,7 +102,9 @@ def along(node: Node, rule: Dims, labels: Sequence[Hashable], inner: int = 1) ->
         if all(concrete(size) == 1 for size in found) and not same_shape(found, wanted):
             steps.append(None)
             continue
-        if not rule.product and own[:-1] == rule.result[-len(own) : -1] and own[-1] in (None, rule.result[-1]):
+        lines_up = own[:-1] == rule.result[-len(own) : -1] and own[-1] in (None, rule.result[-1])
+        broadcasts = lines_up and not (rule.product or has_trait(node.target, Trait.USERS))
+        if broadcasts and not set(labels) <= set(own):
             own = (*rule.result[: -len(own)], *own)
             sizes = [*[1] * (len(own) - len(sizes)), *sizes]
         if not set(labels) <= set(own):

@@ -203,8 +203,8 @@ def _in_mxfp4(key, value):
     return stored, numbers.flatten(2).mT.contiguous()
 
 
-def _dequantized(mesh, folder):
-    model = tpcompile.from_pretrained(folder, mesh, torch_dtype="float32", use_cache=False, backend="eager")
+def _dequantized(mesh, folder, **options):
+    model = tpcompile.from_pretrained(folder, mesh, torch_dtype="float32", use_cache=False, backend="eager", **options)
     assert not model.config.use_cache and not hasattr(model.config, "quantization_config")
     torch.testing.assert_close(
         tpcompile.full_state_dict(model), _stock(folder / "plain", None).state_dict(), rtol=0, atol=0
@@ -221,11 +221,13 @@ def test_mxfp4_experts_load_dequantized(ranks, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 32, "head_dim": 8}
     config = transformers.GptOssConfig(**sizes, num_attention_heads=6, num_key_value_heads=3, num_local_experts=4)
     _rewritten(tmp_path, transformers.GptOssForCausalLM(config), {"quant_method": "mxfp4"}, _in_mxfp4)
-    ranks.run(_dequantized, TP3, tmp_path)
+    ranks.run(_dequantized, TP3, tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
 
 
 def _refusals(mesh, folder):
+    saving = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
     for error, message, options in (
+        (ValueError, "down_proj.* cannot train", {"lora": saving, "quantization_config": _config()}),
         (TypeError, "cannot take device_map", {"device_map": "auto"}),
         (ValueError, "bitsandbytes in 8 bits", {"quantization_config": transformers.BitsAndBytesConfig(True)}),
         (ValueError, "quantized with gptq", {"quantization_config": {"quant_method": "gptq"}}),
@@ -236,3 +238,14 @@ def _refusals(mesh, folder):
 
 def test_other_formats_and_keywords_are_refused_by_name(ranks, folders):
     ranks.run(_refusals, TP2, folders / "llama")
+
+
+def _exports_into_its_base(mesh, root):
+    model = tpcompile.from_pretrained(root, mesh, 2, subfolder="base", backend="eager")
+    tpcompile.export(root / "base", model)
+
+
+def test_adapter_of_a_subfolder_leaves_its_base(ranks, tmp_path):
+    zoo.build("llama", layers=1).save_pretrained(tmp_path / "base")
+    ranks.run(_exports_into_its_base, TP2, tmp_path)
+    assert {"model.safetensors", "adapter_model.safetensors"} <= {file.name for file in (tmp_path / "base").iterdir()}

@@ -58,13 +58,14 @@ def from_pretrained(
                     "them, and other keywords are parallelize's, the hub's or fields of the model's config."
                 )
             setattr(settings, name, value)
+        folder = Path(name_or_folder, hub.get("subfolder") or "").expanduser()
+        settings.name_or_path = str(folder if folder.exists() else name_or_folder)  # by which adapters know their base
         named: Any = {"auto": None}.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
         with torch.device("meta"):
             model = huggingface.from_config(
                 settings, named, model_class, quantization_config, attn_implementation=attn_implementation, **code
             )
         huggingface.read_generation_config(model, name_or_folder, **hub)
-        folder = Path(name_or_folder, hub.get("subfolder") or "").expanduser()
         files = folder if folder.exists() else huggingface.download(str(name_or_folder), **hub)
         # DoRA reads the weight as it starts, which bitsandbytes cannot do on the meta device.
         with quantized.standing_in(model if getattr(lora, "use_dora", False) else None):

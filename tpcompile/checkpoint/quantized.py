@@ -32,7 +32,7 @@ def take_config(config: Any, wanted: Any) -> Any:
         name = f"{method} {fields.get('format')}" if method == "compressed-tensors" else method
         if name == "bitsandbytes" and fields.get("load_in_4bit"):
             found = transformers.BitsAndBytesConfig.from_dict(fields)
-        elif name not in _DEQUANTIZED or not (is_stored or fields.get("dequantize")):
+        elif name not in _DEQUANTIZED or not (is_stored or fields.get("dequantize", getattr(given, "dequantize", 0))):
             raise ValueError(
                 f"{'The model is' if is_stored else 'quantization_config asks for weights that are'} quantized with "
                 f"{name}{' in 8 bits' * (name == 'bitsandbytes')}, which cannot be sharded. bitsandbytes' 4-bit "

@@ -99,6 +99,8 @@ def shortened(model: nn.Module) -> Iterator[Counter[str]]:
             is_inner = any(path.startswith(f"{each}.") for each in stands_for)
             if is_inner or not isinstance(blocks, nn.ModuleList) or any(not each._modules for each in blocks):
                 continue
+            if len(set(blocks)) < len(blocks):  # shared weights must count once
+                continue
             kinds = [repr((type(each), [(p.shape, p.requires_grad) for p in each.parameters()])) for each in blocks]
             kept = max(map(kinds.index, kinds), default=-1) + 1
             stands_for.update(f"{path}.{at if at < kept else kinds.index(kind)}" for at, kind in enumerate(kinds))

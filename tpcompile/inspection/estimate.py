@@ -13,7 +13,7 @@ from torch import nn
 from tpcompile.capture.inputs import as_arguments, default_inputs
 from tpcompile.capture.trace import trace_step
 from tpcompile.compat import dynamo
-from tpcompile.compat.dispatch import FakeTensorMode, without_modes
+from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.compat.modules import shortened
 from tpcompile.distributed import Axes, Axis
 from tpcompile.inspection import timing
@@ -61,13 +61,15 @@ class Estimate:
         self.effects: dict[Any, Any] = {}
         self.watched: dict[Any, Any] = {}
 
-    def _planned(self, setting: Setting) -> tuple[Any, Plan]:
-        deals, ranks = setting.deals_experts, setting.axes.tp.size
-        if deals not in self.graphs:
+    def traced(self, setting: Setting) -> Any:
+        if (deals := setting.deals_experts) not in self.graphs:
             with torch.autocast("cpu", self.param_dtype, enabled=self.param_dtype is not None):
                 graph = trace_step(self.model, self.call, setting).graph
             self.graphs[deals] = pipeline.run(pipeline.PREPARE, graph, setting)
-        graph = self.graphs[deals]
+        return self.graphs[deals]
+
+    def _planned(self, setting: Setting) -> tuple[Any, Plan]:
+        graph, deals, ranks = self.traced(setting), setting.deals_experts, setting.axes.tp.size
         with without_modes():
             if (deals, ranks) not in self.decisions:
                 (plan := Plan(replace(setting, expert_parallel=False), {})).extend(graph)
@@ -75,6 +77,12 @@ class Estimate:
             decisions = self.decisions[deals, ranks]
             dealt = deal_experts(graph, decisions, setting.axes.storage.dp.size) if deals else {}
         return subgraph({}, graph.nodes), Plan(setting, {}, decisions=decisions | dealt)
+
+    @property
+    def tokens(self) -> int:
+        """The longest row among the inputs."""
+        tensors = (leaf for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim > 1)
+        return max((each.shape[1] for each in tensors), default=1)
 
     def _times(self, path: str) -> int:
         return next((count for block, count in self.stands_for.items() if f"{path}.".startswith(f"{block}.")), 1)
@@ -86,7 +94,7 @@ class Estimate:
         graph = rewrite(graph, plan, pipeline.History()).rewritten
         sent = collectives_of(graph, axes, self.watched)
         blocks = itertools.groupby(accounts_of(graph, True, self.effects), lambda account: account.block)
-        accounts = [each for block, run in blocks for each in list(run) * self._times(block)]
+        accounts = [replace(each) for block, run in blocks for each in list(run) * self._times(block)]
         weights, gradients = (stored(self.model, plan, trains, self._times).rank for trains in (False, True))
         accumulation = accumulation or axes.peers.size
         moments = timeline(accounts, weights + 2 * gradients, gradients, setting.keep_weights, accumulation > 1)
@@ -101,11 +109,18 @@ class Estimate:
 def estimating(
     model: nn.Module, example_inputs: Any, batch: int, seq: int, param_dtype: Any, device: timing.Device, per_node: int
 ) -> Iterator[Estimate]:
-    with shortened(model) as stands_for, quantized.standing_in(model):
-        call = (
-            default_inputs(model, batch, seq, labels=True) if example_inputs is None else as_arguments(example_inputs)
-        )
-        if call is None:
-            raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
-        with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
-            yield Estimate(model, call, stands_for, param_dtype, device, per_node)
+    with quantized.standing_in(model):  # making up an image traces the model
+        made = default_inputs(model, batch, seq, labels=True) if example_inputs is None else None
+    call = made if example_inputs is None else as_arguments(example_inputs)
+    if call is None:
+        raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
+    with quantized.standing_in(model), dynamo.settings(limit_is_error=False), contextlib.ExitStack() as lists:
+        stands_for = lists.enter_context(shortened(model))
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
+            estimate = Estimate(model, call, stands_for, param_dtype, device, per_node)
+            try:
+                estimate.traced(Setting(Axes(), torch.device("cpu"), param_dtype=param_dtype))
+            except (IndexError, RuntimeError):  # it counts on the length of a list, so all its blocks are traced
+                lists.close()
+                stands_for.clear()
+            yield estimate

@@ -52,14 +52,14 @@ def suggest(
     room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
     with estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate:
         for mesh, deals in itertools.product(
-            _meshes(gpus, per_node, seq), [False, True][: 1 + bool(experts_of(model))]
+            _meshes(gpus, per_node, estimate.tokens), [False, True][: 1 + bool(experts_of(model))]
         ):
             options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
             options |= {"expert_parallel": True} if deals else {}
             if fitting := _least_recomputation(estimate, mesh, options, room):
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
-    if not found:
-        raise ValueError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
+        if not found:
+            raise ValueError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
     return sorted(found, key=lambda each: each.step_seconds)
 
 

@@ -64,9 +64,12 @@ def layers_of(model: nn.Module) -> dict[str, QuantizedLinear]:
 def standing_in(model: Any) -> Iterator[dict[QuantizedLinear, Any]]:
     """Turn each 4-bit linear into ours, with a meta weight. Those that are left in the dict turn back at the end."""
     library = sys.modules.get("bitsandbytes")
-    modules = model.modules() if library and isinstance(model, nn.Module) else ()
+    modules = model.named_modules() if library and isinstance(model, nn.Module) else ()
     before: dict[Any, Any] = {}
-    for layer in [each for each in modules if library and isinstance(each, library.nn.Linear4bit)]:
+    layers = {each: path for path, each in modules if library and isinstance(each, library.nn.Linear4bit)}
+    if trained := [path for layer, path in layers.items() if layer.weight.requires_grad]:
+        raise ValueError(f"{trained[0]} is in 4 bits, and so cannot train. Name it in llm_int8_skip_modules.")
+    for layer in layers:
         layer.state_dict()  # which undoes the packing that the library has for inference on a CPU
         weight, state = layer.weight, layer.weight.quant_state or layer.quant_state
         before[layer] = type(layer), vars(layer).copy(), weight

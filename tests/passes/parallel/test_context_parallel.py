@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import warnings
 from pydoc_data.topics import topics
 
 import parity
@@ -147,6 +148,31 @@ def _mixes_tokens(mesh, groups):
 @pytest.mark.parametrize(("groups", "exchanges"), [(10, 2), (1, 1)])
 def test_convolution_and_scan_run_by_channels_or_else_gather_with_a_warning(ranks, groups, exchanges):
     assert ranks.run(_mixes_tokens, CP3, groups) == [exchanges] * 3
+
+
+class Odd(nn.Module):
+    """One KV head that is broadcast, and a result of which one tp rank holds nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.wide = nn.Linear(6, 32), nn.Linear(6, 2), nn.Linear(6, 8)
+
+    def forward(self, x):
+        query, key = self.query(x).unflatten(-1, (16, 2)).transpose(1, 2), self.key(x)[:, None]
+        attended = nn.functional.scaled_dot_product_attention(query, key, key)
+        return attended.sin().mean() + self.wide(x).tanh()[..., :2].cumsum(-1).sum()
+
+
+def _odd(mesh):
+    overrides = {"wide": "column", "query": "replicate", "key": "replicate"}
+    batch = {"x": torch.randn(2, 7, 6, generator=torch.Generator().manual_seed(0))}
+    with warnings.catch_warnings(action="ignore"):
+        parity.compare_step(mesh, *parity.pair(Odd, mesh, overrides=overrides), batch)
+
+
+@pytest.mark.parametrize("shape", [CP3, CP_TP], ids=mesh_id)
+def test_broadcast_kv_head_and_a_rank_with_no_share(ranks, shape):
+    ranks.run(_odd, shape)
 
 
 class Dropped(nn.Module):
