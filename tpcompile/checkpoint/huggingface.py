@@ -85,6 +85,8 @@ def with_adapters(model: Any, lora: Any) -> Any:
     import peft
 
     lora = peft.LoraConfig(r=lora, target_modules="all-linear") if isinstance(lora, int) else lora
+    classifies = "CLS" in str(getattr(lora, "task_type", ""))  # for which PEFT trains the head
+    quantized.refuse_training(model, [*(getattr(lora, "modules_to_save", None) or ()), *["classifier"] * classifies])
     return peft.get_peft_model(model, lora, low_cpu_mem_usage=next(model.parameters()).is_meta)
 
 

@@ -56,6 +56,13 @@ def with_4_bit_linears(model: Any, config: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def refuse_training(model: Any, names: list[str]) -> None:
+    """Refuse a 4-bit linear in a module of one of these names, which is to be trained whole."""
+    for path, layer in model.named_modules():
+        if hasattr(layer, "quant_storage") and any(f"{name}." in f"{path}." for name in names):
+            raise ValueError(f"{path} is in 4 bits, and so cannot train. Name it in llm_int8_skip_modules.")
+
+
 def _spans(index: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(0, size) for size in shape) if index is ... else index
 
