@@ -213,7 +213,8 @@ class _Walk:
         factors = {at: flow for at, flow in flows.items() if at != rule.addend}
         for at, flow in factors.items():
             kept = [dim for dim in flow.ids.dims if rule.operands[at][dim] in rule.result]
-            if kept and rule.groups and flow.start.node.target is node.target and not flow.start.passes - {"work"}:
+            is_plain = flow.start.passes <= {"work", "add"}  # a bias and an activation
+            if kept and rule.groups and flow.start.node.target is node.target and is_plain:
                 factors[at] = replace(flow, ids=self._merged_along(flow.ids, kept))  # an MLP in each group
             elif kept and not (rule.groups and "norm" in flow.start.passes):  # the residual stream ends at any groups
                 return self._through(node, rule, flows)  # a weight for each head, or one that mixes tokens

@@ -30,7 +30,7 @@ _WORDS = {
     "quantized_product": "4-bit linear", "copy": "copy (f)", "copy_bucket": "copy (f)", "reduce": "reduce (g)",
     "flat_gather": "gather weights", "release": "free weights", "scatter_tokens": "split tokens",
     "gather_tokens": "gather tokens", "exchange_tokens": "tokens ↔ heads", "defer": "deferred logits",
-    "to_copy": "cast",
+    "_to_copy": "cast",
 }  # fmt: skip
 LEGEND = {
     "replicated, split, partial": "Each rank holds all of the value, a part of it, or one term of its sum.",
@@ -128,7 +128,7 @@ def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
     shape = f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "") if isinstance(value, Tensor) else ""
     modules = origin(node).modules
     target = args_of(node)[2] if node.target is rng.with_rank_rng else node.target
-    name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target)).strip("_")
+    name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
     module, label = short_path(modules[-1].path) if modules else "", _WORDS.get(name, name)
     read = {_weight_in(each): each for each in node.all_input_nodes if is_tensor(each)}
     weights = tuple(f"{weight} {sizes(val(each))}" for weight, each in read.items() if weight)
