@@ -222,6 +222,8 @@ ELSEWHERE = {
     "head_loss",
     "head_scores",
 }
+#: `test_quantized` splits these.
+ELSEWHERE |= {"dequantize", "quantized_product"}
 #: Only split outputs meet these, and `test_outside_loss` sees that they gather nothing.
 ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
 #: Capture puts these in, for a chosen attention kernel and a custom op, and `test_meaning` sees that both stay split.
