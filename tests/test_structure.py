@@ -32,10 +32,10 @@ def _imported(tree):
 
 
 def _module_of(name):
-    """The module of ours that an imported name comes from. Another library's name stays as it is."""
+    """The module of ours that an imported name comes from. Another library's name stays, unless ours has it."""
     package, *parts = name.split(".")
     if package != "tpcompile":
-        return name
+        return f"{name}.*" if name in SOURCES else name
     places = (parts, [*parts, "__init__"], parts[:-1], [*parts[:-1], "__init__"])
     return next(each for each in map(".".join, places) if each in SOURCES)
 

@@ -106,3 +106,9 @@ def shortened(model: nn.Module) -> Iterator[Counter[str]]:
             stands_for.update(f"{path}.{at if at < kept else kinds.index(kind)}" for at, kind in enumerate(kinds))
             stack.enter_context(mock.patch.object(blocks, "_modules", dict(list(blocks._modules.items())[:kept])))
         yield stands_for
+
+
+def has_input_hooks(model: nn.Module) -> bool:
+    """Whether the hooks of transformers' `enable_input_require_grads` are in place."""
+    handles = getattr(model, "_require_grads_hooks", ())
+    return bool(handles) and all(handle.id in (handle.hooks_dict_ref() or ()) for handle in handles)

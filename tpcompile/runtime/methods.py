@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tpcompile.compat.libraries import remedy
-from tpcompile.compat.modules import set_conversion, set_generation_vote, tensor_tables
+from tpcompile.compat.modules import has_input_hooks, set_conversion, set_generation_vote, tensor_tables
 from tpcompile.distributed import collectives, rng
 from tpcompile.passes.ir import Setting
 from tpcompile.tensors import ShardedTensor
@@ -54,8 +54,7 @@ def _save_pretrained(inner: Any, setting: Setting, /, *args: Any, **kwargs: Any)
 
 def _hook_once(inner: Any, setting: Setting, /) -> None:
     """transformers adds the hook again whenever checkpointing is turned on, as TRL does each step. That recompiles."""
-    handles = getattr(inner.__self__, "_require_grads_hooks", ())
-    if not handles or any(handle.id not in (handle.hooks_dict_ref() or ()) for handle in handles):
+    if not has_input_hooks(inner.__self__):
         inner()
 
 
