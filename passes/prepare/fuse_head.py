@@ -109,9 +109,9 @@ def fuse_head(graph: Graph, setting: Setting) -> Graph:
             continue
         with graph.inserting_before(rows):
             results = _fused(Emitter(graph, rows), rows, head, setting)
-        for index, users in sums.items():
-            for user in users:
-                user.replace_all_uses_with(results[index])
+            for index, users in sums.items():
+                for user in users:  # the logits may have been narrowed, as fp64 ones are by `.float()`
+                    user.replace_all_uses_with(Emitter(graph, rows).cast(results[index], val(user).dtype))
         with graph.inserting_before(output):
             for node in returned:
                 output.replace_input_with(node, _deferred(graph, node, inside | head.weights))
