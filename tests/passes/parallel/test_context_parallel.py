@@ -83,16 +83,23 @@ def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(
 
 
 def _published(mesh):
-    """In fp64, because this model's large activations enlarge fp32's rounding."""
+    """Its large activations enlarge rounding. So each gradient is held to dense fp32's own distance from fp64."""
     name = "HuggingFaceTB/SmolLM2-135M"
-    dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
-    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float64, backend="eager", strict=True)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
     documents = transformers.AutoTokenizer.from_pretrained(name)([topics[key][:90] for key in ("if", "pass", "while")])
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in documents.input_ids])
     losses = [each(**batch, use_cache=False).loss for each in (model, dense)]
     torch.autograd.backward(losses)
     parity.assert_close(*(loss.detach() for loss in losses))
-    parity.assert_same_gradients(model, dense)
+    ours = [parameter.grad.full_tensor() for parameter in model.parameters()]
+    if torch.distributed.get_rank() == 0:
+        theirs = [parameter.grad.clone() for parameter in dense.parameters()]
+        dense.zero_grad()
+        dense.double()(**batch, use_cache=False).loss.backward()
+        for (name, exact), *rounded in zip(dense.named_parameters(), ours, theirs, strict=True):
+            errors = [(each - exact.grad).norm() for each in rounded]
+            assert errors[0] <= 4 * errors[1] <= 1e-3 * exact.grad.norm(), (name, errors, exact.grad.norm())
 
 
 @pytest.mark.wide
