@@ -16,6 +16,7 @@ from tpcompile.distributed import Pattern, rng
 from tpcompile.inspection import costs
 from tpcompile.inspection.accounts import accounts_of
 from tpcompile.inspection.diff import Section, diff, short_path
+from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.timeline import KINDS, Moment, timeline
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.passes.ir.facts import input_of, origin, val
@@ -96,7 +97,7 @@ class Facts:
 
     @property
     def mesh(self) -> str:
-        return f"dp={self.dp} × {f'cp={self.cp} × ' * (self.cp > 1)}tp={self.tp}"
+        return axes_like(self.dp, self.cp, self.tp).sizes
 
 
 def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str], int] = lambda name: 1) -> Amount:
