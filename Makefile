@@ -52,7 +52,7 @@ mock-gpu-environment:
 
 # These two install nothing and need no network. They use the machine's own torch, transformers and pytest.
 test-gpu:
-	TPCOMPILE_TEST_DEVICE=cuda $(PYTHON) -m pytest tests/test_device.py tests/test_nccl.py $(ARGS)
+	TPCOMPILE_TEST_DEVICE=cuda $(PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' mark.gpu tests) $(ARGS)
 	$(PYTHON) benchmarks/race.py --device cuda --smoke --repeats 1
 
 race:

@@ -100,6 +100,23 @@ def assert_same_gradients(model, dense, tolerance=2e-5):
             assert_close(ours.grad, theirs.grad, f"gradient of {name}", tolerance, scale)
 
 
+def assert_as_close_as_autocast(mesh, dense, model, batch, dtype):
+    """Half precision has no one right result. So our error against fp32 must be about that of dense autocast."""
+    scale, gradients = 1024 if dtype == torch.float16 else 1, []
+    runs = (dense, batch, False), (dense, batch, True), (model, own_rows(batch, mesh), False)
+    for module, rows, casts in runs:
+        module.zero_grad()
+        with torch.autocast(mesh.device_type, dtype, casts):
+            loss = module(**rows).loss
+        (loss * scale).backward()
+        gradients.append({name: p.grad for name, p in module.named_parameters() if p.requires_grad})
+    exact, theirs, ours = gradients
+    for name, gradient in exact.items():
+        error, allowed = (ours[name].full_tensor() - gradient).norm(), (theirs[name] - gradient).norm()
+        allowed = 3 * (allowed + torch.finfo(dtype).eps * gradient.norm())
+        assert error <= allowed, f"the gradient of {name} is off by {error:.3g}, and at most {allowed:.3g} is rounding"
+
+
 @dataclass
 class Measured:
     #: (kind, elements sent) for each collective that gloo ran, but for those in which dp ranks compare their graphs.

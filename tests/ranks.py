@@ -16,6 +16,8 @@ import pytest
 TIMEOUT_S = int(os.environ.get("TPCOMPILE_TEST_TIMEOUT", 420))
 #: Of the tests that `make test-gpu` runs. All others stay on the CPU.
 DEVICE = os.environ.get("TPCOMPILE_TEST_DEVICE", "cpu")
+#: Theirs. On the CPU other tests cover Inductor.
+BACKEND = "eager" if DEVICE == "cpu" else "inductor"
 os.environ.setdefault("TPCOMPILE_VERIFY_PASSES", "1")  # also for the ranks, and for the scripts that tests start
 os.environ.setdefault("TPCOMPILE_QUIET", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer that is made

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 import zoo
 from parity import DP2, TP2, masks_of, mesh_id, pair
-from ranks import DEVICE
+from ranks import BACKEND, DEVICE
 from torch.distributed.device_mesh import DeviceMesh
 
 import tpcompile
 
-BACKEND = "eager" if DEVICE == "cpu" else "inductor"
+pytestmark = pytest.mark.gpu
 READS = {f"aten::{name}" for name in ["item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select"]}
 
 

@@ -13,13 +13,12 @@ import torch
 import torch.distributed as dist
 import transformers
 import zoo
-from parity import BOTH, DP2, TP2, TP3, assert_close, mesh_id, on_device, own_rows, pair
-from ranks import DEVICE
+from parity import BOTH, CP2, CP_TP, DP2, DP_CP, ONE, TP2, TP3, assert_close, mesh_id, on_device, own_rows, pair
+from ranks import BACKEND
 
 import tpcompile
 
-pytestmark = pytest.mark.wide
-BACKEND = "eager" if DEVICE == "cpu" else "inductor"
+pytestmark = [pytest.mark.gpu, pytest.mark.wide]
 REPLICAS = (2, 2, 1)
 
 
@@ -47,23 +46,6 @@ def _with_adapters():
     return peft.get_peft_model(_wide(), peft.LoraConfig(r=8, target_modules="all-linear"))
 
 
-def _assert_as_close_as_autocast(mesh, dense, model, batch, dtype):
-    """Half precision has no one right result. So our error against fp32 must be about that of dense autocast."""
-    scale, gradients = 1024 if dtype == torch.float16 else 1, []
-    runs = (dense, batch, False), (dense, batch, True), (model, own_rows(batch, mesh), False)
-    for module, rows, casts in runs:
-        module.zero_grad()
-        with torch.autocast(mesh.device_type, dtype, casts):
-            loss = module(**rows).loss
-        (loss * scale).backward()
-        gradients.append({name: p.grad for name, p in module.named_parameters() if p.requires_grad})
-    exact, theirs, ours = gradients
-    for name, gradient in exact.items():
-        error, allowed = (ours[name].full_tensor() - gradient).norm(), (theirs[name] - gradient).norm()
-        allowed = 3 * (allowed + torch.finfo(dtype).eps * gradient.norm())
-        assert error <= allowed, f"the gradient of {name} is off by {error:.3g}, and at most {allowed:.3g} is rounding"
-
-
 def _half(mesh, name, dtype, padded, checkpointed, options):
     with zoo.expected_breaks(name):
         build = {"lora": _with_adapters, "experts": _with_experts}.get(name, lambda: _wide(name))
@@ -72,7 +54,7 @@ def _half(mesh, name, dtype, padded, checkpointed, options):
             model.gradient_checkpointing_enable()
             model.disable_input_require_grads()
         for batch in _batches(mesh, tokens=136, padded=padded):
-            _assert_as_close_as_autocast(mesh, dense, model, batch, dtype)
+            parity.assert_as_close_as_autocast(mesh, dense, model, batch, dtype)
     _assert_is_split(model, dense, 0.6)
 
 
@@ -85,6 +67,7 @@ def _half(mesh, name, dtype, padded, checkpointed, options):
         (BOTH, "lora", torch.bfloat16, False, True, {}),
         (TP3, "experts", torch.bfloat16, False, False, {}),
         (BOTH, "experts", torch.bfloat16, False, True, {"expert_parallel": True}),
+        (CP_TP, "llama", torch.bfloat16, False, False, {"sequence_parallel": True, "recompute": "selective"}),
         (TP2, "gemma2", torch.bfloat16, True, False, {}),
         (TP2, "gpt2", torch.bfloat16, False, False, {}),
         (TP2, "bert", torch.bfloat16, True, False, {}),
@@ -95,9 +78,32 @@ def test_half_precision_is_as_close_as_autocast(device_ranks, shape, name, dtype
     device_ranks.run(_half, shape, name, dtype, padded, checkpointed, options)
 
 
+def _long_rows(mesh, name, options):
+    """Enough tokens for several chunks of the loss, and for tiles of attention that are full, partial and hidden."""
+    sizes = {"vocab_size": 1003, "sliding_window": 400}
+    dense, model = pair(lambda: _wide(name, 1, **sizes), mesh, backend=BACKEND, param_dtype=torch.bfloat16, **options)
+    places = torch.arange(1301)
+    for length in (500, 777):
+        ids = torch.randint(1003, (2, len(places)), generator=torch.Generator().manual_seed(length))
+        positions = torch.stack([places % length, places % (length + 301)])
+        batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions < 60, -100)}
+        parity.assert_as_close_as_autocast(mesh, dense, model, on_device(batch, mesh), torch.bfloat16)
+    assert parity.masks_of(model) == ["formula"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "options"),
+    [(ONE, "llama", {}), (TP2, "mistral", {"recompute": "full"}), (CP2, "mistral", {})],
+    ids=mesh_id,
+)
+def test_long_packed_rows(device_ranks, shape, name, options):
+    device_ranks.run(_long_rows, shape, name, options)
+
+
 def _training(mesh, name, layers, options):
     with zoo.expected_breaks(name):
-        dense, model = pair(lambda: zoo.build(name, layers=layers), mesh, **options)
+        cache = {"use_cache": False} if "cp" in mesh.mesh_dim_names else {}
+        dense, model = pair(lambda: zoo.build(name, layers=layers, **cache), mesh, **options)
         parity.compare_training(mesh, dense, model, _batches(mesh, name), _fused)
     _assert_is_split(model, dense, 0.6)
 
@@ -113,6 +119,7 @@ def _fused(parameters):
         (BOTH, "llama", {"sequence_parallel": True, "keep_weights": True}),
         (REPLICAS, "llama", {}),
         (REPLICAS, "gpt-oss", {"expert_parallel": True}),
+        (DP_CP, "mixtral", {"expert_parallel": True, "recompute": "full"}),
         (TP3, "llama-9-heads", {"sequence_parallel": True}),
     ],
     ids=mesh_id,
@@ -207,6 +214,15 @@ def _steps(mesh, folder, batches):
 def test_checkpoint_resumes_on_another_mesh_and_exports(device_ranks, tmp_path):
     device_ranks.run(_steps, BOTH, tmp_path, 1)
     device_ranks.run(_steps, TP3, tmp_path, 2)
+
+
+def _verified(mesh):
+    model = parity.randomized(zoo.build("llama", layers=1, use_cache=False))
+    assert tpcompile.verify(model, mesh, zoo.batch(), strict=True).gradients == len(list(model.parameters()))
+
+
+def test_verify_passes(device_ranks):
+    device_ranks.run(_verified, CP_TP)
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)

@@ -171,7 +171,7 @@ def expected_breaks(name):
 
 def config_of(name, **changes):
     model_type, kind, options = MODELS[name]
-    config = hf.AutoConfig.for_model(model_type, **({} if kind == "image" else _IDS), **{**options, **changes})
+    config = hf.AutoConfig.for_model(model_type, **({} if kind == "image" else _IDS) | options | changes)
     for key, value in vars(config).items():
         if ("drop" in key or key.endswith("jitter_noise")) and isinstance(value, float) and key not in changes:
             setattr(config, key, 0.0)

@@ -12,6 +12,7 @@ import torch
 import transformers
 import zoo
 from parity import BOTH, DP2, TP2, TP3, assert_close, mesh_id
+from ranks import BACKEND
 from safetensors.torch import load_file, save_file
 
 import tpcompile
@@ -100,6 +101,27 @@ def _trains(mesh, folder, config, options):
 )
 def test_loss_and_adapter_gradients_equal_bitsandbytes(ranks, folders, shape, name, config, options):
     ranks.run(_trains, shape, folders / name, config, options)
+
+
+def _on_the_device(mesh, folder, config, dtype):
+    dense, model = _pair(mesh, folder, config, backend=BACKEND, param_dtype=dtype)
+    batch = parity.on_device(zoo.batch(), mesh)
+    if dtype:
+        parity.assert_as_close_as_autocast(mesh, dense, model, batch, dtype)
+    else:
+        torch.autograd.backward([dense(**batch).loss, model(**parity.own_rows(batch, mesh)).loss])
+        parity.assert_same_gradients(model, dense, 5e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("shape", "config", "dtype"),
+    [(BOTH, _config(), torch.bfloat16), (TP2, _config("fp4", twice=True), None)],
+    ids=mesh_id,
+)
+def test_the_devices_kernels_give_bitsandbytes_gradients(device_ranks, folders, shape, config, dtype):
+    device_ranks.run(_on_the_device, shape, folders / "llama", config, dtype)
 
 
 def _prepared(mesh, folders, folder):

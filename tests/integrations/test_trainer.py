@@ -14,7 +14,8 @@ import transformers
 import words
 import zoo
 from commands import as_under_torchrun
-from parity import BOTH, DP2, TP2, assert_close, mesh_id
+from parity import BOTH, DP2, DP_CP, TP2, assert_close, mesh_id
+from ranks import DEVICE
 from safetensors.torch import load_file
 from zoo import adapted
 
@@ -28,7 +29,8 @@ STEPS = {
     "eval_strategy": "steps",
     "eval_steps": 3,
 }
-OPTIONS = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1, "use_cpu": True, "disable_tqdm": True}
+OPTIONS = {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1, "disable_tqdm": True}
+OPTIONS["use_cpu"] = DEVICE == "cpu"
 
 
 def _model(lora):
@@ -76,7 +78,7 @@ def _stock(lora):
     with tempfile.TemporaryDirectory() as folder:
         trainer = _trainer(transformers.Trainer, _model(lora), folder, ROWS, save_strategy="no")
         trainer.train()
-    return _logged(trainer), {key: value.numpy() for key, value in trainer.model.state_dict().items()}
+    return _logged(trainer), {key: value.cpu().numpy() for key, value in trainer.model.state_dict().items()}
 
 
 def _ours(mesh, lora, folder, logged, weights):
@@ -86,7 +88,7 @@ def _ours(mesh, lora, folder, logged, weights):
             assert ours == pytest.approx(theirs, rel=1e-4)
         state = tpcompile.full_state_dict(trainer.model)
         for key, expected in weights.items():
-            assert_close(state[key], torch.from_numpy(expected), key, 1e-4)
+            assert_close(state[key].cpu(), torch.from_numpy(expected), key, 1e-4)
         return state
 
     model, rows = tpcompile.parallelize(_model(lora), mesh, backend="eager", strict=True), ROWS // mesh["dp"].size()
@@ -109,14 +111,16 @@ def _ours(mesh, lora, folder, logged, weights):
 @pytest.mark.parametrize(
     ("shape", "lora"),
     [(TP2, False), (DP2, True)]
+    + [pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False)]]
     + [
-        pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False), (BOTH, False), (BOTH, True)]
+        pytest.param(*case, marks=[pytest.mark.wide, pytest.mark.gpu])
+        for case in [(BOTH, False), (BOTH, True), (DP_CP, False)]
     ],
     ids=mesh_id,
 )
-def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, shape, lora, tmp_path):
+def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(device_ranks, two_ranks, shape, lora, tmp_path):
     logged, weights = _stock(lora)
-    (ranks if shape == BOTH else two_ranks).run(_ours, shape, lora, tmp_path, logged, weights)
+    (two_ranks if shape in (TP2, DP2) else device_ranks).run(_ours, shape, lora, tmp_path, logged, weights)
     saved = load_file(tmp_path / "final" / ("adapter_model.safetensors" if lora else "model.safetensors"))
     expected = {key.replace(".default", ""): value for key, value in weights.items() if not lora or "lora_" in key}
     assert saved.keys() == expected.keys()

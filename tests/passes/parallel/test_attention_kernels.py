@@ -9,7 +9,8 @@ import torch.nn.attention.flex_attention as flex
 import torch.nn.attention.varlen
 import torch.nn.functional as F
 import zoo
-from parity import TOKENS, TP2, TP4, assert_close, compare_step, measure, mesh_id, pair
+from parity import CP2, TOKENS, TP2, TP4, assert_close, compare_step, measure, mesh_id, on_device, pair
+from ranks import BACKEND
 from torch import Tensor, nn
 
 import tpcompile
@@ -27,7 +28,7 @@ def _attention(attend, **parts):
     return plain.WithLoss(plain.Function(forward, out=nn.Linear(HEADS * SIZE, plain.WIDTH), **linears, **parts))
 
 
-def _flex_model():
+def _flex_model(device="cpu"):
     def attend(m, q, k, v):
         def score(value, batch, head, query, key):
             return value * (1 + head) + m.slopes[head] * (query - key)
@@ -35,7 +36,7 @@ def _flex_model():
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         return flex.flex_attention(q, k, v, score, m.mask, enable_gqa=True).transpose(1, 2)
 
-    mask = flex.create_block_mask(lambda b, h, q, k: q + h >= k, None, HEADS, TOKENS, TOKENS, "cpu")
+    mask = flex.create_block_mask(lambda b, h, q, k: q + h >= k, None, HEADS, TOKENS, TOKENS, device)
     return _attention(attend, slopes=plain.weight(HEADS), mask=mask)
 
 
@@ -49,6 +50,19 @@ def _flex_gradients(mesh):
 @pytest.mark.parametrize("shape", [TP2, pytest.param(TP4, marks=pytest.mark.wide)], ids=mesh_id)
 def test_flex_attention_sees_dense_head_numbers_and_sums_captured_gradients(ranks, shape):
     ranks.run(_flex_gradients, shape)
+
+
+def _flex_kernel(mesh):
+    with mock.patch.object(flex, "_validate_device", lambda *tensors: None):
+        dense, model = pair(lambda: _flex_model(mesh.device_type), mesh, backend=BACKEND)
+        return compare_step(mesh, dense, model, on_device(plain.batch(), mesh)).work_share
+
+
+@pytest.mark.gpu
+@pytest.mark.wide
+@pytest.mark.parametrize("shape", [TP2, CP2], ids=mesh_id)
+def test_flex_attention_on_the_devices_kernel(device_ranks, shape):
+    assert max(device_ranks.run(_flex_kernel, shape)) < 0.65
 
 
 @torch.no_grad()

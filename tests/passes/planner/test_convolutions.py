@@ -6,6 +6,7 @@ import parity
 import pytest
 import torch
 from parity import TP2, TP3, compare_step, compare_training, pair
+from ranks import BACKEND
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -43,6 +44,22 @@ def test_channels_stay_split_to_one_all_reduce(ranks, name):
         assert step.work_share < 1.05 / shape[1] and step.forward.counts["all_reduce"] == 1
         gathered = [size for kind, size in step.forward.collectives if kind == "all_gather"]
         assert gathered == ([12, 12] if name == "batch norm" else [])
+
+
+def _on_the_device(mesh, name, memory_format):
+    x = torch.randn(4, 3, 7, 6, generator=torch.Generator().manual_seed(0)).to(memory_format=memory_format)
+    dense, model = pair(lambda: _Net(name).to(memory_format=memory_format), mesh, backend=BACKEND)
+    compare_training(mesh, dense, model, parity.on_device([{"x": x}, {"x": x.cos()}], mesh))
+    assert model.layers[0].weight.shard.layout.cut
+
+
+@pytest.mark.gpu
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    ("name", "memory_format"), [("batch norm", torch.channels_last), ("group norm", torch.contiguous_format)], ids=str
+)
+def test_the_devices_kernels_train_like_dense(device_ranks, name, memory_format):
+    device_ranks.run(_on_the_device, TP2, name, memory_format)
 
 
 class _Normed(nn.Module):

@@ -1,12 +1,14 @@
 """Linear attention, state-space layers and short convolutions are split by heads or channels."""
 
+import math
+
 import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 import zoo
-from parity import BOTH, ROWS, TOKENS, TP2, compare_step, pair
+from parity import BOTH, CP2, ROWS, TOKENS, TP2, compare_step, mesh_id, on_device, pair
 from ranks import wide
 from torch import Tensor, nn
 
@@ -23,10 +25,13 @@ HYBRIDS = {
 }
 
 
-def _step(mesh, name):
+def _build(name):
     options = _SIZES | HYBRIDS[name][0] | {"vocab_size": zoo.VOCABULARY, "num_hidden_layers": 1, "use_cache": False}
-    config = hf.AutoConfig.for_model(name, **options)
-    return compare_step(mesh, *pair(lambda: hf.AutoModelForCausalLM.from_config(config), mesh), zoo.batch(), 1e-4)
+    return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **options))
+
+
+def _step(mesh, name):
+    return compare_step(mesh, *pair(lambda: _build(name), mesh), on_device(zoo.batch(), mesh), 1e-4)
 
 
 @pytest.mark.parametrize("name", wide(HYBRIDS, but=["qwen3_5_text", "mamba2"]))
@@ -37,9 +42,14 @@ def test_mixer_takes_one_all_reduce_each_way(ranks, name):
         assert step.forward.sized(size) == step.backward.sized(size) == HYBRIDS[name][1] + 1
 
 
+@pytest.mark.gpu
 @pytest.mark.wide
-def test_linear_attention_on_both_axes(ranks):
-    assert all(step.bytes_share < 0.3 for step in ranks.run(_step, BOTH, "qwen3_5_text"))
+@pytest.mark.parametrize(
+    ("shape", "name"), [(BOTH, "qwen3_5_text"), (CP2, "qwen3_5_text"), (CP2, "mamba2"), (CP2, "lfm2")], ids=mesh_id
+)
+def test_mixer_on_other_axes(device_ranks, shape, name):
+    for step in device_ranks.run(_step, shape, name):
+        assert step.bytes_share < 1.2 / math.prod(shape) and step.work_share < 0.65
 
 
 def _reference(x, weight, bias):
