@@ -7,10 +7,12 @@ some of the heads or channels instead, after an all-to-all. Where its rule allow
 split work reads them with no `copy`, and replicated work through a `leave`.
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import Cut, named, rng
@@ -20,7 +22,7 @@ from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.pairs import PARTIAL, SPLIT
 from tpcompile.passes.ir import Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, placement, shape, val
+from tpcompile.passes.ir.facts import Size, facts, is_mutated, needs_grad, placed, placement, shape, val
 from tpcompile.passes.ir.graph import (
     Opaque,
     arg,
@@ -43,7 +45,7 @@ from tpcompile.passes.rules import parts
 from tpcompile.passes.rules.kinds import Dims, Loss
 from tpcompile.passes.rules.marks import same, same_shape
 from tpcompile.passes.rules.parts import Part, Sizes, Step
-from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.rules.table import reduced_dims, rule_for
 from tpcompile.tensors import deferred, split
 
 _EXCHANGE, _GATHER = 1, 4
@@ -101,6 +103,8 @@ class _Rewrite(Splitter):
         with self.graph.inserting_before(node):
             if step is not None:
                 node = self._split(node, step)
+            elif self._sums_parts(node):
+                self._sum(node)
             else:
                 for source in node.all_input_nodes:
                     if source in self.own or (source in self.terms and (needs_grad(node) or node.op == "output")):
@@ -175,7 +179,8 @@ class _Rewrite(Splitter):
         if node.target is grouped_product:
             given[2] = self._own_offsets(operands(node)[2], step.result, shape(node)[0])
         elif node.target in (head_loss, head_scores):
-            given[-1] = self._without_padding(given[-1], shape(arg(node, "valid"))[0])
+            is_real = self._is_real(given[-1], 0, shape(arg(node, "valid"))[0])
+            given[-1] = self.emit(aten.logical_and.default, given[-1], is_real)
         if node.target is not head_loss:
             return self.run(node, step.result, given)
         args, kwargs = with_operands(node, given)
@@ -187,22 +192,43 @@ class _Rewrite(Splitter):
             item.replace_all_uses_with(self.move.collective(pairs.reduce, term))
         return own
 
+    def _sums_parts(self, node: Node) -> bool:
+        """Whether it is a sum or mean over all the split dimensions of an activation, as a squared error ends with."""
+        if op_name(node) not in ("sum", "mean") or (source := operands(node)[0]) not in self.parts:
+            return False
+        is_over_all = set(self.parts[source].dims) <= set(reduced_dims(node))
+        return is_over_all and self._is_activation(source) and val(node).is_floating_point() and not is_mutated(node)
+
+    def _sum(self, node: Node) -> None:
+        """Replace the node by an all-reduce of the ranks' sums."""
+        (source,), dims = operands(node), reduced_dims(node)
+        own, part = self.own[source], self.parts[source]
+        is_real = self._is_real(own, part.dims[-1], part.count(shape(source)))
+        wide = self.emit.cast(own, torch.promote_types(val(node).dtype, torch.float32))
+        term = self.emit(aten.sum.dim_IntList, self.emit(aten.where.ScalarOther, is_real, wide, 0), dims)
+        total = self.move.collective(pairs.reduce, placed(term, self.axis, PARTIAL))
+        if op_name(node) == "mean":
+            total = self.emit(aten.div.Tensor, total, math.prod(shape(source)[dim] for dim in dims))
+        node.replace_all_uses_with(self.emit.cast(self.move.reshape(total, list(shape(node))), val(node).dtype))
+        self.graph.erase_node(node)
+
     def _check_indices(self, node: Node) -> None:
         """Have every rank check all ids and labels. Else one alone would raise, and the others wait."""
-        if op_name(node) == "embedding" and (ids := arg(node, "indices")) not in self.own:
-            node.replace_input_with(ids, self.move.checked(ids, shape(arg(node, "weight"))[0]))
+        if op_name(node) == "embedding":
+            ids = arg(node, "indices")
+            node.replace_input_with(ids, self.move.checked(self._whole(ids, None), shape(arg(node, "weight"))[0]))
         elif node.target in (head_loss, head_scores, loss.cross_entropy_rows):
             target, valid = arg(node, "target"), arg(node, "valid")
-            if not (val(target).is_floating_point() or {target, valid} & self.own.keys()):
-                counted = self.emit(aten.mul.Tensor, target, valid)
+            if not val(target).is_floating_point():
+                counted = self.emit(aten.mul.Tensor, self._whole(target, None), self._whole(valid, None))
                 node.replace_input_with(target, self.move.checked(counted, arg(node, "classes")))
 
-    def _without_padding(self, valid: Node, count: Size) -> Node:
-        (each,) = shape(valid)
-        places = placed(self.emit(aten.arange.default, each, device=val(valid).device), self.axis, SPLIT)
-        return self.emit(
-            aten.logical_and.default, valid, self.emit(aten.lt.Scalar, places, count - self.axis.rank * each)
-        )
+    def _is_real(self, own: Node, dim: int, count: Size) -> Node:
+        """Return where along `dim` a rank's part of `count` indices is not padding, shaped to broadcast."""
+        each, *after = shape(own)[dim:]
+        places = placed(self.emit(aten.arange.default, each, device=val(own).device), self.axis, SPLIT)
+        is_real = self.emit(aten.lt.Scalar, places, count - self.axis.rank * each)
+        return self.move.reshape(is_real, [each, *[1] * len(after)])
 
     def _own_offsets(self, offsets: Node, part: Part, count: Size) -> Node:
         """Return where the experts' rows end among this rank's. Padding goes to the last expert that has any."""
@@ -266,12 +292,16 @@ class _Rewrite(Splitter):
                 is_alike = order_of(val(source)) == order_of(val(whole))
                 self.wholes[source] = whole if is_alike else with_strides_of(self.emit, val(source), whole)
             self.emit.like = like
-        has_features = concrete(val(source).numel() // self.parts[source].count(shape(source))) != 1
         is_expected = reader is None or _is_result(reader) or _extends_cache(reader)
-        if reader and not is_expected and has_features and val(source).is_floating_point():
+        if reader and not is_expected and self._is_activation(source):
             note = f"Gathered an activation over cp, because {describe(reader)} needs all its tokens."
             facts(self.wholes[source]).fallbacks = (note,)
         return self.wholes[source]
+
+    def _is_activation(self, source: Node) -> bool:
+        """Whether a split value is more than one number for each token, and so is costly to gather."""
+        has_features = concrete(val(source).numel() // self.parts[source].count(shape(source))) != 1
+        return has_features and bool(val(source).is_floating_point())
 
 
 def _has_elements(node: Node) -> bool:

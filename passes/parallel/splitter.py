@@ -33,12 +33,16 @@ class Splitter:
 
     def operands_of(self, node: Node, step: Step) -> list[Node]:
         sources, rule = operands(node), rule_for(node)
-        if isinstance(rule, Dims) and rule.indexed is not None and sources[1] not in self.own:
-            sources[1] = self.move.checked(sources[1], shape(sources[0])[rule.indexed])
-        return [
+        bound = shape(sources[0])[rule.indexed] if isinstance(rule, Dims) and rule.indexed is not None else None
+        if bound is not None and sources[1] not in self.own:
+            sources[1] = self.move.checked(sources[1], bound)
+        given = [
             as_kernel_takes(self.emit, node, source, self.part_of(source, *wanted)) if wanted else self.shared(source)
             for source, wanted in zip(sources, step.operands, strict=True)
         ]
+        if bound is not None and sources[1] in self.own and step.operands[1]:
+            given[1] = self.move.checked_part(sources[1], given[1], bound)
+        return given
 
     def run(self, node: Node, result: Part, given: Sequence[Node]) -> Node:
         """Emit the node's op on parts of its operands."""

@@ -186,11 +186,13 @@ class _Rewrite(RankGraph):
         for at, (source, wanted) in enumerate(zip(sources, meeting.operands, strict=True)):
             if at == but:
                 continue
-            if at == 1 and rule.indexed is not None and wanted.dims and (at in gathered or not self.owners(source)):
+            if at != 1 or rule.indexed is None or not wanted.dims:
+                part = self.part(source, wanted, at in gathered)
+            elif at in gathered or not self.owners(source):
                 checked = self.move.checked(self.whole(source), shape(sources[0])[rule.indexed])
                 part = self.move.narrowed(self.move.copied(checked), wanted)
             else:
-                part = self.part(source, wanted, at in gathered)
+                part = self.move.checked_part(source, self.part(source, wanted, False), shape(sources[0])[rule.indexed])
             parts.append(as_kernel_takes(self.emit, node, source, part))
         return parts
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,13 @@ from tpcompile.distributed import Axis, rng
 from tpcompile.distributed.layout import Cut, Ranges, name_of, ranges_of
 from tpcompile.ops import pairs
 from tpcompile.ops.indices import checked_index
-from tpcompile.ops.pairs import SPLIT
+from tpcompile.ops.pairs import PARTIAL, SPLIT
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape, val
-from tpcompile.passes.ir.graph import aten, concrete
+from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.marks import Marks, aligned, same
+from tpcompile.passes.rules.table import Trait, has_trait
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,17 @@ class Mover:
                 distinct = self.emit(aten.slice.Tensor, distinct, dim, 0, 1)
         return self.emit(aten.expand.default, self.emit(checked_index, distinct, size), list(shape(index)))
 
+    def checked_part(self, index: Node, part: Node, size: Size) -> Node:
+        """Return this rank's part of an index that no rank has whole. It raises on all if any part is out of bounds."""
+        if _is_in_bounds(index, size):
+            return part
+        outside = self.emit(
+            aten.logical_or.default, self.emit(aten.lt.Scalar, part, 0), self.emit(aten.ge.Scalar, part, size)
+        )
+        count = self.collective(pairs.reduce, placed(self.emit(aten.sum.default, outside), self.axis, PARTIAL))
+        zero = self.emit(checked_index, self.emit(aten.mul.Scalar, count, size), size)
+        return self.emit(aten.add.Tensor, part, zero)
+
     def narrowed(self, value: Value, wanted: Marks) -> Node:
         """Return the part of a split value that `wanted` gives this rank. It must hold that part already."""
         assert value.owners is not None
@@ -113,6 +126,18 @@ class Mover:
         node = self.collective(pairs.gather, node, Cut.from_mask(0, owners.array.reshape(self.axis.size, -1)))
         node = self.emit(aten.permute.default, self.reshape(node, [*full, *rest]), np.argsort(order).tolist())
         return self.reshape(node, list(owners.shape))
+
+
+def _is_in_bounds(index: Node, size: Size) -> bool:
+    """Whether an index is empty, or holds the positions that a sort or a top-k found among `size` values."""
+    if concrete(val(index).numel()) == 0:
+        return True
+    while index.target is operator.getitem or has_trait(index.target, Trait.MOVES) or op_name(index) == "expand":
+        index = operands(index)[0]
+    if op_name(index) not in ("topk", "sort", "argsort", "argmax", "argmin", "max", "min") or arg(index, "dim") is None:
+        return False
+    searched = val(operands(index)[0])
+    return searched.is_floating_point() and searched.ndim > 0 and same(searched.shape[arg(index, "dim")], size)
 
 
 def use_rank_rng(node: Node, axis: Axis, device: torch.device) -> None:

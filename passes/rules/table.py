@@ -322,9 +322,12 @@ def _placed_anywhere(node: Node) -> Dims:
     return _along(node, range(_ndim(node)))
 
 
+def reduced_dims(node: Node) -> list[int]:
+    return _as_list(arg(node, "dim"), _ndim(operands(node)[0]))
+
+
 def _reduced(node: Node) -> tuple[Labels, list[int], Labels]:
-    labels = _right(_ndim(operands(node)[0]))
-    dims = _as_list(arg(node, "dim"), len(labels))
+    labels, dims = _right(_ndim(operands(node)[0])), reduced_dims(node)
     kept = _except(labels, dims)
     return labels, dims, kept if _ndim(node) == len(labels) else tuple(label for label in kept if label is not None)
 

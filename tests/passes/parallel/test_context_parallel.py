@@ -83,23 +83,31 @@ def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(
 
 
 def _published(mesh):
-    """Its large activations enlarge rounding. So each gradient is held to dense fp32's own distance from fp64."""
+    """Its large activations enlarge rounding. So each gradient is held to dense fp32's own distance from fp64.
+
+    Both of those take the loss in fp64. The model's own takes it in fp32, where torch's CPU kernel drops the smallest
+    of 49,152 probabilities from their sum, and the gradients end 20 times as far from fp64 as ours.
+    """
     name = "HuggingFaceTB/SmolLM2-135M"
     dense = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = tpcompile.from_pretrained(name, mesh, dtype=torch.float32, backend="eager", strict=True)
     documents = transformers.AutoTokenizer.from_pretrained(name)([topics[key][:90] for key in ("if", "pass", "while")])
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in documents.input_ids])
-    losses = [each(**batch, use_cache=False).loss for each in (model, dense)]
-    torch.autograd.backward(losses)
-    parity.assert_close(*(loss.detach() for loss in losses))
+    loss = model(**batch, use_cache=False).loss
+    loss.backward()
     ours = [parameter.grad.full_tensor() for parameter in model.parameters()]
+
+    def gradients(dtype):
+        output = dense.to(dtype)(**batch, use_cache=False)
+        parity.assert_close(loss.detach(), output.loss.detach())
+        exact = nn.functional.cross_entropy(output.logits[0, :-1].double(), batch["labels"][0, 1:])
+        return torch.autograd.grad(exact, list(dense.parameters()))
+
     if torch.distributed.get_rank() == 0:
-        theirs = [parameter.grad.clone() for parameter in dense.parameters()]
-        dense.zero_grad()
-        dense.double()(**batch, use_cache=False).loss.backward()
-        for (name, exact), *rounded in zip(dense.named_parameters(), ours, theirs, strict=True):
-            errors = [(each - exact.grad).norm() for each in rounded]
-            assert errors[0] <= 4 * errors[1] <= 1e-3 * exact.grad.norm(), (name, errors, exact.grad.norm())
+        runs = dense.named_parameters(), ours, gradients(torch.float32), gradients(torch.float64)
+        for (name, _), *rounded, exact in zip(*runs, strict=True):
+            errors = [(each - exact).norm() for each in rounded]
+            assert errors[0] <= 4 * errors[1] <= 1e-3 * exact.norm(), (name, errors, exact.norm())
 
 
 @pytest.mark.wide
@@ -155,6 +163,26 @@ def _mixes_tokens(mesh, groups):
 @pytest.mark.parametrize(("groups", "exchanges"), [(10, 2), (1, 1)])
 def test_convolution_and_scan_run_by_channels_or_else_gather_with_a_warning(ranks, groups, exchanges):
     assert ranks.run(_mixes_tokens, CP3, groups) == [exchanges] * 3
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(6, 10), nn.GELU(), nn.Linear(10, 6))
+
+    def forward(self, x):
+        hidden = self.mlp(x)
+        return (hidden - x).square().mean() + hidden.sin().sum() + hidden.mean((0, 1), keepdim=True).cos().sum()
+
+
+def _regresses(mesh):
+    batch = {"x": torch.randn(1, 7, 6, generator=torch.Generator().manual_seed(0))}
+    return parity.compare_step(mesh, *parity.pair(Regression, mesh), batch).forward.sized(1)
+
+
+@pytest.mark.parametrize("shape", wide([CP3, CP_TP], but=[CP3]), ids=mesh_id)
+def test_sum_and_mean_of_all_elements_all_reduce_one_number_and_leave_out_padding(ranks, shape):
+    assert set(ranks.run(_regresses, shape)) == {2}
 
 
 class Odd(nn.Module):

@@ -4,7 +4,7 @@ import parity
 import plain_models as plain
 import pytest
 import torch
-from parity import TP2, pair
+from parity import CP2, TP2, pair
 from torch import nn
 
 
@@ -68,3 +68,51 @@ def _pooled(mesh, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sum_in_fp32_is_sent_in_fp32(ranks, dtype):
     ranks.run(_pooled, TP2, dtype)
+
+
+class Computed(nn.Module):
+    """It computes its index from split values, so no rank has it whole. Only the last token and feature go too far."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.up, self.down, self.table, self.use = nn.Linear(8, 16), nn.Linear(16, 8), nn.Embedding(2, 8), use
+
+    def forward(self, x, shift):
+        hidden = self.up(x)
+        if self.use in ("features", "sorted"):
+            index = hidden.argsort(1) if self.use == "sorted" else (hidden > 0) + shift * (torch.arange(16) == 15)
+            return self.down(hidden.gather(1, index)).square().mean()
+        stream = self.down(hidden.relu())
+        index = (stream.amax(-1, keepdim=True) > 0) + shift
+        if self.use == "labels":
+            return nn.functional.cross_entropy(stream.flatten(0, 1), index.flatten())
+        return (
+            (stream.gather(-1, index) if self.use == "tokens" else stream * self.table(index[..., 0])).square().mean()
+        )
+
+
+def _computed_index(mesh, use):
+    dense, model = pair(lambda: Computed(use), mesh, sequence_parallel=use == "tokens")
+    x, last = torch.randn(1, 6, 8, generator=torch.Generator().manual_seed(0)), (torch.arange(6) == 5)[:, None]
+    if use != "sorted":
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            model(x, 9 * last)
+    step = parity.compare_step(mesh, dense, model, {"x": x, "shift": 0 * last})
+    assert step.work_share == 0.5
+    return step.forward.sized(1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "use", "checks"),
+    [
+        (TP2, "features", 1),
+        (TP2, "sorted", 0),
+        (TP2, "tokens", 1),
+        (CP2, "tokens", 1),
+        (CP2, "ids", 1),
+        (CP2, "labels", 0),
+    ],
+    ids=parity.mesh_id,
+)
+def test_index_that_no_rank_has_whole_raises_on_all(ranks, shape, use, checks):
+    assert ranks.run(_computed_index, shape, use) == [checks] * 2
