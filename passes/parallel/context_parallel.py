@@ -135,10 +135,23 @@ class _Rewrite(Splitter):
         begins = is_work and op_name(node) != "convolution" and not self.weights.isdisjoint(sources)
         if not (given or begins) or _extends_cache(node):
             return None
-        best = min(filter(None, parts.choices(node, rule, given)), key=lambda at: self._cost(node, at), default=None)
+        best = self._cheapest(node, list(filter(None, parts.choices(node, rule, given))))
         if best and getattr(node.target, "first_head", None) is not None and not self._is_exact(node, best.result):
             return None  # flex attention's functions would be given the numbers of heads that do not exist
         return best if best and (is_work or self._cost(node, best) < _GATHER * len(given)) else None
+
+    def _cheapest(self, node: Node, steps: list[Step]) -> Step | None:
+        """Of steps that need equal exchanges, take the one after which most ops need none, such as a scan's heads."""
+        costs = [self._cost(node, step) for step in steps]
+        tied = [step for step, cost in zip(steps, costs, strict=True) if cost == min(costs)]
+        if (
+            len(tied) < 2
+            or not min(costs)
+            or not self.weights.isdisjoint(operands(node))
+            or tied[0].result == parts.rows_of(node)
+        ):
+            return tied[0] if tied else None
+        return max(tied, key=lambda step: parts.reach(node, step.result, self.weights))
 
     def _is_exact(self, node: Node, part: Part) -> bool:
         return same(part.each(shape(node), self.axis.size) * self.axis.size, part.count(shape(node)))

@@ -4,17 +4,17 @@ Sequence and context parallelism split tokens so, and context parallelism also h
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from tpcompile.passes.ir.facts import Size, shape
+from tpcompile.passes.ir.facts import Size, is_tensor, shape
 from tpcompile.passes.ir.graph import concrete, operands
 from tpcompile.passes.rules.kinds import Dims, Reshape, Rule, Slice
 from tpcompile.passes.rules.marks import Labels, same, same_shape
-from tpcompile.passes.rules.table import Trait, has_trait
+from tpcompile.passes.rules.table import Trait, has_trait, is_product, rule_for
 
 Sizes = Sequence[Size]
 
@@ -73,7 +73,21 @@ def choices(node: Node, rule: Rule | None, given: Mapping[int, Part]) -> Iterato
     elif 0 in given:
         before = shape(operands(node)[0])
         dims = tuple(dim for dim in _varying(before, range(len(before))) if dim not in given[0].dims)
-        yield from (carried(node, rule, 0, Part(each)) for each in [dims, *zip(dims, strict=True)] if each)
+        yield from (carried(node, rule, 0, Part(each)) for each in [dims, dims[:-1], *zip(dims, strict=True)] if each)
+
+
+def reach(node: Node, part: Part, weights: Collection[Node]) -> int:
+    """Return how many later ops run on a part of the node as it is, before the next products with weights."""
+    found, waiting = {node: part}, [node]
+    while waiting:
+        source = waiting.pop()
+        for user in (user for user in source.users if user not in found and is_tensor(user)):
+            sources, rule = operands(user), rule_for(user)
+            ends = is_product(user) and any(each in weights for each in sources)
+            if not ends and (step := carried(user, rule, sources.index(source), found[source])):
+                found[user] = step.result
+                waiting.append(user)
+    return len(found) - 1
 
 
 def carried(node: Node, rule: Rule | None, at: int, part: Part) -> Step | None:
@@ -148,4 +162,6 @@ def _reshaped(part: Part, before: Sizes, after: Sizes) -> Part | None:
         else:
             return None
         dims, inner = [*dims, *_varying(after, range(start, stop))], inner * times
+    while len(dims) > 1 and dims[-2] >= start and (last := concrete(after[dims[-1]])) and inner % last == 0:
+        dims, inner = dims[:-1], inner // last  # a rank has all of that dimension
     return Part(tuple(dims), inner) if len(set(dims)) == len(dims) else None

@@ -12,6 +12,8 @@ from parity import BOTH, CP2, ROWS, TOKENS, TP2, compare_step, mesh_id, on_devic
 from ranks import wide
 from torch import Tensor, nn
 
+import tpcompile
+
 _SIZES = {"hidden_size": zoo.WIDTH, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "layer_types": ["linear_attention"]}
 _DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -50,6 +52,12 @@ def test_mixer_takes_one_all_reduce_each_way(ranks, name):
 def test_mixer_on_other_axes(device_ranks, shape, name):
     for step in device_ranks.run(_step, shape, name):
         assert step.bytes_share < 1.2 / math.prod(shape) and step.work_share < 0.65
+
+
+def test_over_cp_a_scan_stays_split_by_heads_however_many_chunks_it_has():
+    reports = [tpcompile.explain(_build("qwen3_5_text"), 1, 1, zoo.batch(tokens=n), cp=2) for n in (100, 200)]
+    sent = [[each.phase for each in report.collectives if each.kind == "all-to-all"] for report in reports]
+    assert [each.count("forward") for each in sent] == [8, 8] and not reports[0].findings
 
 
 def _reference(x, weight, bias):
