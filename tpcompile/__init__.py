@@ -22,7 +22,7 @@ from tpcompile.inspection.verify import MismatchError, verify
 from tpcompile.ops import loss
 from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
 from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
-from tpcompile.passes.rules.table import register_rule
+from tpcompile.passes.rules.custom import register_rule
 from tpcompile.runtime.logits import local_logits, split_logits, token_log_probs
 
 __all__ = [

@@ -87,7 +87,7 @@ def parallelize(
         together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
         blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
         require_agreement(options | flags | refusals.description(model) | blank, axes)
-        compile_region = region_compiler(axes.tp) if backend == "inductor" else None
+        compile_region = region_compiler(axes.peers) if backend == "inductor" else None
         setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
         plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, options | flags)
         with progress.doing("planning how to split the model"):

@@ -48,4 +48,4 @@ def _from_options(
         return Backend(replace(setting, compile_region=None, **own))
     inductor.require_compiler(setting.device)
     options |= inductor.options_of_mode(mode) if mode else {}
-    return Backend(replace(setting, compile_region=region_compiler(setting.axes.tp, options), **own))
+    return Backend(replace(setting, compile_region=region_compiler(setting.axes.peers, options), **own))

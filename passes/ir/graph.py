@@ -161,6 +161,13 @@ def heads_of(node: Node) -> kernels.Heads | None:
     return node.target.heads if isinstance(node.target, Opaque) else kernels.of_op(node, val)
 
 
+def runs_foreign_code(node: Node) -> bool:
+    """Whether the node runs code that is neither torch's nor ours, and may mix elements."""
+    if isinstance(node.target, Opaque):
+        return not node.target.pointwise
+    return isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")
+
+
 def is_random(node: Node) -> bool:
     if heads := heads_of(node):
         return heads.has_dropout

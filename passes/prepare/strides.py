@@ -10,10 +10,20 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.compat.dispatch import OpOverload, is_mutable
+from tpcompile.compat.dispatch import is_mutable
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val, with_value
-from tpcompile.passes.ir.graph import Opaque, arg, aten, heads_of, is_view, op_name, operands, reads_strides, written
+from tpcompile.passes.ir.graph import (
+    arg,
+    aten,
+    heads_of,
+    is_view,
+    op_name,
+    operands,
+    reads_strides,
+    runs_foreign_code,
+    written,
+)
 
 
 def keep_layouts(graph: Graph) -> None:
@@ -99,14 +109,8 @@ def as_kernel_takes(emit: Emitter, node: Node, operand: Node, part: Node) -> Nod
 
 def _may_take_as_contiguous(node: Node, operand: Node) -> bool:
     """Whether the node may run a kernel that ignores the operand's strides. Capture drops a needless `contiguous()`."""
-    return _is_foreign(node) and is_tensor(operand) and _is_contiguous(val(operand))
-
-
-def _is_foreign(node: Node) -> bool:
-    if isinstance(node.target, Opaque):
-        return not node.target.pointwise
-    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")
-    return is_custom and not is_mutable(node.target)
+    is_kernel = runs_foreign_code(node) and not is_mutable(node.target)
+    return is_kernel and is_tensor(operand) and _is_contiguous(val(operand))
 
 
 def _is_contiguous(value: torch.Tensor) -> bool:

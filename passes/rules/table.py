@@ -6,7 +6,6 @@ and the op then gets whole operands.
 
 import enum
 import operator
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import Node
 
-from tpcompile.compat.dispatch import OpOverload, OpOverloadPacket, as_op, is_mutable
+from tpcompile.compat.dispatch import OpOverload, is_mutable
 from tpcompile.ops import head_loss, head_scores, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.convolution import grouped_convolution
@@ -93,30 +92,8 @@ def is_pointwise(op: Any) -> bool:
     return _entry(op)[0] is _pointwise and torch.Tag.nondeterministic_seeded not in op.tags
 
 
-def register_rule(op: OpOverload | OpOverloadPacket | Any, signature: str) -> None:
-    """Tell the compiler how an op of your own treats dimensions, so that split values can pass through it.
-
-    `signature` is written as for einsum, with one term for each tensor argument: `"...f,f->...f"`. The op must give
-    the right part of its result when it is given parts of its operands. `_` is a dimension that must stay whole. A
-    letter that the result lacks is one that the op sums over, linearly.
-    """
-    if (key := as_op(op)) is None:
-        raise TypeError(
-            f"register_rule needs a torch op, such as torch.ops.mylib.myop or a custom_op, but got {op!r}. "
-            "Plain Python functions are traced, and need no rule."
-        )
-    term = r"[a-zA-Z_]*(\.\.\.)?[a-zA-Z_]*"
-    if not re.fullmatch(f"{term}(,{term})*->{term}", signature.replace(" ", "")):
-        raise ValueError(f"{signature!r} is not a signature. Write one term per tensor argument, as in '...f,f->...f'.")
-
-    def rule(node: Node) -> Dims:
-        dims = _from_equation(node, signature, product=False)
-        if dims is None:
-            shapes = [tuple(shape(operand)) for operand in operands(node)]
-            raise ValueError(f"The rule {signature!r} does not fit {key}, which maps {shapes} to {tuple(shape(node))}.")
-        return dims
-
-    _table[key] = rule, Trait.USERS
+def enter(op: Any, rule: Callable[[Node], Rule | None], traits: Trait = Trait(0)) -> None:  # noqa: B008
+    _table[op] = rule, traits
 
 
 def _for(names: str, traits: Trait = Trait(0)) -> Callable[[_Maker], _Maker]:  # noqa: B008
@@ -414,7 +391,7 @@ def _batch_norm(node: Node) -> Dims | None:
     return Dims((labels, *[("channel",)] * (len(operands(node)) - 1)), labels, needs_shares=True)
 
 
-def _from_equation(node: Node, equation: str, product: bool) -> Dims | None:
+def from_equation(node: Node, equation: str, product: bool) -> Dims | None:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
@@ -434,7 +411,7 @@ def _from_equation(node: Node, equation: str, product: bool) -> Dims | None:
 
 @_for("einsum")
 def _einsum(node: Node) -> Dims | None:
-    return _from_equation(node, arg(node, "equation"), product=len(operands(node)) > 1)
+    return from_equation(node, arg(node, "equation"), product=len(operands(node)) > 1)
 
 
 @_for("scaled_dot_product_attention")
@@ -498,9 +475,12 @@ def _head_loss(node: Node) -> Loss:
     return Loss((*(None, 0) * (count // 2), *(0,) * (count % 2), None, *weight, None))
 
 
-_table.update({loss.cross_entropy_rows: (_rows_loss, Trait(0)), head_loss.head_loss: (_head_loss, Trait(0))})
-_table[head_scores.head_scores] = _head_loss, Trait(0)
-_table.update({chosen_attention: (_attention, Trait(0)), grouped_product: (_grouped, Trait(0))})
-_table.update({sparse_attention: (_sparse_attention, Trait(0)), grouped_convolution: (_grouped_convolution, Trait(0))})
-_table.update({dequantize: (lambda node: _along(node, [-1]), Trait(0))})
-_table.update({quantized_product: (_quantized_product, Trait(0))})
+enter(loss.cross_entropy_rows, _rows_loss)
+enter(head_loss.head_loss, _head_loss)
+enter(head_scores.head_scores, _head_loss)
+enter(chosen_attention, _attention)
+enter(sparse_attention, _sparse_attention)
+enter(grouped_product, _grouped)
+enter(grouped_convolution, _grouped_convolution)
+enter(dequantize, lambda node: _along(node, [-1]))
+enter(quantized_product, _quantized_product)

@@ -23,7 +23,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile.distributed import collectives, identifiers
+from tpcompile.distributed import Axes, Axis, collectives, identifiers
 from tpcompile.distributed.axes import Axis
 from tpcompile.ops import flat
 
@@ -288,3 +288,13 @@ def test_message_for_a_device_assert_is_as_short_as_cuda_demands():
         identifiers.Checks(Axis("dp", 2), at_once=True).averaged(torch.empty(99, device="meta"), ("long_name." * 20,))
     message = check.call_args.args[1]
     assert len(message.encode()) < 255 and "data axis" in message and "different block" in message
+
+
+def test_failure_in_compiled_code_names_the_axes_of_the_peers():
+    def failure(*axes):
+        with pytest.raises(tpcompile.CollectiveError) as caught, collectives.among_other_work(Axes(*axes)):
+            raise RuntimeError("gloo: connection closed by peer")
+        return str(caught.value)
+
+    assert "on the context axis (cp, rank 1 of 2) failed" in failure(Axis("cp", 2, 1))
+    assert "tensor axis (tp, rank 0 of 4) or the context axis (cp" in failure(Axis("tp", 4), Axis("cp", 2, 1))

@@ -48,7 +48,8 @@ def _given_completions(prompts, trainer):
 #: The trainer, the columns of its data, its config's arguments, and a function that gives its own.
 RUNS = {
     "sft": ("SFT", ["text"], {"eval_strategy": "steps", "eval_steps": 3}, dict),
-    "packing": ("SFT", ["text"], {"packing": True, "max_length": 8}, dict),
+    # TRL counts padding among `num_tokens`, so rows must be padded alike however they are batched.
+    "packing": ("SFT", ["text"], {"packing": True, "max_length": 8, "pad_to_multiple_of": 8}, dict),
     "padding-free": ("SFT", ["text"], {"padding_free": True, "max_length": None}, dict),
     "completions": ("SFT", ["prompt", "completion"], {}, dict),
     "sft-nll": ("SFT", ["text"], {"loss_type": "nll"}, dict),

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, traced, training_step
+from rehearsal import GIB, LLAMA_8B, SMALL, llama, mesh_of, parallelized, steady, text, traced, training_step
 
 import tpcompile
 
@@ -89,3 +89,34 @@ def test_fused_loss_holds_one_gradient_of_the_head_and_one_chunk():
     taken, allowed = trace.peak_bytes - before, 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
     assert taken < allowed  # pytest would print the tensors, and run out of memory
     assert trace.counts["product"] > 0 and not trace.unaligned
+
+
+#: The race's `long` workload.
+LONG = SMALL | {"vocab_size": 4096, "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4}
+LONG |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+
+
+def _held_and_added(model, tokens):
+    """What forward leaves allocated for backward, and the most that the two add."""
+    batch = text(tokens=tokens)
+    for _ in range(2):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss = model(**batch).loss
+        held = torch.cuda.memory_allocated() - before
+        loss.backward()
+        del loss
+    return held, torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.wide
+def test_cp_saves_half_of_compiled_dense_and_grows_no_faster_than_the_length():
+    with mesh_of(cp=2) as mesh:
+        dense = torch.compile(llama(LONG).to_empty(device="cuda").bfloat16())
+        theirs, _ = _held_and_added(dense, 4096)
+        ours, _ = _held_and_added(parallelized(llama(LONG).bfloat16(), mesh), 4096)
+        model = parallelized(llama(LONG).bfloat16(), mesh, recompute="full")
+        short, long = (_held_and_added(model, tokens)[1] for tokens in (4096, 40_960))
+    print(f"saved: {ours / MIB:.0f} MiB of {theirs / MIB:.0f}; added: {short / MIB:.0f} and {long / MIB:.0f} MiB")
+    assert ours <= 0.55 * theirs and long <= 10 * short

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from tpcompile.compat import breaks
@@ -128,4 +128,4 @@ def _ignore_rows(graph: Graph, loss: Node, logits: list[Node], labels: list[Node
         rows = call("flatten", rows, 0, -2)
         targets = call("flatten", call("masked_fill", targets, hidden, given["ignore_index"]))
     del given["input"], given["target"]
-    loss.args, loss.kwargs = (rows, targets), map_arg(given, lambda node: node)
+    loss.args, loss.kwargs = (rows, targets), given

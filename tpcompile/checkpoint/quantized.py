@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.ops.quantized import packed, stored_shape
-from tpcompile.runtime.quantized import QuantizedLinear
+from tpcompile.runtime.quantized import QuantizedLinear, require_none_trained
 
 _DEQUANTIZED = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors float-quantized")
 #: What FP8 files hold for the activations, which are not quantized here.
@@ -58,9 +58,8 @@ def with_4_bit_linears(model: Any, config: Any, dtype: torch.dtype) -> Any:
 
 def refuse_training(model: Any, names: list[str]) -> None:
     """Refuse a 4-bit linear in a module of one of these names, which is to be trained whole."""
-    for path, layer in model.named_modules():
-        if hasattr(layer, "quant_storage") and any(f"{name}." in f"{path}." for name in names):
-            raise ValueError(f"{path} is in 4 bits, and so cannot train. Name it in llm_int8_skip_modules.")
+    paths = [path for path, layer in model.named_modules() if hasattr(layer, "quant_storage")]
+    require_none_trained([path for path in paths if any(f"{name}." in f"{path}." for name in names)])
 
 
 def _spans(index: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -31,10 +31,14 @@ Pending = Callable[[], Tensor]
 class CollectiveError(RuntimeError):
     """A collective failed, or the ranks did not agree on which one to run."""
 
-    def __init__(self, axis: Axis, what: str) -> None:
-        kind = {Role.SPLITS_FEATURES: "tensor", Role.SPLITS_TOKENS: "context"}.get(ROLES[axis.name], "data")
+    def __init__(self, axis: Axis | Axes, what: str) -> None:
+        kinds = {Role.SPLITS_FEATURES: "tensor", Role.SPLITS_TOKENS: "context"}
+        places = " or ".join(
+            f"the {kinds.get(ROLES[each.name], 'data')} axis ({each.name}, rank {each.rank} of {each.size})"
+            for each in (axis if isinstance(axis, Axes) else [axis])
+        )
         super().__init__(
-            f"A collective on the {kind} axis ({axis.name}, rank {axis.rank} of {axis.size}) failed: "
+            f"A collective on {places} failed: "
             f"{what}. Every rank must be alive and run the same calls in the same order."
         )
         self._given = axis, what
@@ -44,7 +48,7 @@ class CollectiveError(RuntimeError):
 
 
 @contextlib.contextmanager
-def on_axis(axis: Axis) -> Iterator[None]:
+def on_axis(axis: Axis | Axes) -> Iterator[None]:
     """Raise a collective's failure as `CollectiveError`. Device errors, like lack of memory, stay as they are."""
     try:
         yield
@@ -56,14 +60,14 @@ def on_axis(axis: Axis) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def among_other_work(axis: Axis) -> Iterator[None]:
+def among_other_work(axes: Axes) -> Iterator[None]:
     """Do as `on_axis` around compiled code, whose other errors pass as they are."""
     try:
         yield
     except RuntimeError as error:
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+        if not (axes and (isinstance(error, dist.DistError) or "gloo" in str(error))):
             raise
-        with on_axis(axis):
+        with on_axis(axes):
             raise
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from tpcompile.compat.dispatch import FakeTensorMode, OpOverload, without_autocast
+from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
 from tpcompile.inspection.costs import Effect, effect_of, nbytes, sizes, tensors_in
 from tpcompile.ops import chunks, flat, loss, pairs
@@ -36,6 +36,7 @@ from tpcompile.passes.ir.graph import (
     op_name,
     operands,
     pair_of,
+    runs_foreign_code,
 )
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
@@ -168,7 +169,7 @@ class _Ledger:
     def _call(self, node: Node, given: list[_Memory]) -> None:
         own, effect, rule = self.own, effect_of(node, self.effects), rule_for(node)
         is_product = bool(effect.multiplications) or (isinstance(rule, Dims) and rule.product)
-        is_foreign = _is_foreign(node)
+        is_foreign = runs_foreign_code(node) or heads_of(node) is not None
         is_written = is_product or is_foreign or bool(pair_of(node)) or is_random(node) or facts(node).eager
         made = [_Memory(size, own) for size in effect.nbytes[len(given) :]]
         for memory in made if self.fuses else ():
@@ -240,11 +241,3 @@ class _Ledger:
                 own.full_gradients += nbytes(weight)
                 own.sent_gradients += piece * ranks * (ranks > 1)
                 own.gradients += piece
-
-
-def _is_foreign(node: Node) -> bool:
-    """Whether the node runs code that is neither torch's nor ours."""
-    if isinstance(node.target, Opaque):
-        return not node.target.pointwise
-    is_custom = isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims", "tpcompile")
-    return is_custom or heads_of(node) is not None

@@ -15,7 +15,7 @@ from tpcompile.capture.lineage import Lineage
 from tpcompile.compat import inductor
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
-from tpcompile.distributed import Axes, Axis, collectives, context, rng, turns
+from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.ops import flat, loss, routing
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
@@ -102,8 +102,8 @@ def as_it_is(module: GraphModule, axes: Axes) -> Callable[..., Any]:
     return run
 
 
-def region_compiler(axis: Axis, options: dict[str, Any] | None = None) -> Callable[..., Any]:
-    """Return `Setting.compile_region` for Inductor. Errors name `axis`, which all a region's collectives use."""
+def region_compiler(peers: Axes, options: dict[str, Any] | None = None) -> Callable[..., Any]:
+    """Return `Setting.compile_region` for Inductor. Errors name `peers`, which all a region's collectives use."""
 
     def compile_region(module: GraphModule, inputs: list[Any], recompute: Recompute | None) -> Callable[..., Any]:
         what = _described(module)
@@ -115,13 +115,13 @@ def region_compiler(axis: Axis, options: dict[str, Any] | None = None) -> Callab
         def in_backward() -> Iterator[None]:
             nonlocal had_backward
             shown = contextlib.nullcontext() if had_backward else progress.doing(f"compiling the backward of {what}")
-            with shown, collectives.among_other_work(axis):
+            with shown, collectives.among_other_work(peers):
                 had_backward = True
                 yield
 
         def run(*args: Any) -> Any:
             nonlocal is_decorated
-            with collectives.among_other_work(axis):
+            with collectives.among_other_work(peers):
                 results = compiled(*args)
             is_decorated = is_decorated or inductor.decorate_backward(results, in_backward())
             return results

@@ -67,8 +67,7 @@ def standing_in(model: Any) -> Iterator[dict[QuantizedLinear, Any]]:
     modules = model.named_modules() if library and isinstance(model, nn.Module) else ()
     before: dict[Any, Any] = {}
     layers = {each: path for path, each in modules if library and isinstance(each, library.nn.Linear4bit)}
-    if trained := [path for layer, path in layers.items() if layer.weight.requires_grad]:
-        raise ValueError(f"{trained[0]} is in 4 bits, and so cannot train. Name it in llm_int8_skip_modules.")
+    require_none_trained([path for layer, path in layers.items() if layer.weight.requires_grad])
     for layer in layers:
         layer.state_dict()  # which undoes the packing that the library has for inference on a CPU
         weight, state = layer.weight, layer.weight.quant_state or layer.quant_state
@@ -92,3 +91,8 @@ def stored_form(layer: QuantizedLinear, before: Any) -> Tensor | None:
         return None
     state = weight.quant_state or attributes["quant_state"]
     return quantized.packed(weight.data, state) if state else layer.quantize(weight.data)
+
+
+def require_none_trained(paths: list[str]) -> None:
+    if paths:
+        raise ValueError(f"{paths[0]} is in 4 bits, and so cannot train. Name it in llm_int8_skip_modules.")
