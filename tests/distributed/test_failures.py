@@ -24,7 +24,6 @@ from torch.distributed.checkpoint import filesystem
 
 import tpcompile
 from tpcompile.distributed import Axes, Axis, collectives, identifiers
-from tpcompile.distributed.axes import Axis
 from tpcompile.ops import flat
 
 TIMEOUT = timedelta(seconds=240)
