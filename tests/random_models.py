@@ -1,11 +1,12 @@
 """Seeded random models, compared with dense on random meshes and options.
 
-python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor]
+python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor | dropout]
 
 With TPCOMPILE_TEST_DEVICE=cuda they run on GPUs, over NCCL.
 """
 
 import contextlib
+import itertools
 import os
 import random
 import sys
@@ -15,9 +16,10 @@ from unittest import mock
 
 import parity
 import plain_models as plain
+import pytest
 import torch
 from functorch.compile import make_boxed_func
-from random_steps import RandomModel
+from random_steps import RandomModel, Step
 from ranks import DEVICE, Ranks
 from torch._inductor import compile_fx
 
@@ -28,6 +30,7 @@ from tpcompile.ops import chunks
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
 CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
+RECOMPUTE = [None, None, "selective", "full"]
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -72,7 +75,7 @@ def _compare(mesh, seed, mode):
     aligns = rng.random() < 0.4  # as at real sizes, on a GPU
     options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
     options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() < 4  # some have 3 experts
-    options["recompute"] = rng.choice([None, None, "selective", "full"])
+    options["recompute"] = rng.choice(RECOMPUTE)
     own = torch.distributed.get_rank() // parity.peers(mesh)
 
     def loss_of(model, batch, share=1.0):
@@ -104,6 +107,36 @@ def _compare(mesh, seed, mode):
             elif not (reads_logits or reads_value) or data_ranks == 1:
                 parity.assert_close(actual.detach(), expected.mean().detach(), "loss", 1e-9)
     parity.assert_same_gradients(model, dense, 1e-8)
+    return _has_split_step(model)
+
+
+def _compare_with_dropout(mesh, seed):
+    """No dense model draws our masks. But checkpoints must change nothing, and peers must agree."""
+    rng, runs = random.Random(f"dropout {seed}"), []
+    options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
+    backend, breaks, recompute = rng.choice(["eager", "inductor"]), rng.random() < 0.2, rng.choice(RECOMPUTE)
+    own = torch.distributed.get_rank() // parity.peers(mesh)
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        for shortcut in _shortcuts(None):
+            stack.enter_context(shortcut)
+        for repeats in False, True:
+            options |= {"strict": False, "backend": backend, "recompute": recompute if repeats else None}
+            _, model = parity.pair(lambda: RandomModel(seed).double(), mesh, **options)
+            model.checkpointed = [repeats and (not recompute or rng.random() < 0.3) for _ in model.steps]
+            model.breaks_at = 2 if breaks else None
+            for step in filter(lambda each: isinstance(each, Step), model.modules()):
+                step.dropout = 0.2
+            batch = parity.on_device(plain.text_batch(seed + own, 2, 5, model.words), mesh)
+            torch.manual_seed(torch.distributed.get_rank())
+            loss, _, value = model(batch["x"], batch["y"])
+            (loss := loss + value.sin().mean()).backward()
+            runs.append([loss.detach(), *(p.grad.full_tensor() for p in model.parameters() if p.grad is not None)])
+    for kept, recomputed in zip(*runs, strict=True):
+        parity.assert_close(recomputed, kept, "a result", 1e-8, max(1, kept.abs().max().item()))
+    return own, [each.sum().item() for each in runs[1]], _has_split_step(model)
+
+
+def _has_split_step(model):
     return any(parameter.shard.layout.cut for name, parameter in model.named_parameters() if name.startswith("steps"))
 
 
@@ -112,7 +145,13 @@ def check(ranks, seed, mode=None):
     meshes = UNEVEN if mode == "partitioned" else MESHES
     if random.Random(f"cp {seed}").random() < CP_SHARE:
         meshes = WITH_CP
-    return ranks.run(_compare, random.Random(f"mesh {seed}").choice(meshes), seed, mode)[0]
+    shape = random.Random(f"mesh {seed}").choice(meshes)
+    if mode != "dropout":
+        return ranks.run(_compare, shape, seed, mode)[0]
+    results = ranks.run(_compare_with_dropout, shape, seed)
+    for (first, theirs, _), (second, ours, _) in itertools.pairwise(results):
+        assert first != second or ours == pytest.approx(theirs, rel=1e-9, abs=1e-9), "peers differ"
+    return results[0][2]
 
 
 if __name__ == "__main__":

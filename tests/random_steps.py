@@ -186,9 +186,13 @@ class Step(nn.Module):
             self.inner, self.width = nn.Linear(width, out), out
         elif self.kind == "positions":
             self.inner = nn.Embedding(8, width)
-        self.mix = rng.choice(ATTENTIONS if self.kind == "attention" else MIXES)
+        self.mix, self.dropout = rng.choice(ATTENTIONS if self.kind == "attention" else MIXES), 0.0
+
+    def dropped(self, x):
+        return F.dropout(x, self.dropout) if self.dropout else x
 
     def forward(self, a, b, c):
+        a = self.dropped(a)
         if self.kind in ("linear", "tied"):
             return self.linear(a)
         if self.kind == "adapter":
@@ -200,10 +204,10 @@ class Step(nn.Module):
         if self.kind == "scale":
             return a * self.scale
         if self.kind == "mlp":
-            return b + self.down(F.silu(self.gate(a)) * self.up(a))
+            return b + self.down(self.dropped(F.silu(self.gate(a))) * self.up(a))
         if self.kind == "fused":
             q, k, v = _heads(self.qkv(a)).transpose(1, 2).split([2 * self.groups, self.groups, self.groups], 1)
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(q, k, v, None, self.dropout, is_causal=True, enable_gqa=True)
             return b + self.out(mixed.transpose(1, 2).flatten(2))
         if self.kind == "halves":
             return a.chunk(2, -1)[0] * a.chunk(2, -1)[1].tanh()

@@ -11,9 +11,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import noop_context_fn
 
 from tpcompile.compat import dynamo
+from tpcompile.compat.checkpoints import around_buffers
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.compat.tracing import example_value
@@ -181,17 +182,11 @@ def _is_written_buffer(node: Node) -> bool:
 
 
 def _recomputed(run: Callable[..., Any], contexts: Callable[[], Any], buffers: list[int], *args: Any) -> Any:
-    """Run under torch's checkpoint. It refuses an argument that is written, so `buffers` go around it."""
-    held = {at: args[at] for at in buffers}
-
     def as_it_is(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
         with without_autocast():
-            return run(*(held.get(at, value) for at, value in enumerate(args)))
+            return run(*args)
 
-    if not torch.is_grad_enabled():
-        return run(*args)
-    others = (None if at in held else value for at, value in enumerate(args))
-    return checkpoint(as_it_is, *others, use_reentrant=False, context_fn=contexts)
+    return around_buffers(as_it_is, contexts, buffers, *args) if torch.is_grad_enabled() else run(*args)
 
 
 def _fresh(value: Any, written: bool) -> Any:

@@ -1,5 +1,6 @@
 """What cannot be split or captured gives the dense numbers and one warning. Users can steer the plan."""
 
+import functools
 import warnings
 
 import parity
@@ -10,6 +11,7 @@ import zoo
 from custom_ops import around, known, unknown
 from parity import BOTH, DP2, TP2, compare_step, own_rows, pair
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 
@@ -292,3 +294,27 @@ def _casting_itself(mesh):
 
 def test_forward_may_cast_a_module_to_its_own_dtype(ranks):
     ranks.run(_casting_itself, parity.TP2)
+
+
+def _checkpoint_in_a_graph_that_runs_as_it_is(mesh, between):
+    def forward(m, x):
+        m.last.weight.data.clamp_(-0.2, 0.2)
+        return m.last(hidden := checkpoint(m.inner, x.flatten(0, 1), use_reentrant=False)).sum(), hidden
+
+    def build():
+        inner = nn.Sequential(nn.Linear(plain.WIDTH, 8), between(), nn.Linear(8, 8, bias=False))
+        return plain.Function(forward, inner=inner, last=nn.Linear(8, 1))
+
+    _, model = pair(build, mesh, strict=False)
+    with pytest.warns(tpcompile.FallbackWarning, match="A graph runs as it is"):
+        loss, hidden = model(plain.batch()["x"])
+    loss.backward()
+    # The loss is linear in this weight, so its gradient holds the activations that backward has recomputed.
+    weight = model.inner[2].weight
+    expected = (hidden.detach() * model.last.weight.full_tensor()).sum()
+    parity.assert_close((weight.full_tensor() * weight.grad.full_tensor()).sum().detach(), expected.detach(), "", 1e-4)
+
+
+@pytest.mark.parametrize("between", [nn.Dropout, functools.partial(nn.BatchNorm1d, 8)], ids=["dropout", "batch norm"])
+def test_checkpoint_in_a_graph_that_runs_as_it_is_repeats_its_forward(ranks, between):
+    ranks.run(_checkpoint_in_a_graph_that_runs_as_it_is, TP2, between)

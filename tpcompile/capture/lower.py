@@ -16,6 +16,7 @@ from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
+from tpcompile.compat.checkpoints import checkpoints_in
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
 from tpcompile.compat.dynamo import checkpoint_contexts
 from tpcompile.compat.tracing import example_value, place_of
@@ -192,6 +193,8 @@ class _Lowering(Interpreter):
         if result is None or versions != [version(tensor) for tensor in tensors if not tensor.is_inference()]:
             raise CannotCapture(f"{name} writes to its arguments")
         bodies = [leaf for leaf in fixed if isinstance(leaf, GraphModule)]
+        if any(map(checkpoints_in, bodies)):
+            raise CannotCapture(f"it has a checkpoint inside {name}")
         code = repr((target, autocast, spec, [_code(leaf) if leaf in bodies else leaf for leaf in fixed]))
         sizes = {str(t.shape) for t in (*tensors, *tree_leaves(result)) if isinstance(t, Tensor)}
         pointwise = name == "autograd_function_apply" and len(sizes) == 1 and all(map(_is_pointwise, bodies))

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from tpcompile.capture.lineage import Lineage
 from tpcompile.compat import inductor
+from tpcompile.compat.checkpoints import restore_checkpoints
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes, collectives, context, rng, turns
@@ -90,6 +91,7 @@ class Program:
 
 def as_it_is(module: GraphModule, axes: Axes) -> Callable[..., Any]:
     """Return what runs Dynamo's own graph, with its means joined over `axes`. Sharded weights gather themselves."""
+    restore_checkpoints(module)
 
     def run(*values: Any) -> Any:
         had_gradients = torch.is_grad_enabled()

@@ -1,0 +1,41 @@
+"""Activation checkpoints in a graph of Dynamo's that no compiler gets."""
+
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from tpcompile.compat.dynamo import checkpoint_contexts
+
+
+def restore_checkpoints(module: GraphModule) -> None:
+    """Turn Dynamo's checkpoints back into torch's plain ones.
+
+    Dynamo's leave the RNG state to a compiler, so uncompiled they would recompute with other dropout masks.
+    """
+    for each, node in checkpoints_in(module):
+        body, *args = node.args
+        buffers = [at for at, arg in enumerate(args) if "_buffers_" in getattr(arg, "name", "")]
+        node.target, node.args, node.kwargs = _checkpointed, (body, buffers, *args), {}
+        each.recompile()
+
+
+def checkpoints_in(module: GraphModule) -> list[tuple[GraphModule, Node]]:
+    """Return Dynamo's checkpoints at any depth, each with the module whose graph has it."""
+    nodes = ((each, node) for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+    return [(each, node) for each, node in nodes if getattr(node.target, "__name__", "") == "tag_activation_checkpoint"]
+
+
+def _checkpointed(body: GraphModule, buffers: list[int], *args: Any) -> Any:
+    return around_buffers(body.forward, checkpoint_contexts(body) or noop_context_fn, buffers, *args)
+
+
+def around_buffers(run: Any, contexts: Any, buffers: list[int], *args: Any) -> Any:
+    """Run under torch's checkpoint. It refuses an argument that is written, so those at `buffers` go around it."""
+    held = {at: args[at] for at in buffers}
+
+    def with_buffers(*args: Any) -> Any:
+        return run(*(held.get(at, value) for at, value in enumerate(args)))
+
+    others = (None if at in held else value for at, value in enumerate(args))
+    return checkpoint(with_buffers, *others, use_reentrant=False, context_fn=contexts)
