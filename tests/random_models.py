@@ -111,24 +111,27 @@ def _compare(mesh, seed, mode):
 
 
 def _compare_with_dropout(mesh, seed):
-    """No dense model draws our masks. But checkpoints must change nothing, and peers must agree."""
+    """No dense model draws our masks. But recomputing must change nothing, and peers must agree."""
     rng, runs = random.Random(f"dropout {seed}"), []
     options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
     backend, breaks, recompute = rng.choice(["eager", "inductor"]), rng.random() < 0.2, rng.choice(RECOMPUTE)
+    checkpointed = [rng.random() < (0.3 if recompute else 0.8) for _ in range(10)]
     own = torch.distributed.get_rank() // parity.peers(mesh)
+    saves_all = mock.patch.object(torch.utils.checkpoint, "_checkpoint_hook", contextlib.nullcontext)
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         for shortcut in _shortcuts(None):
             stack.enter_context(shortcut)
         for repeats in False, True:
             options |= {"strict": False, "backend": backend, "recompute": recompute if repeats else None}
             _, model = parity.pair(lambda: RandomModel(seed).double(), mesh, **options)
-            model.checkpointed = [repeats and (not recompute or rng.random() < 0.3) for _ in model.steps]
+            model.checkpointed = checkpointed[: len(model.steps)]
             model.breaks_at = 2 if breaks else None
             for step in filter(lambda each: isinstance(each, Step), model.modules()):
                 step.dropout = 0.2
             batch = parity.on_device(plain.text_batch(seed + own, 2, 5, model.words), mesh)
             torch.manual_seed(torch.distributed.get_rank())
-            loss, _, value = model(batch["x"], batch["y"])
+            with contextlib.nullcontext() if repeats else saves_all:
+                loss, _, value = model(batch["x"], batch["y"])
             (loss := loss + value.sin().mean()).backward()
             runs.append([loss.detach(), *(p.grad.full_tensor() for p in model.parameters() if p.grad is not None)])
     for kept, recomputed in zip(*runs, strict=True):

@@ -230,6 +230,9 @@ def test_architecture_trains_like_dense(device_ranks, name):
     device_ranks.run(_training, BOTH, name, 1, {})
 
 
-@pytest.mark.parametrize(("seed", "mode"), [*((seed, None) for seed in range(16)), (16, "inductor"), (17, "inductor")])
+@pytest.mark.parametrize(
+    ("seed", "mode"),
+    [*((seed, None) for seed in range(16)), (16, "inductor"), (17, "inductor"), (18, "dropout"), (19, "dropout")],
+)
 def test_random_model(device_ranks, seed, mode):
     random_models.check(device_ranks, seed, mode)

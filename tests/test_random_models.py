@@ -9,6 +9,12 @@ def test_random_models_give_the_dense_gradients(ranks):
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("seed", [81016, 81038])
+def test_dropout_is_the_same_when_recomputed_and_on_peers(ranks, seed):
+    assert random_models.check(ranks, seed, "dropout") == (seed == 81038)
+
+
+@pytest.mark.wide
 def test_fused_loops_wait_for_the_all_reduces_that_they_read(ranks):
     random_models.check(ranks, 21010, "inductor")
 
