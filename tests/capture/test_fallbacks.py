@@ -78,7 +78,12 @@ def test_graph_break(ranks):
 
 
 def _break_at_changing_lengths(mesh):
-    dense, model = pair(around(_break_inside_mlp), mesh, strict=False)
+    def build():  # one function gets both widths, and so Dynamo makes the split size symbolic too
+        between = (plain.Function(_break_inside_mlp, scale=plain.weight(1)) for _ in range(2))
+        layers = [(nn.Linear(plain.WIDTH, n), next(between), nn.Linear(n, plain.WIDTH)) for n in (20, 28)]
+        return plain.WithLoss(nn.Sequential(*(nn.Sequential(*each) for each in layers)))
+
+    dense, model = pair(build, mesh, strict=False)
     with warnings.catch_warnings(action="ignore"):
         for tokens in 5, 7:
             assert compare_step(mesh, dense, model, plain.batch(tokens=tokens)).work_share == 0.5
