@@ -22,7 +22,7 @@ from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.pairs import PARTIAL, SPLIT
 from tpcompile.passes.ir import Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import Size, facts, is_mutated, needs_grad, placed, placement, shape, val
+from tpcompile.passes.ir.facts import NodeFacts, Size, facts, is_mutated, needs_grad, placed, placement, shape, val
 from tpcompile.passes.ir.graph import (
     Opaque,
     arg,
@@ -38,6 +38,7 @@ from tpcompile.passes.ir.graph import (
     touches_mutated,
     weight_only,
 )
+from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.parallel.splitter import Splitter
 from tpcompile.passes.parallel.values import use_rank_rng
 from tpcompile.passes.prepare.strides import order_of, with_strides_of
@@ -94,6 +95,8 @@ class _Rewrite(Splitter):
         if self._is_term(node):
             self.terms.add(placed(node, self.axis, SPLIT))
             return
+        if node.target is deferred.defer:
+            self._gather_when_read(node)
         stream = None
         if node.target is rng.with_rank_rng:  # so that its rule shows
             stream, _, node.target, *others = args_of(node)
@@ -111,6 +114,16 @@ class _Rewrite(Splitter):
                         node.replace_input_with(source, self._whole(source, node))
         if stream is not None:
             use_rank_rng(node, replace(self.axis, rank=stream), self.setting.device)
+
+    def _gather_when_read(self, node: Node) -> None:
+        """Give deferred logits this rank's hidden states, and have their computation start by gathering those."""
+        computation, size, *inputs = args_of(node)
+        later, own = Splitter(Graph(), self.axis), [self.own.get(each, each) for each in inputs]
+        given = [later.emit.placeholder(f"input_{at}", val(each), NodeFacts()) for at, each in enumerate(own)]
+        later.own, later.parts = dict(zip(inputs, given, strict=True)), self.parts
+        later.graph.output([later.gathered(each) if each in self.own else later.own[each] for each in inputs])
+        gather, run = as_module(later.graph).forward, computation.run
+        computation.run, node.args = lambda *values: run(*gather(*values)), (computation, size, *own)
 
     def _is_term(self, node: Node) -> bool:
         if node not in self.weights or not needs_grad(node):
@@ -330,7 +343,7 @@ def _cut_of(node: Node) -> Cut | None:
 
 
 def _is_result(node: Node) -> bool:
-    return node.op == "output" or node.target in (deferred.defer, split.wrap)
+    return node.op == "output" or node.target is split.wrap
 
 
 def _extends_cache(node: Node) -> bool:

@@ -30,12 +30,38 @@ def _llama(mesh):
     assert step.forward.counts["all_to_all"] == 4 * zoo.LAYERS
     assert step.backward.counts["all_to_all"] == 4 * zoo.LAYERS + zoo.LAYERS + 2
     # Each block's weights are gathered, and with tp the loss's statistics.
-    assert step.forward.counts["all_gather"] == zoo.LAYERS + 3 + (mesh["tp"].size() > 1), step.forward.collectives
+    assert step.forward.counts["all_gather"] == zoo.LAYERS + 2 + (mesh["tp"].size() > 1), step.forward.collectives
 
 
 @pytest.mark.parametrize("shape", wide([CP2, CP_TP, DP_CP], but=[DP_CP]), ids=mesh_id)
 def test_a_block_takes_four_all_to_alls_each_way_and_gathers_no_activation(ranks, shape):
     ranks.run(_llama, shape)
+
+
+def _reads_logits(mesh, options):
+    dense, model = parity.pair(lambda: zoo.build("llama", layers=1), mesh, **options)
+
+    def loss_of(each, batch):
+        output = each(**batch)
+        return output.loss + output.logits[:, ::2].sin().mean()
+
+    for tokens in 7, 9:
+        parity.compare_step(mesh, dense, model, _batch("llama", rows=1, tokens=tokens), loss_of=loss_of)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("shape", "options"), [(CP3, {}), (CP_TP, {"sequence_parallel": True})], ids=mesh_id)
+def test_logits_gather_their_hidden_states_when_read(ranks, shape, options):
+    ranks.run(_reads_logits, shape, options)
+
+
+def _sampled(mesh):
+    return list(tpcompile.sampler(range(8), mesh))
+
+
+def test_sampler_gives_cp_peers_the_same_rows(ranks):
+    first, peer, second, last = ranks.run(_sampled, DP_CP)
+    assert (first, second) == (peer, last) and sorted(first + second) == list(range(8))
 
 
 def _architecture(mesh, name, options):
