@@ -30,7 +30,7 @@ test-version:
 fuzz: $(VENV)/ready
 	$(BIN)/python tests/random_models.py 0 1000
 	$(BIN)/python tests/random_models.py 0 150 partitioned
-	$(BIN)/python tests/random_models.py 0 150 dropout
+	$(BIN)/python tests/random_models.py 0 150 partitioned dropout
 
 op-samples: $(VENV)/ready
 	$(BIN)/python tests/op_samples.py 8 $(ARGS)

@@ -1,14 +1,14 @@
 """Seeded random models, compared with dense on random meshes and options.
 
-python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor | dropout]
+python tests/random_models.py FIRST_SEED COUNT [partitioned | inductor] [dropout]
 
 With TPCOMPILE_TEST_DEVICE=cuda they run on GPUs, over NCCL.
 """
 
 import contextlib
-import itertools
 import os
 import random
+import statistics
 import sys
 import warnings
 from functools import partial
@@ -48,6 +48,7 @@ def _shortcuts(mode):
         yield mock.patch.object(chunks, "compiled", lambda function, variant: function)
     if mode == "partitioned":
         yield torch.compiler.config.patch(force_disable_caches=True)
+        yield torch._inductor.config.patch(fallback_random=True)  # interpreted, Inductor's own ops ignore their seeds
         yield mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_interpreted))
     elif mode is None:
         yield parity.outlined()
@@ -110,60 +111,74 @@ def _compare(mesh, seed, mode):
     return _has_split_step(model)
 
 
-def _compare_with_dropout(mesh, seed):
-    """No dense model draws our masks. But recomputing must change nothing, and peers must agree."""
-    rng, runs = random.Random(f"dropout {seed}"), []
+def _slopes(model, batch, seed):
+    """The loss's slope along one direction of the weights, by its gradient and by a difference, with the same masks."""
+
+    def loss():
+        torch.manual_seed(seed)
+        loss, _, value = model(batch["x"], batch["y"])
+        return loss + value.sin().mean()
+
+    def whole(tensor):
+        return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
+
+    for step in filter(lambda each: isinstance(each, Step), model.modules()):
+        step.dropout = 0.2
+    loss().backward()
+    trained, generator = [p for p in model.parameters() if p.grad is not None], torch.Generator().manual_seed(0)
+    # A step that writes its weight holds it at 0.2.
+    moves = [torch.randn(p.shape, generator=generator).to(p.device) * (whole(p).abs() != 0.2) for p in trained]
+    losses = []
+    for size in 1e-7, -2e-7:
+        for parameter, move in zip(trained, moves, strict=True):
+            parameter.data.add_(move.double(), alpha=size)
+        losses.append(loss().item())
+    by_gradient = sum((whole(p.grad) * move).sum().item() for p, move in zip(trained, moves, strict=True))
+    return by_gradient, (losses[0] - losses[1]) / 2e-7
+
+
+def _with_dropout(mesh, seed, mode):
+    """No dense model draws our masks. But the gradient must be that of the loss, as it is for the dense model."""
+    rng, rank = random.Random(f"dropout {seed}"), torch.distributed.get_rank()
     options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
-    backend, breaks, recompute = rng.choice(["eager", "inductor"]), rng.random() < 0.2, rng.choice(RECOMPUTE)
-    checkpointed = [rng.random() < (0.3 if recompute else 0.8) for _ in range(10)]
-    own = torch.distributed.get_rank() // parity.peers(mesh)
-    saves_all = mock.patch.object(torch.utils.checkpoint, "_checkpoint_hook", contextlib.nullcontext)
+    options |= {"backend": "inductor" if rng.random() < 0.5 or mode else "eager", "recompute": rng.choice(RECOMPUTE)}
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        for shortcut in _shortcuts(None):
+        for shortcut in _shortcuts(mode):
             stack.enter_context(shortcut)
-        for repeats in False, True:
-            options |= {"strict": False, "backend": backend, "recompute": recompute if repeats else None}
-            _, model = parity.pair(lambda: RandomModel(seed).double(), mesh, **options)
-            model.checkpointed = checkpointed[: len(model.steps)]
-            model.breaks_at = 2 if breaks else None
-            for step in filter(lambda each: isinstance(each, Step), model.modules()):
-                step.dropout = 0.2
-            batch = parity.on_device(plain.text_batch(seed + own, 2, 5, model.words), mesh)
-            torch.manual_seed(torch.distributed.get_rank())
-            with contextlib.nullcontext() if repeats else saves_all:
-                loss, _, value = model(batch["x"], batch["y"])
-            (loss := loss + value.sin().mean()).backward()
-            runs.append([loss.detach(), *(p.grad.full_tensor() for p in model.parameters() if p.grad is not None)])
-    for kept, recomputed in zip(*runs, strict=True):
-        parity.assert_close(recomputed, kept, "a result", 1e-8, max(1, kept.abs().max().item()))
-    return own, [each.sum().item() for each in runs[1]], _has_split_step(model)
+        dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, **options)
+        model.breaks_at = 2 if rng.random() < 0.2 else None
+        model.checkpointed = [each or rng.random() < 0.2 for each in model.checkpointed]
+        batch = parity.on_device(plain.text_batch(seed + rank // parity.peers(mesh), 2, 5, model.words), mesh)
+        return _slopes(dense, batch, rank), _slopes(model, batch, rank), _has_split_step(model)
 
 
 def _has_split_step(model):
     return any(parameter.shard.layout.cut for name, parameter in model.named_parameters() if name.startswith("steps"))
 
 
-def check(ranks, seed, mode=None):
+def check(ranks, seed, mode=None, dropout=False):
     """Returns whether a weight of the random steps was split."""
     meshes = UNEVEN if mode == "partitioned" else MESHES
     if random.Random(f"cp {seed}").random() < CP_SHARE:
         meshes = WITH_CP
     shape = random.Random(f"mesh {seed}").choice(meshes)
-    if mode != "dropout":
+    if not dropout:
         return ranks.run(_compare, shape, seed, mode)[0]
-    results = ranks.run(_compare_with_dropout, shape, seed)
-    for (first, theirs, _), (second, ours, _) in itertools.pairwise(results):
-        assert first != second or ours == pytest.approx(theirs, rel=1e-9, abs=1e-9), "peers differ"
-    return results[0][2]
+    theirs, ours, splits = zip(*ranks.run(_with_dropout, shape, seed, mode), strict=True)
+    if any(by_gradient != pytest.approx(by_difference, rel=1e-5, abs=1e-6) for by_gradient, by_difference in theirs):
+        return False  # the model detaches something
+    assert ours[0][0] == pytest.approx(statistics.mean(each[1] for each in ours), rel=1e-4, abs=1e-5), ours
+    return splits[0]
 
 
 if __name__ == "__main__":
     import random_models  # so that the ranks find the functions by this name
 
     pool, first, count, split, failed = Ranks(device=DEVICE), int(sys.argv[1]), int(sys.argv[2]), 0, []
+    mode = next((each for each in sys.argv[3:] if each != "dropout"), None)
     for seed in range(first, first + count):
         try:
-            split += random_models.check(pool, seed, *sys.argv[3:])
+            split += random_models.check(pool, seed, mode, "dropout" in sys.argv)
         except AssertionError as error:
             failed.append(seed)
             print(f"seed {seed} failed: {error}", flush=True)

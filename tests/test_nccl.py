@@ -232,7 +232,12 @@ def test_architecture_trains_like_dense(device_ranks, name):
 
 @pytest.mark.parametrize(
     ("seed", "mode"),
-    [*((seed, None) for seed in range(16)), (16, "inductor"), (17, "inductor"), (18, "dropout"), (19, "dropout")],
+    [*((seed, None) for seed in range(16)), (16, "inductor"), (17, "inductor")],
 )
 def test_random_model(device_ranks, seed, mode):
     random_models.check(device_ranks, seed, mode)
+
+
+@pytest.mark.parametrize(("seed", "mode"), [(0, None), (1, None), (2, "inductor"), (3, "inductor")])
+def test_random_model_with_dropout(device_ranks, seed, mode):
+    random_models.check(device_ranks, seed, mode, dropout=True)

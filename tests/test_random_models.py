@@ -9,9 +9,9 @@ def test_random_models_give_the_dense_gradients(ranks):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("seed", [81016, 81038])
-def test_dropout_is_the_same_when_recomputed_and_on_peers(ranks, seed):
-    assert random_models.check(ranks, seed, "dropout") == (seed == 81038)
+@pytest.mark.parametrize("mode", [None, "partitioned"])
+def test_gradient_under_dropout_is_that_of_the_loss(ranks, mode):
+    assert sum(random_models.check(ranks, seed, mode, dropout=True) for seed in range(4)) >= 2
 
 
 @pytest.mark.wide

@@ -35,6 +35,7 @@ class Opaque:
     #: Equal for two calls that do the same.
     code: str
     pointwise: bool = False
+    may_draw: bool = False
     heads: kernels.Heads | None = None
     #: For a kernel that numbers its heads, the dense number of this rank's first.
     first_head: int | None = None
@@ -171,6 +172,8 @@ def runs_foreign_code(node: Node) -> bool:
 def is_random(node: Node) -> bool:
     if heads := heads_of(node):
         return heads.has_dropout
+    if isinstance(node.target, Opaque):
+        return node.target.may_draw
     if op_name(node) == "scaled_dot_product_attention":
         return bool(arg(node, "dropout_p"))
     return isinstance(node.target, OpOverload) and torch.Tag.nondeterministic_seeded in node.target.tags

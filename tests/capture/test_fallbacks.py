@@ -11,6 +11,7 @@ import zoo
 from custom_ops import around, known, unknown
 from parity import BOTH, DP2, TP2, compare_step, own_rows, pair
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
@@ -323,3 +324,22 @@ def _checkpoint_in_a_graph_that_runs_as_it_is(mesh, between):
 @pytest.mark.parametrize("between", [nn.Dropout, functools.partial(nn.BatchNorm1d, 8)], ids=["dropout", "batch norm"])
 def test_checkpoint_in_a_graph_that_runs_as_it_is_repeats_its_forward(ranks, between):
     ranks.run(_checkpoint_in_a_graph_that_runs_as_it_is, TP2, between)
+
+
+def _switches_in_a_checkpoint(mesh):
+    def forward(m, x):
+        def body(x):
+            with sdpa_kernel(SDPBackend.MATH):
+                return m.linear(x).tanh()
+
+        m.linear.weight.data.clamp_(-0.2, 0.2)
+        return checkpoint(body, x, use_reentrant=False).sum()
+
+    _, model = pair(lambda: plain.Function(forward, linear=nn.Linear(plain.WIDTH, 8)), mesh, strict=False)
+    with pytest.warns(tpcompile.FallbackWarning, match="A graph runs as it is"):
+        model(plain.batch()["x"]).backward()
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_recomputation_leaves_nothing_switched(ranks):
+    ranks.run(_switches_in_a_checkpoint, TP2)

@@ -12,8 +12,10 @@ import torch.distributed as dist
 import transformers
 import zoo
 from parity import BOTH, TP2, TP4, assert_close, mesh_id, own_rows, pair
+from ranks import wide
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 
@@ -96,7 +98,7 @@ def _recomputed(mesh):
     batch, gradients = own_rows(zoo.batch("gpt2"), mesh) | {"use_cache": False}, []
 
     def around_the_model():
-        return torch.utils.checkpoint.checkpoint(lambda: model(**batch).loss, use_reentrant=False)
+        return checkpoint(lambda: model(**batch).loss, use_reentrant=False)
 
     def inside_the_model():
         model.gradient_checkpointing_enable()
@@ -113,6 +115,105 @@ def _recomputed(mesh):
 
 def test_recomputation_repeats_the_masks(ranks):
     ranks.run(_recomputed, BOTH)
+
+
+def _assert_backward_has_forwards_masks(loss, linear):
+    """The loss is linear in this weight, and so equals the weight times its gradient."""
+    loss.backward()
+    assert_close(
+        (linear.weight.full_tensor() * linear.weight.grad.full_tensor()).sum().detach(), loss.detach(), "", 1e-4
+    )
+
+
+def _dropped(m, x):
+    return m.drop(m.down(m.drop(m.up(x).tanh())))
+
+
+def _block(forward=_dropped):
+    linears = {"up": nn.Linear(plain.WIDTH, 16), "down": nn.Linear(16, plain.WIDTH, bias=False)}
+    return plain.Function(forward, drop=nn.Dropout(), **linears)
+
+
+def _compiled_recomputation(mesh, how):
+    _, model = pair(_block, mesh, backend="inductor", recompute=None if how == "reentrant" else how)
+    x, before = plain.batch()["x"].to(mesh.device_type).requires_grad_(), counters["stats"]["unique_graphs"]
+    result = checkpoint(model, x, use_reentrant=True) if how == "reentrant" else model(x)
+    _assert_backward_has_forwards_masks(result.sum(), model.down)
+    assert counters["stats"]["unique_graphs"] == before + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", wide(["selective", "full", "reentrant"], but=["selective"]))
+def test_recomputation_under_inductor_repeats_the_masks(device_ranks, how):
+    device_ranks.run(_compiled_recomputation, TP2, how)
+
+
+def _with_break(m, x):
+    hidden = m.down(m.up(x))
+    torch._dynamo.graph_break()
+    return m.drop(hidden)
+
+
+def _call_between(mesh, reseeds):
+    def forward(m, x):
+        if reseeds:
+            torch.manual_seed(3)
+        return checkpoint(m.block, x, use_reentrant=False)
+
+    _, model = pair(lambda: plain.Function(forward, block=_block(_with_break)), mesh)
+    with warnings.catch_warnings(action="ignore"):
+        loss = model(x := plain.batch()["x"]).sum()
+        with torch.no_grad():
+            model.eval()(x)
+        _assert_backward_has_forwards_masks(loss, model.train().block.down)
+
+
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_call_in_eval_mode_between_forward_and_backward_changes_no_mask(ranks, reseeds):
+    ranks.run(_call_between, TP2, reseeds)
+
+
+def _number_in_a_checkpoint(mesh):
+    def scaled(hidden):
+        torch._dynamo.graph_break()
+        return hidden * torch.rand(())
+
+    _, model = pair(lambda: _block(lambda m, x: checkpoint(scaled, m.down(m.up(x)), use_reentrant=False)), mesh)
+    with warnings.catch_warnings(action="ignore"):
+        (loss := model(plain.batch()["x"]).sum()).backward()
+    return loss.item(), (model.down.weight.full_tensor() * model.down.weight.grad.full_tensor()).sum().item()
+
+
+def test_single_number_in_an_uncompiled_checkpoint_is_the_same_when_recomputed(ranks):
+    (first, product), (second, _) = ranks.run(_number_in_a_checkpoint, parity.DP2)
+    assert product == pytest.approx((first + second) / 2, rel=1e-4)
+
+
+class _Noise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + torch.randn_like(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def _hidden_draws(mesh):
+    def uncaptured(m, x):
+        m.up.weight.data.clamp_(-1, 1)
+        return nn.functional.dropout(m.down(m.up(x)), training=True)
+
+    noisy = torch.compile(_block(lambda m, x: _Noise.apply(x * 2)), backend="tpcompile_eager", options={"mesh": mesh})
+    _, model = pair(lambda: _block(uncaptured).eval(), mesh, strict=False)
+    torch.manual_seed(dist.get_rank())
+    with warnings.catch_warnings(action="ignore"):
+        return [each(plain.batch()["x"].requires_grad_()).tolist() for each in (noisy, model)]
+
+
+def test_peers_share_draws_in_a_custom_function_and_in_a_graph_that_runs_as_it_is(ranks):
+    first, second = ranks.run(_hidden_draws, TP2)
+    assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [True, True]
 
 
 def _greedy(mesh, name, options):

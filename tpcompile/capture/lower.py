@@ -18,7 +18,7 @@ from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
 from tpcompile.compat.checkpoints import checkpoints_in
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
-from tpcompile.compat.dynamo import checkpoint_contexts
+from tpcompile.compat.dynamo import checkpoint_contexts, may_draw
 from tpcompile.compat.tracing import example_value, place_of
 from tpcompile.distributed.context import LIBRARIES
 from tpcompile.passes.ir import kernels
@@ -198,7 +198,7 @@ class _Lowering(Interpreter):
         code = repr((target, autocast, spec, [_code(leaf) if leaf in bodies else leaf for leaf in fixed]))
         sizes = {str(t.shape) for t in (*tensors, *tree_leaves(result)) if isinstance(t, Tensor)}
         pointwise = name == "autograd_function_apply" and len(sizes) == 1 and all(map(_is_pointwise, bodies))
-        opaque = Opaque(name, call, code, pointwise)
+        opaque = Opaque(name, call, code, pointwise, not pointwise and any(map(may_draw, bodies)))
         if name == "flex_attention":
             opaque = replace(opaque, heads=kernels.of_flex(args), first_head=0)
         elif name == "autograd_function_apply":

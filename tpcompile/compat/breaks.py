@@ -30,7 +30,7 @@ from tpcompile.compat.tracing import example_value, place_of, restart
 
 #: Where a boolean mask picks rows for something other than a loss.
 _must_break: set[tuple[str, bool]] = set()
-_RANDOM = re.compile("rand|sample|dropout|bernoulli|multinomial|normal|uniform|poisson|exponential|geometric|cauchy")
+RANDOM = re.compile("rand|sample|dropout|bernoulli|multinomial|normal|uniform|poisson|exponential|geometric|cauchy")
 _ONLY_ASSERTS = re.compile(
     r"(LOAD_(FAST|CONST) COMPARE_OP )?(TO_BOOL )?POP_JUMP_(FORWARD_)?IF_TRUE LOAD_ASSERTION_ERROR"
 )
@@ -186,7 +186,7 @@ def _convert_frame(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
 
     It has nothing to split, and Dynamo would compile it again for each size that it reads.
     """
-    is_random = any(map(_RANDOM.search, frame.f_code.co_names))  # a graph would give tp peers one RNG state
+    is_random = any(map(RANDOM.search, frame.f_code.co_names))  # a graph would give tp peers one RNG state
     if not is_random and _is_bookkeeping(list(frame.f_locals.values())):
         return ConvertFrameReturn(apply_to_code=False)
     return _originals["convert"](self, frame, *args, **kwargs)

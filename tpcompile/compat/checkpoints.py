@@ -1,9 +1,12 @@
-"""Activation checkpoints in a graph of Dynamo's that no compiler gets."""
+"""Activation checkpoints that no compiler gets."""
 
+import inspect
+import traceback
+from types import CodeType
 from typing import Any
 
 from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_early_stop
 
 from tpcompile.compat.dynamo import checkpoint_contexts
 
@@ -27,7 +30,8 @@ def checkpoints_in(module: GraphModule) -> list[tuple[GraphModule, Node]]:
 
 
 def _checkpointed(body: GraphModule, buffers: list[int], *args: Any) -> Any:
-    return around_buffers(body.forward, checkpoint_contexts(body) or noop_context_fn, buffers, *args)
+    with set_checkpoint_early_stop(False):  # the body has switches, as of autocast, where the code had `with` blocks
+        return around_buffers(body.forward, checkpoint_contexts(body) or noop_context_fn, buffers, *args)
 
 
 def around_buffers(run: Any, contexts: Any, buffers: list[int], *args: Any) -> Any:
@@ -39,3 +43,13 @@ def around_buffers(run: Any, contexts: Any, buffers: list[int], *args: Any) -> A
 
     others = (None if at in held else value for at, value in enumerate(args))
     return checkpoint(with_buffers, *others, use_reentrant=False, context_fn=contexts)
+
+
+def in_checkpoint(since: CodeType) -> bool:
+    """Whether a checkpoint has begun since the last call of this code."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is since:
+            break
+        if frame.f_globals.get("__name__") == checkpoint.__module__:
+            return True
+    return False

@@ -212,6 +212,13 @@ def as_if_compiling() -> Iterator[None]:
         yield
 
 
+def may_draw(module: GraphModule) -> bool:
+    """Whether a graph of Dynamo's, or one inside it, calls a function that by its name may use random numbers."""
+    nodes = (node for each in module.modules() if isinstance(each, GraphModule) for node in each.graph.nodes)
+    names = (getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call"))
+    return any(breaks.RANDOM.search(name) or name.endswith(("attention", "attention_forward")) for name in names)
+
+
 def checkpoint_contexts(body: GraphModule) -> Callable[[], Any] | None:
     """Return the `context_fn` of the checkpoint whose body this is, such as a selective one's."""
     return body.meta.get("_checkpoint_context_fn")

@@ -21,6 +21,7 @@ _COSTLY = re.compile(
     r"|_scaled_dot_product_\w+|flex_attention"
 )
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
+_SEEDED = torch.Tag.nondeterministic_seeded
 _GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
 _WAIT = torch.ops._c10d_functional.wait_tensor.default
 
@@ -184,7 +185,9 @@ class AnchorCollectives(CustomGraphPass):
             each(graph)
         _pick_rows_again(graph)
         for node in graph.nodes if self.recompute and self.recompute.ops == "cheap" else ():
-            if node.meta.get("partitioner_tag") == "is_forward" and is_costly(node.target):
+            # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.
+            tag, draws = node.meta.get("partitioner_tag"), _SEEDED in getattr(node.target, "tags", ())
+            if (tag == "is_forward" and is_costly(node.target)) or (tag != "is_backward" and draws):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         if self.recompute and self.recompute.gathers:
             _gather_again(graph, self.recompute.gathers)

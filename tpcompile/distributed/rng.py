@@ -7,16 +7,21 @@ import contextlib
 import pickle
 import random
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.checkpoints import in_checkpoint
 from tpcompile.compat.dynamo import UncompiledMode
 from tpcompile.distributed import collectives, context, turns
 from tpcompile.distributed.axes import Axes
 
 _SEEDS = 2**62
+#: Our seeds are this and 40 random bits. A generator's state holds its seed, also when a checkpoint has restored it.
+_MARK, _BITS = 0x5EED7B, 40
 _RANK_STRIDE = 0x1E3779B97F4A7C15
 #: Room for the pickled states of `random` and NumPy.
 PYTHON_STATE_BYTES = 8192
@@ -38,7 +43,7 @@ def _next_seed() -> int:
 def _seeded(seed: int, rank: int, device: torch.device) -> Iterator[None]:
     states = [(generator, generator.get_state()) for generator in generators(device).values()]
     for generator, _ in states:
-        generator.manual_seed((seed + rank * _RANK_STRIDE) % _SEEDS)
+        generator.manual_seed((_MARK << _BITS) + (seed + rank * _RANK_STRIDE) % 2**_BITS)
     try:
         yield
     finally:
@@ -46,11 +51,19 @@ def _seeded(seed: int, rank: int, device: torch.device) -> Iterator[None]:
             generator.set_state(state)
 
 
+def has_our_seed() -> bool:
+    return torch.initial_seed() >> _BITS == _MARK
+
+
 @contextlib.contextmanager
 def shared(axes: Axes, device: torch.device) -> Iterator[None]:
     """Give peers one RNG state, whatever each was seeded with, and each data rank another. One tiny broadcast."""
     if context.current.rng_is_shared or not axes:
         yield
+        return
+    if in_backward() and has_our_seed():  # a checkpoint has restored the state that forward shared
+        with context.changed("rng_is_shared", True):
+            yield
         return
     seed = int(collectives.broadcast_from_host(torch.tensor(_next_seed(), device="cpu"), axes.peers, device))
     with _seeded(seed, axes.data.rank, device), context.changed("rng_is_shared", True):
@@ -71,16 +84,20 @@ def agreed_on_mesh(value: torch.Tensor, axes: Axes, device: torch.device) -> tor
 
 
 class AgreeOnRandomScalars(UncompiledMode):
-    """`agreed_on_mesh` for code that is not compiled, which is where a branch on a random number ends up."""
+    """`agreed_on_mesh` for code that is not compiled, which is where a branch on a random number ends up.
 
-    def __init__(self, axes: Axes, device: torch.device) -> None:
+    `entry` is the code that enters this mode. A checkpoint that begins after it is recomputed without the mode, so
+    there each rank keeps its own number.
+    """
+
+    def __init__(self, axes: Axes, device: torch.device, entry: CodeType) -> None:
         super().__init__()
-        self.axes, self.device = axes, device
+        self.axes, self.device, self.entry = axes, device, entry
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is torch.rand and not torch.compiler.is_compiling() and result.shape in ((), (1,)):
-            return agreed_on_mesh(result, self.axes, self.device)
+            return result if in_checkpoint(self.entry) else agreed_on_mesh(result, self.axes, self.device)
         return result
 
 

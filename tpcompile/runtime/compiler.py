@@ -70,7 +70,7 @@ class Backend:
             if call is None:
                 plain_weights.adopt(values, setting.axes, graph_averages=False)
             context.note([*notes, f"A graph runs as it is and gathers its weights, because {reason}."])
-            return as_it_is(module, setting.mean_axes)
+            return as_it_is(module, setting)
         if planning.settle(graph, values):
             restart()
         if call is not None:

@@ -1,17 +1,15 @@
 """Mean losses in the parts of a call that are not compiled, as behind a graph break. They follow the graphs' rule."""
 
 import contextlib
-import inspect
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
 
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_custom_function
+from tpcompile.compat.checkpoints import in_checkpoint
 from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.distributed import Axes, context
 from tpcompile.runtime import logits
@@ -42,7 +40,7 @@ def _follow(function: Any, args: Any, kwargs: Any, result: Any) -> None:
 @torch.compiler.disable
 def _loss(function: Any, axes: Axes, input: Any, target: Any, **options: Any) -> Any:
     is_joined = logits.is_mean(options) and not provenance.is_picked(target)
-    if is_joined and _in_checkpoint():
+    if is_joined and in_checkpoint(since=call_joining.__code__):  # recomputation would begin that call again
         raise ValueError(
             "A mean cross-entropy stands in a checkpointed function that is not compiled, so its recomputation could "
             "not be joined over dp. Take the loss outside the checkpoint, or use joined_loss=False."
@@ -51,16 +49,6 @@ def _loss(function: Any, axes: Axes, input: Any, target: Any, **options: Any) ->
         return logits.loss_of(
             function, axes if is_joined and not in_custom_function() else Axes(), input, target, **options
         )
-
-
-def _in_checkpoint() -> bool:
-    """Whether a checkpoint has begun since the last call of a parallelized module, which would begin this again."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
-            return True
-        if frame.f_code is call_joining.__code__:
-            break
-    return False
 
 
 @contextlib.contextmanager

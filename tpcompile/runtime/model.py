@@ -12,7 +12,7 @@ from torch import nn
 from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo, twins
-from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.autograd import in_backward, in_custom_function
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.distributed import Axes, collectives, context, rng
@@ -144,8 +144,8 @@ class Forward:
         self._state: BlockState | None = None
         #: The objects whose ids Dynamo's guards on `state` hold.
         self.pinned: dict[int, Any] = {}
-        #: Whether the RNG state was already shared when forward last came here. Recomputation must find the same.
-        self.found_rng_shared = False
+        #: Whether the model has seeded the shared RNG state itself. Recomputation cannot then tell it by its seed.
+        self.found_reseeded = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_state": None, "pinned": {}}
@@ -186,6 +186,9 @@ class Forward:
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, by_user = self._enter(args, kwargs)
         with stack:
+            if in_custom_function() and self.runtime.setting.compile_region and context.current.rng_is_shared:
+                # A reentrant checkpoint will run this again with gradients, and only one graph draws the same masks.
+                stack.enter_context(torch.enable_grad())
             try:
                 run, axes = self.runtime.entry_point(self.module), self.runtime.setting.mean_axes
                 call = (
@@ -205,15 +208,15 @@ class Forward:
         outermost = context.current.call is None
         with contextlib.ExitStack() as stack:
             if in_backward():
-                stack.enter_context(context.changed("rng_is_shared", self.found_rng_shared))
-            else:
-                self.found_rng_shared = context.current.rng_is_shared
+                stack.enter_context(context.changed("rng_is_shared", rng.has_our_seed() or self.found_reseeded))
+            elif context.current.rng_is_shared and not rng.has_our_seed():
+                self.found_reseeded = True
             prepare = functools.partial(runtime.prepare, self.module, args, kwargs)
             by_user = stack.enter_context(runtime.calling(prepare, type(self.module).__name__))
             if outermost and plan.needs_shared_rng(self.module.training):
                 stack.enter_context(rng.shared(setting.axes, setting.device))
             if outermost and plan.has_random_scalars and setting.axes.data:
-                stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device))
+                stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device, Forward.__call__.__code__))
             if outermost and setting.param_dtype is not None:
                 stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
             return stack.pop_all(), by_user

@@ -12,13 +12,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tpcompile.capture.lineage import Lineage
-from tpcompile.compat import inductor
+from tpcompile.compat import dynamo, inductor
 from tpcompile.compat.checkpoints import restore_checkpoints
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.ops import flat, loss, routing
 from tpcompile.passes import pipeline
+from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.runtime import buffers, means, progress
@@ -89,14 +90,16 @@ class Program:
         return results
 
 
-def as_it_is(module: GraphModule, axes: Axes) -> Callable[..., Any]:
-    """Return what runs Dynamo's own graph, with its means joined over `axes`. Sharded weights gather themselves."""
+def as_it_is(module: GraphModule, setting: Setting) -> Callable[..., Any]:
+    """Return what runs Dynamo's own graph, with its means joined over dp. Sharded weights gather themselves."""
     restore_checkpoints(module)
+    axes, is_random = setting.mean_axes, dynamo.may_draw(module)
 
     def run(*values: Any) -> Any:
         had_gradients = torch.is_grad_enabled()
         try:
-            return means.call_joining(axes, module.forward, values, {}) if axes else module.forward(*values)
+            with rng.shared(setting.axes, setting.device) if is_random else contextlib.nullcontext():
+                return means.call_joining(axes, module.forward, values, {}) if axes else module.forward(*values)
         except BaseException:  # the graph has switches where the code had `with` blocks
             torch.set_grad_enabled(had_gradients)
             raise
