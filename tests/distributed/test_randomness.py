@@ -216,6 +216,22 @@ def test_peers_share_draws_in_a_custom_function_and_in_a_graph_that_runs_as_it_i
     assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [True, True]
 
 
+def _uncompiled_dropout_in_eval_mode(mesh):
+    uncompiled = torch.compiler.disable(lambda drop, x: drop(x))
+    _, model = pair(lambda: _block(lambda m, x: uncompiled(m.drop, m.down(m.up(x)))).eval(), mesh)
+    x, before = plain.batch()["x"], torch.manual_seed(dist.get_rank()).get_state()
+    with warnings.catch_warnings(action="ignore"):
+        model(x)
+        assert torch.get_rng_state().equal(before)
+        model.drop.train()
+        return [model(x).tolist() for _ in range(2)]
+
+
+def test_peers_share_the_masks_of_a_dropout_that_is_on_in_an_eval_model(ranks):
+    first, second = ranks.run(_uncompiled_dropout_in_eval_mode, TP2)
+    assert first == second and first[0] != first[1]
+
+
 def _greedy(mesh, name, options):
     dense, model = (each.eval() for each in pair(lambda: zoo.build(name, layers=1), mesh))
     ids = zoo.batch(name, tokens=5)["input_ids"][:2]

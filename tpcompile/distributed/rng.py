@@ -70,6 +70,18 @@ def shared(axes: Axes, device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def shared_if_used(axes: Axes, device: torch.device) -> Iterator[None]:
+    """`shared`, for a call that is not expected to draw. If it does not, the RNG state stays as it was."""
+    before = torch.get_rng_state()
+    with shared(axes, device):
+        states = [(generator, generator.get_state()) for generator in generators(device).values()]
+        yield
+        was_used = not all(generator.get_state().equal(state) for generator, state in states)
+    if not was_used:
+        torch.set_rng_state(before)
+
+
 def with_rank_rng(rank: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run a random op on a split value. The shared state advances by one seed, whatever this rank's shapes are."""
     with _seeded(_next_seed(), rank + 1, device):

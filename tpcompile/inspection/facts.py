@@ -122,7 +122,7 @@ def build(
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, watched)
         sections += diff(*pair, found)
-    sizes = [rng.PYTHON_STATE_BYTES] * plan.uses_python_rng + [8] * plan.needs_shared_rng(model.training)
+    sizes = [rng.PYTHON_STATE_BYTES] * plan.uses_python_rng + [8] * plan.random_in_training
     sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
     dense = [own for each in histories for own in accounts_of(each.dense, False, effects)]

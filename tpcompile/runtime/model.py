@@ -96,7 +96,7 @@ class ModelRuntime(Runtime):
         if self.batches.is_early:
             require_filled(self.model)
             schedules.correct()
-        if needs_peers := self._needs_peers(module):
+        if needs_peers := self.needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
@@ -106,7 +106,7 @@ class ModelRuntime(Runtime):
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
 
-    def _needs_peers(self, module: nn.Module) -> bool:
+    def needs_peers(self, module: nn.Module) -> bool:
         """Whether peers must call it together. A submodule with nothing split over tp may run on one rank alone."""
         is_cut = (isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
         return module is self.model or self.setting.axes.cp.size > 1 or any(is_cut)
@@ -215,6 +215,9 @@ class Forward:
             by_user = stack.enter_context(runtime.calling(prepare, type(self.module).__name__))
             if outermost and plan.needs_shared_rng(self.module.training):
                 stack.enter_context(rng.shared(setting.axes, setting.device))
+            elif outermost and plan.random_in_training and setting.axes.peers and runtime.needs_peers(self.module):
+                # Some dropout may ignore the mode, or have another than this module.
+                stack.enter_context(rng.shared_if_used(setting.axes, setting.device))
             if outermost and plan.has_random_scalars and setting.axes.data:
                 stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device, Forward.__call__.__code__))
             if outermost and setting.param_dtype is not None:
