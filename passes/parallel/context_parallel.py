@@ -15,7 +15,7 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
-from tpcompile.distributed import Cut, named, rng
+from tpcompile.distributed import rng
 from tpcompile.ops import loss, pairs
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
@@ -34,22 +34,18 @@ from tpcompile.passes.ir.graph import (
     local_of,
     op_name,
     operands,
-    pair_of,
-    touches_mutated,
     weight_only,
 )
 from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.parallel.context_steps import GATHER, Chooser, extends_cache, is_result
 from tpcompile.passes.parallel.splitter import Splitter
 from tpcompile.passes.parallel.values import use_rank_rng
 from tpcompile.passes.prepare.strides import order_of, with_strides_of
-from tpcompile.passes.rules import parts
-from tpcompile.passes.rules.kinds import Dims, Loss
-from tpcompile.passes.rules.marks import same, same_shape
+from tpcompile.passes.rules.kinds import Dims
+from tpcompile.passes.rules.marks import same_shape
 from tpcompile.passes.rules.parts import Part, Sizes, Step
 from tpcompile.passes.rules.table import reduced_dims, rule_for
-from tpcompile.tensors import deferred, split
-
-_EXCHANGE, _GATHER = 1, 4
+from tpcompile.tensors import deferred
 
 
 def context_parallel(graph: Graph, setting: Setting) -> Graph:
@@ -77,6 +73,7 @@ class _Rewrite(Splitter):
         self.wholes: dict[Node, Node] = {}
         #: Other parts of split nodes, and this rank's offsets of grouped products.
         self.moved: dict[tuple[Node, Part], Node] = {}
+        self.chooser = Chooser(self.axis.size, self.weights, self.parts, self.moved)
 
     def finish(self) -> Graph:
         for node in list(self.graph.nodes):
@@ -102,7 +99,7 @@ class _Rewrite(Splitter):
             stream, _, node.target, *others = args_of(node)
             node.args, facts(node).eager = tuple(others), False
         self._repeat_kv_heads(node)
-        self.emit.like, step = node, self._step(node)
+        self.emit.like, step = node, self.chooser.step(node)
         with self.graph.inserting_before(node):
             if step is not None:
                 node = self._split(node, step)
@@ -131,73 +128,6 @@ class _Rewrite(Splitter):
         is_linear = not (facts(node).eager or isinstance(node.target, Opaque))
         trained = {source for source in operands(node) if needs_grad(source)}
         return node.target is local_of or (is_linear and trained <= self.terms)
-
-    def _step(self, node: Node) -> Step | None:
-        """Choose the split that moves the least."""
-        sources, rule = operands(node), rule_for(node)
-        given = {at: self.parts[source] for at, source in enumerate(sources) if source in self.parts}
-        if given and node.target is operator.getitem and not isinstance(rule, Dims):
-            return Step(given[0], ((shape(sources[0]), given[0]),))
-        if node.op == "output" or node in self.weights or touches_mutated(node) or not _has_elements(node):
-            return None
-        if (by_rows := self._starts_rows(node)) is not None:
-            return _by_rows(node, *by_rows)
-        if pair_of(node) and _cut_of(node) is None:
-            return Step(given[0], ((shape(node), given[0]),)) if given else None
-        is_work = isinstance(rule, Dims) and rule.product
-        begins = is_work and op_name(node) != "convolution" and not self.weights.isdisjoint(sources)
-        if not (given or begins) or _extends_cache(node):
-            return None
-        best = self._cheapest(node, list(filter(None, parts.choices(node, rule, given))))
-        if best and getattr(node.target, "first_head", None) is not None and not self._is_exact(node, best.result):
-            return None  # flex attention's functions would be given the numbers of heads that do not exist
-        return best if best and (is_work or self._cost(node, best) < _GATHER * len(given)) else None
-
-    def _cheapest(self, node: Node, steps: list[Step]) -> Step | None:
-        """Of steps that need equal exchanges, take the one after which most ops need none, such as a scan's heads."""
-        costs = [self._cost(node, step) for step in steps]
-        tied = [step for step, cost in zip(steps, costs, strict=True) if cost == min(costs)]
-        if (
-            len(tied) < 2
-            or not min(costs)
-            or not self.weights.isdisjoint(operands(node))
-            or tied[0].result == parts.rows_of(node)
-        ):
-            return tied[0] if tied else None
-        return max(tied, key=lambda step: parts.reach(node, step.result, self.weights))
-
-    def _is_exact(self, node: Node, part: Part) -> bool:
-        return same(part.each(shape(node), self.axis.size) * self.axis.size, part.count(shape(node)))
-
-    def _starts_rows(self, node: Node) -> tuple[list[bool], int] | None:
-        """For an op that always runs on tokens: which operands have them, and how many dimensions follow in the result.
-
-        tp peers may have chosen other splits, for their numbers of heads. In their collectives the rows must agree.
-        """
-        sources, rule = operands(node), rule_for(node)
-        if node.target in (pairs.reduce, pairs.leave, pairs.gather):
-            cut = _cut_of(node)
-            is_by_row = cut is None or (node.target is pairs.gather and cut.dim == len(shape(node)) - 1)
-            return [is_by_row], 1
-        if isinstance(rule, Loss):
-            by_class = zip(sources, rule.class_dims, strict=True)
-            return [dim is None or each in (sources[0], arg(node, "target")) for each, dim in by_class], 0
-        if node.target is grouped_product:
-            return [True, False, False], 1
-        is_lookup = isinstance(rule, Dims) and rule.looks_up and sources[0] in self.weights
-        return ([False, True], 1) if is_lookup else None
-
-    def _cost(self, node: Node, step: Step) -> int:
-        wishes = zip(operands(node), step.operands, strict=True)
-        return sum(self._distance(source, wanted) for source, wanted in wishes if source in self.parts)
-
-    def _distance(self, source: Node, wanted: tuple[Sizes, Part] | None) -> int:
-        if wanted is None or not same_shape(wanted[0], shape(source)):
-            return _GATHER
-        part = self.parts[source]
-        if wanted[1] == part or (source, wanted[1]) in self.moved:
-            return 0
-        return _GATHER if set(wanted[1].dims) & set(part.dims) else _EXCHANGE
 
     def _split(self, node: Node, step: Step) -> Node:
         self._check_indices(node)
@@ -298,8 +228,8 @@ class _Rewrite(Splitter):
         return source if source in self.terms else super().shared(self._whole(source, self.emit.like))
 
     def part_of(self, source: Node, sizes: Sizes, part: Part) -> Node:
-        distance = self._distance(source, (sizes, part)) if source in self.parts else _GATHER
-        if distance == _GATHER:
+        distance = self.chooser.distance(source, (sizes, part)) if source in self.parts else GATHER
+        if distance == GATHER:
             is_small = not same_shape(sizes, shape(source))
             return self.scattered(self._whole(source, None if is_small else self.emit.like), sizes, part)
         if distance:
@@ -318,7 +248,7 @@ class _Rewrite(Splitter):
                 is_alike = order_of(val(source)) == order_of(val(whole))
                 self.wholes[source] = whole if is_alike else with_strides_of(self.emit, val(source), whole)
             self.emit.like = like
-        is_expected = reader is None or _is_result(reader) or _extends_cache(reader)
+        is_expected = reader is None or is_result(reader) or extends_cache(reader)
         if reader and not is_expected and self._is_activation(source):
             note = f"Gathered an activation over cp, because {describe(reader)} needs all its tokens."
             facts(self.wholes[source]).fallbacks = (note,)
@@ -328,33 +258,3 @@ class _Rewrite(Splitter):
         """Whether a split value is more than one number for each token, and so is costly to gather."""
         has_features = concrete(val(source).numel() // self.parts[source].count(shape(source))) != 1
         return has_features and bool(val(source).is_floating_point())
-
-
-def _has_elements(node: Node) -> bool:
-    if node.target is pairs.gather:  # a tp rank with no share must still take its peers' rows
-        return concrete(val(node).numel()) != 0
-    values = [val(each) for each in (node, *operands(node))]
-    tensors = [value[0] if isinstance(value, tuple | list) and value else value for value in values]
-    return len(tensors) > 1 and all(hasattr(each, "numel") and concrete(each.numel()) != 0 for each in tensors)
-
-
-def _cut_of(node: Node) -> Cut | None:
-    return None if node.target in (pairs.reduce, pairs.once) else named(arg(node, "cut"))
-
-
-def _is_result(node: Node) -> bool:
-    return node.op == "output" or node.target is split.wrap
-
-
-def _extends_cache(node: Node) -> bool:
-    """Such a result is gathered anyway, so it is less to gather what is new."""
-    return op_name(node) == "cat" and any(map(_is_result, node.users))
-
-
-def _by_rows(node: Node, has_rows: list[bool], trailing: int) -> Step | None:
-    """Return the step on the leading dimensions, which the result shares with some operands."""
-    like = arg(node, "valid") if node.target is head_loss else node
-    if not any(has_rows) or (part := parts.rows_of(like, trailing)) is None:
-        return None
-    wishes = zip(operands(node), has_rows, strict=True)
-    return Step(part, tuple((shape(source), part) if has else None for source, has in wishes))
