@@ -24,6 +24,7 @@ from tpcompile.passes.prepare.factor_stacks import factor_stacks
 from tpcompile.passes.prepare.fuse_head import fuse_head
 from tpcompile.passes.prepare.group_batches import group_batches
 from tpcompile.passes.prepare.normalize import normalize
+from tpcompile.passes.prepare.sorted_rows import sorted_rows
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
 from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
@@ -51,7 +52,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
 
 
 #: From a captured graph to the dense one that the plan is made on.
-PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batches, factor_stacks)
+PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batches, factor_stacks, sorted_rows)
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,

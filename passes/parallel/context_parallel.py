@@ -38,6 +38,7 @@ from tpcompile.passes.ir.graph import (
 )
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.parallel.context_steps import GATHER, Chooser, extends_cache, is_result
+from tpcompile.passes.parallel.routes import routes_in
 from tpcompile.passes.parallel.splitter import Splitter
 from tpcompile.passes.parallel.values import use_rank_rng
 from tpcompile.passes.prepare.strides import order_of, with_strides_of
@@ -74,6 +75,7 @@ class _Rewrite(Splitter):
         #: Other parts of split nodes, and this rank's offsets of grouped products.
         self.moved: dict[tuple[Node, Part], Node] = {}
         self.chooser = Chooser(self.axis.size, self.weights, self.parts, self.moved)
+        self.routes = routes_in(graph, self.weights)
 
     def finish(self) -> Graph:
         for node in list(self.graph.nodes):
@@ -99,9 +101,11 @@ class _Rewrite(Splitter):
             stream, _, node.target, *others = args_of(node)
             node.args, facts(node).eager = tuple(others), False
         self._repeat_kv_heads(node)
-        self.emit.like, step = node, self.chooser.step(node)
+        self.emit.like = node
         with self.graph.inserting_before(node):
-            if step is not None:
+            if node in self.routes:
+                node = self.routes[node].split(self, node)
+            elif step := self.chooser.step(node):
                 node = self._split(node, step)
             elif self._sums_parts(node):
                 self._sum(node)

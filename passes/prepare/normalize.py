@@ -1,5 +1,6 @@
 """The first pass: give every node its fake value, keep the layouts that ops read, and remove in-place ops."""
 
+import sys
 from dataclasses import replace
 
 from torch import Tensor, strided
@@ -10,7 +11,7 @@ from tpcompile.compat.autograd import base
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.passes.ir import Setting, remove_dead
 from tpcompile.passes.ir.facts import facts, needs_grad, origin, val, with_value
-from tpcompile.passes.ir.graph import aten, is_cast, is_weight, operands, touches_mutated, written
+from tpcompile.passes.ir.graph import arg, aten, is_cast, is_weight, operands, touches_mutated, written
 from tpcompile.passes.prepare.strides import keep_layouts
 from tpcompile.passes.prepare.writes import remove_writes
 
@@ -28,6 +29,7 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
             facts(node).origin = replace(origin(node), aliases=True)
     keep_layouts(graph)
     remove_writes(graph)
+    _drop_whole_slices(graph)
     _share_casts(graph)
     return remove_dead(graph)
 
@@ -39,6 +41,16 @@ def _memories(nodes: list[Node]) -> set[StorageWeakRef]:
 
 def _is_fresh(node: Node) -> bool:
     return node.op == "call_function" and len(node.users) == 1 and not needs_grad(node) and base(val(node)) is val(node)
+
+
+def _drop_whole_slices(graph: Graph) -> None:
+    """Remove each `x[:]`. Only a symbolic size leaves one, and the graph should not depend on which sizes are."""
+    results = set(graph.output_node().all_input_nodes)
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        bounds = [arg(node, name) for name in ("start", "end", "step")]
+        is_whole = all(type(each) is int for each in bounds) and bounds == [0, sys.maxsize, 1]
+        if is_whole and not touches_mutated(node) and node not in results:
+            node.replace_all_uses_with(operands(node)[0])
 
 
 def _share_casts(graph: Graph) -> None:

@@ -1,10 +1,12 @@
 """Recognising the parts of a mixture of experts: its stacks of weights, its routing, and its work on sorted rows."""
 
+import operator
+
 from torch.fx import Graph, Node
 
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
-from tpcompile.passes.ir.graph import is_weight, op_name, operands
+from tpcompile.passes.ir.graph import arg, is_weight, op_name, operands
 from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.kinds import Slice
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
@@ -20,6 +22,21 @@ def is_choice(node: Node) -> bool:
         return False
     results = [node] if is_tensor(node) else node.users
     return val(operands(node)[0]).is_floating_point() and not all(val(each).is_floating_point() for each in results)
+
+
+def sort_key(order: Node) -> Node | None:
+    """Return the vector that the node is the sorting permutation of."""
+    sort = operands(order)[0] if order.target is operator.getitem and order.args[1] == 1 else order
+    is_sort = op_name(sort) == ("argsort" if sort is order else "sort")
+    return operands(sort)[0] if is_sort and len(shape(order)) == 1 else None
+
+
+def sort_behind(index: Node) -> tuple[Node, int] | None:
+    """Return the permutation and the divisor of an index that is `order // top`, or `order` itself."""
+    order, top = index, 1
+    if op_name(index) == "floor_divide" or (op_name(index) == "div" and arg(index, "rounding_mode")):
+        order, top = arg(index, "self"), arg(index, "other")
+    return (order, top) if type(top) is int and top > 0 and isinstance(order, Node) and sort_key(order) else None
 
 
 def keeps_rows(node: Node, operand: int = 0) -> bool:
