@@ -79,14 +79,14 @@ def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:
 def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
     """Whether backward may read the weight. The fused loss has its gradients already, and a lookup's needs no table.
 
-    It looks through casts and transposes, and through a `copy`, whose place may depend on a rank's sizes.
+    It looks through casts and transposes, and through a `copy` or a `leave`, which may depend on a rank's sizes.
     """
 
     def saves(node: Node) -> bool:
         if node.target is pairs.copy_bucket:
             items = [item for item in node.users if operands(node)[args_of(item)[1]] is weight]
             return any(_is_saved(item, item.users) for item in items)
-        if is_cast(node) or op_name(node) == "transpose":
+        if is_cast(node) or op_name(node) == "transpose" or node.target is pairs.leave:
             return _is_saved(node, node.users)
         return node.target not in (head_loss.head_loss, aten.embedding.default)
 

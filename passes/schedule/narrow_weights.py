@@ -7,6 +7,7 @@ free it.
 import torch
 from torch.fx import Node, map_arg
 
+from tpcompile.ops import pairs
 from tpcompile.ops.embedding import wide_embedding
 from tpcompile.passes.ir.facts import is_mutated, val, with_value
 from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, operands, readers_past
@@ -14,6 +15,8 @@ from tpcompile.passes.rules.table import Trait, has_trait
 
 
 def _is_plain_view(node: Node) -> bool:
+    if node.target is pairs.leave:  # over cp, only a dp rank with too few rows to split has one
+        return True
     return is_view(node) and has_trait(node.target, Trait.MOVES | Trait.CONVERTS) and not is_mutated(node)
 
 

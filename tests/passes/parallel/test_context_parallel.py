@@ -1,11 +1,13 @@
 """Context parallelism against the dense model: its numbers, its share of the work, and its collectives."""
 
 import contextlib
+import random
 import statistics
 import warnings
 from pydoc_data.topics import topics
 
 import parity
+import plain_models as plain
 import pytest
 import torch
 import transformers
@@ -93,6 +95,29 @@ def test_it_composes_with_the_other_options(ranks, shape, name, options):
     assert statistics.mean(ranks.run(_architecture, shape, name, options)) < 1.45  # experts' loads differ
 
 
+def _routed(mesh, seed, unsort):
+    """Return the all-to-alls of a step on lengths that cp does not divide, one of which leaves a rank no token."""
+    choices = {"unsort": unsort, "top": 2, "norm": mesh["tp"].size() == 1, "weighs_first": seed == 1}
+    dense, model = parity.pair(lambda: plain.Experts(6, 8, random.Random(seed), **choices), mesh)
+    for tokens in 7, 2:
+        batch = {"x": torch.randn(1, tokens, 6, generator=torch.Generator().manual_seed(0)).requires_grad_()}
+        step = parity.compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch).sin().sum())
+    return step.forward.counts.get("all_to_all", 0)
+
+
+@pytest.mark.parametrize("shape", wide([CP3, CP_TP], but=[CP3]), ids=mesh_id)
+@pytest.mark.parametrize(("seed", "unsort"), list(enumerate(["copy", "index", "put", "add", "scatter"])))
+def test_experts_run_on_a_ranks_own_tokens(ranks, shape, seed, unsort):
+    assert set(ranks.run(_routed, shape, seed, unsort)) == {0}
+
+
+def test_mixture_exchanges_only_for_attention():
+    with torch.device("meta"):
+        model = zoo.build("gpt-oss")
+    report = tpcompile.explain(model, 2, 1, _batch("gpt-oss"), cp=2)
+    assert sum((each.kind, each.axis) == ("all-to-all", "cp") for each in report.collectives) == 8 * zoo.LAYERS
+
+
 def _rows_of_any_length(mesh):
     dense, model = parity.pair(lambda: zoo.adapted("mistral", layers=1), mesh)
     ids = torch.arange(3, 16)[None]
@@ -106,6 +131,19 @@ def _rows_of_any_length(mesh):
 
 def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(ranks):
     ranks.run(_rows_of_any_length, CP3)
+
+
+def _single_row(mesh, dtype):
+    dense, model = parity.pair(plain.LanguageModel, mesh, same_path=True, joined_loss=False, param_dtype=dtype)
+    batches = [dict.fromkeys("xy", torch.arange(1, 1 + tokens)[None]) for tokens in (1, 3)]
+    model(**batches[mesh["dp"].get_local_rank()]).backward()
+    (sum(dense(**batch) for batch in batches) / 2).backward()
+    parity.assert_same_gradients(model, dense, *[0.08] * bool(dtype))  # bf16 has 8 bits
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_dp_rank_with_one_token_gathers_as_the_others_do(ranks, dtype):
+    ranks.run(_single_row, DP_CP, dtype)
 
 
 def _published(mesh):
