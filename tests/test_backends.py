@@ -32,6 +32,25 @@ def test_llama_trains_through_inductor_with_each_block_compiled_once(ranks):
     ranks.run(_through_inductor, BOTH)
 
 
+def _twice_after_once(mesh):
+    """Inductor would reuse the memory of what a norm and a softmax saved."""
+
+    def forward(m, x):
+        return F.rms_norm(m.mlp(F.layer_norm(m.mlp(x), x.shape[-1:]).softmax(-1)).tanh(), x.shape[-1:])
+
+    dense, model = pair(lambda: plain.Function(forward, mlp=plain.gated()), mesh, backend="inductor")
+    for each in dense, model:
+        each(plain.batch()["x"]).sin().sum().backward()
+        result = each(plain.batch()["x"])
+        result.sum().backward(retain_graph=True)
+        result.cos().sum().backward()
+    parity.assert_same_gradients(model, dense, 1e-4)
+
+
+def test_compiled_backward_runs_twice_after_an_ordinary_step(ranks):
+    ranks.run(_twice_after_once, parity.ONE)
+
+
 def _changing_shapes(mesh, name, backend, shapes):
     dense, model = pair(lambda: zoo.build(name, layers=1), mesh, backend=backend)
     before = counters["stats"]["unique_graphs"]

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -76,6 +77,17 @@ def _keep_waits_when_fusing() -> None:
         SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign, assignment]
 
 
+def _without_donation() -> Any:
+    """Keep backward from writing into the tensors that it saved, so that it can run twice with `retain_graph`.
+
+    Whether it does is not in the key of Inductor's cache, so a second backward could read garbage with no error.
+    With torch's own switch off, the check for such a backward fails instead.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    return mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: [])
+
+
 def compile_region(
     module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -86,15 +98,15 @@ def compile_region(
     _keep_waits_when_fusing()
     _keep_strides_of_lone_cats(module)
     if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
-        earlier = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
-        options = (
-            _OVERLAP | options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute, _source_digest())}
-        )
+        options = _OVERLAP | options
+    earlier: Any = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
+    options = options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute, _source_digest())}
     settings: Any = torch.compiler.config
     partitioner: Any = torch._functorch.config
     with (
         tracing(TracingContext(fake_mode())),
         no_python_dispatcher(),
+        _without_donation(),
         partitioner.patch({} if recompute is None else recompute.partitioning),
         settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
