@@ -157,6 +157,63 @@ def test_blocks_that_differ_in_ways_that_their_attributes_names_do_not_show(rank
     ranks.run(_differing_out_of_sight, ONE)
 
 
+GAINS = {}
+
+
+def _with_the_list(m, x):
+    blocks = [block for block in m.stack.blocks if block.training]
+    for block in blocks:
+        x = block(x, blocks)
+    return x
+
+
+def _with_own_inputs(m, x):
+    for block, own in zip(m.stack.blocks, [each for each in m.inputs if each.ndim], strict=True):
+        x = block(x, own)
+    return x
+
+
+def _told_by_identity(mesh):
+    for chosen in [3], [0, 1, 2]:
+        torch.compiler.reset()
+        dense, model = pair(lambda: _stack(lambda block, x, _: block.mlp(x) * GAINS.get(block.up.weight, 1)), mesh)
+        GAINS.update({each.blocks[index].up.weight: 2 for each in (dense, model) for index in chosen})
+        _compare(dense, model)
+        GAINS.clear()
+
+    def ends(block, x, blocks):
+        return block.mlp(x) * (2 if block is blocks[-1] else 1)
+
+    _compare(*pair(lambda: plain.Function(_with_the_list, stack=_stack(ends)), mesh))
+
+    def build():
+        model = plain.Function(_with_own_inputs, stack=_stack(lambda b, x, own: b.mlp(x) * getattr(own, "gain", 1)))
+        model.inputs = [torch.ones(1) for _ in range(DEPTH)]
+        return model
+
+    dense, model = pair(build, mesh)
+    dense.inputs[3].gain = model.inputs[3].gain = 2
+    _compare(dense, model)
+
+
+def test_blocks_that_other_code_tells_apart(ranks):
+    ranks.run(_told_by_identity, ONE)
+
+
+def _reads_a_gradient(mesh):
+    dense, model = pair(lambda: _stack(lambda b, x, _: b.mlp(x) * (1 if b.settings["mark"].grad is None else 2)), mesh)
+    for block in (*dense.blocks, *model.blocks):
+        block.settings["mark"] = torch.ones(1)
+    _compare(dense, model)
+    for each in dense, model:
+        each.blocks[3].settings["mark"].grad = torch.ones(1)
+    _compare(dense, model)
+
+
+def test_block_that_reads_a_gradient_is_not_copied(ranks):
+    ranks.run(_reads_a_gradient, ONE)
+
+
 def _changed_later(mesh):
     changes = [
         lambda block: block.settings.update(scale=2.0),

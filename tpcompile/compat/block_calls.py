@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node, Proxy, map_arg
 from tpcompile.compat import attention
 
 _SEQUENCES = (variables.TupleVariable, variables.ListVariable)
+_MODULE = variables.UnspecializedNNModuleVariable
 #: In the shape of an argument: a tensor or a symbolic size.
 LEAF = "leaf"
 
@@ -42,6 +43,22 @@ class Flattened:
             return kind, repr(value.value)
         self.objects.append(value)
         return id(value)
+
+
+def modules_in(tx: Any, *values: Any) -> set[int]:
+    """Return the ids of the modules that Dynamo's values hold, also in the attributes that the trace has set."""
+    objects = {id(each): each for each in Flattened(*values).objects}
+    waiting, stored = list(objects.values()), tx.output.side_effects.store_attr_mutations
+    while waiting:
+        found = Flattened(*stored.get(waiting.pop(), {}).values()).objects
+        waiting += [objects.setdefault(id(each), each) for each in found if id(each) not in objects]
+    return {id(each.value) for each in objects.values() if issubclass(type(each), _MODULE)}
+
+
+def has_attributes(node: Node) -> bool:
+    """Whether the node is an input of the graph, on whose tensor the user has set an attribute."""
+    tensor = getattr(node.meta.get("grapharg"), "example", None)
+    return type(tensor) is torch.Tensor and any(not name.startswith("_dynamo") for name in vars(tensor))
 
 
 def rebuilt(like: Any, leaves: Any) -> Any:

@@ -2,11 +2,12 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo import side_effects, variables
 from torch._dynamo.variables import base, builder, functions
 
@@ -25,6 +26,8 @@ class Observer:
         self.changes: list[tuple[int, bool]] = []
         #: The modules that were reached, and `None` for each call that ran outside the trace with a module to read.
         self.modules: list[nn.Module | None] = []
+        #: By a tensor's id, the ways by which it was reached.
+        self.sources: dict[int, list[Any]] = defaultdict(list)
         self._names: set[str] = set()
         self._guards_read = 0
         tracked = output.side_effects
@@ -57,7 +60,9 @@ class Observer:
         is_iterator = isinstance(variable, variables.IteratorVariable | variables.ListIteratorVariable)
         self.changes.append((made, is_iterator and made != BEFORE_TRACE))
 
-    def _reached(self, source: Any, value: Any) -> None:
+    def _reached(self, building: Any, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.sources[id(value)].append(building.source)
         if isinstance(value, nn.Module):
             self.modules.append(value)
 

@@ -17,7 +17,18 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from tpcompile.compat.block_calls import Flattened, example, metadata, modes, outermost, rebased, rebuilt, spelled
+from tpcompile.compat.block_calls import (
+    Flattened,
+    example,
+    has_attributes,
+    metadata,
+    modes,
+    modules_in,
+    outermost,
+    rebased,
+    rebuilt,
+    spelled,
+)
 from tpcompile.compat.observing import BEFORE_TRACE, Observer
 
 #: Copying rests on much of Dynamo's inside, so a torch on which it has not been tested traces every block.
@@ -59,6 +70,9 @@ class _Call:
         self.time, self.changes, self.modules = observer.now, len(observer.changes), len(observer.modules)
         self.guards, self.effects = len(tx.output.guards), _effects(tx)
         self.attributes = observer.attributes()
+        #: The ids of its parts that code outside it holds, and so could tell from another block's.
+        self.exposed = {id(tensor) for tensor in self.state.tensors if _tracked(tx, tensor)}
+        self.exposed |= modules_in(tx, *self.values) & self.state.modules.keys()
         self.read_arguments()
 
     def read_arguments(self) -> None:
@@ -69,10 +83,14 @@ class _Call:
         nodes = [proxy.node for proxy in self.arguments]
         self.key = (
             self.state.structure, self.modes, self.given.shape, tuple(map(nodes.index, nodes)),
-            *self.metadata.values(), *map(metadata, self.state.tensors),
+            *self.metadata.values(), *map(metadata, self.state.tensors), frozenset(self.exposed),
+            *(has_attributes(node) and node for node in nodes),
         )  # fmt: skip
 
-    def finish(self, tx: Any) -> None:
+    def finish(self, tx: Any, observer: Observer) -> None:
+        for number in map(id, self.state.tensors):
+            if not all(rebased(source, self.source, self.source) for source in observer.sources[number]):
+                self.exposed.add(number)
         self.nodes = _nodes_after(self.last, self.tracer.graph)
         self.result = tx.symbolic_locals["result"]
         self.returned = Flattened(self.result)
@@ -127,7 +145,7 @@ class _Twins:
     def end(self, tx: Any) -> None:
         if (call := self.open.pop(tx, None)) is None:
             return
-        call.finish(tx)
+        call.finish(tx, self.observer)
         if not self._is_pure(tx, call):
             self.refused.add(type(call.module))
             return
@@ -153,13 +171,15 @@ class _Twins:
         """Whether the nodes are all that the call did, and follow from its state and its arguments alone."""
         own = {each.source for part in call.state.parts if (each := _tracked(tx, part))}
         others = {each for each in self.observer.modules[call.modules :] if id(each) not in call.state.modules}
-        identities = [g for g in self.observer.guards_since(call.guards) if g.create_fn_name() == "ID_MATCH"]
+        guards = self.observer.guards_since(call.guards)
+        identities = [guard for guard in guards if guard.create_fn_name() == "ID_MATCH"]
         made = [node.meta["example_value"] for node in call.results if node not in call.outside]
         return (
             (modes(tx), _effects(tx), self.observer.attributes()) == (call.modes, call.effects, call.attributes)
             and all(made >= call.time for made, _ in self.observer.changes[call.changes :])
             and (not others or (None not in others and others.isdisjoint(call.forward.value.runtime.model.modules())))
             and not any(guard.originating_source in own for guard in identities)
+            and not any(guard.name.endswith(".grad") for guard in guards)  # no part of a block's state
             and all(metadata(node.meta["example_value"]) == before for node, before in call.metadata.items())
             and not (call.returned.objects or _any_changed(tx, call.returned.leaves))
             and all(getattr(each.mutation_type, "made_at", -1) >= call.time for each in call.returned.containers)
