@@ -33,6 +33,9 @@ class Setting:
     results_stay_split: bool = True
     #: Whether plain weights have their gradients averaged over dp.
     average_plain_weights: bool = False
+    #: Whether random ops stay out of the compiled regions. A reentrant checkpoint runs one graph without gradients and
+    #: another with them, and Inductor's masks depend on the graph.
+    eager_draws: bool = False
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
 

@@ -61,6 +61,9 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
     distinct: dict[Any, _Region] = {}
     if setting.compile_region is not None:
+        for node in filter(is_random, graph.nodes) if setting.eager_draws else ():
+            for each in (node, *(() if is_tensor(node) else node.users)):
+                facts(each).eager = True
         recomputed = _take_over_checkpoints(graph)
         for nodes in _runs(graph, _place):
             if _is_worth_compiling(nodes):

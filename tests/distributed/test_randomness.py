@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import parity
@@ -18,6 +19,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
+from tpcompile.compat import inductor
+from tpcompile.passes.ir.graph import is_random
 
 
 def _masks(mesh):
@@ -136,16 +139,47 @@ def _block(forward=_dropped):
 
 def _compiled_recomputation(mesh, how):
     _, model = pair(_block, mesh, backend="inductor", recompute=None if how == "reentrant" else how)
-    x, before = plain.batch()["x"].to(mesh.device_type).requires_grad_(), counters["stats"]["unique_graphs"]
+    x = plain.batch()["x"].to(mesh.device_type).requires_grad_()
     result = checkpoint(model, x, use_reentrant=True) if how == "reentrant" else model(x)
     _assert_backward_has_forwards_masks(result.sum(), model.down)
-    assert counters["stats"]["unique_graphs"] == before + 1
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("how", wide(["selective", "full", "reentrant"], but=["selective"]))
 def test_recomputation_under_inductor_repeats_the_masks(device_ranks, how):
     device_ranks.run(_compiled_recomputation, TP2, how)
+
+
+def _drawing_by_graph(module, *others):
+    """As Inductor's, a region's masks follow from its graph."""
+
+    def run(*args):
+        torch.rand(torch.is_grad_enabled() * any(map(is_random, module.graph.nodes)))
+        return module.forward(*args)
+
+    return run
+
+
+def _nested(mesh):
+    def forward(m, x):
+        m.count += torch.is_grad_enabled()
+        return _dropped(m, x)
+
+    def calling(x, outer, *inner):
+        return checkpoint(lambda x: calling(x, *inner) if inner else model(x), x, use_reentrant=outer)
+
+    model = _block(forward)
+    model.register_buffer("count", torch.zeros(()))
+    model = tpcompile.parallelize(model, mesh)
+    with mock.patch.object(inductor, "compile_region", _drawing_by_graph), warnings.catch_warnings(action="ignore"):
+        for kinds in [True], [False], [True, False], [False, True]:
+            model.zero_grad()
+            _assert_backward_has_forwards_masks(calling(plain.batch()["x"].requires_grad_(), *kinds).sum(), model.down)
+            assert kinds != [True] or model.count == 1
+
+
+def test_reentrant_checkpoint_has_the_same_masks_in_both_graphs_and_leaves_gradients_off(ranks):
+    ranks.run(_nested, TP2)
 
 
 def _with_break(m, x):

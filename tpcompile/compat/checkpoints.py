@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_early_stop
 
+from tpcompile.compat.autograd import in_backward, in_custom_function
 from tpcompile.compat.dynamo import checkpoint_contexts
 
 
@@ -53,3 +54,16 @@ def in_checkpoint(since: CodeType) -> bool:
         if frame.f_globals.get("__name__") == checkpoint.__module__:
             return True
     return False
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether a custom function's forward or backward has called this, and not only to unpack a saved tensor."""
+    if not in_backward():
+        return in_custom_function()
+    unpacks = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name = frame.f_code.co_qualname
+        if name.startswith("BackwardCFunction.apply") and not unpacks:
+            return True
+        unpacks = name.endswith(".unpack_hook") or (unpacks and name != "_engine_run_backward")
+    return in_custom_function()

@@ -1,9 +1,9 @@
 """What happens when a parallelized model, or one of its submodules, is called."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo, twins
-from tpcompile.compat.autograd import in_backward, in_custom_function
+from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.distributed import Axes, collectives, context, rng
@@ -34,7 +35,7 @@ class ModelRuntime(Runtime):
         super().__init__(plan.setting)
         self.model, self.plan, self.backend = model, plan, backend
         #: By module class, so that the layers of a loop that is not captured share their compiled code.
-        self.entry_points: dict[type, Callable[..., Any]] = {}
+        self.entry_points: dict[tuple[type, bool], Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = False
         self._turns: dict[Axes, Turns] = {}
 
@@ -113,9 +114,11 @@ class ModelRuntime(Runtime):
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
-        if type(module) not in self.entry_points:
-            self.entry_points[type(module)] = dynamo.new_entry_point(copy.copy(self.backend))
-        return self.entry_points[type(module)]
+        eager_draws = self.setting.compile_region is not None and in_reentrant_checkpoint()
+        if (key := (type(module), eager_draws)) not in self.entry_points:
+            setting = replace(self.backend.setting, eager_draws=eager_draws)
+            self.entry_points[key] = dynamo.new_entry_point(Backend(setting))
+        return self.entry_points[key]
 
 
 def runtime_of(model: nn.Module) -> ModelRuntime | None:
@@ -186,9 +189,6 @@ class Forward:
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, by_user = self._enter(args, kwargs)
         with stack:
-            if in_custom_function() and self.runtime.setting.compile_region and context.current.rng_is_shared:
-                # A reentrant checkpoint will run this again with gradients, and only one graph draws the same masks.
-                stack.enter_context(torch.enable_grad())
             try:
                 run, axes = self.runtime.entry_point(self.module), self.runtime.setting.mean_axes
                 call = (
