@@ -217,7 +217,7 @@ def _refusals(mesh, folder):
         with pytest.raises(TypeError, match="Strategy got cp_size"):
             tpcompile.lightning.Strategy(tp=2, cp_size=2)
         loader = _loader(ROWS, sampler=torch.utils.data.DistributedSampler(range(16)))
-        with pytest.raises(ValueError, match="gives tp peers different batches"):
+        with pytest.raises(ValueError, match="gives peers different batches"):
             lightning.Trainer(**_strategy(mesh), **quiet).fit(_lit(model), loader)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from parity import TP2, measure, pair
+from parity import CP2, TP2, measure, pair
 from torch import nn
 
 import tpcompile
@@ -133,3 +133,15 @@ def _logging_on_one_peer(mesh):
 
 def test_one_peer_may_do_more_with_whole_values(ranks):
     assert ranks.run(_logging_on_one_peer, TP2) == [[True] * 4, [False] * 4]
+
+
+def _different_ends(mesh):
+    ends = {0: torch.sin, 1: torch.cos}
+    _, model = pair(lambda: plain.Function(lambda m, x: m.end(m.mlp(x)).mean(), mlp=plain.gated()), mesh)
+    model.end = ends[mesh["cp"].get_local_rank()]
+    with pytest.raises(ValueError, match=r"^cp peers run different ops: rank 0 has sin"):
+        model(plain.batch()["x"])
+
+
+def test_cp_peers_that_run_different_ops_on_their_tokens_are_stopped(ranks):
+    ranks.run(_different_ends, CP2)

@@ -106,6 +106,10 @@ class Axes(Immutable):
         return self if cp.size == 1 else Axes(self.tp, flat, self.dp_replicate)
 
     @property
+    def names(self) -> str:
+        return " and ".join(axis.name for axis in self)
+
+    @property
     def sizes(self) -> str:
         return f"dp={self.dp.size} × {f'cp={self.cp.size} × ' * (self.cp.size > 1)}tp={self.tp.size}"
 

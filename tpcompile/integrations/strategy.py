@@ -72,7 +72,7 @@ class _OnMesh:
         data_ranks.seed_workers(dataloader, axes)
         rng.share_host(axes.peers, self.root_device)
         if isinstance(sampler, DistributedSampler) and axes.peers and sampler.num_replicas == axes.size:
-            raise ValueError("This sampler gives tp peers different batches. Leave it out, and Lightning adds its own.")
+            raise ValueError("This sampler gives peers different batches. Leave it out, and Lightning adds its own.")
         count = len(dataloader) if isinstance(sampler, Sized) else None
         if len(set(counts := collectives.gather_objects(count, axes))) > 1:
             raise ValueError(

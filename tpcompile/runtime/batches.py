@@ -1,4 +1,4 @@
-"""tp peers work on one batch together. So they must get the same inputs, run the same ops, and take the same loss.
+"""Peers work on one batch together. So they must get the same inputs, run the same ops, and take the same loss.
 
 A model's first calls are compared wholly, on the host. Later ones are compared by a sample, with one tiny all-gather
 for which the host does not wait.
@@ -19,7 +19,7 @@ from tpcompile.compat.dispatch import assert_async, tree_leaves, without_torch_f
 from tpcompile.compat.libraries import remedy
 from tpcompile.distributed import Axes, collectives
 from tpcompile.ops import loss
-from tpcompile.passes.ir.facts import facts, origin
+from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, shape
 from tpcompile.runtime import fingerprints
 
 _FIRST_CALLS = 2
@@ -33,14 +33,14 @@ class _Subject(NamedTuple):
 
 
 _INPUTS = _Subject(
-    "tp peers were given different batches",
+    "peers were given different batches",
     "They work on one batch together, so choose it by dp rank alone, as tpcompile.sampler and "
     "tpcompile.accelerate.Accelerator do, and seed random augmentation alike.",
     (1e-4, 1e-2),
 )
 # Gradients come from the user's own kernels, which need not repeat their rounding.
 _LOSS = _Subject(
-    "tp peers computed different losses from the model's results",
+    "peers computed different losses from the model's results",
     "After the model they must use the same targets, weights and random numbers. Move that code into the model, or "
     "seed it alike.",
     (2e-2, 5e-2),
@@ -50,8 +50,8 @@ _LOSS = _Subject(
 class Steps:
     """The ops of a dense graph that lead to work on split values. Others, as for logging, may run on one rank alone."""
 
-    def __init__(self, graph: Graph) -> None:
-        needed: set[Node] = set()
+    def __init__(self, graph: Graph, axes: Axes) -> None:
+        needed = _following_weights(graph) if axes.cp.size > 1 else set()
         for node in reversed(graph.nodes):
             is_split = any(map(_is_split_input, node.all_input_nodes)) or node.target is loss.cross_entropy_rows
             if node.op == "call_function" and (is_split or needed.intersection(node.users)):
@@ -59,6 +59,18 @@ class Steps:
         self.ops = [_spelled(node) for node in sorted(needed)]
         self.places = [origin(node).source for node in sorted(needed)]
         self.digest = hashlib.sha256(repr(self.ops).encode()).hexdigest()
+
+
+def _following_weights(graph: Graph) -> set[Node]:
+    """Return the ops that cp may split: those that read a weight, or more than one number that was made with one."""
+    made = {node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "weight"}
+    found = set()
+    for node in graph.nodes:
+        if node.op == "call_function" and (sources := made.intersection(node.all_input_nodes)):
+            made.add(node)
+            if not all(is_tensor(each) and not shape(each) for each in sources):
+                found.add(node)
+    return found
 
 
 def _is_split_input(node: Node) -> bool:
@@ -130,22 +142,21 @@ def _require_same(
     ran: Sequence[Steps] = (),
 ) -> None:  # fmt: skip
     """Raise on every peer unless all have these values. On an accelerator a sample fails by a device assert."""
+    mistake = f"{peers.names} {subject.mistake}"
     with without_torch_function():
         if not is_whole:
             text = "".join(steps.digest for steps in ran)
             same = fingerprints.samples_agree(values, text, peers, device, subject.tolerances[1])
             if not same.is_cpu:
                 also = ", or ran different ops in the last call" * bool(ran)
-                assert_async(same, f"{subject.mistake}{also}. Run with check_batches=True to learn more.")
+                assert_async(same, f"{mistake}{also}. Run with check_batches=True to learn more.")
                 return
             if same:
                 return
             _require_same_steps(ran, peers)
         difference = fingerprints.first_difference(values, peers, subject.tolerances[0])
     if difference or not is_whole:
-        raise ValueError(
-            f"{subject.mistake}: {difference or 'some of their values differ'}. {subject.advice}{remedy()}"
-        )
+        raise ValueError(f"{mistake}: {difference or 'some of their values differ'}. {subject.advice}{remedy()}")
 
 
 def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
@@ -156,6 +167,6 @@ def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
         for rank in (rank for rank, (op, _) in enumerate(row) if op != row[0][0]):
             first, other = (op + f" at {place}" * bool(place) for op, place in (row[0], row[rank]))
             raise ValueError(
-                f"tp peers run different ops: rank 0 has {first} where rank {rank} has {other}. They share one "
-                "forward, so nothing in it may follow the rank, or the order of a set."
+                f"{peers.names} peers run different ops: rank 0 has {first} where rank {rank} has {other}. They "
+                "share one forward, so nothing in it may follow the rank, or the order of a set."
             )

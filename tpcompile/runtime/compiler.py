@@ -82,7 +82,7 @@ class Backend:
             plain_weights.plan_slices(graph, setting.axes)
         if lineage.inputs and any(node.target in (loss.global_mean, loss.mean_of_rows) for node in graph.nodes):
             lineage.note_mean(values)
-        steps = Steps(graph)
+        steps = Steps(graph, setting.axes)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
         statistics = [at for at in changed if not is_mutated(placeholders[at])]

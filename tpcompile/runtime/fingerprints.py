@@ -50,7 +50,7 @@ def first_difference(values: Mapping[str, Any], peers: Axes, tolerance: float) -
     for rank, theirs in enumerate(others, start=1):
         for name in (*first, *theirs):
             if difference := _difference(first.get(name), theirs.get(name), tolerance):
-                return f"{name} {difference} on tp ranks 0 and {rank}"
+                return f"{name} {difference} on {peers.names} ranks 0 and {rank}"
     return None
 
 
