@@ -171,7 +171,7 @@ class Experts(nn.Module):
         drawn = {
             "count": [2, 3, 5], "top": [1, 2], "gate": [None, "halves", "interleaved", "apart"],
             "bias": [False, True], "transposed": [False, True], "shared": [False, True], "norm": [False, False, True],
-            "unsort": ["copy", "index", "put", "add", "scatter"], "weighs_first": [False, False, True],
+            "unsort": ["copy", "index", "put", "add", "scatter", "inverse"], "weighs_first": [False, False, True],
         }  # fmt: skip
         vars(self).update({name: rng.choice(values) for name, values in drawn.items()} | choices)
         self.router = nn.Linear(width, self.count)
@@ -209,7 +209,11 @@ class Experts(nn.Module):
             return torch.zeros_like(tokens).index_add(0, order // self.top, rows)
         if self.unsort == "scatter":
             return torch.zeros_like(tokens).scatter_add(0, (order // self.top)[:, None].expand_as(rows), rows)
-        if self.unsort == "put":
+        if self.unsort == "inverse":
+            inverse = torch.empty_like(order)
+            inverse[order] = torch.arange(len(order), device=order.device)
+            unsorted = rows[inverse]
+        elif self.unsort == "put":
             unsorted = rows.new_zeros(rows.shape)
             unsorted[order] = rows
         else:

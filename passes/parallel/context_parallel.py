@@ -137,6 +137,8 @@ class _Rewrite(Splitter):
         self._check_indices(node)
         given = self.operands_of(node, step)
         if node.target is grouped_product:
+            # Products that read the same rows share them, so that expert parallelism sends them once on every rank.
+            given[0] = self.moved.setdefault((operands(node)[0], step.result), given[0])
             given[2] = self._own_offsets(operands(node)[2], step.result, shape(node)[0])
         elif node.target in (head_loss, head_scores):
             is_real = self._is_real(given[-1], 0, shape(arg(node, "valid"))[0])

@@ -31,6 +31,12 @@ def sort_key(order: Node) -> Node | None:
     return operands(sort)[0] if is_sort and len(shape(order)) == 1 else None
 
 
+def inverted_by(index: Node) -> Node | None:
+    """Return the vector whose inverse the index is, provided that is a permutation."""
+    key = sort_key(index)
+    return None if key is None or arg(index if op_name(index) else operands(index)[0], "descending") else key
+
+
 def sort_behind(index: Node) -> tuple[Node, int] | None:
     """Return the permutation and the divisor of an index that is `order // top`, or `order` itself."""
     order, top = index, 1

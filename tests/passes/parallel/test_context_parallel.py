@@ -96,19 +96,65 @@ def test_it_composes_with_the_other_options(ranks, shape, name, options):
 
 
 def _routed(mesh, seed, unsort):
-    """Return the all-to-alls of a step on lengths that cp does not divide, one of which leaves a rank no token."""
+    """On lengths that cp does not divide, or that leave a rank no token."""
     choices = {"unsort": unsort, "top": 2, "norm": mesh["tp"].size() == 1, "weighs_first": seed == 1}
     dense, model = parity.pair(lambda: plain.Experts(6, 8, random.Random(seed), **choices), mesh)
-    for tokens in 7, 2:
+    for tokens in 7, 2, 1:
         batch = {"x": torch.randn(1, tokens, 6, generator=torch.Generator().manual_seed(0)).requires_grad_()}
         step = parity.compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch).sin().sum())
-    return step.forward.counts.get("all_to_all", 0)
+        assert "all_to_all" not in step.forward.counts
 
 
 @pytest.mark.parametrize("shape", wide([CP3, CP_TP], but=[CP3]), ids=mesh_id)
-@pytest.mark.parametrize(("seed", "unsort"), list(enumerate(["copy", "index", "put", "add", "scatter"])))
+@pytest.mark.parametrize(("seed", "unsort"), list(enumerate(["copy", "index", "put", "add", "scatter", "inverse"])))
 def test_experts_run_on_a_ranks_own_tokens(ranks, shape, seed, unsort):
-    assert set(ranks.run(_routed, shape, seed, unsort)) == {0}
+    ranks.run(_routed, shape, seed, unsort)
+
+
+class OddExperts(plain.Experts):
+    """Its last expert's rows go to none, and its result is normalised with no epsilon."""
+
+    flaw = None
+
+    def _product(self, at, rows, ids, offsets):
+        ids = ids + self.count * (torch.arange(len(ids)) == 0) if self.flaw == "index" else ids
+        return super()._product(at, rows, ids, offsets[:-1][[0, 1, 1]])
+
+    def _summed(self, rows, order, tokens):
+        result = rows[order.argsort(descending=self.flaw == "backwards")].view(len(tokens), self.top, -1).sum(1)
+        return result * result.square().sum(-1, keepdim=True).rsqrt()
+
+
+def _odd_routes(mesh):
+    batch = {"x": torch.randn(1, 4, 6, generator=torch.Generator().manual_seed(0))}
+    for flaw in None, "backwards", "index":
+        choices = {"count": 3, "top": 2, "bias": flaw == "index", "norm": False, "flaw": flaw}
+        dense, model = parity.pair(lambda: OddExperts(6, 8, random.Random(0), **choices), mesh)  # noqa: B023
+        if flaw != "index":
+            parity.compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch).sin().sum())
+    with pytest.raises(RuntimeError, match="out of bounds"):  # on every rank, though one has that row
+        model(**batch)
+
+
+def test_rows_of_no_expert_an_index_that_is_no_inverse_and_one_out_of_bounds(ranks):
+    ranks.run(_odd_routes, CP3)
+
+
+def _dealt(mesh, choices):
+    """One dp rank has a single token, and later one alone has a symbolic length."""
+    dense, model = parity.pair(
+        lambda: plain.Experts(6, 8, random.Random(0), count=4, **choices), mesh, expert_parallel=True
+    )
+    for lengths in (1, 5), (1, 7):
+        batches = [torch.randn(1, each, 6, generator=torch.Generator().manual_seed(each)) for each in lengths]
+        model(batches[mesh["dp"].get_local_rank()]).sin().sum().backward()
+        (sum(dense(batch).sin().sum() for batch in batches) / 2).backward()
+    parity.assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("top", [1, 2])
+def test_dp_ranks_of_any_lengths_send_the_experts_the_same_values(ranks, top):
+    ranks.run(_dealt, DP_CP, {"top": top, "bias": True, "gate": "apart", "weighs_first": True})
 
 
 def test_mixture_exchanges_only_for_attention():
