@@ -188,7 +188,7 @@ def _told_by_identity(mesh):
 
     def build():
         model = plain.Function(_with_own_inputs, stack=_stack(lambda b, x, own: b.mlp(x) * getattr(own, "gain", 1)))
-        model.inputs = [torch.ones(1) for _ in range(DEPTH)]
+        model.inputs = nn.ParameterList(torch.ones(1) for _ in range(DEPTH))
         return model
 
     dense, model = pair(build, mesh)

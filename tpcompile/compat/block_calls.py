@@ -55,12 +55,6 @@ def modules_in(tx: Any, *values: Any) -> set[int]:
     return {id(each.value) for each in objects.values() if issubclass(type(each), _MODULE)}
 
 
-def has_attributes(node: Node) -> bool:
-    """Whether the node is an input of the graph, on whose tensor the user has set an attribute."""
-    tensor = getattr(node.meta.get("grapharg"), "example", None)
-    return type(tensor) is torch.Tensor and any(not name.startswith("_dynamo") for name in vars(tensor))
-
-
 def rebuilt(like: Any, leaves: Any) -> Any:
     """Return a result made of sequences and constants again, with the next `leaves`."""
     kind = type(like := like.unwrap())

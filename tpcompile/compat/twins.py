@@ -20,7 +20,6 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from tpcompile.compat.block_calls import (
     Flattened,
     example,
-    has_attributes,
     metadata,
     modes,
     modules_in,
@@ -84,7 +83,7 @@ class _Call:
         self.key = (
             self.state.structure, self.modes, self.given.shape, tuple(map(nodes.index, nodes)),
             *self.metadata.values(), *map(metadata, self.state.tensors), frozenset(self.exposed),
-            *(has_attributes(node) and node for node in nodes),
+            *(node.op == "placeholder" and node for node in nodes),  # it may have attributes, or be a dict's key
         )  # fmt: skip
 
     def finish(self, tx: Any, observer: Observer) -> None:
