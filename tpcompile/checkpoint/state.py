@@ -81,16 +81,14 @@ def save(
 
 
 def _write(state: dict[str, Any], data: Path, axes: Axes, gather: Gather, on_host: bool = False) -> None:
-    def write() -> Metadata:
-        return storage.write_part(state, data / str(axes.rank), data.parent, on_host)
-
     try:
-        parts = gather(together(axes, "Saving", write, gather), axes)
+        together(axes, "Saving", lambda: storage.write_part(state, data / str(axes.rank), on_host), gather)
+        index = together(axes, "Saving", lambda: None if axes.rank else storage.join_parts(data, axes.size), gather)
     except Exception:
         if axes.rank == 0:  # only the rank that would commit knows that it will not
             shutil.rmtree(data, ignore_errors=True)
         raise
-    together(axes, "Saving", lambda: storage.commit(parts, data) if axes.rank == 0 else None, gather)
+    together(axes, "Saving", lambda: storage.commit(index, data) if index else None, gather)
 
 
 def _write_in_background(state: dict[str, Any], data: Path, axes: Axes, mailbox: Mailbox) -> None:

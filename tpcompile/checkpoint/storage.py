@@ -32,26 +32,34 @@ def require_own(folder: Path) -> None:
         raise FileExistsError(f"{folder} holds a checkpoint that tpcompile.save did not write. Choose another folder.")
 
 
-def write_part(state: dict[str, Any], part: Path, folder: Path, on_host: bool) -> Metadata:
+def write_part(state: dict[str, Any], part: Path, on_host: bool) -> None:
     """Write a checkpoint of this rank's boxes alone, so that a save needs no group that spans the mesh."""
     # To copy ahead, the writer would open a stream on its thread's device.
     save_alone(state, dcp.FileSystemWriter(part, per_thread_copy_ahead=0) if on_host else dcp.FileSystemWriter(part))
-    metadata = dcp.FileSystemReader(part).read_metadata()  # what torch 2.11's `save` returns lacks the files
+
+
+def _taken_index(part: Path) -> Metadata:
+    """Read a part's index from its file, and remove that. It can be too large for the job's store."""
+    metadata = dcp.FileSystemReader(part).read_metadata()
     (part / ".metadata").unlink()
     for stored in metadata.storage_data.values():
-        stored.relative_path = (part / stored.relative_path).relative_to(folder).as_posix()
+        stored.relative_path = (part / stored.relative_path).relative_to(part.parent.parent).as_posix()
     return metadata
 
 
-def commit(parts: list[Metadata], data: Path) -> None:
-    whole = parts[0]
-    for part in parts[1:]:
+def join_parts(data: Path, count: int) -> Metadata:
+    whole, *others = (_taken_index(data / str(rank)) for rank in range(count))
+    for part in others:
         whole.storage_data |= part.storage_data
         for key, tensor in part.state_dict_metadata.items():
             assert isinstance(tensor, TensorStorageMetadata)
             joined: Any = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
             joined.chunks += tensor.chunks
     whole.storage_meta = None  # it names the path that was written to
+    return whole
+
+
+def commit(whole: Metadata, data: Path) -> None:
     index = pickle.dumps(whole)
     with open(data / "metadata", "wb") as file:
         file.write(index + _MARK + hashlib.sha256(index).digest())
@@ -59,7 +67,7 @@ def commit(parts: list[Metadata], data: Path) -> None:
         os.fsync(file.fileno())
     os.replace(data / "metadata", data.parent / ".metadata")
     for older in set(data.parent.glob(_DATA)) - {data}:
-        shutil.rmtree(older)
+        shutil.rmtree(older, ignore_errors=True)  # the save stands, and the next one tries again
 
 
 def read_index(folder: Path) -> Metadata:
