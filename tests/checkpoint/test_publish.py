@@ -1,8 +1,10 @@
 """An export over an earlier one gives the old model or the new, wherever it is stopped."""
 
+import contextlib
 import copy
 import itertools
 import shutil
+import warnings
 from unittest import mock
 
 import peft
@@ -112,3 +114,17 @@ def _interrupted_beside_the_base(mesh, root):
 
 def test_ctrl_c_completes_the_move_and_an_adapter_keeps_its_base(ranks, tmp_path):
     ranks.run(_interrupted_beside_the_base, ONE, tmp_path)
+
+
+def _base_under_a_stale_name(mesh, root):
+    zoo.build("llama", layers=1).save_pretrained(root / "base")
+    with contextlib.chdir(root):
+        export, _ = _exporter(mesh, "base", "adapter", 1)
+    before = sorted((root / "base").iterdir())
+    with pytest.raises(FileExistsError, match="holds a whole model"), warnings.catch_warnings(action="ignore"):
+        export(root / "base")
+    assert sorted((root / "base").iterdir()) == before
+
+
+def test_adapter_deletes_no_model_that_may_be_its_base(ranks, tmp_path):
+    ranks.run(_base_under_a_stale_name, ONE, tmp_path)

@@ -218,6 +218,10 @@ def _export_adapters(mesh, folder, name, options):
         ("gpt2", {"use_dora": True}),
         ("llama-tied", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
         ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
+        ("llama", {"target_modules": ["q_proj"], "trainable_token_indices": [3, 4, 5]}),
+        pytest.param(
+            "llama-tied", {"target_modules": ["q_proj"], "trainable_token_indices": [3]}, marks=pytest.mark.wide
+        ),
     ],
 )
 def test_export_adapter_and_merged_model(ranks, tmp_path, name, options):

@@ -43,6 +43,8 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     require_filled(model)
     if merge_lora and not is_peft(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
+    if merge_lora and any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise ValueError("Learned prompts cannot be merged into weights. Export without merge_lora.")
     staging = folder / f"{publish.STAGING}{uuid.uuid4().hex}"
 
     def on_first(work: Any, *args: Any, **kwargs: Any) -> None:
@@ -52,6 +54,7 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
         on_first(os.makedirs, staging)
         if is_peft(model) and not merge_lora:
             on_first(type(model).save_pretrained, model, str(staging), state_dict=_adapter_state(model, axes))
+            on_first(publish.require_replaceable, staging)
         else:
             state, tensors, tied = _merged(model) if merge_lora else _unmerged(model)
             tensors = experts.as_stored(base_of(model), tensors, experts.stored_names(base_of(model), state), axes)
@@ -140,12 +143,13 @@ def _merged(model: Any) -> _Contents:
             wrappers[plain_key(f"{path}.") + module.parameter_name].append(module)
         elif isinstance(module, BaseTunerLayer):
             layers[plain_key(f"{path}.")] = module
-    state = {}
+    state, adapting = {}, tuple(_adapters_paths(model))
     for key, tensor in model.state_dict(keep_vars=True).items():
         inactive = ".modules_to_save." in key and not any(
             f".modules_to_save.{a}." in key for a in model.active_adapters
         )
-        if ".lora_" not in key and not inactive and (".original_module." not in key or plain_key(key) not in state):
+        is_replaced = inactive or (".original_module." in key and plain_key(key) in state)
+        if not (".lora_" in key or key.startswith(adapting) or is_replaced):
             state[plain_key(key)] = tensor
     owners = {key: layers[prefix] for key in state if (prefix := key.rpartition(".")[0] + ".") in layers}
     state, tied = _without_ties(base_of(model), state, {*owners, *wrappers})
@@ -171,6 +175,13 @@ def _merged(model: Any) -> _Contents:
         return functools.reduce(_with_factors, wrappers.get(key, ()), merged(key) if key in owners else state[key])
 
     return state, ((key, value(key)) for key in state), tied
+
+
+def _adapters_paths(model: Any) -> Iterator[str]:
+    for path, module in model.named_modules():
+        for name in (*getattr(module, "adapter_layer_names", ()), *getattr(module, "other_param_names", ())):
+            if hasattr(module, "get_base_layer"):
+                yield f"{path}.{name}."
 
 
 @torch.no_grad()

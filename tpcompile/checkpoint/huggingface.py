@@ -154,7 +154,8 @@ def match_keys(model: Any, stored: Mapping[str, Any]) -> tuple[dict[str, Any], l
 
 def plain_key(key: str) -> str:
     """Return a PEFT model's key, as the model without adapters has it."""
-    return re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.", "", key)
+    wrappers = r"base_layer|original_module|token_adapter|modules_to_save\.[^.]+"
+    return re.sub(rf"^base_model\.model\.|(?<=\.)({wrappers})\.", "", key)
 
 
 def _renamed(model: Any, stored: Mapping[str, Any], wanted: dict[str, bool]) -> dict[str, Any]:

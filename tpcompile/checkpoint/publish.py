@@ -89,10 +89,29 @@ def _has_model(folder: Path) -> bool:
 
 def _may_be_base(folder: Path, staging: Path) -> bool:
     """Whether the model in the folder is one that the new adapter needs: its base, or else a base with no name."""
-    base = json.loads((staging / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-    if base:
-        return Path(base).exists() and folder.samefile(base)
+    base = _base_of(staging)
+    return Path(base).exists() and folder.samefile(base) if base else not _is_merged(folder)
+
+
+def require_replaceable(staging: Path) -> None:
+    """Refuse an adapter that would delete a model which might be its base, under a name that no longer leads there."""
+    folder = staging.parent
+    if not (staging / "adapter_config.json").exists() or not _has_model(folder) or _may_be_base(folder, staging):
+        return
+    base = Path(_base_of(staging) or "")
+    if not _is_merged(folder) or (base.name == folder.resolve().name and not base.exists()):
+        raise FileExistsError(
+            f"{folder} holds a whole model, and the adapter names another base, {base}. transformers would load "
+            "the two together. Export to another folder, or remove that model."
+        )
+
+
+def _base_of(staging: Path) -> str | None:
+    return json.loads((staging / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+
+
+def _is_merged(folder: Path) -> bool:
     for weights in [*folder.glob(_MODEL[0]), *folder.glob(_SHARDS)][:1]:
         with safe_open(weights, "pt") as file:
-            return not MERGED.items() <= (file.metadata() or {}).items()
-    return True
+            return MERGED.items() <= (file.metadata() or {}).items()
+    return False
