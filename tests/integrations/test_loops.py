@@ -223,3 +223,46 @@ def _refusals(mesh, folder):
 
 def test_lightnings_own_strategies_say_what_to_use(two_ranks, tmp_path):
     two_ranks.run(_refusals, TP2, tmp_path)
+
+
+def _read_ahead(mesh):
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    with as_under_torchrun():
+        accelerator, model = tpcompile.accelerate.Accelerator(mesh, **OPTIONS), _model(False)
+        model, optimizer, schedule, loader = accelerator.prepare(model, *_stepping(model), _loader(ROWS))
+        for batch in (list(loader) * 2)[:3]:
+            accelerator.backward(model(batch))
+            optimizer.step()
+            schedule.step()
+        if accelerator.is_main_process:
+            accelerator.set_trigger()
+        return schedule.scheduler.last_epoch, accelerator.check_trigger(), accelerator.check_trigger()
+
+
+def test_schedule_keeps_its_pace_after_the_loader_ends_and_all_ranks_see_a_trigger(ranks):
+    assert ranks.run(_read_ahead, BOTH) == [(6, True, False)] * 4
+
+
+def _averaged_in_a_hook(mesh, folder):
+    import lightning
+
+    def saving(checkpoint):
+        state = checkpoint["state_dict"]
+        state.update({"extra": torch.ones(1), "model.up.weight": torch.full_like(state["model.up.weight"], 7)})
+
+    quiet, found = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}, []
+    module = _lit(_model(False))
+    module.on_save_checkpoint = saving
+    module.on_load_checkpoint = lambda checkpoint: found.append(checkpoint["state_dict"].pop("extra"))
+    with as_under_torchrun():
+        (trainer := lightning.Trainer(**_strategy(mesh), **quiet, max_steps=1)).fit(module, _loader(ROWS))
+        trainer.save_checkpoint(folder / "last")
+        trainer.validate(module, _loader(ROWS), ckpt_path=folder / "last", verbose=False)
+    assert found == [1] and (module.model.up.weight.full_tensor() == 7).all()
+    assert list(tpcompile.load(folder / "last", module)["state_dict"]) == ["model.up.weight", "extra"]
+
+
+def test_lightning_keeps_what_a_hook_puts_into_the_state(two_ranks, tmp_path):
+    two_ranks.run(_averaged_in_a_hook, TP2, tmp_path)

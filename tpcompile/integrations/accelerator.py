@@ -20,7 +20,7 @@ from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.libraries import replaced
-from tpcompile.distributed import rng
+from tpcompile.distributed import collectives, context, rng
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import data_ranks, models, streams
 from tpcompile.integrations.resuming import STATE
@@ -40,6 +40,7 @@ class Accelerator(accelerate.Accelerator):
 
     #: While a stream's padded batch is evaluated: how many rows of the global batch are real.
     real_rows: int | None = None
+    flag_tensor: Tensor | None
 
     def __init__(self, mesh: DeviceMesh, **keywords: Any) -> None:
         options = {name: keywords.pop(name) for name in models.OPTIONS if name in keywords}
@@ -97,7 +98,7 @@ class Accelerator(accelerate.Accelerator):
             loader.collate_fn = streams.CollateCounted(loader.collate_fn)
         prepared = super().prepare_data_loader(loader, *others, **options)
         if prepared is not loader:
-            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh)
+            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh, self._schedulers)
         return streams.CountedLoader(prepared, self) if is_counted else prepared
 
     def no_sync(self, model: nn.Module) -> Any:
@@ -123,6 +124,11 @@ class Accelerator(accelerate.Accelerator):
             return total / len(every) if reduction == "mean" else total
 
         return recursively_apply(reduced, tensor, error_on_other_type=True)
+
+    def check_trigger(self) -> bool:
+        """Ask the peers too, since one process alone may have set it."""
+        is_set, self.flag_tensor = self.flag_tensor is not None and bool(self.flag_tensor), None
+        return any(collectives.gather_objects(is_set, self.mesh_axes))
 
     @contextlib.contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
@@ -150,6 +156,9 @@ class Accelerator(accelerate.Accelerator):
     @contextlib.contextmanager
     def _sharded_state_by(self, function: Callable[..., Any], register: Callable[..., Any]) -> Iterator[None]:
         """Keep models and optimizers from accelerate, and have a hook save or load them in a folder within its own."""
+        if self._save_model_state_pre_hook or self._load_model_state_pre_hook:
+            message = f"Hooks on save_state and load_state are given no models. The sharded ones are in {STATE}/."
+            context.warn_user(message, UserWarning)
         model = self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
         stepping = [each.optimizer for each in self._optimizers]
         hook = register(lambda *given: function(Path(given[-1], STATE), model, stepping))
@@ -157,9 +166,11 @@ class Accelerator(accelerate.Accelerator):
             yield
 
 
-def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh) -> None:
+def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh, schedulers: list[Any]) -> None:
     """tp peers must shuffle and augment alike, however they were seeded."""
     rng.share_host(axes_of(mesh).peers, device_of(mesh))
+    for scheduler in schedulers:
+        schedules.note_loader(scheduler)
     begin()
 
 

@@ -14,14 +14,17 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from tpcompile import api
 from tpcompile.checkpoint.state import load, save
+from tpcompile.compat.dispatch import tree_map_only
 from tpcompile.distributed import Axes, collectives, rng
 from tpcompile.distributed.mesh import BACKENDS, axes_of, init_mesh
 from tpcompile.integrations import data_ranks, models
+from tpcompile.tensors import ShardedTensor
 
 
 class _OnMesh:
@@ -144,15 +147,16 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
 
     def save_checkpoint(self: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         stepping = self.optimizers if "optimizer_states" in checkpoint else None
-        rest: dict[str, Any] = checkpoint | {"state_dict": {}} | ({"optimizer_states": []} if stepping else {})
-        save(self.broadcast(filepath), self.lightning_module, stepping, rest)
+        added = _not_among(checkpoint["state_dict"], self.lightning_module.state_dict())
+        rest: dict[str, Any] = checkpoint | {"state_dict": added} | ({"optimizer_states": []} if stepping else {})
+        save(self.broadcast(filepath), self.lightning_module, stepping, tree_map_only(ShardedTensor, _dense, rest))
 
     def load_checkpoint(self: Any, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if not os.path.isdir(path := self.broadcast(checkpoint_path)):  # a dense model's file
             return super().load_checkpoint(path, weights_only)
         module = self.lightning_module
         rest = load(path, module, self.optimizers if module.trainer.state.fn == TrainerFn.FITTING else None)
-        return rest | {"state_dict": module.state_dict()}
+        return rest | {"state_dict": module.state_dict() | rest["state_dict"]}
 
     def teardown(self: Any) -> None:
         """Leave the shards on their device."""
@@ -208,3 +212,17 @@ def _sorted_out(state: dict[str, Any]) -> tuple[nn.Module, list[Optimizer], dict
     modules = nn.ModuleDict({key: each for key, each in state.items() if isinstance(each, nn.Module)})
     stepping = [state[key] for key in sorted(state) if isinstance(state[key], Optimizer)]
     return modules, stepping, {key: each for key, each in state.items() if not isinstance(each, nn.Module | Optimizer)}
+
+
+def _not_among(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that a hook has added to the module's state or replaced, such as averaged weights."""
+
+    def place(value: Any) -> Any:
+        stored = value.piece if isinstance(value, ShardedTensor) else value
+        return StorageWeakRef(stored.untyped_storage()).cdata if torch.is_tensor(stored) else object()
+
+    return {key: value for key, value in state.items() if place(value) != place(own.get(key))}
+
+
+def _dense(tensor: ShardedTensor) -> Any:
+    return tensor.full_tensor().detach().cpu()

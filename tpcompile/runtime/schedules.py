@@ -15,6 +15,11 @@ def correct() -> None:
         _correct(module)
 
 
+def note_loader(scheduler: Any) -> None:
+    """Note that a prepared loader has begun. Before the first step it is the training's, which may be read ahead."""
+    vars(scheduler).setdefault("has_prepared_loader", True)
+
+
 @functools.cache
 def _correct(module: Any) -> None:
     stock = module.AcceleratedScheduler.step
@@ -25,7 +30,8 @@ def _correct(module: Any) -> None:
         if (plan := plan_among(each for group in groups for each in group["params"])) is None:
             return stock(self, *args, **kwargs)
         # Only a prepared loader is shorter than the one that the schedule was made for.
-        count = plan.setting.axes.data.size if self.gradient_state.in_dataloader else 1
+        self.has_prepared_loader = getattr(self, "has_prepared_loader", False) or self.gradient_state.in_dataloader
+        count = plan.setting.axes.data.size if self.has_prepared_loader else 1
         with replaced(module, AcceleratorState=lambda: SimpleNamespace(num_processes=count)):
             stock(self, *args, **kwargs)
 
