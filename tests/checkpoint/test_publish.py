@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import shutil
-import warnings
 from unittest import mock
 
 import peft
@@ -70,7 +69,7 @@ def _stopped_everywhere(mesh, root, old, new, may_refuse):
         try:
             found = _logits(folder)
         except (OSError, ValueError):
-            assert may_refuse and list(folder.glob(".export-*/old/*"))
+            assert may_refuse and [*folder.glob(".export-*/old/*"), *folder.glob("replaced-*/*")]
             continue
         assert any(torch.allclose(found, want, atol=1e-5) for want in (before, after)), stop
     assert stop > 1 and not torch.allclose(before, after, atol=1e-3)
@@ -79,6 +78,8 @@ def _stopped_everywhere(mesh, root, old, new, may_refuse):
     for pattern in "*.safetensors*", "config.json", "adapter*", ".*":
         assert len(list(folder.glob(pattern))) == len(list((root / "fresh").glob(pattern))), pattern
     assert (folder / "tokenizer.json").read_text() == "mine"
+    kept = [_logits(each) for each in folder.glob("replaced-*")]
+    torch.testing.assert_close(kept, [before] * (new == "adapter"))
 
 
 @pytest.mark.parametrize(
@@ -120,10 +121,11 @@ def _base_under_a_stale_name(mesh, root):
     zoo.build("llama", layers=1).save_pretrained(root / "base")
     with contextlib.chdir(root):
         export, _ = _exporter(mesh, "base", "adapter", 1)
-    before = sorted((root / "base").iterdir())
-    with pytest.raises(FileExistsError, match="holds a whole model"), warnings.catch_warnings(action="ignore"):
-        export(root / "base")
-    assert sorted((root / "base").iterdir()) == before
+    for folder in shutil.copytree(root / "base", root / "copy"), root / "base":
+        before = set(folder.iterdir())
+        with pytest.warns(UserWarning, match="holds a whole model too"):
+            export(folder)
+        assert before < set(folder.iterdir())
 
 
 def test_adapter_deletes_no_model_that_may_be_its_base(ranks, tmp_path):

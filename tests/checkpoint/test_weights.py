@@ -201,6 +201,31 @@ def test_experts_are_read_and_written_one_by_one_as_transformers_stores_them(ran
     assert stock.keys() == ours.keys() and all(torch.equal(ours[key], value) for key, value in stock.items())
 
 
+def _export_prompts(mesh, folder):
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8)
+    dense, model = pair(lambda: peft.get_peft_model(zoo.build("llama", layers=1), config), mesh)
+    tpcompile.export(folder, model)
+    stored = load_file(folder / "adapter_model.safetensors")
+    assert_close(stored["prompt_embeddings"], dense.get_prompt_embedding_to_save("default"))
+    with pytest.raises(ValueError, match="Learned prompts"):
+        tpcompile.export(folder, model, merge_lora=True)
+
+
+def test_export_learned_prompts(ranks, tmp_path):
+    ranks.run(_export_prompts, BOTH, tmp_path)
+
+
+def _two_kinds_on_the_head(mesh, folder):
+    _, model = pair(lambda: adapted("llama-tied", target_modules=["lm_head"], trainable_token_indices=[3]), mesh)
+    with pytest.raises(ValueError, match="two kinds of adapter"):
+        tpcompile.export(folder, model, merge_lora=True)
+    assert not list(folder.glob("*.safetensors"))
+
+
+def test_merge_refuses_what_would_lose_an_adapter(ranks, tmp_path):
+    ranks.run(_two_kinds_on_the_head, BOTH, tmp_path)
+
+
 def _export_adapters(mesh, folder, name, options):
     dense, model = pair(lambda: adapted(name, **options), mesh)
     tpcompile.export(folder / "adapter", model)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from tpcompile.checkpoint import experts, publish
 from tpcompile.checkpoint.huggingface import base_of, is_peft, is_transformers, plain_key
 from tpcompile.compat import adapters
+from tpcompile.compat.libraries import replaced
 from tpcompile.compat.modules import uncompiled
-from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed import Axes, collectives, context
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
 from tpcompile.runtime.quantized import QuantizedLinear, layers_of
@@ -43,18 +44,18 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     require_filled(model)
     if merge_lora and not is_peft(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
-    if merge_lora and any(config.is_prompt_learning for config in model.peft_config.values()):
+    if merge_lora and any(each.is_prompt_learning or each.is_adaption_prompt for each in model.peft_config.values()):
         raise ValueError("Learned prompts cannot be merged into weights. Export without merge_lora.")
     staging = folder / f"{publish.STAGING}{uuid.uuid4().hex}"
 
-    def on_first(work: Any, *args: Any, **kwargs: Any) -> None:
-        together(axes, "Exporting", lambda: work(*args, **kwargs) if axes.rank == 0 else None)
+    def on_first(work: Any, *args: Any, **kwargs: Any) -> Any:
+        return together(axes, "Exporting", lambda: work(*args, **kwargs) if axes.rank == 0 else None)
 
     try:
         on_first(os.makedirs, staging)
         if is_peft(model) and not merge_lora:
-            on_first(type(model).save_pretrained, model, str(staging), state_dict=_adapter_state(model, axes))
-            on_first(publish.require_replaceable, staging)
+            with replaced(model, get_prompt_embedding_to_save=_prompts(model).__getitem__):
+                on_first(type(model).save_pretrained, model, str(staging), state_dict=_adapter_state(model, axes))
         else:
             state, tensors, tied = _merged(model) if merge_lora else _unmerged(model)
             tensors = experts.as_stored(base_of(model), tensors, experts.stored_names(base_of(model), state), axes)
@@ -73,7 +74,8 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    on_first(publish.publish, staging)
+    if warning := on_first(publish.publish, staging):
+        context.warn_user(warning)
 
 
 def dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
@@ -141,8 +143,8 @@ def _merged(model: Any) -> _Contents:
     for path, module in model.named_modules():
         if adapters.wraps_parameter(module):
             wrappers[plain_key(f"{path}.") + module.parameter_name].append(module)
-        elif isinstance(module, BaseTunerLayer):
-            layers[plain_key(f"{path}.")] = module
+        elif isinstance(module, BaseTunerLayer) and layers.setdefault(plain_key(f"{path}."), module) is not module:
+            raise ValueError(f"{path} has two kinds of adapter, which cannot be merged. Export without merge_lora.")
     state, adapting = {}, tuple(_adapters_paths(model))
     for key, tensor in model.state_dict(keep_vars=True).items():
         inactive = ".modules_to_save." in key and not any(
@@ -213,6 +215,13 @@ def _finish_model(model: Any, staging: Path, keys: list[list[str]], tied: bool) 
         config.save_pretrained(staging)
         if model.can_generate():
             model.generation_config.save_pretrained(staging)
+
+
+@torch.no_grad()
+def _prompts(model: Any) -> dict[str, Tensor]:
+    """Return each adapter's learned prompt. PEFT runs a module for it, which is a collective."""
+    learned = [name for name, config in model.peft_config.items() if config.is_prompt_learning]
+    return {name: model.get_prompt_embedding_to_save(name) for name in learned}
 
 
 def _adapter_state(model: Any, axes: Axes) -> dict[str, Tensor]:

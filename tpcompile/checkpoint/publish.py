@@ -28,8 +28,8 @@ def shard_names(count: int, staging: Path) -> list[str]:
     return [f"{name}{f'-{staging.name[-8:]}' * is_taken}.safetensors" for name in names] if count > 1 else [_MODEL[0]]
 
 
-def publish(staging: Path) -> None:
-    """Move the files in `staging` to its parent. If that fails, what has not moved stays in `staging`."""
+def publish(staging: Path) -> str | None:
+    """Move the files in `staging` to its parent, and return any warning. After a failure the rest stays there."""
     folder = staging.parent
     new = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
     for name in new:
@@ -41,7 +41,11 @@ def publish(staging: Path) -> None:
         name.name in _CONFIGS and not _is_same(staging / name, folder / name) for name in (*new, *stale)
     )
     old_entries = [name for name in (*entries, *stale) if name.name in (*_MODEL, _ADAPTER) and configs_change]
+    # An adapter cannot stand in for a model, so that is kept.
+    aside = folder / f"replaced-{staging.name[-8:]}" if stale and _is_adapter(staging) else None
+    warning = _warning(staging, aside)
     steps: list[Callable[[], None]] = [
+        *(functools.partial(_move, folder / name, aside / name) for name in stale if aside),
         *(functools.partial(_move, folder / name, staging / "old" / name) for name in old_entries),
         *(functools.partial(_move, staging / name, folder / name) for name in sorted(new, key=entries.__contains__)),
         *(functools.partial((folder / name).unlink, missing_ok=True) for name in stale),
@@ -54,6 +58,7 @@ def publish(staging: Path) -> None:
     finally:
         for leftover in () if steps else folder.glob(f"{STAGING}*"):
             shutil.rmtree(leftover, ignore_errors=True)
+    return warning
 
 
 def _run(steps: list[Callable[[], None]]) -> None:
@@ -76,38 +81,34 @@ def _replaced(staging: Path) -> list[Path]:
     """Return the files of the earlier export that the new one replaces. transformers would load both together."""
     folder = staging.parent
     model = [*_MODEL, *sorted(path.name for path in folder.glob(_SHARDS))]
-    if not (staging / "adapter_config.json").exists():
-        names = [*model, _ADAPTER, "adapter_config.json"] if _has_model(staging) else []
+    if _is_adapter(staging):
+        names = [*model, "config.json"] if _is_merged(folder) and not _may_be_base(folder, staging) else []
     else:
-        names = [] if _may_be_base(folder, staging) else [*model, *["config.json"] * _has_model(folder)]
+        names = [*model, _ADAPTER, "adapter_config.json"] if _has_model(staging) else []
     return [Path(name) for name in names if (folder / name).exists()]
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
 
 
 def _has_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in _MODEL)
 
 
+def _is_at(name: str, folder: Path) -> bool:
+    """Whether a model's name is a path to the folder."""
+    return bool(name) and Path(name).exists() and folder.exists() and folder.samefile(name)
+
+
 def _may_be_base(folder: Path, staging: Path) -> bool:
-    """Whether the model in the folder is one that the new adapter needs: its base, or else a base with no name."""
+    """Whether the adapter's base names the folder, or did so from another working directory."""
     base = _base_of(staging)
-    return Path(base).exists() and folder.samefile(base) if base else not _is_merged(folder)
+    return _is_at(base, folder) or (Path(base).name == folder.resolve().name and not Path(base).exists())
 
 
-def require_replaceable(staging: Path) -> None:
-    """Refuse an adapter that would delete a model which might be its base, under a name that no longer leads there."""
-    folder = staging.parent
-    if not (staging / "adapter_config.json").exists() or not _has_model(folder) or _may_be_base(folder, staging):
-        return
-    base = Path(_base_of(staging) or "")
-    if not _is_merged(folder) or (base.name == folder.resolve().name and not base.exists()):
-        raise FileExistsError(
-            f"{folder} holds a whole model, and the adapter names another base, {base}. transformers would load "
-            "the two together. Export to another folder, or remove that model."
-        )
-
-
-def _base_of(staging: Path) -> str | None:
-    return json.loads((staging / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+def _base_of(staging: Path) -> str:
+    return json.loads((staging / "adapter_config.json").read_bytes()).get("base_model_name_or_path") or ""
 
 
 def _is_merged(folder: Path) -> bool:
@@ -115,3 +116,16 @@ def _is_merged(folder: Path) -> bool:
         with safe_open(weights, "pt") as file:
             return MERGED.items() <= (file.metadata() or {}).items()
     return False
+
+
+def _warning(staging: Path, aside: Path | None) -> str | None:
+    """Say what a new adapter does to a model in the folder, unless that is its base."""
+    folder = staging.parent
+    if aside:
+        return f"transformers would load the adapter on the merged model in {folder}. That has moved to {aside}."
+    if _is_adapter(staging) and _has_model(folder) and (base := _base_of(staging)) and not _is_at(base, folder):
+        return (
+            f"{folder} holds a whole model too. transformers loads the adapter on that one, and not on {base}. "
+            "Unless they are the same model, move it away."
+        )
+    return None
