@@ -4,6 +4,7 @@ Each save writes a new `data-*` folder, and then replaces `.metadata`, which nam
 stored item is a `torch.save` archive with checksums of its own, and `.metadata` ends in one.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import io
@@ -65,9 +66,20 @@ def commit(whole: Metadata, data: Path) -> None:
         file.write(index + _MARK + hashlib.sha256(index).digest())
         file.flush()
         os.fsync(file.fileno())
+    for folder in (*filter(Path.is_dir, data.iterdir()), data):
+        _flush(folder)
     os.replace(data / "metadata", data.parent / ".metadata")
+    _flush(data.parent)
     for older in set(data.parent.glob(_DATA)) - {data}:
         shutil.rmtree(older, ignore_errors=True)  # the save stands, and the next one tries again
+
+
+def _flush(folder: Path) -> None:
+    """Put a folder's names on the disk, or a power cut could keep the deletion of the old data and not the new."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # some network file systems cannot
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def read_index(folder: Path) -> Metadata:
