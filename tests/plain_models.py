@@ -192,7 +192,7 @@ class Experts(nn.Module):
         scores, chosen = self.router(tokens).softmax(-1).topk(self.top)
         ids, order = chosen.flatten().sort()
         offsets = (ids <= torch.arange(self.count, device=x.device)[:, None]).sum(1, dtype=torch.int32)
-        rows, weights = tokens[order // self.top], scores.flatten()[order, None]
+        rows, weights = tokens[order // self.top], scores.flatten()[order].unsqueeze(-1)
         h = self._product(0, rows, ids, offsets)
         if self.gate == "apart":
             h = h.tanh() * self._product(2, rows, ids, offsets)

@@ -8,7 +8,8 @@ from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
 from tpcompile.passes.ir.graph import arg, is_weight, op_name, operands
 from tpcompile.passes.rules import dimensions
-from tpcompile.passes.rules.kinds import Slice
+from tpcompile.passes.rules.kinds import Reshape, Slice
+from tpcompile.passes.rules.marks import same
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 
 
@@ -50,6 +51,9 @@ def keeps_rows(node: Node, operand: int = 0) -> bool:
     rule = rule_for(node)
     if not shape(operands(node)[operand]) or is_mutated(node) or (isinstance(rule, Slice) and rule.dim == 0):
         return False
+    if isinstance(rule, Reshape) and shape(node) and same(shape(node)[0], shape(operands(node)[0])[0]):
+        # With one row the shapes cannot tell `ids[:, None]` from `ids[None]`.
+        return op_name(node) != "unsqueeze" or arg(node, "dim") % len(shape(node)) != 0
     return (node.target is grouped_product and operand == 0) or dimensions.destination(node, 0, operand) == 0
 
 
