@@ -245,6 +245,26 @@ def test_schedule_keeps_its_pace_after_the_loader_ends_and_all_ranks_see_a_trigg
     assert ranks.run(_read_ahead, BOTH) == [(6, True, False)] * 4
 
 
+def _evaluated_first(mesh):
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    with as_under_torchrun():
+        accelerator, model = tpcompile.accelerate.Accelerator(mesh, **OPTIONS), _model(False)
+        model, optimizer, schedule, loader = accelerator.prepare(model, *_stepping(model), _loader(ROWS))
+        for batch in loader:
+            with torch.no_grad():
+                model(batch)
+        accelerator.backward(model(batch))
+        optimizer.step()
+        schedule.step()
+        return schedule.scheduler.last_epoch
+
+
+def test_an_evaluations_loader_does_not_set_the_schedules_pace(ranks):
+    assert ranks.run(_evaluated_first, BOTH) == [1] * 4
+
+
 def _averaged_in_a_hook(mesh, folder):
     import lightning
 
@@ -262,6 +282,9 @@ def _averaged_in_a_hook(mesh, folder):
         trainer.validate(module, _loader(ROWS), ckpt_path=folder / "last", verbose=False)
     assert found == [1] and (module.model.up.weight.full_tensor() == 7).all()
     assert list(tpcompile.load(folder / "last", module)["state_dict"]) == ["model.up.weight", "extra"]
+    module.on_save_checkpoint = lambda checkpoint: saving(checkpoint) if trainer.is_global_zero else checkpoint.clear()
+    with pytest.raises(ValueError, match="the weights that hooks add"):
+        trainer.save_checkpoint(folder / "last")
 
 
 def test_lightning_keeps_what_a_hook_puts_into_the_state(two_ranks, tmp_path):

@@ -60,6 +60,8 @@ class Context:
     """All that our code may need to know of the calls and `with` blocks around it."""
 
     call: Call | None = None
+    #: How many calls the user has made.
+    calls: int = 0
     #: Whether the default generators hold the RNG state that peers share.
     rng_is_shared: bool = False
     #: Whether a rewritten graph is running, and whether other code has its mean losses joined over dp.

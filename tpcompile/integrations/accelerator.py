@@ -98,7 +98,8 @@ class Accelerator(accelerate.Accelerator):
             loader.collate_fn = streams.CollateCounted(loader.collate_fn)
         prepared = super().prepare_data_loader(loader, *others, **options)
         if prepared is not loader:
-            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh, self._schedulers)
+            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh)
+            schedules.watch_loader(prepared, self._schedulers)
         return streams.CountedLoader(prepared, self) if is_counted else prepared
 
     def no_sync(self, model: nn.Module) -> Any:
@@ -166,11 +167,9 @@ class Accelerator(accelerate.Accelerator):
             yield
 
 
-def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh, schedulers: list[Any]) -> None:
+def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh) -> None:
     """tp peers must shuffle and augment alike, however they were seeded."""
     rng.share_host(axes_of(mesh).peers, device_of(mesh))
-    for scheduler in schedulers:
-        schedules.note_loader(scheduler)
     begin()
 
 

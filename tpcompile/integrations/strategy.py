@@ -19,9 +19,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from tpcompile import api
+from tpcompile.checkpoint.export import dense_on_first
 from tpcompile.checkpoint.state import load, save
-from tpcompile.compat.dispatch import tree_map_only
+from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.distributed import Axes, collectives, rng
+from tpcompile.distributed.agreement import require_agreement
 from tpcompile.distributed.mesh import BACKENDS, axes_of, init_mesh
 from tpcompile.integrations import data_ranks, models
 from tpcompile.tensors import ShardedTensor
@@ -147,9 +149,12 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
 
     def save_checkpoint(self: Any, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         stepping = self.optimizers if "optimizer_states" in checkpoint else None
-        added = _not_among(checkpoint["state_dict"], self.lightning_module.state_dict())
+        added = _not_among(checkpoint.get("state_dict", {}), self.lightning_module.state_dict())
         rest: dict[str, Any] = checkpoint | {"state_dict": added} | ({"optimizer_states": []} if stepping else {})
-        save(self.broadcast(filepath), self.lightning_module, stepping, tree_map_only(ShardedTensor, _dense, rest))
+        shapes = [tuple(each.shape) for each in tree_leaves(rest) if isinstance(each, ShardedTensor)]
+        require_agreement({"the weights that hooks add to the checkpoint": shapes}, self.axes)
+        rest = tree_map_only(ShardedTensor, lambda each: dense_on_first(each, self.axes.storage), rest)
+        save(self.broadcast(filepath), self.lightning_module, stepping, rest)
 
     def load_checkpoint(self: Any, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if not os.path.isdir(path := self.broadcast(checkpoint_path)):  # a dense model's file
@@ -222,7 +227,3 @@ def _not_among(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         return StorageWeakRef(stored.untyped_storage()).cdata if torch.is_tensor(stored) else object()
 
     return {key: value for key, value in state.items() if place(value) != place(own.get(key))}
-
-
-def _dense(tensor: ShardedTensor) -> Any:
-    return tensor.full_tensor().detach().cpu()

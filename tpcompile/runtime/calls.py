@@ -59,6 +59,7 @@ class Runtime:
         with dynamo.settings(limit_is_error=bool(axes.data)):
             self.batches.is_whole = None
             if by_user:
+                context.current.calls += 1
                 context.current.lent.clear()
                 prepare()
                 call.turns = self.turns()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tpcompile.compat.libraries import replaced
+from tpcompile.distributed import context
 from tpcompile.runtime.planning import plan_among
 
 
@@ -15,9 +16,24 @@ def correct() -> None:
         _correct(module)
 
 
-def note_loader(scheduler: Any) -> None:
-    """Note that a prepared loader has begun. Before the first step it is the training's, which may be read ahead."""
-    vars(scheduler).setdefault("has_prepared_loader", True)
+def watch_loader(loader: Any, schedulers: list[Any]) -> None:
+    """Take a prepared loader for the training's if it is read ahead: to its end, with no call of a model.
+
+    One that feeds calls but no step is an evaluation's, and the training may have a sampler of its own.
+    """
+    stock_begin, stock_end, calls = loader.begin, loader.end, 0
+
+    def begin() -> None:
+        nonlocal calls
+        calls = context.current.calls
+        stock_begin()
+
+    def end() -> None:
+        for scheduler in schedulers if calls == context.current.calls else ():
+            vars(scheduler).setdefault("has_prepared_loader", True)
+        stock_end()
+
+    loader.begin, loader.end = begin, end
 
 
 @functools.cache
