@@ -64,7 +64,8 @@ def parallelize(
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
             `"selective"` also the results of matrix products, attention and collectives.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
-        keep_logits: always return plain logits, at the cost of gathering them.
+        keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
+            the model is the rank's own, as under DDP.
         strict: make it an error to gather a weight that is split over tp.
         check_batches: compare tp peers wholly on every call, as on the first two, and not by a sample.
         joined_loss: take a mean cross-entropy over all dp ranks' batches. `False` leaves it each rank's, as in DDP.

@@ -134,6 +134,26 @@ def test_buffer_may_change_before_backward(ranks):
     ranks.run(_buffer_written_later, TP2)
 
 
+def _table_written_later(mesh):
+    def build():
+        forward = lambda m, x: m.down((m.up(x) * m.table[:8].exp() * m.scale.exp()).tanh())  # noqa: E731
+        model = plain.Function(forward, up=nn.Linear(plain.WIDTH, 8), down=nn.Linear(8, plain.WIDTH))
+        model.register_buffer("table", torch.zeros(2**17))
+        model.scale = torch.zeros(8)
+        return plain.WithLoss(model)
+
+    _, model = pair(build, mesh, recompute="full")
+    for written in model.body.table, model.body.scale:
+        loss = model(**plain.batch())
+        written.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_write_to_what_is_not_copied_makes_backward_raise(ranks):
+    ranks.run(_table_written_later, TP2)
+
+
 def _transformer(mesh, name, options):
     dense, model = pair(lambda: zoo.build(name, use_cache=False), mesh, **options)
     return compare_step(mesh, dense, model, zoo.batch()).work_share
