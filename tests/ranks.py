@@ -24,7 +24,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each train
 
 
 def wide(cases, but):
-    """Parameters that `make test` leaves to `make test-wide`, so that it stays under 25 minutes on two cores."""
+    """Parameters that `make test` leaves to `make test-wide`, to stay short."""
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 

@@ -223,6 +223,7 @@ def _zeros_from_some_ranks(mesh):
     return step.forward.collectives, step.backward.collectives
 
 
+@pytest.mark.wide
 def test_compiled_ranks_that_send_only_zeros_keep_the_order(ranks):
     first, *others = ranks.run(_zeros_from_some_ranks, parity.TP4)
     assert all(other == first for other in others) and len(first[0]) == 1 and first[1]

@@ -74,9 +74,8 @@ def test_vision_language_example_learns_on_both_axes():
     assert result.returncode == 0 and last < 0.5 * first, result.stderr
 
 
-@pytest.mark.parametrize(
-    "flags", [["--lora", 4, "--tp", 2], pytest.param([], marks=pytest.mark.wide)], ids=["lora", "full"]
-)
+@pytest.mark.wide
+@pytest.mark.parametrize("flags", [["--lora", 4, "--tp", 2], []], ids=["lora", "full"])
 def test_recipe_trains_and_exports(tmp_path, flags):
     zoo.save_tiny_pretrained(tmp_path / "base")
     (tmp_path / "text").write_text("3 4 5 6 7 " * 100)

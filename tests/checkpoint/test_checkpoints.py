@@ -77,7 +77,11 @@ def saved(ranks, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("shape", [TP3, DP2, TP4, (4, 1)], ids=mesh_id)
+@pytest.mark.parametrize(
+    "shape",
+    [TP3, DP2, pytest.param(TP4, marks=pytest.mark.wide), pytest.param((4, 1), marks=pytest.mark.wide)],
+    ids=mesh_id,
+)
 def test_another_mesh_resumes_and_lands_on_the_dense_weights(ranks, saved, shape):
     ranks.run(_second_half, shape, saved)
 

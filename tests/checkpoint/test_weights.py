@@ -48,7 +48,7 @@ def _load(mesh, name, source, folder):
 @pytest.mark.parametrize(
     ("name", "shard_size", "source"),
     [
-        ("llama-tied", "1GB", "model.safetensors"),
+        pytest.param("llama-tied", "1GB", "model.safetensors", marks=pytest.mark.wide),
         ("phi3", "20KB", "model.safetensors.index.json"),
         ("mixtral", "50KB", ""),
     ],

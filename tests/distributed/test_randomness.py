@@ -287,7 +287,7 @@ def _greedy(mesh, name, options):
     [
         ("llama-9-heads", TP2, {}, [2, 1]),
         pytest.param("llama", TP4, {"num_beams": 3}, [1, 1, 1, 1], marks=pytest.mark.wide),
-        ("gemma2", TP2, {}, [1, 1]),
+        pytest.param("gemma2", TP2, {}, [1, 1], marks=pytest.mark.wide),
         pytest.param("t5", TP2, {"num_beams": 2}, [2, 2], marks=pytest.mark.wide),
     ],
     ids=mesh_id,

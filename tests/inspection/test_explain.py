@@ -66,9 +66,9 @@ def _predicted(mesh, name):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("llama", TP4),
+        pytest.param("llama", TP4, marks=pytest.mark.wide),
         pytest.param("lora", BOTH, marks=pytest.mark.wide),
-        ("bloom", TP2),
+        pytest.param("bloom", TP2, marks=pytest.mark.wide),
         pytest.param("checkpointed", BOTH, marks=pytest.mark.wide),
         ("options", BOTH),
     ],

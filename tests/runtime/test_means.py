@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from parity import BOTH, DP2, assert_close, measure, mesh_id, own_rows, pair
+from ranks import wide
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -103,7 +104,7 @@ def _every_loss(mesh, way):
     _check(mesh, way, {"flat": _mean}, is_joined=False, joined_loss=False)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", wide(WAYS, but=["graph", "break in a loop", "disabled", "outside", "own compile"]))
 @pytest.mark.parametrize("shape", [DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
 def test_a_mean_is_the_same_however_it_is_captured(ranks, shape, way):
     ranks.run(_every_loss, shape, way)

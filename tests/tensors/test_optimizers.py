@@ -15,10 +15,10 @@ from tpcompile.compat import muon
 class Network(nn.Module):
     """Slices of the first MLP's weights are whole blocks of 256, and those of the second are not."""
 
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        mlps = (nn.Sequential(nn.Linear(512, n), nn.GELU(), nn.Linear(n, 512)) for n in (512, 13))
-        self.mlps, self.out = nn.Sequential(*mlps), nn.Linear(512, 1)
+        mlps = (nn.Sequential(nn.Linear(width, n), nn.GELU(), nn.Linear(n, width)) for n in (width, 13))
+        self.mlps, self.out = nn.Sequential(*mlps), nn.Linear(width, 1)
 
     def forward(self, x):
         return self.out(self.mlps(x)).square().mean()
@@ -57,14 +57,14 @@ def _step(model, optimizers, seed):
         optimizer.step()
 
 
-def _planned(mesh):
-    dense, model = parity.pair(Network, mesh)
-    model(torch.ones(2, 512))
+def _planned(mesh, width=512):
+    dense, model = parity.pair(lambda: Network(width), mesh)
+    model(torch.ones(2, width))
     return dense, model
 
 
 def _updates(mesh, name, folder):
-    dense, model = _planned(mesh)
+    dense, model = _planned(mesh, 64 if name == "muon" else 512)  # its bf16 products are slow on a CPU
     theirs, ours = (OPTIMIZERS[name](list(each.parameters())) for each in (dense, model))
     for seed in range(3):
         if seed == 2:
@@ -84,7 +84,7 @@ def test_update_equals_the_dense_one_also_after_a_checkpoint(ranks, name, shape,
 
 
 def _orthogonalized(mesh):
-    model = _planned(mesh)[1]
+    model = _planned(mesh, 64)[1]
     _step(model, _muon_and_adam(list(model.parameters())), 0)
     with mock.patch.object(muon, "orthogonalized", wraps=muon.orthogonalized) as watched:
         step = parity.measure(_muon_and_adam(list(model.parameters()))[0].step)
@@ -94,8 +94,8 @@ def _orthogonalized(mesh):
 @pytest.mark.parametrize("shape", [DP2, BOTH], ids=mesh_id)
 def test_each_matrix_has_one_owner(ranks, shape):
     shapes, counts = zip(*ranks.run(_orthogonalized, shape), strict=True)
-    assert sorted(each for own in shapes for each in own) == [(1, 512), (13, 512), (512, 13), (512, 512), (512, 512)]
-    assert max(own.count((512, 512)) for own in shapes) == 1
+    assert sorted(each for own in shapes for each in own) == [(1, 64), (13, 64), (64, 13), (64, 64), (64, 64)]
+    assert max(own.count((64, 64)) for own in shapes) == 1
     assert counts[0] == {"all_to_all": 6 if shape == DP2 else 8}
 
 

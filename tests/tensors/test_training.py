@@ -235,7 +235,7 @@ def _low_precision(mesh, how):
     )
 
 
-@pytest.mark.parametrize("how", wide(["autocast", "weights", "param_dtype"], but=["weights", "param_dtype"]))
+@pytest.mark.parametrize("how", wide(["autocast", "weights", "param_dtype"], but=["param_dtype"]))
 def test_bf16_is_split_and_gathered_in_two_bytes(ranks, how):
     ranks.run(_low_precision, BOTH, how)
 

@@ -106,7 +106,14 @@ def _routed(mesh, seed, unsort):
 
 
 @pytest.mark.parametrize("shape", wide([CP3, CP_TP], but=[CP3]), ids=mesh_id)
-@pytest.mark.parametrize(("seed", "unsort"), list(enumerate(["copy", "index", "put", "add", "scatter", "inverse"])))
+@pytest.mark.parametrize(
+    ("seed", "unsort"),
+    [(1, "index"), (3, "add")]
+    + [
+        pytest.param(*case, marks=pytest.mark.wide)
+        for case in [(0, "copy"), (2, "put"), (4, "scatter"), (5, "inverse")]
+    ],
+)
 def test_experts_run_on_a_ranks_own_tokens(ranks, shape, seed, unsort):
     ranks.run(_routed, shape, seed, unsort)
 
@@ -152,7 +159,7 @@ def _dealt(mesh, choices):
     parity.assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize("top", [1, 2])
+@pytest.mark.parametrize("top", wide([1, 2], but=[1]))
 def test_dp_ranks_of_any_lengths_send_the_experts_the_same_values(ranks, top):
     ranks.run(_dealt, DP_CP, {"top": top, "bias": True, "gate": "apart", "weighs_first": True})
 

@@ -43,9 +43,7 @@ def _activation(name, dp):
     return ROWS // dp * (17 if zoo.MODELS[name][1] == "image" else TOKENS) * width
 
 
-@pytest.mark.parametrize(
-    "name", wide(zoo.MODELS, but=["llama", "qwen3", "gemma2", "phi3", "gpt2", "falcon", "bert", "vit", "whisper"])
-)
+@pytest.mark.parametrize("name", wide(zoo.MODELS, but=["llama", "gemma2", "phi3", "gpt2", "falcon", "bert", "vit"]))
 def test_split_on_tp(ranks, name):
     layers = 2 if name in TWO_LAYERS else 1
     for step in ranks.run(_step, TP2, name, layers=layers):
@@ -58,7 +56,7 @@ def test_split_on_tp(ranks, name):
             assert step.forward.sized(size) == step.backward.sized(size) == _reduces(name, layers)
 
 
-@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head", "olmo2"]))
+@pytest.mark.parametrize("name", wide(ON_BOTH_AXES, but=["llama-1-kv-head"]))
 def test_split_on_both_axes(ranks, name):
     for step in ranks.run(_step, BOTH, name, layers=1):
         assert step.work_share <= 0.7
@@ -68,7 +66,7 @@ def test_split_on_both_axes(ranks, name):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("llama-9-heads", TP3), ("bloom", TP3), ("llama-9-heads", TP4), ("phi3", TP4)]
+    [("llama-9-heads", TP3), ("bloom", TP3), pytest.param("llama-9-heads", TP4, marks=pytest.mark.wide), ("phi3", TP4)]
     + [pytest.param(*case, marks=pytest.mark.wide) for case in [("t5", TP3), ("olmo2", TP4), ("falcon-grouped", TP4)]],
     ids=mesh_id,
 )
@@ -142,7 +140,11 @@ def _checkpointed(mesh, name, backend, reentrant):
     return step.backward.work / step.forward.work
 
 
-@pytest.mark.parametrize(("name", "shape", "reentrant"), [("llama", BOTH, False), ("gpt2", TP2, True)], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("name", "shape", "reentrant"),
+    [pytest.param("llama", BOTH, False, marks=pytest.mark.wide), ("gpt2", TP2, True)],
+    ids=mesh_id,
+)
 def test_activation_checkpointing_recomputes(ranks, name, shape, reentrant):
     plain = ranks.run(_step, shape, name, layers=1)[0]
     for ratio in ranks.run(_checkpointed, shape, name, "eager", reentrant):

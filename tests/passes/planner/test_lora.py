@@ -30,7 +30,13 @@ def _step(mesh, name, options, tolerance=2e-5):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("llama", TP2), ("llama", DP2), ("llama", BOTH), ("phi3", TP2), ("gpt2", TP2)]
+    [
+        pytest.param("llama", TP2, marks=pytest.mark.wide),
+        pytest.param("llama", DP2, marks=pytest.mark.wide),
+        ("llama", BOTH),
+        ("phi3", TP2),
+        ("gpt2", TP2),
+    ]
     + [pytest.param(name, shape, marks=pytest.mark.wide) for name in ("phi3", "gpt2") for shape in (DP2, BOTH)],
     ids=mesh_id,
 )

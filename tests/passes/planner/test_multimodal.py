@@ -48,7 +48,7 @@ def _step(mesh, name):
     return step
 
 
-@pytest.mark.parametrize("name", wide(READS_SIZES, but=["llava", "qwen2_5_vl"]))
+@pytest.mark.parametrize("name", wide(READS_SIZES, but=["llava"]))
 def test_both_towers_are_split_and_the_loss_is_fused(ranks, name):
     for step in ranks.run(_step, TP2, name):
         assert step.work_share <= 0.55 and step.forward.counts["all_gather"] == 1  # the loss's

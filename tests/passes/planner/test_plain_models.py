@@ -28,7 +28,7 @@ def test_body_is_split(ranks, name, shape):
         assert shape[0] > 1 or "all_gather" not in step.forward.counts
 
 
-@pytest.mark.parametrize("shape", [TP3, TP4], ids=mesh_id)
+@pytest.mark.parametrize("shape", [TP3, pytest.param(TP4, marks=pytest.mark.wide)], ids=mesh_id)
 @pytest.mark.parametrize("name", ["glu", "encoder", "norm-inside-mlp"])
 def test_uneven_cuts(ranks, name, shape):
     assert max(step.work_share for step in ranks.run(_step, shape, name)) <= 0.5
@@ -81,7 +81,9 @@ def _embeddings(mesh, options):
             model(torch.full((ROWS, TOKENS), wild), batch["y"])
 
 
-@pytest.mark.parametrize("options", [{"tied": True, "head_bias": True}, {"tied": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"tied": True, "head_bias": True}, pytest.param({"tied": False}, marks=pytest.mark.wide)], ids=str
+)
 def test_vocabulary_of_131_on_four_ranks(ranks, options):
     ranks.run(_embeddings, TP4, options)
 
@@ -136,7 +138,7 @@ def _two_heads(mesh, backend):
     assert model.a.weight.grad is None
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
 def test_head_whose_result_is_unused_gets_no_gradient(ranks, backend):
     ranks.run(_two_heads, TP2, backend)
 

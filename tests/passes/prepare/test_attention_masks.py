@@ -103,9 +103,14 @@ def _long_rows(mesh, kind, backend):
 
 @pytest.mark.parametrize(
     ("kind", "mesh", "backend"),
-    [("packed", BOTH, "eager"), ("left", TP2, "eager"), ("right", DP2, "eager"), ("window", TP2, "eager"),
-     ("packed", TP2, "inductor")],
+    [
+        ("packed", BOTH, "eager"),
+        ("left", TP2, "eager"),
+        ("right", DP2, "eager"),
+        ("window", TP2, "eager"),
+        pytest.param("packed", TP2, "inductor", marks=pytest.mark.wide),
+    ],
     ids=parity.mesh_id,
-)  # fmt: skip
+)
 def test_padding_packing_and_windows_are_skipped_with_no_mask_and_no_recompile(ranks, kind, mesh, backend):
     ranks.run(_long_rows, mesh, kind, backend)

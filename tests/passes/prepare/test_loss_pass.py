@@ -175,7 +175,7 @@ def _padded(mesh, vocab, tied):
     ("shape", "vocab", "tied"),
     [
         (BOTH, VocabLayout.even(V, 2, multiple_of=16), True),
-        (TP4, VocabLayout([64, 40, 32, 8], V), False),
+        pytest.param(TP4, VocabLayout([64, 40, 32, 8], V), False, marks=pytest.mark.wide),
         (TP4, VocabLayout([64, 64, 64, 64], V), True),
     ],
     ids=mesh_id,

@@ -67,9 +67,10 @@ def _other_forms(mesh, name, changes):
     assert sum(parameter.shard.layout.by_experts for parameter in model.parameters()) == 2
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("shape", "name", "changes"),
-    [(BOTH, "llama4", {}), pytest.param(DP2, "mixtral", {"experts_implementation": "eager"}, marks=pytest.mark.wide)],
+    [(BOTH, "llama4", {}), (DP2, "mixtral", {"experts_implementation": "eager"})],
     ids=mesh_id,
 )
 def test_batched_and_looped_experts(ranks, shape, name, changes):
@@ -89,7 +90,7 @@ def _idle(mesh, backend):
         assert step.forward.counts["all_to_all"] == 4
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.wide)])
 def test_experts_and_ranks_that_get_no_token(ranks, backend):
     ranks.run(_idle, DP2, backend)
 

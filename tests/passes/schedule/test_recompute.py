@@ -162,7 +162,7 @@ def _transformer(mesh, name, options):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {"recompute": "selective", "sequence_parallel": True}),
+        pytest.param("llama", {"recompute": "selective", "sequence_parallel": True}, marks=pytest.mark.wide),
         ("mixtral", {"recompute": "full", "expert_parallel": True}),
         pytest.param("mixtral", {"recompute": "selective", "expert_parallel": True}, marks=pytest.mark.wide),
     ],
