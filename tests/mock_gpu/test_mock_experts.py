@@ -19,10 +19,10 @@ def _mixture(neurons=128):
         return transformers.Qwen3MoeForCausalLM(config).train()
 
 
-def _grouped_products(step):
+def _count(step, op="aten::_grouped_mm"):
     with torch.autograd.profiler.profile(use_kineto=False) as profile:
         step(text())
-    return sum(event.name == "aten::_grouped_mm" for event in profile.function_events)
+    return sum(event.name == op for event in profile.function_events)
 
 
 @pytest.mark.parametrize("neurons", [128, pytest.param(100, marks=pytest.mark.wide)])
@@ -30,8 +30,17 @@ def test_experts_over_tp_take_the_grouped_kernel_and_never_wait(neurons):
     with mesh_of(dp=2, tp=2) as mesh:
         step = training_step(parallelized(_mixture(neurons), mesh))
         trace = steady(step, text())
-        assert _grouped_products(step) == LAYERS * 2 * 3
+        assert _count(step) == LAYERS * 2 * 3
         assert len([each for each in trace.sent("all_reduce") if each.bytes == 64 * 256 * 2]) >= LAYERS * 3
+
+
+@pytest.mark.wide
+def test_experts_on_a_cp_ranks_own_tokens_never_wait():
+    with mesh_of(dp=1, cp=2, tp=1) as mesh:
+        step = training_step(parallelized(_mixture(), mesh))
+        steady(step, text())
+        assert _count(step) == LAYERS * 2 * 3
+        assert _count(step, "c10d::alltoall_base_") == LAYERS * 8  # attention's alone
 
 
 def test_expert_parallelism_waits_once_a_layer():
@@ -46,4 +55,4 @@ def test_expert_parallelism_waits_once_a_layer():
             step(text())
         with traced() as trace:
             step(text())
-        assert trace.counts["sync"] == LAYERS and _grouped_products(step) == LAYERS * 2 * 3
+        assert trace.counts["sync"] == LAYERS and _count(step) == LAYERS * 2 * 3

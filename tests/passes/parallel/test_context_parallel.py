@@ -95,10 +95,10 @@ def test_it_composes_with_the_other_options(ranks, shape, name, options):
     assert statistics.mean(ranks.run(_architecture, shape, name, options)) < 1.45  # experts' loads differ
 
 
-def _routed(mesh, seed, unsort):
+def _routed(mesh, seed, unsort, **options):
     """On lengths that cp does not divide, or that leave a rank no token."""
     choices = {"unsort": unsort, "top": 2, "norm": mesh["tp"].size() == 1, "weighs_first": seed == 1}
-    dense, model = parity.pair(lambda: plain.Experts(6, 8, random.Random(seed), **choices), mesh)
+    dense, model = parity.pair(lambda: plain.Experts(6, 8, random.Random(seed), **choices), mesh, **options)
     for tokens in 7, 2, 1:
         batch = {"x": torch.randn(1, tokens, 6, generator=torch.Generator().manual_seed(0)).requires_grad_()}
         step = parity.compare_step(mesh, dense, model, batch, loss_of=lambda each, batch: each(**batch).sin().sum())
@@ -116,6 +116,11 @@ def _routed(mesh, seed, unsort):
 )
 def test_experts_run_on_a_ranks_own_tokens(ranks, shape, seed, unsort):
     ranks.run(_routed, shape, seed, unsort)
+
+
+@pytest.mark.wide
+def test_compiled_experts_run_on_a_ranks_own_tokens(ranks):
+    ranks.run(_routed, CP2, 1, "index", backend="inductor")
 
 
 class OddExperts(plain.Experts):
