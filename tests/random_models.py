@@ -75,7 +75,8 @@ def _compare(mesh, seed, mode):
     breaks = rng.random() < 0.1
     aligns = rng.random() < 0.4  # as at real sizes, on a GPU
     options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
-    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() < 4  # some have 3 experts
+    fewest = min([3, *(each.count for each in RandomModel(seed).modules() if isinstance(each, plain.Experts))])
+    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
     options["recompute"] = rng.choice(RECOMPUTE)
     own = torch.distributed.get_rank() // parity.peers(mesh)
 

@@ -171,7 +171,8 @@ class _Rewrite(Splitter):
         total = self.move.collective(pairs.reduce, placed(term, self.axis, PARTIAL))
         if op_name(node) == "mean":
             total = self.emit(aten.div.Tensor, total, math.prod(shape(source)[dim] for dim in dims))
-        node.replace_all_uses_with(self.emit.cast(self.move.reshape(total, list(shape(node))), val(node).dtype))
+        total, tp = self.emit.cast(self.move.reshape(total, list(shape(node))), val(node).dtype), self.setting.axes.tp
+        node.replace_all_uses_with(placed(total, tp, placement(node, tp)))
         self.graph.erase_node(node)
 
     def _check_indices(self, node: Node) -> None:

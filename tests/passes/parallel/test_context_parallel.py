@@ -307,6 +307,20 @@ def test_sum_and_mean_of_all_elements_all_reduce_one_number_and_leave_out_paddin
     assert set(ranks.run(_regresses, shape)) == {2}
 
 
+def _sums_both_ways(mesh):
+    def forward(m, x):
+        hidden = m.up(x).tanh()
+        return m.down(hidden).sin().sum() + hidden.sum((1, 2)).sin().sum()
+
+    batch = {"x": torch.randn(1, 7, 6, generator=torch.Generator().manual_seed(0))}
+    dense, model = parity.pair(lambda: plain.Function(forward, up=nn.Linear(6, 8), down=nn.Linear(8, 6)), mesh)
+    return parity.compare_step(mesh, dense, model, batch).forward.counts["all_reduce"]
+
+
+def test_sum_over_split_tokens_and_split_features_takes_an_all_reduce_on_each_axis(ranks):
+    assert ranks.run(_sums_both_ways, CP_TP) == [4] * 4
+
+
 class Odd(nn.Module):
     """One KV head that is broadcast, and a result of which one tp rank holds nothing."""
 
