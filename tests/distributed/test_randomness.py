@@ -139,9 +139,11 @@ def _block(forward=_dropped):
 
 def _compiled_recomputation(mesh, how):
     _, model = pair(_block, mesh, backend="inductor", recompute=None if how == "reentrant" else how)
-    x = plain.batch()["x"].to(mesh.device_type).requires_grad_()
+    x, before = plain.batch()["x"].to(mesh.device_type).requires_grad_(), counters["stats"]["unique_graphs"]
     result = checkpoint(model, x, use_reentrant=True) if how == "reentrant" else model(x)
     _assert_backward_has_forwards_masks(result.sum(), model.down)
+    graphs = 2 if how == "reentrant" else 1  # its forward runs without gradients
+    assert counters["stats"]["unique_graphs"] == before + graphs
 
 
 @pytest.mark.gpu
