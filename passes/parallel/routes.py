@@ -75,8 +75,9 @@ class Route:
     entries: dict[Node, int]
     exits: set[Node]
     _own: _Own | None = None
-    #: This rank's form of each value that is made whole: an index, with the length of its table, or the offsets.
+    #: This rank's rows of each value that is made whole. For an index, the key has the length of its table.
     _taken: dict[tuple[Node, int | None], Node] = field(default_factory=dict)
+    _offsets: dict[Node, Node] = field(default_factory=dict)
 
     def split(self, splitter: Splitter, node: Node) -> Node:
         emit, sources, part = splitter.emit, operands(node), Part((0,), self.top)
@@ -87,9 +88,10 @@ class Route:
         elif node in self.exits:
             given = [splitter.own[sources[0]], own.inverse()]
         elif node.target is grouped_product:
-            if (key := (sources[2], -1)) not in self._taken:
-                self._taken[key] = own.offsets(splitter.shared(sources[2]))
-            given = [splitter.own[sources[0]], splitter.shared(sources[1]), self._taken[key]]
+            rows, stack, offsets = sources
+            if offsets not in self._offsets:
+                self._offsets[offsets] = own.offsets(splitter.shared(offsets))
+            given = [splitter.own[rows], splitter.shared(stack), self._offsets[offsets]]
         else:
             bound = concrete(shape(sources[0])[0]) if _picks_rows(node) else None
             given = [

@@ -1,5 +1,6 @@
 """accelerate's and Lightning's loops against the stock ones in one process, at the same global batch."""
 
+import contextlib
 import functools
 import tempfile
 import warnings
@@ -225,13 +226,18 @@ def test_lightnings_own_strategies_say_what_to_use(two_ranks, tmp_path):
     two_ranks.run(_refusals, TP2, tmp_path)
 
 
-def _read_ahead(mesh):
+@contextlib.contextmanager
+def _prepared(mesh):
     import accelerate
 
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     with as_under_torchrun():
         accelerator, model = tpcompile.accelerate.Accelerator(mesh, **OPTIONS), _model(False)
-        model, optimizer, schedule, loader = accelerator.prepare(model, *_stepping(model), _loader(ROWS))
+        yield accelerator, *accelerator.prepare(model, *_stepping(model), _loader(ROWS))
+
+
+def _read_ahead(mesh):
+    with _prepared(mesh) as (accelerator, model, optimizer, schedule, loader):
         for batch in (list(loader) * 2)[:3]:
             accelerator.backward(model(batch))
             optimizer.step()
@@ -246,12 +252,7 @@ def test_schedule_keeps_its_pace_after_the_loader_ends_and_all_ranks_see_a_trigg
 
 
 def _evaluated_first(mesh):
-    import accelerate
-
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    with as_under_torchrun():
-        accelerator, model = tpcompile.accelerate.Accelerator(mesh, **OPTIONS), _model(False)
-        model, optimizer, schedule, loader = accelerator.prepare(model, *_stepping(model), _loader(ROWS))
+    with _prepared(mesh) as (accelerator, model, optimizer, schedule, loader):
         for batch in loader:
             with torch.no_grad():
                 model(batch)

@@ -181,8 +181,8 @@ def _merged(model: Any) -> _Contents:
 
 def _adapters_paths(model: Any) -> Iterator[str]:
     for path, module in model.named_modules():
-        for name in (*getattr(module, "adapter_layer_names", ()), *getattr(module, "other_param_names", ())):
-            if hasattr(module, "get_base_layer"):
+        if hasattr(module, "get_base_layer"):
+            for name in (*getattr(module, "adapter_layer_names", ()), *getattr(module, "other_param_names", ())):
                 yield f"{path}.{name}."
 
 
