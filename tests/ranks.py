@@ -78,6 +78,11 @@ def _serve(rank, world, device, store, pipe):
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
 
 
+# CPython maps 16 KiB for its frames whenever calls go deeper, and unmaps them when they return. Tracing does so thousands
+# of times a second. One huge frame makes it map a megabyte, half of which is left for the calls below.
+_serve.__code__ = _serve.__code__.replace(co_stacksize=2**16)
+
+
 class Ranks:
     def __init__(self, world=4, device="cpu"):
         self.world, self.device, self.processes, self.pipes = world, device, [], []
