@@ -1,6 +1,7 @@
 """When one rank fails, the others end with an error that names the axis. Long runs level off."""
 
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -16,9 +17,10 @@ import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, mesh_id, own_rows, pair
-from ranks import TIMEOUT_S
+from ranks import TIMEOUT_S, names_of
 from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
@@ -37,45 +39,51 @@ def _raise(*args):
     raise KeyError("the user's own mistake")
 
 
-def _failing_job(rank, shape, folder, backend, fault):
-    """The last rank fails in the third step. Every other writes down its error and exits, as a script would."""
+def _job(rank, shape, folder, train, *args):
+    """`train` yields when its fault is next. A rank then writes down its error and exits, as a script would."""
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
-    dist.init_process_group("gloo", (folder / "store").as_uri(), TIMEOUT, shape[0] * shape[1], rank)
-    fails = rank == dist.get_world_size() - 1
+    dist.init_process_group("gloo", (folder / "store").as_uri(), TIMEOUT, math.prod(shape), rank)
+    steps = train(tpcompile.init_mesh(**dict(zip(names_of(shape), shape, strict=True)), timeout=TIMEOUT), *args)
+    next(steps)
+    dist.barrier()
+    start = time.monotonic()
     try:
-        model = torch.nn.Sequential(plain.gated(), plain.mlp(torch.nn.ReLU()))
-        mesh = tpcompile.init_mesh(*shape, timeout=TIMEOUT)
-        tpcompile.parallelize(model, mesh, backend=backend, same_path=fault == "branch")
-        x = plain.batch()["x"].requires_grad_()
-        for _ in range(2):
-            model(x).sum().backward()
-        dist.barrier()
-        start = time.monotonic()
-        if fails and fault == "branch":
-            model[1](x)
-        with mock.patch.object(flat.Block, "slices", _die if fails and fault == "forward" else flat.Block.slices):
-            loss = model(x).sum()
-        if fails and fault in ("backward", "raise"):
-            loss.register_hook(_die if fault == "backward" else _raise)
-        loss.backward()
-        with mock.patch.object(filesystem, "_write_item", _die if fails else filesystem._write_item):
-            tpcompile.save(folder / "checkpoint", model)
+        next(steps, None)
     except tpcompile.CollectiveError as error:
         (folder / str(rank)).write_text(f"{time.monotonic() - start} {error.__cause__ is not None} {error}")
     os._exit(1)
 
 
-def _launch(folder, shape, backend, fault, reporting):
-    context, world = multiprocessing.get_context("forkserver"), shape[0] * shape[1]
+def _launch(folder, shape, reporting, *job):
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tpcompile", "torch._inductor.compile_fx", "pytest"])
-    ranks = [context.Process(target=_failing_job, args=(rank, shape, folder, backend, fault)) for rank in range(world)]
+    ranks = [context.Process(target=_job, args=(rank, shape, folder, *job)) for rank in range(math.prod(shape))]
     for process in ranks:
         process.start()
     for process in ranks:
         process.join(2 * TIMEOUT.seconds)
         process.kill()
     return [(folder / str(rank)).read_text().split(" ", 2) for rank in range(reporting)]
+
+
+def _last_rank_fails(mesh, folder, backend, fault):
+    fails = dist.get_rank() == dist.get_world_size() - 1
+    model = torch.nn.Sequential(plain.gated(), plain.mlp(torch.nn.ReLU()))
+    tpcompile.parallelize(model, mesh, backend=backend, same_path=fault == "branch")
+    x = plain.batch()["x"].requires_grad_()
+    for _ in range(2):
+        model(x).sum().backward()
+    yield
+    if fails and fault == "branch":
+        model[1](x)
+    with mock.patch.object(flat.Block, "slices", _die if fails and fault == "forward" else flat.Block.slices):
+        loss = model(x).sum()
+    if fails and fault in ("backward", "raise"):
+        loss.register_hook(_die if fault == "backward" else _raise)
+    loss.backward()
+    with mock.patch.object(filesystem, "_write_item", _die if fails else filesystem._write_item):
+        tpcompile.save(folder / "checkpoint", model)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +93,7 @@ def _launch(folder, shape, backend, fault, reporting):
     ids=mesh_id,
 )
 def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
-    reports = _launch(tmp_path, shape, backend, fault, shape[0] * shape[1] - 1)
+    reports = _launch(tmp_path, shape, math.prod(shape) - 1, _last_rank_fails, tmp_path, backend, fault)
     for seconds, has_cause, message in reports:
         assert float(seconds) < TIMEOUT.seconds and has_cause == "True"
         assert "tensor axis" in message or "data axis" in message
@@ -98,10 +106,55 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
 
 def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):
     """Left to itself, gloo would abort one of the processes."""
-    reports = _launch(tmp_path, DP2, "eager", "branch", 2)
+    reports = _launch(tmp_path, DP2, 2, _last_rank_fails, tmp_path, "eager", "branch")
     for seconds, _, message in reports:
         assert float(seconds) < TIMEOUT.seconds and "data axis" in message and "a different block" in message
         assert "gathers 0." in message and "gathers 1." in message
+
+
+def _first_rank_goes_alone(mesh, folder, alone, before):
+    def forward(m, batch):
+        logits = m.body(batch["x"])
+        return F.cross_entropy(logits.flatten(0, 1), batch["y"].flatten()), logits
+
+    model = tpcompile.parallelize(plain.Function(forward, body=plain.LanguageModel()), mesh, backend="eager")
+    deeds = {"reads": lambda logits: logits.mean(), "saves": lambda logits: tpcompile.save(folder / "saved", model)}
+
+    def step(goes):
+        loss, logits = model(own_rows(plain.text_batch(), mesh))
+        rest = {"backward": loss.backward, "clipping": lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1)}
+        for name, work in (*rest.items(), ("a call", lambda: None)):
+            if goes and name == before:
+                deeds[alone](logits)
+            work()
+
+    with mock.patch.object(collectives, "_is_gloo", lambda tensor, axis: False):  # as on NCCL, which enters few
+        for _ in range(3):
+            step(goes=True)
+        yield
+        for _ in range(2):
+            step(goes=dist.get_rank() == 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "alone", "before", "other"),
+    [
+        (parity.TP2, "reads", "backward", "runs backward"),
+        (parity.CP2, "reads", "clipping", "works on weights"),
+        (DP2, "reads", "backward", "(gathers|averages|runs)"),
+        (DP2, "reads", "a call", "(calls|starts)"),
+        (parity.TP2, "saves", "a call", "calls Function"),
+    ],
+    ids=mesh_id,
+)
+def test_rank_that_reads_logits_or_saves_alone_ends_the_job_at_once(tmp_path, shape, alone, before, other):
+    """The rank that comes second names both. The first may learn of it only when that one exits."""
+    seconds, _, messages = zip(
+        *_launch(tmp_path, shape, 2, _first_rank_goes_alone, tmp_path, alone, before), strict=True
+    )
+    first = "rank 0 reads logits" if alone == "reads" else "rank 0 works on weights"
+    assert max(map(float, seconds)) < TIMEOUT.seconds
+    assert any(first in message and re.search(f"rank 1 {other}", message) for message in messages), messages
 
 
 def _trace_fails_on_one_rank(mesh):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import is_fake
 from tpcompile.compat.distributed import functional, group_named, reduce_scatter, start_all_gather
-from tpcompile.distributed import ledger
+from tpcompile.distributed import context, ledger
 from tpcompile.distributed.axes import ROLES, Axes, Axis, Role
 from tpcompile.distributed.layout import Cut, Ranges
 
@@ -84,21 +84,33 @@ def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
     return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
 
 
+def announce(signature: str, axis: Axis, doing: str = "", always: bool = False) -> None:
+    """Raise if the ledger shows that another rank starts something else."""
+    if _has_backend(axis, "", "gloo") or _has_backend(axis, "", "nccl"):
+        with on_axis(axis):
+            note = ledger.enter(process_group(axis), signature, doing, always)
+        if note:
+            raise CollectiveError(axis, note)
+
+
 def _announce(kind: str, tensor: Tensor, axis: Axis, doing: str) -> bool:
-    """Raise if another data rank starts another collective. Only gloo needs this; the result says whether it is."""
-    if not _is_gloo(tensor, axis) or not _has_backend(axis, tensor.device.type, "gloo"):
-        return False
-    with on_axis(axis):
-        note = ledger.enter(process_group(axis), f"{kind}:{tensor.nbytes}", doing)
-    if note:
-        raise CollectiveError(axis, note)
-    return True
+    """Announce a collective over data ranks. gloo needs each one entered; the result says whether it carries this."""
+    on_gloo = _is_gloo(tensor, axis) and _has_backend(axis, tensor.device.type, "gloo")
+    announce(f"{kind}:{tensor.nbytes}", axis, doing, on_gloo)
+    return on_gloo
+
+
+def _announce_between_calls(kind: str, tensor: Tensor, axis: Axis) -> None:
+    """Inside a call or a backward, the same collective may be part of a peer's compiled code, which counts none."""
+    if not (torch.compiler.is_compiling() or context.computing() or is_fake(tensor)):
+        announce(f"{kind}:{tensor.nbytes}", axis)
 
 
 def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:
     if axis.size == 1:
         return tensor
     with on_axis(axis):
+        _announce_between_calls("all_reduce", tensor, axis)
         return functional.wait_tensor(functional.all_reduce(tensor.contiguous(), op, axis.group))
 
 
@@ -111,6 +123,7 @@ def all_gather(tensor: Tensor, axis: Axis) -> Tensor:
     if not tensor.is_cpu and _is_gloo(tensor, axis):  # gloo's functional all-gather reads host memory alone
         return all_gather(tensor.cpu(), axis).to(tensor.device)
     with on_axis(axis):
+        _announce_between_calls("all_gather", tensor, axis)
         pending = functional.all_gather_into_tensor(tensor.contiguous().view(-1), axis.size, axis.group)
         return functional.wait_tensor(pending).view(axis.size, *tensor.shape)
 
@@ -276,7 +289,8 @@ def compare_on_host(number: int, axes: Axes, doing: str) -> list[int]:
     numbers = torch.full((COMPARED,), number, device="cpu")
     for axis in axes:
         # Where gloo carries nothing else, no other collective can meet this one.
-        announced = not _has_backend(axis, "cuda", "nccl") and _announce("compare", numbers, axis, doing)
+        announced = _has_backend(axis, "cpu", "gloo") and not _has_backend(axis, "cuda", "nccl")
+        announce("compare", axis, doing, announced)
         rows = numbers.repeat(axis.size, 1)
         with on_axis(axis):
             work = dist.all_gather(list(rows), numbers, process_group(axis), async_op=True)
@@ -321,6 +335,7 @@ def gather_objects(value: Any, axes: Axes) -> list[Any]:
     values = [pickle.dumps(value)]
     for axis in axes:
         parts: list[Any] = [None] * axis.size
+        announce("objects", axis, always=True)
         with on_axis(axis):
             dist.all_gather_object(parts, values, group=process_group(axis))
         values = [item for part in parts for item in part]

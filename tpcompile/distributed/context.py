@@ -55,11 +55,24 @@ class Call:
     is_differentiable: bool = True
 
 
+@dataclass(eq=False)
+class Stage:
+    """A call, a backward, a read of an output, or the code between them. The user may skip any on some ranks."""
+
+    #: For errors.
+    doing: str
+    is_read: bool = False
+
+
+_BETWEEN, _BACKWARD = Stage("works on weights, gradients or a loss"), Stage("runs backward")
+
+
 @dataclass
 class Context:
     """All that our code may need to know of the calls and `with` blocks around it."""
 
     call: Call | None = None
+    stage: Stage = _BETWEEN
     #: How many calls the user has made.
     calls: int = 0
     #: Whether the default generators hold the RNG state that peers share.
@@ -99,6 +112,16 @@ def changed(name: str, value: Any) -> Iterator[None]:
 def computing() -> bool:
     """Whether a forward or backward is running. Its operands may differ between dp ranks; an optimizer's do not."""
     return current.call is not None or in_backward()
+
+
+def stage() -> Stage:
+    return _BACKWARD if in_backward() else current.stage
+
+
+def reading() -> contextlib.AbstractContextManager[None]:
+    """Mark the collectives that make an output whole, if it is the user's code between calls that reads it."""
+    doing = "reads logits or a KV cache (all ranks must, or pass keep_logits=True for logits)"
+    return changed("stage", Stage(doing, is_read=True) if current.stage is _BETWEEN else current.stage)
 
 
 def listed(names: list[str], most: int = 8) -> str:

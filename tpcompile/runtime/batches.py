@@ -120,14 +120,26 @@ class BatchCheck:
             _require_same_steps([], self.peers)
 
     def watch(self, results: Any) -> None:
-        """Compare the gradients that the call's results get. A loss is left out."""
-        for name, tensor in fingerprints.leaves("output", results) if self.is_whole is not None else ():
+        """Announce a backward from the call's results, and compare the gradients that they get, but for a loss's."""
+        if self.is_whole is None:
+            return
+        for tensor in tree_leaves(results):
+            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(_announce_backward, self.peers))
+        for name, tensor in fingerprints.leaves("output", results):
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None and tensor.ndim:
                 tensor.register_hook(functools.partial(_same_gradient, name, self.peers, self.device, self.is_whole))
 
 
 @torch.compiler.disable
+def _announce_backward(peers: Axes, grads: Any = None) -> None:
+    for axis in peers:
+        collectives.announce("backward", axis)
+
+
+@torch.compiler.disable
 def _same_gradient(name: str, peers: Axes, device: torch.device, is_whole: Any, grad: Tensor | None) -> None:
+    _announce_backward(peers)
     _require_same({f"the gradient of {name}": grad}, _LOSS, peers, device, is_whole)
 
 

@@ -56,7 +56,7 @@ class Runtime:
         call = context.Call(
             axes, self.setting.device, self.setting.strict, self.check_parameters, self.batches.before_graph
         )
-        with dynamo.settings(limit_is_error=bool(axes.data)):
+        with dynamo.settings(limit_is_error=bool(axes.data)), context.changed("stage", context.Stage(f"calls {name}")):
             self.batches.is_whole = None
             if by_user:
                 context.current.calls += 1

@@ -14,6 +14,7 @@ from torch.fx import Graph
 from tpcompile.compat.autograd import hooks, version
 from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_map_only
 from tpcompile.compat.subclasses import make_wrapper
+from tpcompile.distributed import context
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.sharded import ShardedTensor
 from tpcompile.tensors.wrapper import Args, Kwargs, Wrapper
@@ -47,7 +48,8 @@ class _Recipe:
                 "Read them before optimizer.step(), or call parallelize with keep_logits=True."
             )
         assert self.computation.run is not None
-        return self.computation.run(*inputs)[0]
+        with context.reading():
+            return self.computation.run(*inputs)[0]
 
     def read(self) -> Tensor:
         if self.value is None:

@@ -40,7 +40,8 @@ class _Part:
             return self.base[1](self.base[0].dense(keep))
         if self.viewed is not None:
             return self.viewed
-        whole = collectives.join(self.local, self.split.cut, self.split.axis)
+        with context.reading():
+            whole = collectives.join(self.local, self.split.cut, self.split.axis)
         if self.strides not in (None, whole.stride()):  # only a view needs the gaps of a slice too
             like = torch.empty_strided(whole.shape, self.strides or (), device="meta")
             whole = whole.new_empty_strided(whole.shape, (like if keep else like.clone()).stride()).copy_(whole)
