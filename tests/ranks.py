@@ -78,8 +78,8 @@ def _serve(rank, world, device, store, pipe):
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
 
 
-# CPython maps 16 KiB for its frames whenever calls go deeper, and unmaps them when they return. Tracing does so thousands
-# of times a second. One huge frame makes it map a megabyte, half of which is left for the calls below.
+# CPython maps 16 KiB for its frames whenever calls go deeper, and unmaps them when they return. Tracing does so
+# thousands of times a second. One huge frame makes it map a megabyte, half of which is left for the calls below.
 _serve.__code__ = _serve.__code__.replace(co_stacksize=2**16)
 
 

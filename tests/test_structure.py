@@ -129,7 +129,8 @@ def test_import_patches_nothing():
     assert result.stdout.splitlines() == [
         "[] set()",
         "True",
-        "['_foreach_supported_types', '_global_module_registration_hooks', '_single_tensor_muon', 'python_key_table']",
+        "['_check_save_filelike', '_foreach_supported_types', '_global_module_registration_hooks', "
+        "'_single_tensor_muon', 'python_key_table']",
     ], result.stderr
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import types
 import weakref
 from unittest import mock
 
@@ -111,6 +112,10 @@ def _copies_and_casts(mesh, folder):
     with pytest.raises(RuntimeError, match=r"tpcompile.save"):
         torch.save(model.state_dict(), file := folder / str(torch.distributed.get_rank()))
     assert not file.exists()
+    torch.save(dense.state_dict(), file)
+    with pytest.raises(RuntimeError, match=r"tpcompile.save"):
+        torch.save({"step": 2, "run": types.SimpleNamespace(weights=model.state_dict())}, str(file))
+    torch.testing.assert_close(torch.load(file), dense.state_dict())
     with pytest.raises(RuntimeError, match="already averages"):
         torch.distributed.all_reduce(twin.out.weight.grad, group=mesh.get_group("dp"))
     loss = twin(**own_rows(plain.text_batch(), mesh))

@@ -3,10 +3,9 @@
 import functools
 import os
 import sys
-import traceback
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch.optim import optimizer
@@ -20,11 +19,12 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 @functools.cache
 def register(wrapper: type, parameter: Any) -> None:
-    """Let flex attention capture a `wrapper`, and optimizers and clipping take their foreach path for a `parameter`.
+    """Have flex attention take a `wrapper` and `torch.save` refuse it. Give a `parameter` the foreach optimizers.
 
     This lasts, because the user's own optimizer and `torch.compile` meet our tensors outside any call of ours.
-    It changes nothing for other tensors.
+    It changes no result for other tensors.
     """
+    _refuse_before_writing(wrapper)
     optimizer._foreach_supported_types.append(parameter)
     _foreach_utils._foreach_supported_types.append(parameter)
     kernel = flex_attention.python_key_table[FakeTensorMode]
@@ -37,10 +37,21 @@ def register(wrapper: type, parameter: Any) -> None:
     flex_attention.python_key_table[FakeTensorMode] = on_dense
 
 
-def remove_file_being_saved() -> None:
-    """Remove the file that a failing `torch.save` has already truncated, which would look like a checkpoint."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is torch.save.__code__ and isinstance(file := frame.f_locals["f"], str | os.PathLike):
-            if Path(file).is_file():
-                Path(file).unlink(missing_ok=True)
-            return
+def _refuse_before_writing(wrapper: type) -> None:
+    """`torch.save` empties its path before it pickles. So a `wrapper` that cannot be pickled must raise earlier."""
+    check = torch.serialization._check_save_filelike
+
+    def checking(file: Any) -> None:
+        check(file)
+        if (caller := sys._getframe(1)).f_code is torch.serialization.save.__code__ and not hasattr(file, "write"):
+            given = caller.f_locals
+
+            class DryRun(given["pickle_module"].Pickler):  # type: ignore[misc, name-defined]
+                def persistent_id(self, value: Any) -> int | None:
+                    has_data = isinstance(value, torch.Tensor | np.ndarray) or torch.is_storage(value)
+                    return 0 if has_data and not isinstance(value, wrapper) else None
+
+            with open(os.devnull, "wb") as nowhere:
+                DryRun(nowhere, protocol=given["pickle_protocol"]).dump(given["obj"])
+
+    torch.serialization._check_save_filelike = checking

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.libraries import remedy
-from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, remove_file_being_saved
+from tpcompile.compat.subclasses import NO_TORCH_FUNCTION
 from tpcompile.distributed import context
 
 Args = tuple[Any, ...]
@@ -53,7 +53,6 @@ class Wrapper(Tensor):
         return self.full_tensor().numpy(force=force)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        remove_file_being_saved()
         raise RuntimeError(
             f"Cannot pickle {self!r}, of which this rank holds only a part. On every rank, call .full_tensor() or, "
             "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict." + remedy()
