@@ -39,6 +39,9 @@ def _exporter(mesh, base, kind, seed):
     model = tpcompile.parallelize(copy.deepcopy(dense), mesh, backend="eager")
 
     def export(folder):
+        if kind == "pickled":
+            dense.config.save_pretrained(folder)
+            return torch.save(dense.state_dict(), folder / "pytorch_model.bin")
         with mock.patch("tpcompile.checkpoint.export._FILE_BYTES", 2**30 if kind == "one file" else 2**16):
             tpcompile.export(folder, model, merge_lora=kind == "merged")
 
@@ -89,6 +92,7 @@ def _stopped_everywhere(mesh, root, old, new, may_refuse):
         ("one file", "shards", False),
         ("shards", "one file", False),
         ("shards", "other config", True),
+        ("pickled", "other config", True),
         ("adapter", "merged", True),
         ("merged", "adapter", True),
     ],
@@ -121,7 +125,8 @@ def _base_under_a_stale_name(mesh, root):
     zoo.build("llama", layers=1).save_pretrained(root / "base")
     with contextlib.chdir(root):
         export, _ = _exporter(mesh, "base", "adapter", 1)
-    for folder in shutil.copytree(root / "base", root / "copy"), root / "base":
+    _exporter(mesh, root / "base", "pickled", 2)[0](root / "pickled")
+    for folder in shutil.copytree(root / "base", root / "copy"), root / "base", root / "pickled":
         before = set(folder.iterdir())
         with pytest.warns(UserWarning, match="holds a whole model too"):
             export(folder)

@@ -18,6 +18,8 @@ STAGING = ".export-"
 #: In a safetensors file's metadata: adapters have been merged into these weights.
 MERGED = {"merged_adapters": "true"}
 _MODEL, _ADAPTER = ("model.safetensors", "model.safetensors.index.json"), "adapter_model.safetensors"
+#: Loaders fall back on these. No export deletes them.
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARDS, _CONFIGS = "model-?????-of-?????*.safetensors", ("config.json", "adapter_config.json")
 
 
@@ -35,19 +37,23 @@ def publish(staging: Path) -> str | None:
     for name in new:
         with open(staging / name, "rb+") as file:
             os.fsync(file.fileno())
-    entries = [name for name in new if name.name in (*_MODEL, _ADAPTER)]
+    starts = [*_MODEL, _ADAPTER]
+    if any((folder / name).exists() for name in _PICKLED):  # that would load under the new config
+        starts.append("config.json")
+    entries = [name for start in starts for name in new if name.name == start]
     stale = [name for name in _replaced(staging) if name not in new]
     configs_change = any(
         name.name in _CONFIGS and not _is_same(staging / name, folder / name) for name in (*new, *stale)
     )
-    old_entries = [name for name in (*entries, *stale) if name.name in (*_MODEL, _ADAPTER) and configs_change]
+    old_entries = [name for name in (*reversed(entries), *stale) if name.name in starts and configs_change]
     # An adapter cannot stand in for a model, so that is kept.
     aside = folder / f"replaced-{staging.name[-8:]}" if stale and _is_adapter(staging) else None
     warning = _warning(staging, aside)
     steps: list[Callable[[], None]] = [
         *(functools.partial(_move, folder / name, aside / name) for name in stale if aside),
         *(functools.partial(_move, folder / name, staging / "old" / name) for name in old_entries),
-        *(functools.partial(_move, staging / name, folder / name) for name in sorted(new, key=entries.__contains__)),
+        *(functools.partial(_move, staging / name, folder / name) for name in new if name not in entries),
+        *(functools.partial(_move, staging / name, folder / name) for name in entries),
         *(functools.partial((folder / name).unlink, missing_ok=True) for name in stale),
     ]
     try:
@@ -93,7 +99,7 @@ def _is_adapter(folder: Path) -> bool:
 
 
 def _has_model(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _MODEL)
+    return any((folder / name).exists() for name in (*_MODEL, *_PICKLED))
 
 
 def _is_at(name: str, folder: Path) -> bool:
