@@ -24,6 +24,7 @@ from torch.distributed.checkpoint import filesystem
 
 import tpcompile
 from tpcompile.checkpoint import state as checkpoint
+from tpcompile.distributed.mailbox import Mailbox
 from tpcompile.tensors import boxes, pieces
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -160,6 +161,26 @@ def test_full_disk_or_killed_rank_leaves_the_previous_checkpoint(ranks, tmp_path
     assert len(list(tmp_path.glob("data-*"))) == 1 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def _order_of_a_commit(mesh, folder):
+    _save_small(mesh, folder, 1)
+    [old], fsync, flushed = folder.glob("data-*"), os.fsync, []
+
+    def noting(descriptor):
+        flushed.append((os.fstat(descriptor).st_ino, old.exists(), (folder / ".metadata").stat().st_ino))
+        fsync(descriptor)
+
+    before = (folder / ".metadata").stat().st_ino
+    with mock.patch.object(os, "fsync", noting):
+        _save_small(mesh, folder, 2)
+    [new], after = folder.glob("data-*"), (folder / ".metadata").stat().st_ino
+    assert {(each.stat().st_ino, True, before) for each in (new, *new.rglob("*"))} <= set(flushed)
+    assert (folder.stat().st_ino, True, after) in flushed
+
+
+def test_data_is_on_the_disk_before_its_index_and_that_before_the_old_data_goes(ranks, tmp_path):
+    ranks.run(_order_of_a_commit, ONE, tmp_path)
+
+
 def _refused(mesh, folder, message, model=None, with_optimizer=False):
     model = _small(mesh, 9) if model is None else tpcompile.parallelize(model, mesh, backend="eager")
     before = _values(model)
@@ -275,6 +296,17 @@ def _in_background(mesh, folder):
 
 def test_training_goes_on_while_a_save_is_written(ranks, tmp_path):
     ranks.run(_in_background, BOTH, tmp_path)
+
+
+def _messages_of_a_background_save(mesh, folder):
+    """A TCPStore refuses values over 8 MiB, which the index of a model with very many tensors has."""
+    with mock.patch.object(Mailbox, "gather", autospec=True, side_effect=Mailbox.gather) as gather:
+        tpcompile.save(folder, _small(mesh, 1), wait=False).result()
+    return {call.args[1] for call in gather.call_args_list}
+
+
+def test_background_save_sends_no_index_through_the_store(ranks, tmp_path):
+    assert ranks.run(_messages_of_a_background_save, TP2, tmp_path) == [{None}] * 2
 
 
 def _from_the_future(mesh, folder):

@@ -215,15 +215,22 @@ def test_export_learned_prompts(ranks, tmp_path):
     ranks.run(_export_prompts, BOTH, tmp_path)
 
 
-def _two_kinds_on_the_head(mesh, folder):
-    _, model = pair(lambda: adapted("llama-tied", target_modules=["lm_head"], trainable_token_indices=[3]), mesh)
-    with pytest.raises(ValueError, match="two kinds of adapter"):
-        tpcompile.export(folder, model, merge_lora=True)
+def _not_to_be_merged(mesh, folder):
+    prompts = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1)
+    for build, message in (
+        (
+            lambda: adapted("llama-tied", target_modules=["lm_head"], trainable_token_indices=[3]),
+            "two kinds of adapter",
+        ),
+        (lambda: peft.get_peft_model(zoo.build("llama", layers=1), prompts), "Learned prompts"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            tpcompile.export(folder, pair(build, mesh)[1], merge_lora=True)
     assert not list(folder.glob("*.safetensors"))
 
 
 def test_merge_refuses_what_would_lose_an_adapter(ranks, tmp_path):
-    ranks.run(_two_kinds_on_the_head, BOTH, tmp_path)
+    ranks.run(_not_to_be_merged, BOTH, tmp_path)
 
 
 def _export_adapters(mesh, folder, name, options):

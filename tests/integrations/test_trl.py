@@ -11,7 +11,7 @@ import transformers
 import words
 import zoo
 from commands import as_under_torchrun
-from parity import BOTH, DP2, TP2, assert_close, mesh_id
+from parity import BOTH, CP2, DP2, TP2, assert_close, mesh_id
 from safetensors.torch import load_file
 
 import tpcompile
@@ -141,6 +141,7 @@ def _cases(*quick):
     cases = [(run, shape, lora) for run in ("sft", "dpo") for shape in (TP2, DP2, BOTH) for lora in (False, True)]
     cases = [("dpo-own" if run == "dpo" and lora else run, shape, lora) for run, shape, lora in cases]
     cases += [(run, BOTH, False) for run in RUNS if run not in ("sft", "dpo")] + [("grpo", TP2, True)]
+    cases += [("dpo", CP2, False), ("dpo-own", CP2, True), ("grpo", CP2, False), ("packing", CP2, False)]
     return [case if case in quick else pytest.param(*case, marks=pytest.mark.wide) for case in cases]
 
 

@@ -240,7 +240,7 @@ def test_published_model_on_packed_text(ranks, shape):
 
 def _generates_and_saves(mesh, folder):
     dense, model = parity.pair(lambda: zoo.build("llama", layers=1), mesh)
-    options = {"input_ids": zoo.batch(padded=False)["input_ids"][:2], "max_new_tokens": 2, "do_sample": False}
+    options = {"input_ids": zoo.batch(padded=False)["input_ids"][:2], "max_new_tokens": 4, "do_sample": False}
     assert torch.equal(model.eval().generate(**options), dense.eval().generate(**options))
     tpcompile.save(folder / "state", model)
     tpcompile.export(folder / "model", model)
@@ -258,9 +258,10 @@ def _loads(mesh, folder):
 
 
 @pytest.mark.wide
-def test_generate_and_checkpoints_on_another_mesh(ranks, tmp_path):
-    ranks.run(_generates_and_saves, DP_CP, tmp_path)
-    ranks.run(_loads, CP_TP, tmp_path)
+@pytest.mark.parametrize(("first", "second"), [(DP_CP, CP_TP), (CP_TP, DP_CP)], ids=mesh_id)
+def test_generate_and_checkpoints_on_another_mesh(ranks, tmp_path, first, second):
+    ranks.run(_generates_and_saves, first, tmp_path)
+    ranks.run(_loads, second, tmp_path)
 
 
 class Mixer(nn.Module):
