@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from parity import BOTH, DP2, mesh_id, own_rows, pair
+from parity import BOTH, CP3, DP2, mesh_id, own_rows, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -105,6 +105,7 @@ def _two_micro_batches(mesh, no_sync=False, recomputes=False, keeps_logits=False
         (BOTH, {"sequence_parallel": True}),
         ((2, 2, 1), {"keeps_logits": True}),
         ((2, 1, 2), {"no_sync": True}),
+        (CP3, {"no_sync": True}),
         pytest.param((2, 2, 1), {"no_sync": True, "recomputes": True}, marks=pytest.mark.wide),
         pytest.param((3, 1), {"keep_weights": True}, marks=pytest.mark.wide),
     ],

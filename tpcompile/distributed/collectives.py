@@ -22,6 +22,8 @@ from tpcompile.distributed.layout import Cut, Ranges
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
 #: How long a rank waits on gloo before it looks into the ledger again.
 _PATIENCE = timedelta(seconds=1)
+#: On gloo, a rank's share of this size goes to each other rank as a message of its own, which is not copied.
+_LARGE_BYTES = 2**22
 #: How many times `compare_on_host` sends its number. A profile tells it from other gathers by that.
 COMPARED = 5
 #: A collective that has started. Calling it waits, and gives the result.
@@ -188,11 +190,11 @@ def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
     return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
 
 
-def start_gather(part: Tensor, rows: Tensor, axis: Axis, name: str, large: bool = False) -> Pending:
+def start_gather(part: Tensor, rows: Tensor, axis: Axis, name: str) -> Pending:
     """Fill `rows`, which is `[ranks, n]`, with every rank's vector. Errors give `name`, a weight's."""
     announced = _announce("gather", part, axis, f"gathers {name or 'a tensor'}")
     with on_axis(axis):
-        if large and _is_gloo(part, axis):
+        if part.nbytes >= _LARGE_BYTES and _is_gloo(part, axis):
             works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
             rows[axis.rank] = part
         else:
@@ -200,7 +202,7 @@ def start_gather(part: Tensor, rows: Tensor, axis: Axis, name: str, large: bool 
     return _awaiting(axis, works, announced, lambda: rows)
 
 
-def start_average_scatter(rows: Tensor, axis: Axis, name: str, large: bool = False) -> Pending:
+def start_average_scatter(rows: Tensor, axis: Axis, name: str) -> Pending:
     """Start reduce-scattering `rows`, which is `[ranks, n]`, into the mean of this rank's row."""
     if axis.size == 1:
         return lambda: rows[0]
@@ -211,7 +213,7 @@ def start_average_scatter(rows: Tensor, axis: Axis, name: str, large: bool = Fal
             mean = torch.empty_like(rows[0])
             work = reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
             return _awaiting(axis, [work], announced, lambda: mean)
-        if not large:
+        if rows[0].nbytes < _LARGE_BYTES:
             received = torch.empty_like(rows)
             work = dist.all_to_all_single(received, rows, group=group, async_op=True)
             return _awaiting(axis, [work], announced, lambda: received.mean(0))

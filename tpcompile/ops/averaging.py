@@ -62,27 +62,29 @@ class Averaging:
             if grad is None:
                 continue
             shard, flat = parameter.shard, grad.reshape(-1)
-            if self.terms > 1:
-                flat = flat.to(shard.piece.dtype) * self.terms
             if self.is_summed:
                 ranks = shard.layout.axes.dp.size
                 flat = flat / ranks if flat.dtype == shard.piece.dtype else flat.to(shard.piece.dtype).div_(ranks)
             elif shard.layout.by_experts:
                 flat = pieces.padded_rows(flat, shard.layout).view(-1)
             if not self.checks:
-                self.shards[index] = Shard(flat.to(shard.piece.dtype), shard.layout)
+                self.shards[index] = Shard(self._weighted(flat, shard.piece.dtype), shard.layout)
             elif self.deferred and not at_once:
-                rows = pieces.padded_rows(flat, shard.layout).to(shard.piece.dtype)
+                rows = self._weighted(pieces.padded_rows(flat, shard.layout), shard.piece.dtype)
                 self.shards[index] = Shard(
                     torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
                 )
             else:
-                flat = flat if self.is_summed else _with_earlier_terms(flat, parameter)
+                flat = flat if self.is_summed else _with_earlier_terms(flat, parameter, self.terms)
                 together[shard.piece.dtype, index == self.alone][index] = flat
         if together:
             self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
             if at_once and len(self.checks) > 1:
                 self._pass_on()
+
+    def _weighted(self, grad: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
+        """Scale a gradient so that the mean over the ranks adds up its terms."""
+        return grad.to(dtype, copy=copy) if self.terms == 1 else grad.to(dtype) * self.terms
 
     def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
         """Start the collectives. The first carries the identifier, and is no lone weight's, which would be copied."""
@@ -95,13 +97,15 @@ class Averaging:
                 vectors.append(identifiers.as_bits(names, axis.size, narrow, device))
             if alone:  # replicas average in place, and the gradient is autograd's
                 layout = self.parameters[next(iter(parts))].shard.layout
-                rows = pieces.padded_rows(vectors[0], layout).to(dtype, copy=axis.size == 1)
+                rows = self._weighted(pieces.padded_rows(vectors[0], layout), dtype, copy=axis.size == 1)
             else:
                 rows = pieces.packed_rows(vectors, axis.size, dtype)
+                if self.terms > 1:  # once for the block, and in place
+                    rows.mul_(self.terms)
             if names:
                 self.checks[0].before("average", rows.nbytes)
             if axis.size > 1:
-                pending = collectives.start_average_scatter(rows, axis, self.name, alone)
+                pending = collectives.start_average_scatter(rows, axis, self.name)
             else:
                 pending = collectives.start_average(rows[0], self.axes.dp_replicate, self.name)
             self.pending.append((list(parts), names, pending))
@@ -146,13 +150,16 @@ def sent(spec: BlockSpec, dtypes: Mapping[int, torch.dtype]) -> Iterator[tuple[s
         yield kind, axis, parts * count * dtype.itemsize
 
 
-def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor) -> Tensor:
-    """Take along what `no_sync` left in `.grad`, unless this backward may not be adding to `.grad`."""
+def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor, terms: int) -> Tensor:
+    """Take along what `no_sync` left in `.grad`, unless this backward may not be adding to `.grad`.
+
+    That has been scaled by its `terms`, and the sum will be.
+    """
     grad = parameter.grad if parameter.is_leaf else None
     if not isinstance(grad, ShardedTensor) or grad.shard.unaveraged is None or not accumulates_all():
         return flat
     earlier, grad.shard.unaveraged = grad.shard.unaveraged, None
-    return (earlier + pieces.padded_rows(flat, parameter.shard.layout)).view(-1)
+    return pieces.padded_rows(flat, parameter.shard.layout).add(earlier, alpha=1 / terms).view(-1)
 
 
 def _waiting(wait: Callable[[], list[Tensor | None]], *inputs: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ def start_filling(
         return [unpack]
     next(buffer for buffer in buffers if spec.alone in buffer.rows).allocate()
     piece = pieces[spec.alone].to(spec.dtypes[spec.alone]).view(torch.uint8)
-    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, names[spec.alone], large=True)]
+    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, names[spec.alone])]
 
 
 def _packed(

@@ -14,7 +14,7 @@ from parity import DP2, TP2, assert_close, compare_step, compare_training, measu
 from torch import nn
 
 import tpcompile
-from tpcompile.distributed import identifiers
+from tpcompile.distributed import collectives, identifiers
 from tpcompile.distributed.layout import aligned_widths
 from tpcompile.passes.schedule import flat_shard
 
@@ -100,14 +100,15 @@ def test_inductor_keeps_no_gathered_weight_for_backward(ranks):
 
 def _large_table(mesh):
     ranks = mesh["dp"].size()
-    with mock.patch.object(flat_shard, "_LARGE_PIECE", 1):
+    with mock.patch.object(flat_shard, "_LARGE_PIECE", 1), mock.patch.object(collectives, "_LARGE_BYTES", 2**10):
         dense, model = pair(lambda: nn.Sequential(nn.Embedding(131, 24), plain.gated(), nn.Linear(24, 131)), mesh)
         x = plain.text_batch(rows=6)["x"]
         for each, rows in ((dense, x), (model, own_rows(x, mesh))):
             backward = measure(each(rows).square().mean().backward)
     parity.assert_same_gradients(model, dense)
     assert backward.sized(ranks * identifiers.BITS, "all_to_all") == 1  # the table's, which has nothing to go with
-    assert backward.counts == {"all_gather": 2, "all_to_all": 3 + 3 * (ranks - 1)}  # the table is not gathered again
+    # The table is not gathered again. Large are the MLP and the head's weight both ways, and the table's gradient.
+    assert backward.counts == {"all_gather": 1, "all_to_all": 2 + 5 * (ranks - 1)}
 
 
 def test_large_weights_travel_alone(ranks):
