@@ -46,7 +46,7 @@ def _refuse_before_writing(wrapper: type) -> None:
         if (caller := sys._getframe(1)).f_code is torch.serialization.save.__code__ and not hasattr(file, "write"):
             given = caller.f_locals
 
-            class DryRun(given["pickle_module"].Pickler):  # type: ignore[misc, name-defined]
+            class DryRun(given["pickle_module"].Pickler):  # type: ignore[misc]
                 def persistent_id(self, value: Any) -> int | None:
                     has_data = isinstance(value, torch.Tensor | np.ndarray) or torch.is_storage(value)
                     return 0 if has_data and not isinstance(value, wrapper) else None

@@ -33,6 +33,8 @@ _ledgers = WeakIdKeyDictionary()
 def enter(group: dist.ProcessGroup, signature: str, doing: str, always: bool) -> str | None:
     """Enter the group's next collective. If the earliest rank's has another signature, say what the two are doing."""
     if group not in _ledgers:
+        if not always:  # opening one is a collective, for which a loss on the user's own group must not wait
+            return None
         _ledgers[group] = _Ledger(group)
     ledger, stage = _ledgers[group], context.stage()
     is_first, ledger.stage, ledger.count = stage is not ledger.stage, stage, ledger.count + 1
