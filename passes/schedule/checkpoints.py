@@ -36,6 +36,10 @@ def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> N
                     _read_copies_of_buffers(node, copies)
 
 
+def is_in_added_checkpoint(node: Node) -> bool:
+    return (origin(node).checkpoint or 0) < 0
+
+
 def _read_copies_of_buffers(node: Node, copies: dict[Node, Node]) -> None:
     """A scale or a statistic may be written between forward and backward, which must repeat what forward did."""
     for source in node.all_input_nodes:

@@ -22,7 +22,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
-from tpcompile.runtime import buffers, means, progress
+from tpcompile.runtime import buffers, means, progress, recomputed
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
 
@@ -59,6 +59,10 @@ class Program:
         steps = [step(node) for node in self.history.rewritten.nodes if node.target in _OVER_DATA]
         return hashlib.sha256(repr(steps).encode()).hexdigest()
 
+    @functools.cached_property
+    def _read_again(self) -> list[int]:
+        return recomputed.read_again(self.history.rewritten)
+
     def _prepare(self, values: Sequence[Any]) -> None:
         given = zip(self.inputs, values, strict=True)
         self.runtime.batches.begin({each.name: value for each, value in given if each.kind == "data"})
@@ -85,6 +89,9 @@ class Program:
             with without_autocast(), without_torch_function():
                 results = self.run(*(self._unversioned(values) if self.statistics else values))
                 self.lineage.mark(results)
+                if setting.recompute and self._read_again:
+                    read = {self.inputs[at].name: values[at] for at in self._read_again}
+                    recomputed.require_unchanged_until_backward(read, results)
         if by_user and self.vocabularies is not None:
             self.runtime.watch(results, self.vocabularies)
         return results

@@ -1,6 +1,7 @@
 """`recompute`: the same numbers, with less saved for backward."""
 
 import gc
+import itertools
 
 import parity
 import plain_models as plain
@@ -134,24 +135,53 @@ def test_buffer_may_change_before_backward(ranks):
     ranks.run(_buffer_written_later, TP2)
 
 
-def _table_written_later(mesh):
-    def build():
-        forward = lambda m, x: m.down((m.up(x) * m.table[:8].exp() * m.scale.exp()).tanh())  # noqa: E731
-        model = plain.Function(forward, up=nn.Linear(plain.WIDTH, 8), down=nn.Linear(8, plain.WIDTH))
-        model.register_buffer("table", torch.zeros(2**17))
-        model.scale = torch.zeros(8)
-        return plain.WithLoss(model)
+def _tables_written_later(mesh, mode):
+    def forward(m, batch):
+        # The views are taken outside the checkpoint.
+        hidden = m.blocks[0]((m.embed(batch["x"]), m.table[:8], m.scale, m.shift[:8]))
+        logits = m.head(hidden * m.outside.exp())
+        return F.cross_entropy(logits.flatten(0, 1), batch["y"].flatten()), logits
 
-    _, model = pair(build, mesh, recompute="full")
-    for written in model.body.table, model.body.scale:
-        loss = model(**plain.batch())
-        written.add_(1)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    def block(m, inputs):
+        x, *factors = inputs
+        return x + m.down((m.up(x) * sum(factors).exp()).tanh())
+
+    def build():
+        blocks = nn.ModuleList([plain.Function(block, up=nn.Linear(plain.WIDTH, 8), down=nn.Linear(8, plain.WIDTH))])
+        embed, head = nn.Embedding(131, plain.WIDTH), nn.Linear(plain.WIDTH, 131)
+        model = plain.Function(forward, embed=embed, blocks=blocks, head=head)
+        model.register_buffer("table", torch.arange(2**17) / 2**17)
+        model.register_buffer("shift", torch.zeros(16))
+        model.scale, model.outside = torch.zeros(8), torch.zeros(plain.WIDTH)
+        return model
+
+    dense, model = pair(build, mesh, recompute=mode)
+    for each in dense, model:
+        loss, _ = each(plain.text_batch())
+        each.outside.data.add_(1)
+        each.table.data.mul_(1)
+        each.scale = each.scale + 1
+        loss.backward()
+    parity.assert_same_gradients(model, dense)
+    writes = [
+        ("table", lambda: model.table.add_(1)),
+        ("table", lambda: model.table.data.fill_(1)),
+        ("table", lambda: model.table.numpy().put(3, 0.5)),
+        ("table", lambda: model.table.data.copy_(model.table.roll(1))),
+        ("shift", lambda: model.shift.data.add_(1)),
+        ("scale", lambda: setattr(model.scale, "data", model.scale + 1)),
+    ]
+    for (name, write), result in itertools.product(writes, range(2)):
+        model.table.copy_(torch.arange(2**17) / 2**17)
+        loss = model(plain.text_batch())[result].sum()
+        write()
+        with pytest.raises(RuntimeError, match=f"{name} has changed since forward"):
             loss.backward()
 
 
-def test_write_to_what_is_not_copied_makes_backward_raise(ranks):
-    ranks.run(_table_written_later, TP2)
+@pytest.mark.parametrize(("shape", "mode"), [(TP2, "full"), (ONE, "selective")], ids=mesh_id)
+def test_write_to_what_is_not_copied_makes_backward_raise(ranks, shape, mode):
+    ranks.run(_tables_written_later, shape, mode)
 
 
 def _transformer(mesh, name, options):
