@@ -20,11 +20,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, mesh_id, own_rows, pair
-from ranks import TIMEOUT_S, names_of
+from ranks import TIMEOUT_S, names_of, wide
 from torch._dynamo.utils import counters
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
+from tpcompile.compat.distributed import set_timeout
 from tpcompile.distributed import Axes, Axis, collectives, identifiers
 from tpcompile.ops import flat
 
@@ -157,6 +158,28 @@ def test_rank_that_reads_logits_or_saves_alone_ends_the_job_at_once(tmp_path, sh
     assert any(first in message and re.search(f"rank 1 {other}", message) for message in messages), messages
 
 
+def _first_rank_reads_a_split_output(mesh, name):
+    model = tpcompile.parallelize(zoo.build("llama", layers=1), mesh, backend="eager")
+
+    def call(reads):
+        output = model(zoo.batch()["input_ids"], use_cache=True)
+        if reads:
+            {"logits": output.logits, "cache": output.past_key_values.layers[0].keys}[name].tolist()
+
+    for _ in range(3):
+        call(reads=True)
+    yield
+    for _ in range(2):
+        call(reads=dist.get_rank() == 0)
+
+
+@pytest.mark.parametrize("name", wide(["logits", "cache"], but=["cache"]))
+def test_rank_that_reads_a_split_output_alone_ends_the_job_at_once(tmp_path, name):
+    seconds, _, messages = zip(*_launch(tmp_path, parity.TP2, 2, _first_rank_reads_a_split_output, name), strict=True)
+    assert max(map(float, seconds)) < TIMEOUT.seconds
+    assert any("rank 0 reads logits or a KV cache" in each and "rank 1 calls Llama" in each for each in messages)
+
+
 def _trace_fails_on_one_rank(mesh):
     def forward(m, x):
         if m.logs:
@@ -210,6 +233,22 @@ def _one_rank_stays_away(mesh):
 
 def test_time_out(ranks):
     ranks.run(_one_rank_stays_away, BOTH)
+
+
+def _first_rank_reads_before_a_barrier(mesh):
+    """The others wait on the default group. Were it also that of tp, gloo would pair the two and abort."""
+    mesh = tpcompile.init_mesh(tp=4)
+    logits = tpcompile.parallelize(plain.LanguageModel(), mesh, backend="eager")(plain.text_batch()["x"])
+    dist.barrier()
+    if dist.get_rank() == 0:
+        set_timeout(timedelta(seconds=1), mesh.get_group("tp"))
+        with pytest.raises(tpcompile.CollectiveError, match="while this rank reads logits"):
+            logits.tolist()
+    dist.barrier()
+
+
+def test_time_out_in_a_read_says_that_all_ranks_must_read(ranks):
+    ranks.run(_first_rank_reads_before_a_barrier, BOTH)
 
 
 def _inherited_time_out(mesh):

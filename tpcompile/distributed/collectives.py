@@ -58,7 +58,8 @@ def on_axis(axis: Axis | Axes) -> Iterator[None]:
         is_unspecific = type(error) is RuntimeError and not _DEVICE_ERROR.search(str(error))
         if not (is_unspecific or isinstance(error, dist.DistError)):
             raise
-        raise CollectiveError(axis, str(error).partition("\n")[0]) from error
+        what, stage = str(error).partition("\n")[0], context.stage()
+        raise CollectiveError(axis, f"{what}, while this rank {stage.doing}" if stage.is_read else what) from error
 
 
 @contextlib.contextmanager

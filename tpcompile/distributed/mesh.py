@@ -57,10 +57,10 @@ def init_mesh(
     if not dist.is_initialized():
         _start_process_group(timeout)
     backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
-    if "nccl" in backend:  # with an override each axis gets a group of its own, whose name NCCL prints when it aborts
-        mesh = init_device_mesh("cuda", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, backend))
-    else:
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    # With an override an axis of all ranks gets a group of its own too. So the user's collectives on the default group
+    # cannot pair with ours, and NCCL prints the axis's name when it aborts.
+    own: dict[int | str, Any] = dict.fromkeys(names if "nccl" in backend or "gloo" in backend else (), backend)
+    mesh = init_device_mesh("cuda" if "nccl" in backend else "cpu", shape, mesh_dim_names=names, backend_override=own)
     if timeout := timeout or timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
         for group in mesh.get_all_groups():
             set_timeout(timeout, group)
