@@ -20,6 +20,11 @@ def test_fused_loops_wait_for_the_all_reduces_that_they_read(ranks):
 
 
 @pytest.mark.wide
+def test_rank_whose_share_ends_within_a_group_of_a_norm(ranks):
+    random_models.check(ranks, 181013, "inductor")
+
+
+@pytest.mark.wide
 def test_step_with_other_weights_and_aliased_inputs_behind_a_graph_break(ranks):
     random_models.check(ranks, 30143)
 
