@@ -25,6 +25,11 @@ def test_rank_whose_share_ends_within_a_group_of_a_norm(ranks):
 
 
 @pytest.mark.wide
+def test_batch_norm_whose_gradient_comes_transposed(ranks):
+    random_models.check(ranks, 181066, "inductor")
+
+
+@pytest.mark.wide
 def test_step_with_other_weights_and_aliased_inputs_behind_a_graph_break(ranks):
     random_models.check(ranks, 30143)
 

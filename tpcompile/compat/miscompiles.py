@@ -24,12 +24,16 @@ def keep_strides_of_lone_cats(module: GraphModule) -> None:
 @functools.cache
 def mend_cpu_loops() -> None:
     """Patch Inductor for good, because a backward is compiled at its first run."""
-    _keep_waits_when_fusing()
     _split_only_loops_that_divide()
+    _tile_two_loops_only_where_safe()
+    if torch.__version__ < "2.14":
+        _keep_waits_when_fusing()
+        _share_no_row_buffer_between_rows()
+        _keep_expm1()
 
 
 def _keep_waits_when_fusing() -> None:
-    """Before torch 2.14, fusing loops of different ranges forgets that one reads what an all-reduce writes in place."""
+    """Fusing loops of different ranges forgets that one reads what an all-reduce writes in place."""
     from torch._inductor.scheduler import SchedulerNode
 
     forgetting = SchedulerNode.recompute_size_and_body
@@ -38,8 +42,7 @@ def _keep_waits_when_fusing() -> None:
         forgetting(node, *args, **kwargs)
         node.set_read_writes(node.read_writes.rename(node.mutation_renames))
 
-    if torch.__version__ < "2.14":
-        SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign, assignment]
+    SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign, assignment]
 
 
 def _split_only_loops_that_divide() -> None:
@@ -62,6 +65,51 @@ def _split_only_loops_that_divide() -> None:
         return dropping(scheduling, nodes) if divides else nodes
 
     CppScheduling.try_loop_split = split  # type: ignore[method-assign, assignment]
+
+
+def _tile_two_loops_only_where_safe() -> None:
+    """Two kernels that Inductor tiles along two loops write past their rows. Tile their innermost loop alone.
+
+    A reduction with a loop between the two stores a whole vector for its last, partial tile. Before torch 2.14, a
+    scatter on several threads adds the row within its tile twice.
+    """
+    from torch._inductor.codegen.cpp import TilingSelect
+    from torch._inductor.dependencies import extract_read_writes
+
+    usual = TilingSelect._select_tiling_indices
+
+    def scatters(body: Any, sizes: Any) -> bool:
+        return any(getattr(write, "mode", None) == "atomic_add" for write in extract_read_writes(body, *sizes).writes)
+
+    def select(tiling: Any, bodies: list[Any], sizes: list[Any], width: int) -> Any:
+        loops = usual(tiling, bodies, sizes, width)
+        if len(loops) < 2:
+            return loops
+        apart = any(reduced and loops[0] + 1 < len(kept) for kept, reduced in sizes)
+        return loops[1:] if apart or any(map(scatters, bodies, sizes)) else loops
+
+    TilingSelect._select_tiling_indices = select  # type: ignore[method-assign]
+
+
+def _share_no_row_buffer_between_rows() -> None:
+    """Fused loops pass values on in a buffer of one row, even if they take several rows at once."""
+    from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode
+    from torch._inductor.virtualized import V
+
+    alike = OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr
+
+    def may_fuse(node: Any, kernels: list[Any], depth: int) -> bool:
+        by_single_rows = all(loop.steps == 1 for loop in kernels[0].loop_nest.loops[:depth])
+        return (by_single_rows or not V.local_buffer_context.local_buffers) and alike(node, kernels, depth)
+
+    OuterLoopFusedSchedulerNode.check_outer_fusion_loop_level_attr = may_fuse  # type: ignore[method-assign]
+
+
+def _keep_expm1() -> None:
+    """Inductor writes it as `exp(x) - 1`, which loses every digit of a small `x`."""
+    from torch._inductor.codegen.cpp import CppVecOverrides
+
+    CppVecOverrides.expm1 = staticmethod(lambda x: f"{x}.expm1()")  # type: ignore[method-assign]
 
 
 def without_donation() -> Any:
