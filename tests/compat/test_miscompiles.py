@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from ranks import DEVICE
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -57,3 +59,8 @@ def test_scatter_on_two_threads_adds_to_its_own_rows():
 
 def test_expm1_keeps_the_digits_of_a_small_number():
     assert_same(lambda x: (x * 1e-9).expm1() * 1e9, torch.randn(64))
+
+
+@pytest.mark.gpu
+def test_offsets_of_one_long_row_start_at_zero():
+    assert_same(lambda mask: F.pad(mask.sum(-1).cumsum(0), (1, 0)), torch.ones(1, 16384, device=DEVICE).bool())

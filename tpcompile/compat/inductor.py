@@ -53,7 +53,7 @@ def compile_region(
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
-    miscompiles.mend_cpu_loops()
+    miscompiles.mend_inductor()
     miscompiles.keep_strides_of_lone_cats(module)
     if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         options = _OVERLAP | options

@@ -22,7 +22,7 @@ def keep_strides_of_lone_cats(module: GraphModule) -> None:
 
 
 @functools.cache
-def mend_cpu_loops() -> None:
+def mend_inductor() -> None:
     """Patch Inductor for good, because a backward is compiled at its first run."""
     _split_only_loops_that_divide()
     _tile_two_loops_only_where_safe()
@@ -30,6 +30,7 @@ def mend_cpu_loops() -> None:
         _keep_waits_when_fusing()
         _share_no_row_buffer_between_rows()
         _keep_expm1()
+        _pad_values_of_the_same_kernel()
 
 
 def _keep_waits_when_fusing() -> None:
@@ -110,6 +111,25 @@ def _keep_expm1() -> None:
     from torch._inductor.codegen.cpp import CppVecOverrides
 
     CppVecOverrides.expm1 = staticmethod(lambda x: f"{x}.expm1()")  # type: ignore[method-assign]
+
+
+def _pad_values_of_the_same_kernel() -> None:
+    """On a GPU, padding is left to a masked load. A value that the kernel itself made is never loaded, and gets none.
+
+    So the offsets of one long row, `pad(mask.sum(-1).cumsum(0), (1, 0))`, would not start at 0.
+    """
+    from torch._inductor.codegen.triton import TritonKernelOverrides
+    from torch._inductor.virtualized import V
+
+    by_load = TritonKernelOverrides.masked
+
+    def masked(mask: Any, body: Any, fill: Any) -> Any:
+        value, source = by_load(mask, body, fill), body.graph.output_node().args[0]
+        if source.target == "load" and source.args[1] in V.kernel.cse.store_cache:
+            return V.ops.where(mask, value, V.ops.constant(fill, value.dtype))
+        return value
+
+    TritonKernelOverrides.masked = staticmethod(masked)  # type: ignore[method-assign]
 
 
 def without_donation() -> Any:
