@@ -30,6 +30,11 @@ def test_batch_norm_whose_gradient_comes_transposed(ranks):
 
 
 @pytest.mark.wide
+def test_rows_gathered_again_in_a_backward_that_begins_with_a_custom_op(ranks):
+    random_models.check(ranks, 200087, "inductor")
+
+
+@pytest.mark.wide
 def test_step_with_other_weights_and_aliased_inputs_behind_a_graph_break(ranks):
     random_models.check(ranks, 30143)
 

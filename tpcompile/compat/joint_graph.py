@@ -71,6 +71,7 @@ def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> N
     with reader.graph.inserting_before(reader):
         held = reader.graph.call_function(torch.ops.tpcompile.after.default, (source, others, serial))
     held.meta = {**reader.meta, "val": torch.empty_like(source.meta["val"])}
+    held.meta.pop("eager_input_vals", None)  # Inductor would give our operands the strides of the reader's
     return held
 
 
