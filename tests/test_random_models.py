@@ -15,23 +15,17 @@ def test_gradient_under_dropout_is_that_of_the_loss(ranks, mode):
 
 
 @pytest.mark.wide
-def test_fused_loops_wait_for_the_all_reduces_that_they_read(ranks):
-    random_models.check(ranks, 21010, "inductor")
-
-
-@pytest.mark.wide
-def test_rank_whose_share_ends_within_a_group_of_a_norm(ranks):
-    random_models.check(ranks, 181013, "inductor")
-
-
-@pytest.mark.wide
-def test_batch_norm_whose_gradient_comes_transposed(ranks):
-    random_models.check(ranks, 181066, "inductor")
-
-
-@pytest.mark.wide
-def test_rows_gathered_again_in_a_backward_that_begins_with_a_custom_op(ranks):
-    random_models.check(ranks, 200087, "inductor")
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(21010, id="fused loops wait for the all-reduces that they read"),
+        pytest.param(181013, id="a share ends within a group of a norm"),
+        pytest.param(181066, id="a batch norm's gradient comes transposed"),
+        pytest.param(200087, id="rows are gathered again in a backward that begins with a custom op"),
+    ],
+)
+def test_models_that_are_hard_on_inductor(ranks, seed):
+    random_models.check(ranks, seed, "inductor")
 
 
 @pytest.mark.wide

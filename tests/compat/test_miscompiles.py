@@ -17,19 +17,19 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_same(function, *inputs, options=None):
+def assert_same(function, *inputs, options=None, **tolerances):
     mode = FakeTensorMode(shape_env=ShapeEnv())
     fakes = [mode.from_tensor(each, static_shapes=True) for each in inputs]
     with tracing(TracingContext(mode)):
         compiled = compile_region(make_fx(lambda *args: (function(*args),))(*inputs), fakes, options=options)
-    torch.testing.assert_close(compiled(*inputs)[0], function(*inputs))
+    torch.testing.assert_close(compiled(*inputs)[0], function(*inputs), **tolerances)
 
 
 def test_loop_that_ends_within_a_row_runs_to_its_end():
     def add(share, per_row):
         return share + per_row.expand(3, 90).flatten()[:135]
 
-    assert_same(add, torch.randn(135), torch.randn(3, 1))
+    assert_same(add, torch.randn(135), torch.randn(3, 1), rtol=0, atol=0)
 
 
 def test_rows_of_a_tile_do_not_share_a_buffer():
