@@ -22,6 +22,7 @@ def test_gradient_under_dropout_is_that_of_the_loss(ranks, mode):
         pytest.param(181013, id="a share ends within a group of a norm"),
         pytest.param(181066, id="a batch norm's gradient comes transposed"),
         pytest.param(200087, id="rows are gathered again in a backward that begins with a custom op"),
+        pytest.param(200215, id="a router's product feeds a kernel that is fused with the input of the experts"),
     ],
 )
 def test_models_that_are_hard_on_inductor(ranks, seed):

@@ -37,8 +37,11 @@ def _precedes(first: Any, second: Any) -> bool:
 
 def _postponed(order: list[Any], product: Any, wait: Any) -> list[Any] | None:
     """Move a product, and what reads it, to just before `wait`, unless a collective needs them sooner."""
-    end = order.index(wait)
-    moved = [node for node in order[: end + 1] if node is product or _precedes(product, node)]
+    end, moved = order.index(wait), [product]
+    # Ancestors date from before fusion. They miss the product where it feeds only another part of a fused kernel.
+    for node in order[order.index(product) + 1 : end + 1]:
+        if any(_precedes(each, node) for each in moved):
+            moved.append(node)
     if any(contains_collective(node) or contains_wait(node) for node in moved):
         return None
     return [node for node in order[:end] if node not in moved] + moved + order[end:]
