@@ -1,5 +1,6 @@
 """An axis is a row of roles, and adding one changes no pass."""
 
+import copy
 import pickle
 from unittest import mock
 
@@ -50,6 +51,23 @@ def _with_a_spare_axis(mesh, folder):
 def test_new_axis_is_one_row_of_the_table(ranks, tmp_path):
     [(samples, dropped)] = set(ranks.run(_with_a_spare_axis, parity.BOTH, tmp_path))
     assert len(samples) == 9 and 0 < sum(dropped) < len(dropped)
+
+
+def _on_a_mesh_and_its_cp_axis(mesh):
+    shares = []
+    for each in mesh, mesh["cp"]:
+        torch.manual_seed(0)
+        dense = parity.randomized(plain.LanguageModel())
+        model = tpcompile.parallelize(copy.deepcopy(dense), each, backend="eager", strict=True)
+        model(**plain.text_batch())  # compiling is not measured
+        ours, theirs = (parity.measure(lambda m=m: m(**plain.text_batch()).backward()) for m in (model, dense))
+        parity.assert_same_gradients(model, dense)
+        shares.append(ours.work / theirs.work)
+    return max(shares)
+
+
+def test_cp_group_serves_one_model_beside_dp_and_another_alone(ranks):
+    assert max(ranks.run(_on_a_mesh_and_its_cp_axis, parity.DP_CP)) < 0.6
 
 
 def test_public_classes_unpickle_from_their_first_paths():

@@ -61,8 +61,8 @@ class Axis(Immutable):
     size: int = 1
     rank: int = 0
     group: str = ""
-    #: For cp beside dp: the two as one axis.
-    with_dp: Axis | None = field(default=None, repr=False)
+    #: For cp beside dp: the two as one axis. Ops name an axis by its repr, so what that omits must not be compared.
+    with_dp: Axis | None = field(default=None, repr=False, compare=False)
 
 
 def _having(roles: Role, any_of: bool = True) -> cached_property[Axes]:
