@@ -1,6 +1,7 @@
 """Real ranks, started once and reused. `ranks.run(function, (dp, tp))` calls `function(mesh)` on each."""
 
 import faulthandler
+import functools
 import gc
 import math
 import multiprocessing
@@ -10,6 +11,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 
@@ -42,12 +44,31 @@ def _take_gpu(rank, world):
     torch.backends.cudnn.allow_tf32 = False
 
 
+@functools.cache
+def _group(*ranks):
+    import torch.distributed as dist
+
+    return dist.new_group(list(ranks))
+
+
+@functools.cache
+def _mesh(device, shape):
+    """Meshes share the groups of equal ranks, as even an idle gloo group wakes a thread 100 times a second."""
+    import torch
+    from torch.distributed import device_mesh
+
+    with mock.patch.object(device_mesh, "new_group", lambda ranks, **options: _group(*ranks)):
+        return device_mesh.DeviceMesh(
+            device, torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names_of(shape)
+        )
+
+
 def _serve(rank, world, device, store, pipe):
     import warnings
 
     import torch
     import torch.distributed as dist
-    from torch.distributed.device_mesh import DeviceMesh
+    from torch._dynamo import guards
 
     faulthandler.enable()
     torch.set_num_threads(1)
@@ -56,15 +77,12 @@ def _serve(rank, world, device, store, pipe):
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=TIMEOUT_S), world, rank)
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects, and collections took much of its time
-    meshes = {}
+    guards.profile_guard_manager = lambda *args: 0.0  # it flushes the CPU's caches after each trace, to log a time
     pipe.send((True, None))
     while job := pipe.recv():
         function, shape, args, kwargs = job
         try:
-            if shape not in meshes:
-                names = names_of(shape)
-                meshes[shape] = DeviceMesh(device, torch.arange(math.prod(shape)).view(shape), mesh_dim_names=names)
-            result = None
+            mesh, result = _mesh(device, shape), None
             if rank < math.prod(shape):
                 import tpcompile
 
@@ -72,7 +90,7 @@ def _serve(rank, world, device, store, pipe):
                 torch.manual_seed(1000 + rank)
                 with warnings.catch_warnings():
                     warnings.simplefilter("error", tpcompile.FallbackWarning)  # a test that expects one must catch it
-                    result = function(meshes[shape], *args, **kwargs)
+                    result = function(mesh, *args, **kwargs)
             pipe.send((True, result))
         except BaseException:
             pipe.send((False, f"rank {rank}:\n{traceback.format_exc()}"))
