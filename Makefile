@@ -9,7 +9,7 @@ ON_MOCK_GPU := $(MOCK_VENV)/bin/python tests/mock_gpu/launch.py
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP") \
 	$(if $(CP),--cp "$$CP")
 
-.PHONY: demo test test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz op-samples census race lint mock-gpu-environment
+.PHONY: demo test test-slow test-wide test-mock-gpu race-mock-gpu test-gpu test-version fuzz op-samples census race lint mock-gpu-environment
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
@@ -17,7 +17,11 @@ demo: $(VENV)/ready
 # One test opens the diff page in a browser: the system's, or else Playwright's own, or else Debian's.
 test: $(VENV)/ready
 	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || (apt-get update -qq && apt-get install -y -qq chromium)
-	$(BIN)/python -m pytest -m "not wide" $(ARGS)
+	$(BIN)/python -m pytest -m "not wide and not slow" $(ARGS)
+
+# The longest tests, kept apart so that `make test` stays under 25 minutes. CI runs both.
+test-slow: $(VENV)/ready
+	$(BIN)/python -m pytest -m "slow and not wide" $(ARGS)
 
 # More architectures, meshes and published models. Run it after a change to the passes.
 test-wide: $(VENV)/ready
@@ -25,7 +29,7 @@ test-wide: $(VENV)/ready
 
 # `make test-version TORCH=2.11.0 TRANSFORMERS=5.17.0`, in an environment of its own.
 test-version:
-	$(MAKE) test VENV=.venv-$(TORCH)-$(TRANSFORMERS)
+	$(MAKE) test test-slow VENV=.venv-$(TORCH)-$(TRANSFORMERS)
 
 fuzz: $(VENV)/ready
 	$(BIN)/python tests/random_models.py 0 1000

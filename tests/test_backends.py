@@ -64,6 +64,7 @@ def _changing_shapes(mesh, name, backend, shapes):
     return counters["stats"]["unique_graphs"] - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bloom", pytest.param("llama", marks=pytest.mark.wide)])
 def test_changing_lengths_recompile_a_bounded_number_of_times(ranks, name):
     shapes = [(4, 11), (4, 13), (6, 9), (2, 17), (8, 5), (3, 30), (5, 8), (7, 12)]

@@ -48,6 +48,7 @@ def _run_python(mesh, snippets, folder, complete):
     return silent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
 )

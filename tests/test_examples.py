@@ -17,6 +17,7 @@ def losses(result):
     return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+)  loss ([\d.]+)", result.stdout)}
 
 
+@pytest.mark.slow
 def test_finetune_saves_resumes_on_another_mesh_and_exports(tmp_path):
     text = tmp_path / "my text.txt"
     text.write_bytes("\ufeffÀ la carte, two ranks share the work.\r\n".encode() * 40)
@@ -43,6 +44,7 @@ def test_finetune_saves_resumes_on_another_mesh_and_exports(tmp_path):
     assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").r == 16
 
 
+@pytest.mark.slow
 def test_failed_download_points_to_the_tiny_model(tmp_path):
     result = run("examples/finetune.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path))
     assert result.returncode == 1 and "--model tiny" in result.stderr and "Traceback" not in result.stderr

@@ -56,6 +56,7 @@ def _install_and_train(source, folder, hidden):
     assert output.count("equal the dense ones") == 2
 
 
+@pytest.mark.slow
 def test_wheel_holds_one_name_and_runs_without_the_extras(repository, tmp_path):
     _run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository, cwd=tmp_path)
     [wheel] = tmp_path.glob("*.whl")

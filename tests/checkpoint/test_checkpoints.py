@@ -148,6 +148,7 @@ def _load_small(mesh, folder):
     return tpcompile.load(folder, model), _values(model)
 
 
+@pytest.mark.slow
 def test_full_disk_or_killed_rank_leaves_the_previous_checkpoint(ranks, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     ranks.run(_save_small, BOTH, tmp_path, 1)

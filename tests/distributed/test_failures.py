@@ -87,6 +87,7 @@ def _last_rank_fails(mesh, folder, backend, fault):
         tpcompile.save(folder / "checkpoint", model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "backend", "fault"),
     [(BOTH, "eager", fault) for fault in ("forward", "backward", "save", "raise")]
@@ -137,6 +138,7 @@ def _first_rank_goes_alone(mesh, folder, alone, before):
             step(goes=dist.get_rank() == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "alone", "before", "other"),
     [

@@ -116,6 +116,7 @@ def _recomputed(mesh):
     assert_close(gradients[2], gradients[0])
 
 
+@pytest.mark.slow
 def test_recomputation_repeats_the_masks(ranks):
     ranks.run(_recomputed, BOTH)
 

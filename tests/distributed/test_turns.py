@@ -61,6 +61,7 @@ def _paths(mesh, breaks=False, no_sync=False, **options):
     parity.assert_same_gradients(model, dense)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -174,6 +174,7 @@ def _ours(mesh, loop, lora, folder, logged, weights):
     assert largest.piece.numel() < 1.2 * largest.numel() / mesh.size()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize(
     ("shape", "lora"),

@@ -108,6 +108,7 @@ def _ours(mesh, lora, folder, logged, weights):
         assert all(torch.equal(value, whole[key]) for key, value in check(resumed).items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "lora"),
     [(TP2, False), (DP2, True)]
@@ -184,6 +185,7 @@ def _two_stages(mesh, folder, lora):
             torch.testing.assert_close(resumed, learnt, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.wide)])
 def test_what_a_frozen_layer_has_learnt_is_saved_and_resumed(two_ranks, tmp_path, lora):
     two_ranks.run(_two_stages, DP2, tmp_path, lora)

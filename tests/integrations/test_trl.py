@@ -145,6 +145,7 @@ def _cases(*quick):
     return [case if case in quick else pytest.param(*case, marks=pytest.mark.wide) for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "shape", "lora"), _cases(("sft", TP2, True)), ids=mesh_id)
 def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, run, shape, lora, named, tmp_path):
     logged, weights = _stock(run, lora, named)

@@ -104,6 +104,7 @@ def _every_loss(mesh, way):
     _check(mesh, way, {"flat": _mean}, is_joined=False, joined_loss=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", wide(WAYS, but=["graph", "break in a loop", "disabled", "outside", "own compile"]))
 @pytest.mark.parametrize("shape", [DP2, pytest.param(BOTH, marks=pytest.mark.wide)], ids=mesh_id)
 def test_a_mean_is_the_same_however_it_is_captured(ranks, shape, way):

@@ -76,6 +76,7 @@ def _updates(mesh, name, folder):
         parity.assert_close(actual.detach(), expected.detach(), key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"), [*((name, BOTH) for name in OPTIMIZERS), ("muon", TP3), ("8-bit", TP2)], ids=mesh_id
 )

@@ -71,6 +71,7 @@ def _optimizers(mesh):
                 assert all(t.piece.shape == parameter.piece.shape for t in state.values() if t.ndim), name
 
 
+@pytest.mark.slow
 def test_stock_optimizers_step_on_the_pieces(ranks):
     ranks.run(_optimizers, BOTH)
 

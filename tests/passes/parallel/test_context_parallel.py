@@ -105,6 +105,7 @@ def _routed(mesh, seed, unsort, **options):
         assert "all_to_all" not in step.forward.counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", wide([CP3, CP_TP], but=[CP3]), ids=mesh_id)
 @pytest.mark.parametrize(
     ("seed", "unsort"),
@@ -187,6 +188,7 @@ def _rows_of_any_length(mesh):
         model(input_ids=ids[:, :2], labels=torch.tensor([[3, zoo.VOCABULARY]]), use_cache=False)
 
 
+@pytest.mark.slow
 def test_documents_windows_and_labels_across_the_cuts_and_a_row_shorter_than_cp(ranks):
     ranks.run(_rows_of_any_length, CP3)
 

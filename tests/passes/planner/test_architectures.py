@@ -64,6 +64,7 @@ def test_split_on_both_axes(ranks, name):
         assert step.bytes_share <= 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("llama-9-heads", TP3), ("bloom", TP3), pytest.param("llama-9-heads", TP4, marks=pytest.mark.wide), ("phi3", TP4)]

@@ -101,6 +101,7 @@ def _long_rows(mesh, kind, backend):
     assert not any(shape[-2:] == [400, 400] for event in profile.events() for shape in event.input_shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "mesh", "backend"),
     [

@@ -46,6 +46,7 @@ def _trained(mesh, name, folder, options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "name", "options"),
     [pytest.param(TP2, "gpt-oss", {}, marks=pytest.mark.wide), (BOTH, "mixtral", {"expert_parallel": True})],

@@ -46,6 +46,7 @@ def _architecture(mesh, name, experts, checkpointed, options):
         assert step.forward.counts["all_to_all"] == zoo.LAYERS * (3 + (name == "gpt-oss") + zoo.IS_OLD)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "name", "experts", "checkpointed", "options"),
     [

@@ -67,6 +67,7 @@ def _modes(mesh, backend):
     assert counts[0] == counts[1] == counts[2], counts  # a block's last all-reduce is not run again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "backend"),
     [(ONE, "eager"), (TP2, "inductor")],
@@ -189,6 +190,7 @@ def _transformer(mesh, name, options):
     return compare_step(mesh, dense, model, zoo.batch()).work_share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
