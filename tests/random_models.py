@@ -182,6 +182,7 @@ if __name__ == "__main__":
             split += random_models.check(pool, seed, mode, "dropout" in sys.argv)
         except AssertionError as error:
             failed.append(seed)
+            pool.stop()  # a collective may be left over
             print(f"seed {seed} failed: {error}", flush=True)
         if (seed + 1 - first) % 10 == 0 or seed + 1 == first + count:
             print(f"{seed + 1 - first} models, {split} with a split step, failed: {failed}", flush=True)

@@ -177,3 +177,45 @@ def _other_losses(mesh):
 
 def test_mean_that_one_rank_takes_alone_is_an_error_on_all(ranks):
     ranks.run(_other_losses, DP2)
+
+
+class _Shifted(nn.Module):
+    """Uncompiled code stands between blocks. Without its last token, only a batch of one row is contiguous."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.shift = nn.ModuleList(plain.gated() for _ in range(4)), nn.Linear(plain.WIDTH, plain.WIDTH)
+
+    @torch.compiler.disable
+    def shifted(self, x):
+        return F.linear(x[:, :-1], self.shift.weight, self.shift.bias)
+
+    def forward(self, x):
+        x = self.shifted(self.blocks[1](self.blocks[0](x)))
+        return self.blocks[3](self.blocks[2](x)).square().sum()
+
+
+def _strides_differ(mesh, **options):
+    (dense, model), (rank, ranks) = pair(_Shifted, mesh, strict=False, **options), _data_rank(mesh)
+    run = torch.compile(model, backend="tpcompile_eager") if "backend" in options else model
+
+    def step(rows):
+        batches = [plain.batch(at, rows=rows[at % 2])["x"] for at in range(ranks)]
+        (sum(map(dense, batches)) / ranks).backward()
+        with warnings.catch_warnings(action="ignore", category=tpcompile.FallbackWarning):
+            return parity.measure(run(batches[rank]).backward).counts
+
+    with tpcompile.no_sync(model):
+        assert step([2, 3])["all_to_all"] == 2  # the ranks are in step, so the blocks still defer theirs
+        step([1, 2])
+    step([2, 1])
+    parity.assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [(DP2, {}), (DP2, {"same_path": True}), (DP2, {"backend": None}), ((2, 2, 1), {})],
+    ids=lambda value: mesh_id(value) or "-".join(value),
+)
+def test_equal_forwards_may_part_in_an_uncompiled_backward(ranks, shape, options):
+    ranks.run(_strides_differ, shape, **options)

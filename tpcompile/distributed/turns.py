@@ -4,6 +4,9 @@ Before each graph the ranks' hosts compare what it will send. Once that has diff
 compare their *wishes* before every collective over the data axes. Where those differ, one is chosen, and the other
 ranks *serve* it: they send their pieces of its weights, or zeros for its gradients. So any order gives the joined
 batch's gradients. A wish that none can serve, such as a mean loss, waits until all ranks have it.
+
+Equal forwards can part in backward, where code is not compiled: torch runs `linear` as one op or two, by the strides
+of each rank's batch. So a backward compares everything, from its first collective of such code on.
 """
 
 import contextlib
@@ -36,7 +39,9 @@ class Turns:
 
     def __init__(self, axes: Axes, serve: Callable[[Wish], None], owns: Callable[[Any], bool]) -> None:
         self.axes, self.serve, self.owns = axes, serve, owns
-        self.have_parted = self.is_held = self.ends_backward = False
+        self.have_parted = self.is_held = False
+        #: Whether the backward in progress compares its collectives, and its end.
+        self.ends_backward = False
         #: Whether the ranks have shared a random number, and no backward has ended since they parted.
         self.have_shared_a_number = False
         #: It tells this model's wishes from another's.
@@ -56,7 +61,7 @@ class Turns:
 
     def offer(self, wish: Wish) -> bool:
         """Take one turn. Return whether it is this wish's; if not, another has been served."""
-        self._note_backward()
+        self.note_backward()
         if not self.have_parted and self.are_in_step(wish):
             return True
         own, codes = self._codes(wish)
@@ -90,17 +95,18 @@ class Turns:
                 each.requires_grad_()
         for each in results if self.have_parted else ():
             if type(each) is Tensor and each.requires_grad:
-                each.register_hook(lambda grad: self._note_backward())
+                each.register_hook(lambda grad: self.note_backward())
         return any(each.requires_grad for each in results)
 
-    def _note_backward(self) -> None:
+    def note_backward(self) -> None:
         if in_backward() and not self.ends_backward:
             self.ends_backward = True
             after_backward(self._end_backward)
 
     def _end_backward(self) -> None:
         self.wait_for(Wish("ends a backward"))
-        self.ends_backward = self.have_shared_a_number = False
+        self.ends_backward = False
+        self.have_shared_a_number &= not self.have_parted
 
     def _choose(self, own: Wish, codes: list[int]) -> int:
         """Choose the wish that has been granted least. Its rank is on a detour, and will come to the others' block."""
@@ -123,13 +129,21 @@ def current() -> Turns | None:
     turns: Turns | None = now.trained if in_backward() else now.call.turns if now.call else None
     if turns is None or turns.is_held:
         return None
-    return turns if turns.have_parted or not (now.in_graph or in_backward()) else None
+    may_differ = turns.ends_backward if in_backward() else not now.in_graph
+    return turns if turns.have_parted or may_differ else None
 
 
 def take(doing: str, service: str = "", shard: Any = None, *arguments: Any) -> None:
     """Wait until it is the turn of a collective over the data axes. A service needs a `shard` of the model's own."""
     if turns := current():
         turns.wait_for(Wish(doing, service, arguments) if service and turns.owns(shard) else Wish(doing))
+
+
+def take_uncompiled(doing: str, service: str, shard: Any) -> None:
+    """Do as `take`, for one weight that code which is not compiled reads."""
+    if in_backward() and (trained := context.current.trained) and not trained.is_held and trained.owns(shard):
+        trained.note_backward()
+    take(doing, service, shard, (shard.name,))
 
 
 def are_in_step(doing: str, *details: Any) -> bool:

@@ -46,7 +46,7 @@ class Averaging:
     def link(self) -> Tensor:
         """Make the wait for the first collective. The node that calls `start` takes this empty tensor as an input."""
         last, self._link = self._link, None
-        return _waiting(self.finish, *self.parameters) if last is None else _waiting(self._pass_on, last)
+        return _waiting(self.finish, *self.parameters) if last is None else _waiting(self._pass_on_in_turn, last)
 
     def start(self, grads: Sequence[Tensor | None], at_once: bool) -> None:
         """Start averaging the gradients of the tp slices. With `at_once` all its collectives start now, in one turn."""
@@ -119,13 +119,18 @@ class Averaging:
                 self.checks[stage].averaged(mean, names)
             yield indices, names, mean
 
-    def _pass_on(self) -> list[Tensor | None]:
+    def _pass_on(self) -> None:
         """Wait for the means over dp, and start those over dp_replicate."""
-        for indices, names, mean in () if self.is_passed_on else self._arrived(0):
+        for indices, names, mean in self._arrived(0):
             if names:
                 self.checks[1].before("average", mean.nbytes)
             self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate, self.name)))
         self.is_passed_on = True
+
+    def _pass_on_in_turn(self) -> list[Tensor | None]:
+        if self.pending and not self.is_passed_on:  # all ranks started it, but may have parted since
+            turns.take(f"averages the gradient of {self.name} over dp_replicate")
+            self._pass_on()
         return [torch.empty(0, device=self.parameters[0].device)]
 
     def finish(self) -> list[Tensor | None]:

@@ -156,7 +156,8 @@ class _Gather(Function):
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
         trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=True)]
-        ctx.block.averaging.start(trained, at_once=turns.have_parted())
+        is_in_step = turns.are_in_step(f"ends the backward of {ctx.block.names[0]}")
+        ctx.block.averaging.start(trained, at_once=not is_in_step)
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
 
 

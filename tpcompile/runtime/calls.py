@@ -39,8 +39,12 @@ class Runtime:
     def is_training(self) -> bool:
         return torch.is_grad_enabled()
 
+    def may_take_other_paths(self) -> bool:
+        """Whether the data ranks may run different modules. If not, they take turns in backward alone."""
+        return False
+
     def turns(self) -> Turns | None:
-        """Return what lets the data ranks of a new call run different modules, if they may."""
+        """Return what lets the data ranks of a new call start their collectives in different orders, if they can."""
         return None
 
     @contextlib.contextmanager
@@ -62,11 +66,11 @@ class Runtime:
                 context.current.calls += 1
                 context.current.lent.clear()
                 prepare()
-                call.turns = self.turns()
+                call.turns = self.turns() if self.may_take_other_paths() else None
                 if self.is_training():
-                    context.current.trained = call.turns
-                if call.turns:
-                    call.turns.ends_backward = False  # a backward may have failed
+                    context.current.trained = self.turns()
+                if context.current.trained:
+                    context.current.trained.ends_backward = False  # a backward may have failed
             breaks = len(dynamo.graph_breaks)
             with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
                 yield by_user

@@ -49,10 +49,13 @@ class ModelRuntime(Runtime):
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters())
 
+    def may_take_other_paths(self) -> bool:
+        return not self.setting.same_path and self.backend is not None
+
     def turns(self) -> Turns | None:
         # Replicas send each other nothing in inference, so one of them may run it alone.
         axes = self.setting.axes.data if self.is_training() else Axes(self.setting.axes.dp)
-        if self.setting.same_path or self.backend is None or axes.dp.size == 1 or not collectives.reaches_hosts(axes):
+        if axes.dp.size == 1 or not collectives.reaches_hosts(axes):
             return None
         if axes not in self._turns:
             server = Server(self.model, self.plan)

@@ -51,7 +51,7 @@ class Shard:
 
     def dense(self) -> Tensor:
         if self.name and not is_fake(self.piece):
-            turns.take(f"gathers {self.name}", "gather_dense", self, (self.name,))
+            turns.take_uncompiled(f"gathers {self.name}", "gather_dense", self)
         self.settle()
         return pieces.dense_of(self.piece, name_of(self.layout), self.name)
 
@@ -103,7 +103,7 @@ class ShardedTensor(Wrapper):
                 return None
             require_first_order()
             layout, name = state["shard"].layout, state["shard"].name
-            turns.take(f"averages the gradient of {name}", "average_dense", state["shard"], (name,))
+            turns.take_uncompiled(f"averages the gradient of {name}", "average_dense", state["shard"])
             return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout, name), layout))
 
         self.register_hook(cut)
