@@ -152,10 +152,6 @@ def are_in_step(doing: str, *details: Any) -> bool:
     return turns is None or turns.are_in_step(Wish(doing, "", details))
 
 
-def have_parted() -> bool:
-    return (turns := current()) is not None and turns.have_parted
-
-
 def share_a_number() -> bool:
     """Whether the ranks must agree on a random number that may steer them. Once they have parted they need not."""
     is_shared, trained = are_in_step("draws a random number"), context.current.trained
@@ -171,4 +167,4 @@ def share_a_number() -> bool:
 
 def may_train_elsewhere() -> bool:
     """Whether a value with no gradient here may have one on another rank."""
-    return have_parted() and current() is context.current.trained
+    return (turns := current()) is not None and turns.have_parted and turns is context.current.trained
