@@ -30,22 +30,21 @@ class Opaque:
     """A call that capture kept whole, such as a custom autograd function."""
 
     name: str
-    #: Takes `first_head` and then the node's arguments.
+    #: Takes `numbering` and then the node's arguments.
     call: Callable[..., Any]
     #: Equal for two calls that do the same.
     code: str
     pointwise: bool = False
     may_draw: bool = False
     heads: kernels.Heads | None = None
-    #: For a kernel that numbers its heads, the dense number of this rank's first.
-    first_head: int | None = None
+    numbering: kernels.Numbering | None = None
 
     @property
     def __name__(self) -> str:
         return self.name
 
     def __call__(self, *args: Any) -> Any:
-        return self.call(self.first_head, *args)
+        return self.call(self.numbering, *args)
 
     def __repr__(self) -> str:
         return self.name

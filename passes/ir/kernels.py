@@ -31,6 +31,22 @@ class Heads:
     attends: bool = True
 
 
+@dataclass(frozen=True)
+class Numbering:
+    """The dense numbers of a rank's heads, for a kernel that hands them to the user's functions."""
+
+    first: int = 0
+    #: Heads from this number on are padding. They repeat the last `group`, as their block masks do.
+    end: int | None = None
+    group: int = 1
+
+    def dense(self, head: Tensor) -> Tensor:
+        number = head + self.first
+        if self.end is None:
+            return number
+        return number.where(number < self.end, head % self.group + (self.end - self.group))
+
+
 def _op_among(target: Any, *families: re.Pattern[str]) -> OpOverload | None:
     op = getattr(target, "default", None) if isinstance(target, OpOverloadPacket) else target
     return op if isinstance(op, OpOverload) and any(each.fullmatch(schema(op).name) for each in families) else None
@@ -89,14 +105,16 @@ def of_flex(arguments: Sequence[Any]) -> Heads:
     return Heads((1,) * by_head + (None,) * sum(isinstance(value, Tensor) for value in captured))
 
 
-def flex_from_head(first: int, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Return the arguments for a rank whose heads start at `first`, so that score and mask see dense numbers."""
+def flex_on_own_heads(numbering: Numbering | None, arguments: Sequence[Any]) -> Sequence[Any]:
+    """Return the arguments with which flex attention's score and mask functions see dense numbers."""
+    if numbering is None or numbering == Numbering():
+        return arguments
     query, key, value, score, (*blocks, mask), *rest = arguments
 
     def local_score(value: Tensor, batch: Tensor, head: Tensor, *others: Any) -> Any:
-        return score(value, batch, head + first, *others)
+        return score(value, batch, numbering.dense(head), *others)
 
     def local_mask(batch: Tensor, head: Tensor, *others: Any) -> Any:
-        return mask(batch, head + first, *others)
+        return mask(batch, numbering.dense(head), *others)
 
     return query, key, value, local_score, (*blocks, local_mask), *rest

@@ -74,7 +74,7 @@ class _Rewrite(Splitter):
         self.wholes: dict[Node, Node] = {}
         #: Other parts of split nodes, and this rank's offsets of grouped products.
         self.moved: dict[tuple[Node, Part], Node] = {}
-        self.chooser = Chooser(self.axis.size, self.weights, self.parts, self.moved)
+        self.chooser = Chooser(self.weights, self.parts, self.moved)
         self.routes = routes_in(graph, self.weights)
 
     def finish(self) -> Graph:

@@ -20,7 +20,7 @@ from tpcompile.passes.ir.graph import (
 )
 from tpcompile.passes.rules import parts
 from tpcompile.passes.rules.kinds import Dims, Loss
-from tpcompile.passes.rules.marks import same, same_shape
+from tpcompile.passes.rules.marks import same_shape
 from tpcompile.passes.rules.parts import Part, Sizes, Step
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.tensors import split
@@ -33,7 +33,6 @@ EXCHANGE, GATHER = 1, 4
 class Chooser:
     """It reads what the rewrite has split and moved so far."""
 
-    ranks: int
     weights: set[Node]
     parts: dict[Node, Part]
     moved: dict[tuple[Node, Part], Node]
@@ -55,8 +54,6 @@ class Chooser:
         if not (given or begins) or extends_cache(node):
             return None
         best = self._cheapest(node, list(filter(None, parts.choices(node, rule, given))))
-        if best and getattr(node.target, "first_head", None) is not None and not self._is_exact(node, best.result):
-            return None  # flex attention's functions would be given the numbers of heads that do not exist
         return best if best and (is_work or self._cost(node, best) < GATHER * len(given)) else None
 
     def _cheapest(self, node: Node, steps: list[Step]) -> Step | None:
@@ -71,9 +68,6 @@ class Chooser:
         ):
             return tied[0] if tied else None
         return max(tied, key=lambda step: parts.reach(node, step.result, self.weights))
-
-    def _is_exact(self, node: Node, part: Part) -> bool:
-        return same(part.each(shape(node), self.ranks) * self.ranks, part.count(shape(node)))
 
     def _starts_rows(self, node: Node) -> tuple[list[bool], int] | None:
         """For an op that always runs on tokens: which operands have them, and how many dimensions follow in the result.

@@ -12,6 +12,7 @@ from tpcompile.ops.pairs import SPLIT, exchange_tokens, gather_tokens, scatter_t
 from tpcompile.passes.ir import Emitter, with_operands
 from tpcompile.passes.ir.facts import facts, placed, shape
 from tpcompile.passes.ir.graph import Opaque, aten, operands
+from tpcompile.passes.ir.kernels import Numbering
 from tpcompile.passes.parallel.values import Mover
 from tpcompile.passes.prepare.strides import as_kernel_takes
 from tpcompile.passes.rules import dimensions
@@ -50,12 +51,18 @@ class Splitter:
         op, sized, kwargs = dimensions.resized(node, args, kwargs, result.local(shape(node), self.axis.size))
         if node.target is operator.getitem:
             op, sized = node.target, args
-        if isinstance(op, Opaque) and op.first_head is not None:
-            op = replace(op, first_head=op.first_head + self.axis.rank * result.each(shape(node), self.axis.size))
+        if isinstance(op, Opaque) and op.numbering is not None:
+            op = replace(op, numbering=self._numbering(op.numbering.first, result, shape(node)))
         own, known = self.emit(op, *sized, **kwargs), facts(node)
         facts(own).eager, facts(own).fallbacks, facts(own).placements = known.eager, known.fallbacks, known.placements
         self.parts[node], self.own[node] = result, placed(own, self.axis, SPLIT)
         return own
+
+    def _numbering(self, first: int, heads: Part, sizes: Sizes) -> Numbering:
+        """Number this rank's part of the heads that start at `first`."""
+        each, end = heads.each(sizes, self.axis.size), first + heads.count(sizes)
+        start = first + self.axis.rank * each
+        return Numbering(start) if start + each <= end else Numbering(start, end, heads.inner)
 
     def shared(self, source: Node) -> Node:
         """Return a value that every rank's part of an op reads whole."""

@@ -17,6 +17,7 @@ from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
 from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers, written
+from tpcompile.passes.ir.kernels import Numbering
 from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
@@ -155,11 +156,11 @@ class _Rewrite(RankGraph):
         if rule.needs_shares and not all(map(ownership.leaves_no_rank_empty, meeting.operands)):
             return None
         target = node.target
-        if isinstance(target, Opaque) and target.first_head is not None:
+        if isinstance(target, Opaque) and target.numbering is not None:
             cut = ownership.as_cut(meeting.result) if meeting.result else None
             if cut is None or any(len(ranges) != 1 for ranges in cut.ranges):
                 return None
-            node.target = replace(target, first_head=cut.ranges[self.axis.rank][0][0])
+            node.target = replace(target, numbering=Numbering(cut.ranges[self.axis.rank][0][0]))
         for index in sorted(gathered):
             self.whole(sources[index], f"{describe(node)} meets operands that are split differently")
         if meeting.result is None:

@@ -228,7 +228,7 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
 def _identity(node: Node) -> Any:
     """Return what must be equal for two regions' nodes, if one compiled function is to serve both."""
     if node.op != "placeholder":
-        return (node.target.code, node.target.first_head) if isinstance(node.target, Opaque) else node.target
+        return (node.target.code, node.target.numbering) if isinstance(node.target, Opaque) else node.target
     value = val(node)
     return (value.dtype, value.device, value.shape, value.stride(), value.requires_grad) if is_tensor(node) else value
 

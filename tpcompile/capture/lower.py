@@ -181,11 +181,11 @@ class _Lowering(Interpreter):
         device = tensors[0].device.type if tensors else "cpu"
         autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
-        def call(first_head: int | None, *values: Any) -> Any:
+        def call(numbering: kernels.Numbering | None, *values: Any) -> Any:
             given = dict(zip(varying, values, strict=True))
             args, kwargs = dispatch.tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)], spec)
             with torch.autocast(*autocast):
-                return target(*(kernels.flex_from_head(first_head, args) if first_head else args), **kwargs)
+                return target(*kernels.flex_on_own_heads(numbering, args), **kwargs)
 
         versions = [version(tensor) for tensor in tensors if not tensor.is_inference()]
         with dispatch.without_top_mode():
@@ -200,7 +200,7 @@ class _Lowering(Interpreter):
         pointwise = name == "autograd_function_apply" and len(sizes) == 1 and all(map(_is_pointwise, bodies))
         opaque = Opaque(name, call, code, pointwise, not pointwise and any(map(may_draw, bodies)))
         if name == "flex_attention":
-            opaque = replace(opaque, heads=kernels.of_flex(args), first_head=0)
+            opaque = replace(opaque, heads=kernels.of_flex(args), numbering=kernels.Numbering())
         elif name == "autograd_function_apply":
             opaque = replace(opaque, heads=kernels.of_function(args[0], args[1], args[2:]))
         self.recorder.add_call(opaque, values, {}, result)
@@ -214,7 +214,7 @@ def _misses_a_cast(result: Any, example: Tensor) -> bool:
     return result.dtype != example.dtype and torch.is_autocast_enabled(result.device.type)
 
 
-def _requiring_grad(first_head: None, tensor: Tensor) -> Tensor:
+def _requiring_grad(numbering: None, tensor: Tensor) -> Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
 

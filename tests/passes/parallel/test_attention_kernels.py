@@ -9,7 +9,7 @@ import torch.nn.attention.flex_attention as flex
 import torch.nn.attention.varlen
 import torch.nn.functional as F
 import zoo
-from parity import CP2, TOKENS, TP2, TP4, assert_close, compare_step, measure, mesh_id, on_device, pair
+from parity import CP2, CP3, CP_TP, TOKENS, TP2, TP4, assert_close, compare_step, measure, mesh_id, on_device, pair
 from ranks import BACKEND
 from torch import Tensor, nn
 
@@ -18,17 +18,17 @@ import tpcompile
 HEADS, KV_HEADS, SIZE = 4, 2, 16
 
 
-def _attention(attend, **parts):
+def _attention(attend, heads=HEADS, kv_heads=KV_HEADS, **parts):
     def forward(m, x):
         q, k, v = (each(x).unflatten(-1, (-1, SIZE)) for each in (m.q, m.k, m.v))
         return m.out(attend(m, q, k, v).flatten(-2))
 
-    sizes = {"q": HEADS, "k": KV_HEADS, "v": KV_HEADS}
-    linears = {name: nn.Linear(plain.WIDTH, heads * SIZE) for name, heads in sizes.items()}
-    return plain.WithLoss(plain.Function(forward, out=nn.Linear(HEADS * SIZE, plain.WIDTH), **linears, **parts))
+    sizes = {"q": heads, "k": kv_heads, "v": kv_heads}
+    linears = {name: nn.Linear(plain.WIDTH, count * SIZE) for name, count in sizes.items()}
+    return plain.WithLoss(plain.Function(forward, out=nn.Linear(heads * SIZE, plain.WIDTH), **linears, **parts))
 
 
-def _flex_model(device="cpu"):
+def _flex_model(device="cpu", heads=HEADS, kv_heads=KV_HEADS):
     def attend(m, q, k, v):
         def score(value, batch, head, query, key):
             return value * (1 + head) + m.slopes[head] * (query - key)
@@ -36,8 +36,8 @@ def _flex_model(device="cpu"):
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         return flex.flex_attention(q, k, v, score, m.mask, enable_gqa=True).transpose(1, 2)
 
-    mask = flex.create_block_mask(lambda b, h, q, k: q + h >= k, None, HEADS, TOKENS, TOKENS, device)
-    return _attention(attend, slopes=plain.weight(HEADS), mask=mask)
+    mask = flex.create_block_mask(lambda b, h, q, k: q + h >= k, None, heads, TOKENS, TOKENS, device)
+    return _attention(attend, heads, kv_heads, slopes=plain.weight(heads), mask=mask)
 
 
 def _flex_gradients(mesh):
@@ -52,6 +52,21 @@ def test_flex_attention_sees_dense_head_numbers_and_sums_captured_gradients(rank
     ranks.run(_flex_gradients, shape)
 
 
+def _flex_on_padded_heads(mesh, heads, kv_heads):
+    with mock.patch.object(flex, "_validate_device", lambda *tensors: None):
+        step = compare_step(mesh, *pair(lambda: _flex_model("cpu", heads, kv_heads), mesh), plain.batch())
+    assert step.forward.counts["all_to_all"] == 4 and step.work_share < 1.2 / mesh.size()
+
+
+@pytest.mark.parametrize(
+    ("shape", "heads", "kv_heads"),
+    [(CP_TP, 6, 2), *(pytest.param(*case, marks=pytest.mark.wide) for case in [(CP2, 9, 3), (CP3, 4, 2)])],
+    ids=mesh_id,
+)
+def test_flex_attention_is_split_where_cp_does_not_divide_its_heads(ranks, shape, heads, kv_heads):
+    ranks.run(_flex_on_padded_heads, shape, heads, kv_heads)
+
+
 def _flex_kernel(mesh):
     with mock.patch.object(flex, "_validate_device", lambda *tensors: None):
         dense, model = pair(lambda: _flex_model(mesh.device_type), mesh, backend=BACKEND)
@@ -60,7 +75,7 @@ def _flex_kernel(mesh):
 
 @pytest.mark.gpu
 @pytest.mark.wide
-@pytest.mark.parametrize("shape", [TP2, CP2], ids=mesh_id)
+@pytest.mark.parametrize("shape", [TP2, CP2, CP3], ids=mesh_id)
 def test_flex_attention_on_the_devices_kernel(device_ranks, shape):
     assert max(device_ranks.run(_flex_kernel, shape)) < 0.65
 
