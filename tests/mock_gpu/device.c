@@ -173,4 +173,7 @@ int ncclCommGetAsyncError(void *comm, int *error) { *error = 0; return 0; }
 int ncclAllGather(void *in, void *out, size_t n, int type, void *comm, void *s) { return collective("all_gather", n, type, s); }
 int ncclAllReduce(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("all_reduce", n, type, s); }
 int ncclReduceScatter(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("reduce_scatter", n, type, s); }
+/* torch sends an all-to-all as a message to each rank that NCCL counts. With one, it is logged once. */
+int ncclCommCount(void *comm, int *ranks) { *ranks = 1; return 0; }
+int ncclSend(void *in, size_t n, int type, int peer, void *comm, void *s) { return collective("all_to_all", n, type, s); }
 int nvmlDeviceGetComputeRunningProcesses(void *d, unsigned *n) { *n = 0; return 0; }

@@ -19,7 +19,7 @@ from tpcompile.checkpoint import huggingface, initialize
 from tpcompile.runtime import batches
 
 GIB = 2**30
-COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter")
+COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
 LLAMA_8B = {
     "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
     "num_attention_heads": 32, "num_key_value_heads": 8, "use_cache": False,
@@ -113,7 +113,7 @@ def training_step(model, scaled=False):
 @dataclass
 class Sent:
     kind: str
-    #: What a rank puts into an all-gather or all-reduce, or gets from a reduce-scatter.
+    #: What a rank puts into an all-gather or all-reduce, gets from a reduce-scatter, or keeps in an all-to-all.
     bytes: int
     #: The matrix products between its start and the point at which their stream waits for it. 0 means exposed.
     beside: int = 0

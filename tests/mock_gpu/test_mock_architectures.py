@@ -1,5 +1,7 @@
 """Architectures under Inductor and CUDA's own autocast, with their dropout on."""
 
+from unittest import mock
+
 import peft
 import pytest
 import shrunk
@@ -10,9 +12,12 @@ from parity import masks_of
 from ranks import wide
 from rehearsal import attention_kernels, llama, mesh_of, parallelized, steady, text, training_step
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import tpcompile
 from tpcompile.ops import counting
+from tpcompile.passes.ir.kernels import Numbering
+from tpcompile.passes.parallel.splitter import Splitter
 from tpcompile.passes.rules.table import is_product
 from tpcompile.runtime.model import runtime_of
 
@@ -99,6 +104,26 @@ def test_kv_head_that_the_model_itself_broadcasts():
     with mesh_of(tp=2) as mesh:
         model = tpcompile.parallelize(_BroadcastHeads(), mesh, param_dtype=torch.bfloat16)
         assert attention_kernels(lambda x: model(x).sum().backward(), torch.empty(1, 64, 256, device="cuda")) == FLASH
+
+
+class _Flex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(64, 3 * 192), nn.Linear(192, 64)
+
+    def forward(self, x):
+        query, key, value = (each.unflatten(-1, (3, 64)).transpose(1, 2) for each in self.qkv(x).chunk(3, -1))
+        result = flex_attention(query, key, value, lambda score, row, head, own, seen: score + head * (seen - own))
+        return self.out(result.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.wide
+def test_flex_attention_on_heads_that_cp_pads():
+    """The mock is the first rank, so it is given the numbers of the last, which has the padding."""
+    with mesh_of(cp=2) as mesh, mock.patch.object(Splitter, "_numbering", return_value=Numbering(2, 3)) as numbering:
+        model = tpcompile.parallelize(_Flex(), mesh, param_dtype=torch.bfloat16, strict=True)
+        trace = steady(lambda x: model(x).sum().backward(), torch.empty(1, 256, 64, device="cuda"))
+        assert numbering.called and trace.counts["all_to_all"] == 8
 
 
 @pytest.mark.parametrize("dtype", wide([torch.bfloat16, torch.float16], [torch.float16]), ids=str)

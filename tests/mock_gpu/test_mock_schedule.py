@@ -59,6 +59,13 @@ def test_sequence_parallel_backward_runs_beside_weight_gradients():
     assert _overlapped(scatters) == [False] + [True] * 2 * LAYERS
 
 
+@pytest.mark.wide
+def test_six_of_a_blocks_eight_all_to_alls_run_beside_products():
+    trace = _trace(cp=8, tokens=32_768)
+    assert _overlapped(trace.sent("all_to_all")) == [True, True, False, False] * LAYERS + [True] * 4 * LAYERS
+    assert _overlapped(trace.sent("all_gather", MIB)[1 : LAYERS + 2]) == [False] + [True] * LAYERS
+
+
 def test_sequence_parallel_and_recompute_each_lower_the_peak():
     options = [{}, {"sequence_parallel": True}, {"sequence_parallel": True, "recompute": "selective"}]
     peaks = [_trace(tp=8, tokens=32_768, **each).peak_bytes for each in options]
