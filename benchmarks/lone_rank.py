@@ -11,9 +11,9 @@ _OVERRIDES = torch.library.Library("_c10d_functional", "IMPL")
 
 
 def start(ranks: int, device: str) -> None:
-    """An all-gather repeats this rank's part, and a reduce-scatter keeps it.
+    """An all-gather repeats this rank's part, a reduce-scatter keeps it, and an all-to-all returns what was sent.
 
-    torch 2.11 leaves a reduce-scatter's result unwritten, and a GPU multiplies zeros and NaN faster than real values.
+    torch 2.11 leaves the last two's results unwritten, and a GPU multiplies zeros and NaN faster than real values.
     """
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
@@ -21,10 +21,15 @@ def start(ranks: int, device: str) -> None:
         return whole.chunk(size)[0].clone()
 
     _OVERRIDES.impl("reduce_scatter_tensor", scattered, device.upper())
-    unwritten = dist.ProcessGroup._reduce_scatter_base
+    _OVERRIDES.impl("all_to_all_single", lambda sent, *options: sent.clone(), device.upper())
+    unwritten, unexchanged = dist.ProcessGroup._reduce_scatter_base, dist.ProcessGroup.alltoall_base
 
     def scatter(group: dist.ProcessGroup, part: Tensor, whole: Tensor, *options: Any) -> Any:
         part.copy_(whole.chunk(group.size())[0])
         return unwritten(group, part, whole, *options)
 
-    dist.ProcessGroup._reduce_scatter_base = scatter
+    def exchange(group: dist.ProcessGroup, received: Tensor, sent: Tensor, *options: Any) -> Any:
+        received.copy_(sent)
+        return unexchanged(group, received, sent, *options)
+
+    dist.ProcessGroup._reduce_scatter_base, dist.ProcessGroup.alltoall_base = scatter, exchange

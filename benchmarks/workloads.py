@@ -125,6 +125,7 @@ WORKLOADS = {
     "moe-3b": Workload(_WIDE_MOE, ["dense+compile", "ours-tp"], 2, 4096, ranks=1),
     "llama-1b": Workload(_1B, ["dense+compile", "dense", "ours-tp"], 4, 2048, ranks=1),
     "llama-8b-rank": Workload(_8B, ["dtensor+compile", "ours-tp", "ours-tp+sp"], 2, 4096, ranks=8, fake=True),
+    "llama-8b-cp-rank": Workload(_8B, ["dtensor+compile", "ours-tp+sp", "ours-cp"], 1, 16_384, ranks=8, fake=True),
     "llama-8b-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, ranks=8, fake=True, mixed=True),
     "llama-8b-lora-dp-rank": Workload(_8B, ["fsdp2+compile", "ours-dp"], 8, 4096, lora=True, ranks=8, fake=True),
 }

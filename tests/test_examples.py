@@ -97,7 +97,7 @@ def test_recipe_trains_and_exports(tmp_path, flags):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["--device=cpu", "llama-1b", "llama-8b-rank"],
+        ["--device=cpu", "llama-1b", "llama-8b-rank", "llama-8b-cp-rank"],
         ["llama", "llama-lora"],
     ],
     ids=["gpu-workloads", "every-system"],
