@@ -14,6 +14,8 @@ from tpcompile.ops import counting, loss
 
 #: The rows that get a product are a multiple of this, so that no kernel is compiled for a single one.
 _ROW_MULTIPLE = 8
+#: In tiles of rows and columns a GPU's thread loads a row's own numbers once, and not for every logit.
+_TILED: dict[str, Any] = {"triton.prefer_nd_tiling": True}
 #: A chunk's target, the class weights, this rank's columns and the smoothing.
 Labels = tuple[Tensor, Tensor | None, loss.Columns, float]
 
@@ -33,16 +35,22 @@ def finished(raw: Tensor, tail: Sequence[float], dtype: torch.dtype) -> tuple[Te
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], variant: Any) -> Callable[..., Any]:
-    """Compile a function once for each variant, so that variants share no recompile limit."""
-    kernel = torch.compile(with_own_code(function, function.__name__), fullgraph=True)
+def compiled(
+    function: Callable[..., Any], variant: Any, row_dims: Sequence[int | None] = (0, None, 0, 0)
+) -> Callable[..., Any]:
+    """Compile a function once for each variant, so that variants share no recompile limit.
 
-    def run(raw: Tensor, tail: Sequence[float], labels: Labels, *rest: Any) -> Any:
+    `row_dims` has the dimension of rows of its first arguments. The default is for logits, tail, labels and one more.
+    """
+    kernel = torch.compile(with_own_code(function, function.__name__), fullgraph=True, options=_TILED)
+
+    def run(*arguments: Any) -> Any:
         # Views would bring guards on their bases, and the last chunk has fewer rows.
-        raw, labels, rest = tree_map_only(Tensor, lambda tensor: tensor.data, (raw, labels, rest))
-        for tensor, dim in zip((raw, labels[0], *rest), (0, 0, 0, 2), strict=False):
-            mark_dynamic(tensor, dim)
-        return kernel(raw, tail, labels, *rest)
+        arguments = tree_map_only(Tensor, lambda tensor: tensor.data, arguments)
+        for argument, dim in zip(arguments, row_dims, strict=False):
+            if dim is not None:
+                mark_dynamic(argument[0] if isinstance(argument, tuple) else argument, dim)
+        return kernel(*arguments)
 
     return run
 

@@ -35,17 +35,19 @@ def _statistics(raw: Tensor, tail: Sequence[float], labels: chunks.Labels, count
     return loss.row_statistics(chunks.finished(raw, tail, loss.work_dtype(raw, labels[1]))[0], *labels, counts)
 
 
-def _finish_chunk(
-    raw: Tensor, tail: Sequence[float], labels: chunks.Labels, counts: Tensor, statistics: Tensor, totals: Tensor,
-    headroom: float | None,
-) -> None:  # fmt: skip
-    """Add the chunk's loss and normalizer to `totals`. With `headroom`, overwrite `raw` with its scaled gradient."""
+def _add_losses(statistics: Tensor, counts: Tensor, totals: Tensor, headroom: float) -> Tensor:
+    """Add the chunk's loss and normalizer to `totals`, and return what `_into_gradient` needs of each row.
+
+    Compiled as one with that, a GPU would repeat this fp64 work for every logit.
+    """
     values, normalizers, lse, sums = loss.combine(statistics, counts)
     totals += torch.stack([values.sum(), normalizers.sum()])
-    if headroom is not None:
-        logits, slope = chunks.finished(raw, tail, loss.work_dtype(raw, labels[1]))
-        gradient = loss.logits_gradient(logits, *labels, lse, sums, counts * headroom) * slope
-        raw.copy_(torch.where(counts[:, None], gradient, 0))
+    return torch.stack([*loss.in_two(lse, totals.dtype), sums.to(totals.dtype), counts.to(totals.dtype) * headroom], 1)
+
+
+def _into_gradient(raw: Tensor, tail: Sequence[float], labels: chunks.Labels, by_row: Tensor) -> None:
+    (logits, slope), (*lse, sums, scale) = chunks.finished(raw, tail, by_row.dtype), by_row.unbind(1)
+    raw.copy_(torch.where(scale[:, None] == 0, 0, loss.logits_gradient(logits, *labels, lse, sums, scale) * slope))
 
 
 def _exchanged(own: Tensor | None, chunk: Tensor, classes: int, axis: Axis) -> Tensor:
@@ -76,10 +78,11 @@ def _loss_and_gradients(
     first, head = operands[0], chunks.Head(operands, needed, valid)
     totals = first.new_zeros(2, dtype=loss.work_dtype(*operands, weight))
     weight = None if weight is None else F.pad(weight, (0, head.padded - head.width))
-    statistics, finish_chunk = _statistics, _finish_chunk
+    statistics, add_losses, into_gradient = _statistics, _add_losses, _into_gradient
     if compile:
-        variant = (first.dtype, first.device, head.padded, columns, tuple(tail), smoothing, weight is None, axis.size)
-        statistics, finish_chunk = chunks.compiled(statistics, variant), chunks.compiled(finish_chunk, variant)
+        variant = (first.dtype, first.device, head.padded, columns, tuple(tail), smoothing, weight is None)
+        statistics, into_gradient = chunks.compiled(statistics, variant), chunks.compiled(into_gradient, variant)
+        add_losses = chunks.compiled(add_losses, (first.dtype, first.device, axis.size), row_dims=(2, 0))
     headroom = _FP16_HEADROOM if first.dtype == torch.float16 else 1.0
     for chunk, rows in head.chunks():
         if not len(rows):
@@ -88,8 +91,10 @@ def _loss_and_gradients(
         counts, labels = valid[rows], (target[rows], weight, columns, smoothing)
         raw = head.logits(rows, counts)
         every_rank = _exchanged(statistics(raw, tail, labels, counts), chunk, classes, axis)
-        finish_chunk(raw, tail, labels, counts, every_rank, totals, headroom if any(needed) else None)
-        head.add_gradients(rows, raw, 1 / headroom)
+        by_row = add_losses(every_rank, counts, totals, headroom)
+        if any(needed):
+            into_gradient(raw, tail, labels, by_row)
+            head.add_gradients(rows, raw, 1 / headroom)
     return [totals[0].clone(), totals[1].clone(), *head.gradients()]
 
 

@@ -31,11 +31,10 @@ def _statistics(raw: Tensor, tail: Sequence[float], labels: chunks.Labels, count
 
 def _into_gradient(raw: Tensor, tail: Sequence[float], labels: chunks.Labels, rows: Tensor) -> None:
     """Overwrite `raw` with its gradient. `rows` has each one's log-sum-exp, its entropy, and its two gradients."""
-    (logits, slope), (lse, *others) = chunks.finished(raw, tail, loss.work_dtype(raw)), rows.unbind(1)
-    entropy, d_log_prob, d_entropy = (each.to(logits.dtype) for each in others)
+    (logits, slope), (*lse, entropy, d_log_prob, d_entropy) = chunks.finished(raw, tail, rows.dtype), rows.unbind(1)
     log_probs = loss.real(loss.log_probabilities(logits, lse), labels[2], -torch.inf)
     of_entropy = loss.times(d_entropy[:, None], loss.times(log_probs.exp(), log_probs + entropy[:, None]))
-    raw.copy_((loss.logits_gradient(logits, *labels, lse, torch.ones_like(lse), -d_log_prob) - of_entropy) * slope)
+    raw.copy_((loss.logits_gradient(logits, *labels, lse, torch.ones_like(entropy), -d_log_prob) - of_entropy) * slope)
 
 
 def _kernel(function: Any, head: chunks.Head, tail: list[float], columns: loss.Columns, compile: bool) -> Any:
@@ -94,8 +93,9 @@ class _HeadScores(Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
         *scores, is_best, lse = _scores(list(operands), *options)
-        results = *(each.to(loss.work_dtype(*operands), copy=True) for each in scores), is_best.bool()
-        ctx.options, ctx.rows = options, [lse, scores[1]]
+        dtype = loss.work_dtype(*operands)
+        results = *(each.to(dtype, copy=True) for each in scores), is_best.bool()
+        ctx.options, ctx.rows = options, [*loss.in_two(lse, dtype), scores[1].to(dtype)]
         ctx.save_for_backward(*operands)
         ctx.mark_non_differentiable(*results[2:])
         return results
@@ -104,7 +104,7 @@ class _HeadScores(Function):
     def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
         require_first_order()
         operands, needed, valid = list(ctx.saved_tensors), list(ctx.needs_input_grad[1:]), ctx.options[1]
-        by_row = torch.where(valid[:, None], torch.stack([*ctx.rows, d_log_probs.double(), d_entropy.double()], 1), 0)
+        by_row = torch.where(valid[:, None], torch.stack([*ctx.rows, d_log_probs, d_entropy], 1), 0)
         grads = iter(_gradients(operands, needed, by_row, *ctx.options))
         return None, *(next(grads).to(t.dtype) if need else None for t, need in zip(operands, needed, strict=True))
 

@@ -4,6 +4,7 @@ With coefficients c = weight · ((1 − ε) · target + ε / classes), a row's l
 columns to six numbers per row, one all-gather gives every rank the loss, and backward needs no collective.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -101,20 +102,24 @@ def combine(statistics: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor, 
     return torch.where(valid, values, 0), torch.where(valid, normalizer.sum(0), 0), lse, total.sum(0)
 
 
-def log_probabilities(logits: Tensor, lse: Tensor) -> Tensor:
-    # In two steps, so that large logits lose nothing when the fp64 sum is rounded.
-    high = lse.to(logits.dtype)
-    return logits - high[..., None] - (lse - high).to(logits.dtype)[..., None]
+def in_two(lse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the fp64 log-sum-exp as a sum of two terms, so that large logits lose nothing when it is rounded."""
+    high = lse.to(dtype)
+    return high, (lse - high).to(dtype)
+
+
+def log_probabilities(logits: Tensor, lse: Sequence[Tensor]) -> Tensor:
+    return logits - lse[0][..., None] - lse[1][..., None]
 
 
 def logits_gradient(
     logits: Tensor, target: Tensor, weight: Tensor | None, columns: Columns, smoothing: float,
-    lse: Tensor, total: Tensor, scale: Tensor,
+    lse: Sequence[Tensor], total: Tensor, scale: Tensor,
 ) -> Tensor:  # fmt: skip
     """Return the gradient of Σ scale · loss. Rows whose scale is zero may hold anything."""
     coefficients = _weighted(_distribution(target, logits, columns, smoothing), weight, columns)
-    gradient = log_probabilities(logits, lse).exp() * total.to(logits.dtype)[..., None] - coefficients
-    return real(times(scale.to(logits.dtype)[..., None], gradient), columns, 0)
+    gradient = log_probabilities(logits, lse).exp() * total[..., None] - coefficients
+    return real(times(scale[..., None], gradient), columns, 0)
 
 
 def work_dtype(*operands: Tensor | None) -> torch.dtype:
@@ -136,7 +141,7 @@ class _Rows(Function):
         dtype = work_dtype(logits, target, weight)
         statistics = row_statistics(logits.to(dtype), target, weight, columns, smoothing, valid)
         values, normalizers, lse, total = combine(collectives.all_gather(statistics, axis), valid)
-        ctx.save_for_backward(logits, target, weight, valid, lse, total)
+        ctx.save_for_backward(logits, target, weight, valid, total.to(dtype), *in_two(lse, dtype))
         ctx.columns, ctx.smoothing = columns, smoothing
         normalizers = (valid if target.is_floating_point() else normalizers).to(dtype)
         if target.is_floating_point() or not ctx.needs_input_grad[2]:
@@ -146,7 +151,7 @@ class _Rows(Function):
     @staticmethod
     def backward(ctx: Any, d_values: Tensor, d_normalizers: Tensor) -> tuple[Tensor | None, ...]:
         require_first_order()
-        logits, target, weight, valid, lse, total = ctx.saved_tensors
+        logits, target, weight, valid, total, *lse = ctx.saved_tensors
         columns, smoothing = ctx.columns, ctx.smoothing
         wide, scale = logits.to(d_values.dtype), torch.where(valid, d_values, 0)
         d_logits = d_target = d_weight = None
