@@ -12,7 +12,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule
 
-from tpcompile.compat import miscompiles
+from tpcompile.compat import crashes, miscompiles
 from tpcompile.compat.autograd import base
 from tpcompile.compat.dynamo import fake_mode
 from tpcompile.compat.joint_graph import AnchorCollectives, Recompute
@@ -53,6 +53,7 @@ def compile_region(
     from torch._inductor.compile_fx import compile_fx
 
     options = options or {}
+    crashes.mend_inductor()
     miscompiles.mend_inductor()
     miscompiles.keep_strides_of_lone_cats(module)
     if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
