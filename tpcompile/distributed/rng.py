@@ -15,7 +15,7 @@ import torch
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_checkpoint
-from tpcompile.compat.dynamo import UncompiledMode
+from tpcompile.compat.dynamo import UncompiledMode, never_compile_frame
 from tpcompile.distributed import collectives, context, turns
 from tpcompile.distributed.axes import Axes
 
@@ -109,8 +109,15 @@ class AgreeOnRandomScalars(UncompiledMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is torch.rand and not torch.compiler.is_compiling() and result.shape in ((), (1,)):
-            return result if in_checkpoint(self.entry) else agreed_on_mesh(result, self.axes, self.device)
+            return self._agreed(result)
         return result
+
+    @torch.compiler.disable
+    def _agreed(self, value: torch.Tensor) -> torch.Tensor:
+        return value if in_checkpoint(self.entry) else agreed_on_mesh(value, self.axes, self.device)
+
+
+never_compile_frame(AgreeOnRandomScalars.__torch_function__)
 
 
 def _python_state() -> bytes:
