@@ -3,6 +3,7 @@
 Each function returns the op's result, or `NotImplemented` to keep the op.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,11 +80,12 @@ def _index(tensor: Tensor, indices: Sequence[Any]) -> Any:
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    """Drop the empty vector from which a cache starts, as `cat` itself does."""
+    """Drop the empty vector from which a cache starts, as `cat` itself does. Its dtype still counts."""
     kept = [t for t in tensors if not (t.ndim == 1 and isinstance(t.shape[0], int) and t.shape[0] == 0)]
-    if not kept or len(kept) == len(tensors) or len({t.dtype for t in tensors}) > 1:
+    if not kept or len(kept) == len(tensors):
         return NotImplemented
-    return torch.cat(kept, dim)
+    dtype = functools.reduce(torch.promote_types, (t.dtype for t in tensors))
+    return torch.cat([t.to(dtype) for t in kept], dim)
 
 
 def _glu(tensor: Tensor, dim: int = -1) -> Tensor:

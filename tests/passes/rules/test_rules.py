@@ -206,6 +206,7 @@ CASES = {
     "convolution-weight": ("dbe,abc,d", lambda w, x, b: F.conv1d(x, w, b, padding=3), "db"),
     "attention": ("abcd,abed,abed,bce", F.scaled_dot_product_attention, "ab"),
     "embedding": ("ab", lambda table: F.embedding(torch.tensor([[0, 2, 1]]), table, padding_idx=2), "b"),
+    "cat-after-empty": ("abc", lambda x: torch.cat([x.new_empty(0), x.float()], 1), "abc"),
     "glu": ("abc", lambda x: F.glu(torch.cat([x, x.sin()], 1), 1), "abc"),
     "loss": ("abc", lambda x: F.cross_entropy(x, x.detach().cos().softmax(1), label_smoothing=0.1), ""),
 }
