@@ -46,7 +46,7 @@ def _host_never_waits():
         raise RuntimeError(f"called {reads}, which are synchronizing on a GPU")
 
 
-@pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda x: x.equal(x)])
+@pytest.mark.parametrize("read", [float, bool, torch.nonzero, lambda x: x.equal(-x)])
 def test_a_wait_of_the_host_is_noticed(read):
     one = torch.ones(1, device=DEVICE)
     with pytest.raises(RuntimeError, match="synchronizing"), _host_never_waits():

@@ -227,7 +227,7 @@ def test_verify_passes(device_ranks):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_architecture_trains_like_dense(device_ranks, name):
-    device_ranks.run(_training, BOTH, name, 1, {})
+    device_ranks.run(_training, BOTH, name, 2 if name == "gpt-neo" else 1, {})  # its layers come in pairs
 
 
 @pytest.mark.parametrize(
