@@ -39,13 +39,19 @@ def _interpreted(module, inputs, **options):
     return make_boxed_func(module.forward)
 
 
+def _unfused_weight_norm(module, lengths, rows):
+    return rows * (lengths / rows.norm(dim=1, keepdim=True))
+
+
 def _shortcuts(mode):
     """Generating code takes half a minute for a model, so most models stop short of it.
 
     With no mode, regions run as the passes leave them. `partitioned` adds AOTAutograd and Inductor's joint passes.
     """
     if mode != "inductor":
-        yield mock.patch.object(chunks, "compiled", lambda function, variant: function)
+        yield mock.patch.object(chunks, "compiled", lambda function, *args, **kwargs: function)
+    if mode and DEVICE == "cuda":  # the dense model's fused kernel takes its root in fp32
+        yield mock.patch.object(torch.nn.utils.parametrizations._WeightNorm, "forward", _unfused_weight_norm)
     if mode == "partitioned":
         yield torch.compiler.config.patch(force_disable_caches=True)
         yield torch._inductor.config.patch(fallback_random=True)  # interpreted, Inductor's own ops ignore their seeds

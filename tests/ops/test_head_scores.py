@@ -4,6 +4,7 @@ import parity
 import pytest
 import torch
 from parity import ONE, TP3, mesh_id
+from ranks import BACKEND
 from torch import nn
 
 from tpcompile.compat.trl_head import _Scores
@@ -30,10 +31,11 @@ class Scored(nn.Module):
 
 
 def _scores(mesh, cap, bias):
-    dense, model = parity.pair(lambda: Scored(cap, bias), mesh)
+    dense, model = parity.pair(lambda: Scored(cap, bias), mesh, backend=BACKEND)
     generator = torch.Generator().manual_seed(0)
     x, weights = torch.randn(ROWS, WIDTH, generator=generator), torch.randn(2, ROWS, generator=generator)
     targets = torch.randint(CLASSES, (ROWS,), generator=generator)
+    x, weights, targets = parity.on_device((x, weights, targets), mesh)
     targets[:3] = dense.head(4 * dense.inner(x).tanh()).argmax(-1)[:3]
     expected, *_ = dense(x, targets, True), model(x, targets), model(x, targets)
     step = parity.measure(lambda: model(x, targets))
@@ -47,8 +49,9 @@ def _scores(mesh, cap, bias):
     assert model.head.weight.piece.numel() < 1.1 * CLASSES * WIDTH / mesh.size()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "cap", "bias"), [(TP3, None, True), (TP3, 2.0, False), (ONE, 2.0, True)], ids=mesh_id
 )
-def test_scores_and_their_gradients_equal_the_formulas(ranks, shape, cap, bias):
-    ranks.run(_scores, shape, cap, bias)
+def test_scores_and_their_gradients_equal_the_formulas(device_ranks, shape, cap, bias):
+    device_ranks.run(_scores, shape, cap, bias)
