@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 from torch.utils.checkpoint import noop_context_fn
 
-from tpcompile.compat import dynamo
+from tpcompile.compat import any_rows, dynamo
 from tpcompile.compat.checkpoints import around_buffers
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.joint_graph import Recompute
@@ -82,7 +82,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     for region in distinct.values():
         if region.varying:
             backend = _after_dynamo(region.recompute, setting)
-            region.run = dynamo.compile_for_any_rows(region.module, region.varying, backend)
+            region.run = any_rows.compile_for_any_rows(region.module, region.varying, backend)
         else:
             region.run = _compiled(region.module, region.recompute, setting)
     return graph

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, Self
 from unittest import mock
@@ -33,24 +33,6 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 def with_own_code(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Copy a function with its code object, by which Dynamo keeps its caches and its recompile count."""
     return FunctionType(function.__code__.replace(co_name=name), function.__globals__, name)
-
-
-def compile_for_any_rows(
-    module: GraphModule, varying: Sequence[int], backend: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Compile a graph whose `varying` inputs have other rows in each call. Dynamo guards what that assumes."""
-    compiled = torch.compile(
-        with_own_code(_call, f"rows_{id(module):x}"), backend=backend, fullgraph=True, dynamic=False
-    )
-
-    def run(*inputs: Any) -> Any:
-        if len(inputs[varying[0]]) < 2:  # Dynamo would compile for each of these sizes
-            return module.forward(*inputs)
-        for at in varying:
-            mark_dynamic(inputs[at], 0)
-        return compiled(module.forward, inputs, {})
-
-    return run
 
 
 def new_entry_point(backend: Callable[..., Any]) -> Callable[..., Any]:
