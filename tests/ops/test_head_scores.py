@@ -31,6 +31,7 @@ class Scored(nn.Module):
 
 
 def _scores(mesh, cap, bias):
+    """Returns its all-gathers on gloo."""
     dense, model = parity.pair(lambda: Scored(cap, bias), mesh, backend=BACKEND)
     generator = torch.Generator().manual_seed(0)
     x, weights = torch.randn(ROWS, WIDTH, generator=generator), torch.randn(2, ROWS, generator=generator)
@@ -45,13 +46,22 @@ def _scores(mesh, cap, bias):
     for scores in (step.result, expected):
         (torch.stack(scores[:2]) * weights).sum().backward()
     parity.assert_same_gradients(model, dense)
-    assert step.sized(STATISTICS * ROWS, "all_gather") == (mesh.size() > 1), step.collectives
     assert model.head.weight.piece.numel() < 1.1 * CLASSES * WIDTH / mesh.size()
+    return step.sized(STATISTICS * ROWS, "all_gather")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
+CASES = pytest.mark.parametrize(
     ("shape", "cap", "bias"), [(TP3, None, True), (TP3, 2.0, False), (ONE, 2.0, True)], ids=mesh_id
 )
-def test_scores_and_their_gradients_equal_the_formulas(device_ranks, shape, cap, bias):
+
+
+@CASES
+def test_scores_and_their_gradients_equal_the_formulas(ranks, shape, cap, bias):
+    assert set(ranks.run(_scores, shape, cap, bias)) == {shape != ONE}
+
+
+@CASES
+@pytest.mark.gpu
+@pytest.mark.wide
+def test_so_do_those_of_the_devices_kernels(device_ranks, shape, cap, bias):
     device_ranks.run(_scores, shape, cap, bias)
