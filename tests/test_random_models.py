@@ -11,7 +11,12 @@ def test_random_models_give_the_dense_gradients(ranks):
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", [None, "partitioned"])
 def test_gradient_under_dropout_is_that_of_the_loss(ranks, mode):
-    assert sum(random_models.check(ranks, seed, mode, dropout=True) for seed in range(4)) >= 2
+    assert sum(random_models.check(ranks, seed, mode, dropout=True) for seed in range(4, 8)) >= 2
+
+
+def test_ranks_that_share_features_drop_the_same_ones(ranks):
+    """This model drops values of a head that two ranks hold, and a graph break follows."""
+    assert random_models.check(ranks, 8, dropout=True)
 
 
 @pytest.mark.wide

@@ -155,6 +155,8 @@ class _Rewrite(RankGraph):
         meeting, gathered = found
         if rule.needs_shares and not all(map(ownership.leaves_no_rank_empty, meeting.operands)):
             return None
+        if is_random(node) and meeting.result and meeting.result.dims and ownership.has_shared_part(meeting.result):
+            return None  # the ranks that share an element would draw it differently
         target = node.target
         if isinstance(target, Opaque) and target.numbering is not None:
             cut = ownership.as_cut(meeting.result) if meeting.result else None

@@ -44,6 +44,10 @@ def is_boxes(owners: Marks) -> bool:
     return bool(owners.array.any(0).all() and (counts == boxes).all())
 
 
+def has_shared_part(owners: Marks) -> bool:
+    return bool((owners.array.sum(0) > 1).any())
+
+
 def has_idle_rank(owners: Marks) -> bool:
     return not owners.array.reshape(len(owners.array), -1).any(1).all()
 
