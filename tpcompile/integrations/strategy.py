@@ -92,7 +92,12 @@ class _OnMesh:
         return data_ranks.stacked(tensor if sync_grads else tensor.detach(), self.axes)
 
     def _reduced(self, stock: Any, tensor: Any, group: Any, reduce_op: Any) -> Any:
-        for each in map(collectives.process_group, self.axes.data) if _is_world(group) else [group]:
+        if not _is_world(group):
+            return stock(tensor, group, reduce_op)
+        if isinstance(tensor, Tensor) and self.axes.data and str(reduce_op).lower() in ("mean", "avg"):
+            total = self._reduced(stock, tensor, group, "sum")  # gloo takes no mean of integers
+            return total.copy_(total / self.axes.data.size)
+        for each in map(collectives.process_group, self.axes.data):
             tensor = stock(tensor, each, reduce_op)
         return tensor
 
