@@ -82,9 +82,13 @@ def _trainer(run, model, folder, rows, adapt=lambda cls: cls, given=(), **option
 
 
 def _logged(trainer):
-    left_out = ("time", "per_second", "flos")
+    """While the model still equals its reference, rounding alone decides which reward is the higher."""
+
+    def left_out(line):
+        return "time", "per_second", "flos", *["rewards/accuracies"] * (abs(line.get("rewards/margins", 1)) < 1e-6)
+
     return [
-        {key: value for key, value in line.items() if not any(part in key for part in left_out)}
+        {key: value for key, value in line.items() if not any(part in key for part in left_out(line))}
         for line in trainer.state.log_history
     ]
 

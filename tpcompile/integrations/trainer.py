@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -57,10 +58,25 @@ class _Adapted:
         super().__init__(*args, **kwargs)
         self._ensure_parallelized()
 
-    def _precompute_ref_logps(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL calls the model in its `__init__`."""
+    def _precompute_ref_logps(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL calls the model in its `__init__`.
+
+        Its main process writes the results beside the dataset. One in memory has a folder for each rank, so all write.
+        """
         self._ensure_parallelized()
-        return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+        all_write = mock.patch.object(Accelerator, "is_main_process", True)
+        with contextlib.nullcontext() if getattr(dataset, "cache_files", None) else all_write:
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
+
+    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate on the joined batch's tokens, as the stock Trainer does. TRL takes each data rank's own mean."""
+        compute_loss = super().compute_loss  # type: ignore[misc]
+        is_counted = len(args) > 1 or "num_items_in_batch" in kwargs
+        if model.training or is_counted or not self.mesh_axes.data or "labels" not in inputs:
+            return compute_loss(model, inputs, *args, **kwargs)
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        with mock.patch.object(self, "current_gradient_accumulation_steps", 1, create=True):
+            return compute_loss(model, inputs, *args, **kwargs, num_items_in_batch=count)
 
 
 class _Parallel(transformers.Trainer):
