@@ -140,11 +140,12 @@ class Measured:
 
 
 def _work(name, shapes):
-    if name in ("aten::mm", "aten::bmm"):
+    """An op that is being traced with symbolic sizes has no shapes, and does none."""
+    if name in ("aten::mm", "aten::bmm") and all(shapes[:2]):
         return math.prod(shapes[0]) * shapes[1][-1]
-    if name in ("aten::addmm", "aten::addmm_", "aten::baddbmm"):
+    if name in ("aten::addmm", "aten::addmm_", "aten::baddbmm") and all(shapes[1:3]):
         return math.prod(shapes[1]) * shapes[2][-1]
-    if name == "aten::_scaled_dot_product_flash_attention_for_cpu":
+    if name == "aten::_scaled_dot_product_flash_attention_for_cpu" and all(shapes[:2]):
         return 2 * math.prod(shapes[0]) * shapes[1][-2]
     return 0
 

@@ -153,7 +153,8 @@ def test_experts_are_shown_with_their_work_and_their_all_to_alls():
     assert (row.pattern, row.layout, row.piece) == ("experts", "row, 3 to a dp rank", 3 * zoo.WIDTH * 50)
     rows = 2 * batch["input_ids"].numel() * zoo.WIDTH * 4
     sent = [(each.phase, each.bytes) for each in report.collectives if each.kind == "all-to-all"]
-    assert sorted(sent) == [("backward", rows)] * 2 + [("forward", 2 * (3 * 8 + 16))] + [("forward", rows)] * 2
+    small = [("forward", 2 * (3 * 8 + 16))] + [("forward", 2 * batch["input_ids"].numel())] * zoo.IS_OLD  # and a mask
+    assert sorted(sent) == [("backward", rows)] * 2 + small + [("forward", rows)] * 2
     assert "dispatch" in report.text() and "dispatch" in report.html()
     with pytest.raises(ValueError, match=r"has 5 for dp=8\. Use dp=4, and 2 times as many ranks along dp_replicate"):
         tpcompile.explain(model, 1, 8, batch, expert_parallel=True)

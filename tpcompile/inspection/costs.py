@@ -64,6 +64,8 @@ _FORMULAS = {
     **dict.fromkeys([CPU_FLASH, torch.ops.tpcompile.attention_by_tiles], _attention_flops),
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
     torch.ops.tpcompile.quantized_product: _quantized_flops,
+    # torch 2.11's formula refuses grouped heads, so `_kernel_work` counts it.
+    torch.ops.aten._flash_attention_forward: lambda *args, **kwargs: 0,
 }
 
 

@@ -374,5 +374,6 @@ def test_explain_shows_the_exchanges_and_a_share_of_the_activations():
         model = zoo.build("llama")
     whole, report = (tpcompile.explain(model, 1, 2, _batch("llama", tokens=64), cp=cp) for cp in (1, 2))
     assert sum((each.kind, each.axis) == ("all-to-all", "cp") for each in report.collectives) == 8 * zoo.LAYERS
-    assert report.work.rank == report.work.dense // 2 and "dp=2 × cp=2 × tp=1" in report.text()
+    angles = 64 * 6 * zoo.IS_OLD  # it takes the rotary angles as a product, which each rank repeats
+    assert report.work.rank == (report.work.dense + angles) // 2 and "dp=2 × cp=2 × tp=1" in report.text()
     assert report.memory["activations"].rank < 0.6 * whole.memory["activations"].rank
