@@ -10,6 +10,7 @@ from torch._higher_order_ops.flex_attention import flex_attention as _flex_op
 from torch.nn import attention
 from torch.nn.attention import flex_attention
 
+FLASH = torch.ops.aten._flash_attention_forward
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 

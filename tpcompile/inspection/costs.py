@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from tpcompile.compat.attention import CPU_FLASH
+from tpcompile.compat.attention import CPU_FLASH, FLASH
 from tpcompile.compat.dispatch import GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
 from tpcompile.passes.ir.facts import val
@@ -65,7 +65,7 @@ _FORMULAS = {
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
     torch.ops.tpcompile.quantized_product: _quantized_flops,
     # torch 2.11's formula refuses grouped heads, so `_kernel_work` counts it.
-    torch.ops.aten._flash_attention_forward: lambda *args, **kwargs: 0,
+    FLASH: lambda *args, **kwargs: 0,
 }
 
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -16,6 +15,7 @@ from torch.utils.data import IterableDataset
 
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.state import load, save
+from tpcompile.compat import libraries
 from tpcompile.distributed import Axes, rng
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import embeddings, models, resuming, rollouts, streams
@@ -64,7 +64,7 @@ class _Adapted:
         Its main process writes the results beside the dataset. One in memory has a folder for each rank, so all write.
         """
         self._ensure_parallelized()
-        all_write = mock.patch.object(Accelerator, "is_main_process", True)
+        all_write = libraries.as_main_process(Accelerator)
         with contextlib.nullcontext() if getattr(dataset, "cache_files", None) else all_write:
             return super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
 
@@ -75,7 +75,7 @@ class _Adapted:
         if model.training or is_counted or not self.mesh_axes.data or "labels" not in inputs:
             return compute_loss(model, inputs, *args, **kwargs)
         count = self._get_num_items_in_batch([inputs], self.args.device)
-        with mock.patch.object(self, "current_gradient_accumulation_steps", 1, create=True):
+        with libraries.without_accumulation(self):
             return compute_loss(model, inputs, *args, **kwargs, num_items_in_batch=count)
 
 
