@@ -34,13 +34,3 @@ def remedy(otherwise: str = "") -> str:
             if any(base.__module__.startswith(start) for base in kind.__mro__):
                 return f" {text.format(trainer=kind.__name__)}".rstrip()
     return f" {otherwise}".rstrip()
-
-
-def as_main_process(accelerator: type) -> Any:
-    """Return a context in which every rank's accelerator of this class takes itself for the main one."""
-    return mock.patch.object(accelerator, "is_main_process", True)
-
-
-def without_accumulation(trainer: Any) -> Any:
-    """Return a context in which a Trainer's loss is a whole step's. TRL divides a balancing loss by this count."""
-    return mock.patch.object(trainer, "current_gradient_accumulation_steps", 1, create=True)

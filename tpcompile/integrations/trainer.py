@@ -64,7 +64,7 @@ class _Adapted:
         Its main process writes the results beside the dataset. One in memory has a folder for each rank, so all write.
         """
         self._ensure_parallelized()
-        all_write = libraries.as_main_process(Accelerator)
+        all_write = libraries.replaced(Accelerator, is_main_process=True)
         with contextlib.nullcontext() if getattr(dataset, "cache_files", None) else all_write:
             return super()._precompute_ref_logps(dataset, *args, **kwargs)  # type: ignore[misc]
 
@@ -75,7 +75,7 @@ class _Adapted:
         if model.training or is_counted or not self.mesh_axes.data or "labels" not in inputs:
             return compute_loss(model, inputs, *args, **kwargs)
         count = self._get_num_items_in_batch([inputs], self.args.device)
-        with libraries.without_accumulation(self):
+        with libraries.replaced(self, create=True, current_gradient_accumulation_steps=1):  # TRL divides by it
             return compute_loss(model, inputs, *args, **kwargs, num_items_in_batch=count)
 
 
