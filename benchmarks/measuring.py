@@ -3,7 +3,8 @@
 import ctypes
 import re
 import time
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,14 +13,21 @@ import torch.distributed as dist
 Step = Callable[[], object]
 
 
-def seconds(step: Step, device: str) -> float:
-    module = torch.get_device_module(device)
-    dist.all_reduce(torch.zeros(1, device=device))  # the ranks start together
-    module.synchronize()
+def _start_together(device: str) -> None:
+    dist.all_reduce(torch.zeros(1, device=device))
+    torch.get_device_module(device).synchronize()
+
+
+def _run(step: Step, device: str) -> float:
     start = time.perf_counter()
     step()
-    module.synchronize()
+    torch.get_device_module(device).synchronize()
     return time.perf_counter() - start
+
+
+def seconds(step: Step, device: str) -> float:
+    _start_together(device)
+    return _run(step, device)
 
 
 def alternating(steps: dict[str, Step], repeats: int, device: str) -> dict[str, list[float]]:
@@ -62,15 +70,43 @@ def collectives(step: Step) -> int:
     return sum(event.name().startswith("c10d::") for event in profile.profiler.kineto_results.events())
 
 
-def costliest(step: Step, device: str, count: int) -> str:
-    """A table of the kernels that take most of a step on a GPU, or of the ops on the CPU."""
+def is_mock(device: str) -> bool:
+    """Whether this is the mock GPU of the tests, whose values are garbage."""
+    return device == "cuda" and torch.cuda.get_device_name() == "Mock GPU"
+
+
+def costliest(milliseconds: dict[str, float], calls: dict[str, int], count: int) -> list[str]:
+    ranked = sorted(milliseconds, key=lambda name: -milliseconds[name])[:count]
+    return [f"{milliseconds[name]:9.2f} ms {calls[name]:5} × {name[:150]}" for name in ranked]
+
+
+def idle_gaps(kernels: list[tuple[float, float, str]]) -> Iterator[tuple[float, str]]:
+    """Give each span in which none of these `(start, end, name)` runs, on any stream, with the kernel that ends it."""
+    busy_until = min(kernels)[0] if kernels else 0
+    for start, end, name in sorted(kernels):
+        if start > busy_until:
+            yield start - busy_until, name
+        busy_until = max(busy_until, end)
+
+
+def profiled(step: Step, device: str, count: int) -> str:
+    """Describe one step: its costliest kernels and idle gaps on a GPU, or its costliest ops on the CPU."""
     kind = torch.autograd.DeviceType.CUDA if device == "cuda" else torch.autograd.DeviceType.CPU
+    _start_together(device)
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind.name)]) as profile:
-        seconds(step, device)
-    rows = [
-        ((each.self_device_time_total if device == "cuda" else each.self_cpu_time_total) / 1000, each.count, each.key)
-        for each in profile.key_averages()
-        if each.device_type == kind
-    ]
-    lines = [f"{took:9.2f} ms {calls:5} × {name[:150]}" for took, calls, name in sorted(rows, reverse=True)[:count]]
-    return "\n".join([f"{sum(row[0] for row in rows):.1f} ms in {sum(row[1] for row in rows):,} calls", *lines])
+        whole = 1000 * _run(step, device)
+    events = [event for event in profile.events() if event.device_type == kind and not event.is_user_annotation]
+    took: dict[str, float] = defaultdict(float)
+    for event in events:
+        took[event.name] += (event.time_range.elapsed_us() if device == "cuda" else event.self_cpu_time_total) / 1000
+    lines = [f"{sum(took.values()):.1f} ms in {len(events):,} calls, of a profiled step of {whole:.1f} ms"]
+    lines += costliest(took, Counter(event.name for event in events), count)
+    if device == "cuda" and events:
+        kernels = [(event.time_range.start / 1000, event.time_range.end / 1000, event.name) for event in events]
+        gaps, idle = list(idle_gaps(kernels)), defaultdict(float)
+        for length, name in gaps:
+            idle[name] += length
+        outside = whole - (max(end for _, end, _ in kernels) - min(kernels)[0])
+        lines.append(f"Idle: {outside:.1f} ms at the step's ends, and {sum(idle.values()):.1f} ms before these kernels")
+        lines += costliest(idle, Counter(name for _, name in gaps), count)
+    return "\n".join(lines)

@@ -3,10 +3,12 @@
     python benchmarks/race.py [WORKLOAD ...] [--systems A,B] [--chart FILE]
 
 It starts its own ranks, on GPUs if there are any, and prints a Markdown table. It needs no network and no install.
+systems.py says what the systems' names mean.
 """
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -17,13 +19,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that the checkout's package needs no install
 import lone_rank
 import measuring
 import torch
 import torch.distributed as dist
+from systems import Trainee, problem_with
 from workloads import SUITES, WORKLOADS, Workload
 
-ROOT = Path(__file__).resolve().parent.parent
 COLUMNS = "Workload | System | Median, s | Range, s | Ratio | Peak per rank, MB | Collectives | First step, s"
 
 
@@ -36,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--ranks", type=int, help="default: the workload's")
     add("--repeats", type=int, default=9, help="timed steps of each system")
     add("--smoke", action="store_true", help="tiny sizes and no Inductor, to check that everything runs")
-    add("--profile", type=int, default=0, metavar="N", help="also list each system's N costliest kernels")
+    add("--profile", type=int, default=0, metavar="N", help="also list the N costliest kernels and idle gaps")
     add("--chart", type=Path, help="also draw the results into this file")
     add("--results", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -44,12 +47,17 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no workload {unknown.pop()}")
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
+    arguments.workloads = arguments.workloads or list(SUITES[arguments.device])
+    for name in arguments.workloads:
+        workload = workload_of(name, arguments)
+        for problem in filter(None, (problem_with(system, workload) for system in workload.systems)):
+            parser.error(f"{name}: {problem}")
     return arguments
 
 
 def workload_of(name: str, arguments: argparse.Namespace) -> Workload:
-    workload = WORKLOADS[name].shrunk() if arguments.smoke else WORKLOADS[name]
-    return replace(workload, ranks=arguments.ranks or workload.ranks, systems=arguments.systems or workload.systems)
+    workload = WORKLOADS[name].on(arguments.ranks or WORKLOADS[name].ranks)
+    return replace(workload.shrunk() if arguments.smoke else workload, systems=arguments.systems or workload.systems)
 
 
 def start(workload: Workload, device: str) -> None:
@@ -63,46 +71,25 @@ def start(workload: Workload, device: str) -> None:
 
 def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """On every rank. All systems live in the one process, so that their steps can alternate."""
-    from systems import SYSTEMS, Entry
-
-    if unknown := set(workload.systems) - set(SYSTEMS):
-        sys.exit(f"There is no system {unknown.pop()}. The systems are {', '.join(SYSTEMS)}.")
     device, results, steps = arguments.device, {}, {}
     torch._dynamo.config.recompile_limit = 64  # the peers compile the same classes
-    entry, ids = Entry(workload, device, "eager" if arguments.smoke else "inductor"), workload.batch(device)
     for name in workload.systems:
         began = time.perf_counter()
-        model, run = SYSTEMS[name](entry)
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        # One optimizer for each kind of tensor, since a fused one cannot mix DTensors with plain ones.
-        kinds = [[p for p in trainable if type(p) is kind] for kind in dict.fromkeys(map(type, trainable))]
-        optimizers = [torch.optim.AdamW(kind, 1e-4, fused=device == "cuda" or None) for kind in kinds]
-
-        def step(run: Any = run, optimizers: Any = optimizers) -> torch.Tensor:
-            loss = run(ids)
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-            return loss.detach()
-
+        step = steps[name] = Trainee(name, workload, device, "eager" if arguments.smoke else "inductor")
         losses = [step().item()]
         first = time.perf_counter() - began
         sent = measuring.collectives(lambda step=step, losses=losses: losses.append(step().item()))
-        mean = torch.tensor(losses, device=device)
-        dist.all_reduce(mean)
-        states = [t for optimizer in optimizers for state in optimizer.state.values() for t in state.values()]
-        held = sum(map(measuring.held_bytes, [*model.parameters(), *states]))
-        steps[name] = step
-        results[name] = {"system": name, "first": first, "losses": (mean / workload.ranks).tolist(), "peak": held}
+        dist.all_reduce(total := torch.tensor(losses, device=device))
+        states = [tensor for state in step.optimizer.state.values() for tensor in state.values()]
+        held = sum(map(measuring.held_bytes, [*step.model.parameters(), *states]))
+        results[name] = {"system": name, "first": first, "losses": (total / workload.ranks).tolist(), "peak": held}
         results[name]["collectives"] = sent
-        if not mean.isfinite().all():
-            sys.exit(f"The losses of {name} are {losses}.")
-    if not workload.fake:
-        check_losses({name: result["losses"] for name, result in results.items()}, workload.lora, device)
+    if not measuring.is_mock(device):
+        check_losses({name: result["losses"] for name, result in results.items()}, workload, device)
     for name, times in measuring.alternating(steps, arguments.repeats, device).items():
         results[name]["times"] = times
     for name, step in steps.items() if arguments.profile else ():
-        results[name]["profile"] = measuring.costliest(step, device, arguments.profile)
+        results[name]["profile"] = measuring.profiled(step, device, arguments.profile)
     for name, step in steps.items():
         peak = torch.tensor(results[name]["peak"] + measuring.peak_bytes(step, device), device=device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -110,12 +97,17 @@ def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, An
     return list(results.values())
 
 
-def check_losses(losses: dict[str, list[float]], lora: bool, device: str) -> None:
-    """The second loss shows the first step's gradients. Systems draw adapters differently, so there it may differ."""
-    (reference, expected), *others = ((name, each[: 1 if lora else 2]) for name, each in losses.items())
-    tolerance = 1e-2 if device == "cuda" else 1e-4
-    for name, actual in others:
-        if not all(abs(a - b) <= tolerance * b for a, b in zip(actual, expected, strict=True)):
+def check_losses(losses: dict[str, list[float]], workload: Workload, device: str) -> None:
+    """Require that the systems agree. The second loss shows the first step's gradients.
+
+    Systems draw adapters differently, so there only the first must agree. A lone rank's need only be finite.
+    """
+    (reference, expected), *_ = losses.items()
+    compared, tolerance = 0 if workload.fake else 1 if workload.lora else 2, 1e-2 if device == "cuda" else 1e-4
+    for name, actual in losses.items():
+        if not all(map(math.isfinite, actual)):
+            sys.exit(f"The losses of {name} are {actual}.")
+        if not all(abs(a - b) <= tolerance * b for a, b in zip(actual[:compared], expected, strict=False)):
             sys.exit(f"The losses differ: {actual} with {name}, but {expected} with {reference}.")
 
 
@@ -129,8 +121,7 @@ def launch(name: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     options = [f"--device={arguments.device}", f"--ranks={workload.ranks}", f"--repeats={arguments.repeats}"]
     options += [f"--systems={','.join(workload.systems)}", f"--profile={arguments.profile}"]
     options += ["--smoke"] * arguments.smoke
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = {"OMP_NUM_THREADS": "1"} | dict(os.environ) | {"PYTHONPATH": path}
+    environment = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"} | dict(os.environ)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "results.json")
         if subprocess.call([*torchrun, *local, __file__, name, *options, f"--results={file}"], env=environment):
@@ -179,12 +170,12 @@ def main() -> None:
         return
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
     everything = {}
-    for name in arguments.workloads or SUITES[arguments.device]:
+    for name in arguments.workloads:
         everything[name] = launch(name, arguments)
         show(name, everything[name])
     for name, results in everything.items() if arguments.profile else ():
         for result in results:
-            print(f"\n{name}, {result['system']}: {result['profile']}")
+            print(f"\n{name}, {result['system']}:\n\n```\n{result['profile']}\n```")
     if arguments.chart:
         draw(everything, arguments.chart)
 

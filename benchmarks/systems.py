@@ -1,127 +1,231 @@
-"""The systems of the race. Each turns a workload into a model, and a function that runs its forward and backward."""
+"""The systems of the race. A name is a system and its flags, such as `fsdp2+compile+chunked`.
 
+Peers are set up as torchtitan sets them up. `compile` compiles each block and the loss, and `chunked` takes the head
+and loss in chunks. `sp` is sequence parallelism, `keep` keeps gathered weights for backward, and `packed` gives a
+system the batch's rows end to end, without their padding.
+"""
+
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
+import batches
+import peer_losses
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
+from transformers import masking_utils
 from workloads import Workload
 
 import tpcompile
 
-Trained = tuple[torch.nn.Module, Callable[[Tensor], Tensor]]
-
 
 @dataclass(frozen=True)
 class Entry:
+    """One system on one workload."""
+
     workload: Workload
     device: str
     #: The backend of whatever is compiled.
     backend: str
+    #: The one axis of its mesh.
+    axis: str
+    flags: frozenset[str]
 
-    def mesh(self, axis: str) -> DeviceMesh:
-        return init_device_mesh(self.device, (dist.get_world_size(),), mesh_dim_names=(axis,))
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        return init_device_mesh(self.device, (dist.get_world_size(),), mesh_dim_names=(self.axis,))
 
-    def blocks(self, model: Any, compiled: bool) -> list[torch.nn.Module]:
-        blocks = list(model.get_decoder().layers)
-        for block in blocks if compiled else ():
-            block.compile(backend=self.backend)
-        return blocks
+    @property
+    def data_ranks(self) -> int:
+        return dist.get_world_size() if self.axis == "dp" else 1
+
+    @functools.cached_property
+    def batch(self) -> batches.Batch:
+        """This rank's rows, on the host."""
+        batch, own = self.workload.batch(), dist.get_rank() % self.data_ranks
+        batch = batches.repacked(batch, self.data_ranks) if "packed" in self.flags else batch
+        return {name: values.chunk(self.data_ranks)[own].clone() for name, values in batch.items()}
+
+    @functools.cached_property
+    def count(self) -> float:
+        """What a peer divides its summed loss by, so that the mean over dp ranks is the joined batch's."""
+        return batches.counted(self.workload.batch()) / self.data_ranks
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, backend=self.backend) if "compile" in self.flags else function
 
 
-def _own_loss(entry: Entry, model: Any, by_rows: bool = False) -> Callable[[Tensor], Tensor]:
-    def run(ids: Tensor) -> Tensor:
-        ids = ids.chunk(dist.get_world_size())[dist.get_rank()] if by_rows else ids
-        loss = model(**entry.workload.inputs(ids)).loss
-        loss.backward()
-        return loss
+def _as_peer(entry: Entry, model: Any) -> Any:
+    """Compile the blocks of transformers' model, and return it without PEFT's wrapper."""
+    model = model.get_base_model() if entry.workload.lora else model
+    if "position_ids" in entry.batch and entry.device == "cuda" and entry.backend == "inductor":
+        model.set_attn_implementation("flex_attention")  # it has no backward on the CPU
+    for block in model.model.layers if "compile" in entry.flags else ():
+        block.compile(backend=entry.backend, dynamic=False)
+    return model
 
-    return run
+
+def _without_host_reads(entry: Entry) -> contextlib.AbstractContextManager[Any]:
+    """Keep transformers from reading the batch on the host to choose a mask. It gets the choice that it would make."""
+    if entry.batch.keys() & {"position_ids", "attention_mask"}:
+        return mock.patch.object(masking_utils, "is_tracing", lambda *values: True)
+    return mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
 
 
-def dense(entry: Entry, compiled: bool) -> Trained:
+def _with_loss(entry: Entry, model: Any, loss: peer_losses.Loss = peer_losses.whole) -> nn.Module:
+    """Have the model return its loss, which its head computes, so that FSDP's hooks stand around both."""
+    finish, loss = peer_losses.InChunks.apply if "chunked" in entry.flags else peer_losses.at_once, entry.compiled(loss)
+
+    def head(hidden: Tensor, labels: Tensor) -> Tensor:
+        weight = model.lm_head.weight
+        if isinstance(weight, DTensor):
+            hidden = hidden if isinstance(hidden, DTensor) else DTensor.from_local(hidden, entry.mesh, run_check=False)
+            hidden = hidden.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+            weight = weight.to_local()
+        return finish(hidden.flatten(0, 1), weight, labels.flatten(), loss, entry.count)
+
+    def forward(labels: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+        with _without_host_reads(entry):
+            hidden = model.model(**inputs).last_hidden_state
+        return {"loss": model.lm_head(hidden, F.pad(labels[:, 1:], (0, 1), value=batches.IGNORED))}
+
+    model.forward, model.lm_head.forward = forward, head
+    return model
+
+
+def _dense(entry: Entry) -> nn.Module:
     """Every rank runs the whole model on the whole batch."""
-    model = entry.workload.build(entry.device)
-    return model, _own_loss(entry, torch.compile(model, backend=entry.backend) if compiled else model)
+    return _with_loss(entry, _as_peer(entry, entry.workload.build(entry.device)))
 
 
-def dtensor(entry: Entry, compiled: bool) -> Trained:
-    model, mesh = entry.workload.build(entry.device), entry.mesh("tp")
-    split = functools.partial(parallelize_module, src_data_rank=None)  # every rank drew the same weights
-    for block in entry.blocks(model, compiled):
-        linears = [name for name, module in block.named_modules() if isinstance(module, torch.nn.Linear)]
-        ends = ("o_proj", "down_proj")
-        split(block, mesh, {n: RowwiseParallel() if n.endswith(ends) else ColwiseParallel() for n in linears})
-    split(model.model.embed_tokens, mesh, RowwiseParallel(input_layouts=Replicate()))
-    split(model.lm_head, mesh, ColwiseParallel(output_layouts=Shard(-1), use_local_output=False))
-    # A compiled block cannot take a collective that is still pending.
-    model.model.embed_tokens.register_forward_hook(lambda module, args, result: result.clone())
+def _dtensor(entry: Entry) -> nn.Module:
+    """Attention and the MLP each take one DTensor, so that their linears share one collective in backward."""
+    model, by_tokens = _as_peer(entry, entry.workload.build(entry.device)), "sp" in entry.flags
+    stream, whole = Shard(1) if by_tokens else Replicate(), Replicate()
+    ends = {"output_layouts": stream, "use_local_output": not by_tokens}
+    plan = {
+        "embed_tokens": parallel.RowwiseParallel(input_layouts=whole, **ends),
+        "layers.*.self_attn": parallel.PrepareModuleInput(
+            input_kwarg_layouts={"hidden_states": stream}, desired_input_kwarg_layouts={"hidden_states": whole}
+        ),
+        "layers.*.self_attn.[qkv]_proj": parallel.ColwiseParallel(),
+        "layers.*.self_attn.o_proj": parallel.RowwiseParallel(**ends),
+        "layers.*.mlp": parallel.PrepareModuleInput(input_layouts=stream, desired_input_layouts=whole),
+        "layers.*.mlp.[gu]*_proj": parallel.ColwiseParallel(),
+        "layers.*.mlp.down_proj": parallel.RowwiseParallel(**ends),
+    }
+    plan |= dict.fromkeys(["layers.*.*_layernorm", "norm"] * by_tokens, parallel.SequenceParallel())
+    parallel.parallelize_module(model.model, entry.mesh, plan, src_data_rank=None)  # every rank drew the same weights
+    table, head = model.model.embed_tokens, model.lm_head
+    own = DTensor.from_local(
+        head.weight.detach().chunk(entry.mesh.size())[dist.get_rank()].clone(), entry.mesh, [Shard(0)]
+    )
+    head.weight = table.weight if model.config.tie_word_embeddings else nn.Parameter(own)
+    table.register_forward_hook(lambda module, args, result: result.clone())  # a block cannot take a pending collective
+    rank, group = dist.get_rank(), entry.mesh.get_group().group_name
+    return _with_loss(entry, model, lambda logits, labels: peer_losses.Split.apply(logits, labels, rank, group))
 
-    def run(ids: Tensor) -> Tensor:
-        with loss_parallel():
-            inputs = entry.workload.inputs(ids)
-            labels = F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=-100)
-            loss = F.cross_entropy(model(**inputs).logits.float().flatten(0, 1), labels.flatten())
-            loss.backward()
-        return loss.to_local()
 
-    return model, run
+def _fsdp2(entry: Entry) -> nn.Module:
+    """The head is not freed after forward, because backward needs it first."""
+    model = _dense(entry)
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if entry.workload.mixed else MixedPrecisionPolicy()
+    shard = functools.partial(fully_shard, mesh=entry.mesh, mp_policy=policy)
+    table, last = model.model.embed_tokens, [model.model.norm, model.lm_head]
+    is_tied = model.config.tie_word_embeddings
+    for module in [table] * (not is_tied) + list(model.model.layers):
+        shard(module, reshard_after_forward="keep" not in entry.flags)
+    shard([table] * is_tied + last, reshard_after_forward=False)
+    return shard(model)
 
 
-def hf_plan(entry: Entry, compiled: bool, axis: str = "tp_size") -> Trained:
-    """transformers' own plan, which it applies while loading. It deals a mixture's experts to the ranks."""
+def _transformers_plan(entry: Entry) -> nn.Module:
+    """transformers applies its own plan while it loads. That deals a mixture's experts to the ranks."""
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(folder := [own])
         entry.workload.base(entry.device).save_pretrained(folder[0])
         dist.barrier()
-        sizes = [axis] + ["ep_size"] * entry.workload.has_experts
+        sizes = ["tp_size" if entry.axis == "tp" else "fsdp_size"] + ["ep_size"] * entry.workload.has_experts
         config = transformers.distributed.DistributedConfig(**dict.fromkeys(sizes, dist.get_world_size()))
         base = transformers.AutoModelForCausalLM.from_pretrained(
             folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config
         )
         dist.barrier()
-    model = entry.workload.adapted(base).train()
-    entry.blocks(model, compiled)
-    return model, _own_loss(entry, model, by_rows=axis != "tp_size")
+    model = _as_peer(entry, entry.workload.adapted(base).train())
+    model.loss_function = functools.partial(entry.compiled(model.loss_function), num_items_in_batch=entry.count)
+    model.forward = _without_host_reads(entry)(model.forward)
+    return model
 
 
-def hf_fsdp(entry: Entry, compiled: bool) -> Trained:
-    return hf_plan(entry, compiled, "fsdp_size")
+def _ours(entry: Entry, expert_parallel: bool = False) -> nn.Module:
+    return tpcompile.parallelize(
+        entry.workload.build(entry.device),
+        entry.mesh,
+        backend=entry.backend,
+        param_dtype=torch.bfloat16 if entry.workload.mixed else None,
+        sequence_parallel="sp" in entry.flags,
+        keep_weights="keep" in entry.flags,
+        expert_parallel=expert_parallel,
+    )
 
 
-def fsdp2(entry: Entry, compiled: bool) -> Trained:
-    model, mesh = entry.workload.build(entry.device), entry.mesh("dp")
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if entry.workload.mixed else MixedPrecisionPolicy()
-    for module in (*entry.blocks(model, compiled), model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model, _own_loss(entry, model, by_rows=True)
-
-
-def ours(entry: Entry, axis: str, **options: bool) -> Trained:
-    model, dtype = entry.workload.build(entry.device), torch.bfloat16 if entry.workload.mixed else None
-    tpcompile.parallelize(model, entry.mesh(axis), backend=entry.backend, param_dtype=dtype, **options)
-    return model, _own_loss(entry, model, by_rows=axis == "dp")
-
-
-SYSTEMS: dict[str, Callable[[Entry], Trained]] = {
-    "ours-tp": functools.partial(ours, axis="tp"),
-    "ours-tp+sp": functools.partial(ours, axis="tp", sequence_parallel=True),
-    "ours-dp": functools.partial(ours, axis="dp"),
-    "ours-cp": functools.partial(ours, axis="cp"),
-    "ours-ep": functools.partial(ours, axis="dp", expert_parallel=True),
-    "ours-dp+keep": functools.partial(ours, axis="dp", keep_weights=True),
-} | {
-    peer.__name__ + "+compile" * compiled: functools.partial(peer, compiled=compiled)
-    for peer in (dense, dtensor, hf_plan, hf_fsdp, fsdp2)
-    for compiled in (False, True)
+#: What builds each system, the axis of its mesh, and its flags beside `packed`.
+_SYSTEMS: dict[str, tuple[Callable[[Entry], nn.Module], str, set[str]]] = {
+    "dense": (_dense, "tp", {"compile", "chunked"}),
+    "dtensor": (_dtensor, "tp", {"compile", "chunked", "sp"}),
+    "fsdp2": (_fsdp2, "dp", {"compile", "chunked", "keep"}),
+    "hf_plan": (_transformers_plan, "tp", {"compile"}),
+    "hf_fsdp": (_transformers_plan, "dp", {"compile"}),
+    "ours-tp": (_ours, "tp", {"sp"}),
+    "ours-dp": (_ours, "dp", {"keep"}),
+    "ours-cp": (_ours, "cp", set()),
+    "ours-ep": (functools.partial(_ours, expert_parallel=True), "dp", set()),
 }
+
+
+def problem_with(name: str, workload: Workload) -> str | None:
+    """Say why this system cannot run this workload, if it cannot."""
+    system, *flags = name.split("+")
+    if system not in _SYSTEMS:
+        return f"there is no system {system}. The systems are {', '.join(_SYSTEMS)}"
+    _, axis, known = _SYSTEMS[system]
+    known = known | ({"packed"} if workload.kind in ("chat", "groups") else set())
+    if unknown := set(flags) - known:
+        return f"{system} has no flag {min(unknown)} on this workload. It has {', '.join(sorted(known)) or 'none'}"
+    if system == "dtensor" and (workload.lora or workload.has_experts):
+        return "dtensor has a plan for a Llama without adapters alone"
+    if axis == "dp" and workload.rows % workload.ranks:
+        return f"{system} cannot share {workload.rows} rows among {workload.ranks} ranks"
+    return None
+
+
+class Trainee:
+    """A system that is set up for a workload. Calling it takes one AdamW step, and returns this rank's loss."""
+
+    def __init__(self, name: str, workload: Workload, device: str, backend: str) -> None:
+        system, *flags = name.split("+")
+        build, axis, _ = _SYSTEMS[system]
+        self.entry = Entry(workload, device, backend, axis, frozenset(flags))
+        self.model = build(self.entry)
+        self.batch = {key: values.to(device) for key, values in self.entry.batch.items()}
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        # One group for each kind of tensor, since a fused step cannot mix DTensors with plain ones.
+        groups = [{"params": [p for p in trained if type(p) is kind]} for kind in dict.fromkeys(map(type, trained))]
+        self.optimizer = torch.optim.AdamW(groups, 1e-4, fused=True)
+
+    def __call__(self) -> Tensor:
+        loss = self.model(**self.batch)["loss"]
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
