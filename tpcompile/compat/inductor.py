@@ -1,5 +1,6 @@
 """Running Inductor on one region."""
 
+import ast
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -19,6 +20,8 @@ from tpcompile.compat.joint_graph import AnchorCollectives, Recompute
 from tpcompile.compat.overlap import beside_products
 
 _OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
+#: The folders that define our ops, and all that those import. The passes' work is in the key as the region's graph.
+_TRACED = ("compat", "distributed", "tensors", "ops")
 
 
 def options_of_mode(mode: str) -> dict[str, Any]:
@@ -38,12 +41,22 @@ def require_compiler(device: torch.device) -> None:
             ) from error
 
 
+def digest_of(package: Path) -> str:
+    """Hash the code that can run inside a region, without its comments, docstrings and layout."""
+    digest = hashlib.sha256()
+    for path in sorted(path for folder in _TRACED for path in (package / folder).rglob("*.py")):
+        tree = ast.parse(path.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+                del node.body[0]
+        digest.update(ast.dump(tree).encode())
+    return digest.hexdigest()
+
+
 @functools.cache
 def _source_digest() -> str:
-    """Hash our source for the key of Inductor's cache, which knows our ops by name alone."""
-    package = Path(__file__).parents[1]  # in a checkout `passes` is a link, which `rglob` does not follow
-    sources = sorted({*package.rglob("*.py"), *(package / "passes").rglob("*.py")})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    """Return our part of the key of Inductor's cache, which knows our ops by name alone."""
+    return digest_of(Path(__file__).parents[1])
 
 
 def compile_region(
