@@ -25,7 +25,7 @@ def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.Proce
 def timeout_of_world(device: torch.device) -> timedelta | None:
     """Return the default group's time-out, or `None` for a backend without one, such as torch's fake one."""
     backend = c10d._get_default_group()._get_backend(device)
-    return backend.options._timeout if backend.name() in ("gloo", "nccl") else None
+    return backend.options._timeout if backend.name().startswith(("gloo", "nccl")) else None
 
 
 def save_alone(state: dict[str, Any], writer: StorageWriter) -> None:
