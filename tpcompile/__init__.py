@@ -4,26 +4,39 @@ import importlib
 import sys
 from typing import Any
 
-from tpcompile.api import full_state_dict, no_sync, parallelize, summary
-from tpcompile.checkpoint.export import export
-from tpcompile.checkpoint.initialize import init_weights
-from tpcompile.checkpoint.pretrained import from_pretrained
-from tpcompile.checkpoint.state import load, save
-from tpcompile.checkpoint.weights import load_weights
-from tpcompile.distributed import VocabLayout, layout
-from tpcompile.distributed.collectives import CollectiveError
-from tpcompile.distributed.context import FallbackError, FallbackWarning
-from tpcompile.distributed.mesh import init_mesh, sampler
-from tpcompile.inspection.estimate import Suggestion
-from tpcompile.inspection.explain import explain
-from tpcompile.inspection.report import Report
-from tpcompile.inspection.suggest import suggest
-from tpcompile.inspection.verify import MismatchError, verify
-from tpcompile.ops import loss
-from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
-from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
-from tpcompile.passes.rules.custom import register_rule
-from tpcompile.runtime.logits import local_logits, split_logits, token_log_probs
+from tpcompile.compat import versions
+
+versions.warn_if_untested()
+#: Why the names below are missing, on a torch that has renamed what they need. Using one of them then raises.
+_failure: Exception | None = None
+try:
+    from tpcompile.api import full_state_dict, no_sync, parallelize, summary
+    from tpcompile.checkpoint.export import export
+    from tpcompile.checkpoint.initialize import init_weights
+    from tpcompile.checkpoint.pretrained import from_pretrained
+    from tpcompile.checkpoint.state import load, save
+    from tpcompile.checkpoint.weights import load_weights
+    from tpcompile.distributed import VocabLayout, layout
+    from tpcompile.distributed.collectives import CollectiveError
+    from tpcompile.distributed.context import FallbackError, FallbackWarning
+    from tpcompile.distributed.mesh import init_mesh, sampler
+    from tpcompile.inspection.estimate import Suggestion
+    from tpcompile.inspection.explain import explain
+    from tpcompile.inspection.report import Report
+    from tpcompile.inspection.suggest import suggest
+    from tpcompile.inspection.verify import MismatchError, verify
+    from tpcompile.ops import loss
+    from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
+    from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
+    from tpcompile.passes.rules.custom import register_rule
+    from tpcompile.runtime.logits import local_logits, split_logits, token_log_probs
+except (ImportError, AttributeError) as error:
+    if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("torch."):
+        raise
+    _failure = error
+else:
+    # A checkpoint's pickled `extra` may name `VocabLayout` and `LossTerms` by these paths.
+    sys.modules.update({"tpcompile.layout": layout, "tpcompile.loss": loss})
 
 __all__ = [
     "CollectiveError",
@@ -58,11 +71,10 @@ __all__ = [
 ]
 
 
-# A checkpoint's pickled `extra` may name `VocabLayout` and `LossTerms` by these paths.
-sys.modules.update({"tpcompile.layout": layout, "tpcompile.loss": loss})
-
-
 def __getattr__(name: str) -> Any:
-    if name in ("hf", "accelerate", "lightning"):  # they need libraries that are optional
+    integrations = ("hf", "accelerate", "lightning")  # they need libraries that are optional
+    if _failure is not None and name in (*__all__, *integrations):
+        raise versions.unusable(_failure) from _failure
+    if name in integrations:
         return importlib.import_module(f"tpcompile.{name}")
     raise AttributeError(f"module 'tpcompile' has no attribute {name!r}")

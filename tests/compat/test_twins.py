@@ -13,14 +13,16 @@ from parity import DP2, ONE, TP2, assert_close, compare_step, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tpcompile.compat import twins
+from tpcompile.compat.versions import HAS_TWINS
 
 DEPTH = 5
-pytestmark = pytest.mark.skipif(not twins.IS_SUPPORTED, reason="this torch traces every block")
+pytestmark = pytest.mark.skipif(not HAS_TWINS, reason="this torch traces every block")
 
 
 @contextlib.contextmanager
 def _copies():
+    from tpcompile.compat import twins
+
     with mock.patch.object(twins, "_copy_nodes", wraps=twins._copy_nodes) as copying:
         yield copying
 

@@ -27,6 +27,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tpcompile.compat.tracing import example_value, place_of, restart
+from tpcompile.compat.versions import patched_if_present
 
 #: Where a boolean mask picks rows for something other than a loss.
 _must_break: set[tuple[str, bool]] = set()
@@ -43,12 +44,12 @@ def avoided() -> Iterator[None]:
     logged = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     patches: list[Any] = [
         config.patch(ignore_logging_functions=config.ignore_logging_functions | logged),
-        mock.patch.object(TensorVariable, "method_requires_grad_", _requires_grad),
-        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_torch),
-        mock.patch.object(TensorVariable, "method_item", _item),
-        mock.patch.object(InstructionTranslatorBase, "_format_value", _format_value),
-        mock.patch.object(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_picking)),
-        mock.patch.object(convert_frame.ConvertFrame, "__call__", _convert_frame),
+        patched_if_present(TensorVariable, "method_requires_grad_", _requires_grad),
+        patched_if_present(TorchInGraphFunctionVariable, "call_function", _call_torch),
+        patched_if_present(TensorVariable, "method_item", _item),
+        patched_if_present(InstructionTranslatorBase, "_format_value", _format_value),
+        patched_if_present(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_picking)),
+        patched_if_present(convert_frame.ConvertFrame, "__call__", _convert_frame),
     ]
     if capturing := sys.modules.get("transformers.utils.output_capturing"):
         _originals.setdefault("install_hooks", capturing.maybe_install_capturing_hooks)
@@ -60,10 +61,10 @@ def avoided() -> Iterator[None]:
 
 
 _originals: dict[str, Any] = {
-    "requires_grad": TensorVariable.method_requires_grad_,
-    "torch": TorchInGraphFunctionVariable.call_function,
-    "item": TensorVariable.method_item,
-    "format": InstructionTranslatorBase._format_value,
+    "requires_grad": getattr(TensorVariable, "method_requires_grad_", None),
+    "torch": getattr(TorchInGraphFunctionVariable, "call_function", None),
+    "item": getattr(TensorVariable, "method_item", None),
+    "format": getattr(InstructionTranslatorBase, "_format_value", None),
     "convert": convert_frame.ConvertFrame.__call__,
 }
 

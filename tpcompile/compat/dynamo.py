@@ -19,6 +19,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tpcompile.compat import breaks, trl_head
+from tpcompile.compat.versions import patched_if_present
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
@@ -132,7 +133,7 @@ def _without_config_log() -> contextlib.AbstractContextManager[Any]:
 def _without_aliasing_log() -> contextlib.AbstractContextManager[Any]:
     """Skip naming the tensors that alias in a recompile's log, which fails if the new module lacks one of them."""
     reason = "recompilation_reason_for_no_tensor_aliasing_guard"
-    return mock.patch.object(torch._dynamo.guards, reason, lambda *_: ["Duplicate tensors found"])
+    return patched_if_present(torch._dynamo.guards, reason, lambda *_: ["Duplicate tensors found"])
 
 
 @contextlib.contextmanager

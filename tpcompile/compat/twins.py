@@ -7,7 +7,6 @@ their state and their kind of arguments. Its weights are guarded as usual, and t
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -29,9 +28,6 @@ from tpcompile.compat.block_calls import (
     spelled,
 )
 from tpcompile.compat.observing import BEFORE_TRACE, Observer
-
-#: Copying rests on much of Dynamo's inside, so a torch on which it has not been tested traces every block.
-IS_SUPPORTED = torch.__version__ < "2.15"
 
 
 def call(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,11 +11,12 @@ from torch import nn
 
 from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.trace import trace
-from tpcompile.compat import dynamo, twins
+from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
+from tpcompile.compat.versions import HAS_TWINS
 from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.turns import Turns
@@ -26,6 +27,9 @@ from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
 from tpcompile.runtime.serving import Server
 from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
+
+if HAS_TWINS:
+    from tpcompile.compat import twins
 
 
 class ModelRuntime(Runtime):
@@ -64,7 +68,7 @@ class ModelRuntime(Runtime):
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
-        blocks = repeated(self.model) if twins.IS_SUPPORTED else set()
+        blocks = repeated(self.model) if HAS_TWINS else set()
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 methods.install(module, self.setting)
