@@ -11,6 +11,7 @@ import random
 import statistics
 import sys
 import warnings
+from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
 
@@ -62,60 +63,86 @@ def _shortcuts(mode):
 
 def _shares(dense, batches):
     """What each dp rank's mean weighs in that of the joined batch, times their number."""
-    classes = dense.head.bias.new_ones(dense.words) if dense.classes is None else dense.classes
+    classes = torch.ones_like(dense.head.bias) if dense.classes is None else dense.classes
     counts = torch.stack([classes[batch["y"][batch["y"] >= 0]].sum() for batch in batches])
     return counts / counts.mean()
 
 
-def _compare(mesh, seed, mode):
-    rng = random.Random(f"options {seed}")
-    options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
-    outside, reads_logits, reads_value, resizes, defers, outlined = (
-        rng.random() < p for p in (0.2, 0.3, 0.5, 0.1, 0.3, 0.5)
-    )
-    rows, data_ranks = rng.choice([1, 2, 3]), mesh.size() // parity.peers(mesh)
-    if rng.random() < 0.25:  # any plan must give the right numbers
-        names = [name for name, p in RandomModel(seed).named_parameters() if p.ndim == 2 and min(p.shape) >= 4]
-        chosen = rng.sample(names, min(2, len(names)))
-        options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in chosen}
-    breaks = rng.random() < 0.1
-    aligns = rng.random() < 0.4  # as at real sizes, on a GPU
-    options["joined_loss"], ragged = rng.random() < 0.8, rng.random() < 0.4
-    fewest = min([3, *(each.count for each in RandomModel(seed).modules() if isinstance(each, plain.Experts))])
-    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
-    options["recompute"] = rng.choice(RECOMPUTE)
-    own = torch.distributed.get_rank() // parity.peers(mesh)
+@dataclass
+class Job:
+    """How a model is parallelized and called."""
+
+    options: dict = field(default_factory=dict)
+    rows: int = 3
+    #: Whether the loss is taken outside the model, and whether it also reads the logits, or the value from inside.
+    outside: bool = False
+    reads_logits: bool = False
+    reads_value: bool = False
+    #: Whether the second step has longer rows, and whether dp ranks' batches differ in shape.
+    resizes: bool = False
+    ragged: bool = False
+    #: Whether the first step is under `no_sync`.
+    defers: bool = False
+    #: Whether shares and the loss are aligned as at real sizes, on a GPU.
+    aligns: bool = False
+
+
+def compare(mesh, build, job, mode, seed=0):
+    """Take two steps with a `TextModel`, which must give the dense losses and gradients. Returns our model."""
+    data_ranks, own = mesh.size() // parity.peers(mesh), torch.distributed.get_rank() // parity.peers(mesh)
+    is_joined = job.options.get("joined_loss", True)
 
     def loss_of(model, batch, share=1.0):
-        loss, logits, value = model(batch["x"], None if outside else batch["y"])
-        loss = model.loss(logits, batch["y"]) if outside else loss
-        return loss * share + (logits.sin().mean() if reads_logits else 0) + (value.sin().mean() if reads_value else 0)
+        loss, logits, value = model(batch["x"], None if job.outside else batch["y"])
+        loss = model.loss(logits, batch["y"]) if job.outside else loss
+        read = [logits] * job.reads_logits + [value] * job.reads_value
+        return loss * share + sum(each.sin().mean() for each in read)
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         for shortcut in _shortcuts(mode):
             stack.enter_context(shortcut)
-        if aligns:
+        if job.aligns:
             stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
             stack.enter_context(mock.patch.object(chunks, "_width_multiple", lambda device: 4))
-        backend = "inductor" if mode or outlined else "eager"
-        dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, backend=backend, **options)
-        model.breaks_at = 2 if breaks else None
+        dense, model = parity.pair(
+            lambda: build().double(), mesh, strict=False, **{"backend": "inductor"} | job.options
+        )
         for step in range(2):
-            sizes = [(rows + ragged * at, 5 + step * resizes + ragged * at) for at in range(data_ranks)]
-            batches = [plain.text_batch(seed + step + 9 * at, *size, dense.words) for at, size in enumerate(sizes)]
+            sizes = [(job.rows + job.ragged * at, 5 + step * job.resizes + job.ragged * at) for at in range(data_ranks)]
+            words = dense.table.num_embeddings
+            batches = [plain.text_batch(seed + step + 9 * at, *size, words) for at, size in enumerate(sizes)]
             batches = parity.on_device(batches, mesh)
-            shares = _shares(dense, batches) if options["joined_loss"] else [1.0] * data_ranks
+            shares = _shares(dense, batches) if is_joined else [1.0] * data_ranks
             expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
             expected.mean().backward()
-            with tpcompile.no_sync(model) if defers and not step else contextlib.nullcontext():
+            with tpcompile.no_sync(model) if job.defers and not step else contextlib.nullcontext():
                 actual = loss_of(model, batches[own])
                 actual.backward()
-            if not options["joined_loss"]:
+            if not is_joined:
                 parity.assert_close(actual.detach(), expected[own].detach(), "loss", 1e-9)
-            elif not (reads_logits or reads_value) or data_ranks == 1:
+            elif not (job.reads_logits or job.reads_value) or data_ranks == 1:
                 parity.assert_close(actual.detach(), expected.mean().detach(), "loss", 1e-9)
     parity.assert_same_gradients(model, dense, 1e-8)
-    return _has_split_step(model)
+    return model
+
+
+def _compare_drawn(mesh, seed, mode):
+    rng = random.Random(f"options {seed}")
+    job = Job(options := {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")})
+    job.outside, job.reads_logits, job.reads_value, job.resizes, job.defers, outlined = (
+        rng.random() < p for p in (0.2, 0.3, 0.5, 0.1, 0.3, 0.5)
+    )
+    job.rows = rng.choice([1, 2, 3])
+    if rng.random() < 0.25:  # any plan must give the right numbers
+        names = [name for name, p in RandomModel(seed).named_parameters() if p.ndim == 2 and min(p.shape) >= 4]
+        chosen = rng.sample(names, min(2, len(names)))
+        options["overrides"] = {name: rng.choice(["column", "row", "replicate"]) for name in chosen}
+    breaks_at, job.aligns = 2 if rng.random() < 0.1 else None, rng.random() < 0.4
+    options["joined_loss"], job.ragged = rng.random() < 0.8, rng.random() < 0.4
+    fewest = min([3, *(each.count for each in RandomModel(seed).modules() if isinstance(each, plain.Experts))])
+    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
+    options["recompute"], options["backend"] = rng.choice(RECOMPUTE), "inductor" if mode or outlined else "eager"
+    return _has_split_step(compare(mesh, partial(RandomModel, seed, breaks_at), job, mode, seed))
 
 
 def _slopes(model, batch, seed):
@@ -170,7 +197,7 @@ def check(ranks, seed, mode=None, dropout=False):
         meshes = WITH_CP
     shape = random.Random(f"mesh {seed}").choice(meshes)
     if not dropout:
-        return ranks.run(_compare, shape, seed, mode)[0]
+        return ranks.run(_compare_drawn, shape, seed, mode)[0]
     theirs, ours, splits = zip(*ranks.run(_with_dropout, shape, seed, mode), strict=True)
     if any(by_gradient != pytest.approx(by_difference, rel=1e-5, abs=1e-6) for by_gradient, by_difference in theirs):
         return False  # the model detaches something

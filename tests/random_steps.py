@@ -247,8 +247,25 @@ class _Twin(nn.Module):
         return x + self.back(self.step(x, x.tanh(), x.cos())).tanh()
 
 
-class RandomModel(nn.Module):
-    def __init__(self, seed):
+class TextModel(nn.Module):
+    """A `table` and a `head` around `hidden`, which also gives a value from inside. It returns that, and the logits."""
+
+    cap, smoothing, picks_rows = None, 0.0, False
+
+    def forward(self, x, y=None):
+        hidden, value = self.hidden(self.table(x))
+        logits = self.head(hidden)
+        logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
+        return None if y is None else self.loss(logits, y), logits, value
+
+    def loss(self, logits, y):
+        if self.picks_rows:
+            return F.cross_entropy(logits[y >= 0], y[y >= 0], self.classes, label_smoothing=self.smoothing)
+        return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, label_smoothing=self.smoothing)
+
+
+class RandomModel(TextModel):
+    def __init__(self, seed, breaks_at=None):
         super().__init__()
         rng = random.Random(seed)
         stream, self.words = rng.choice([6, 12]), rng.choice([13, 31])
@@ -257,7 +274,7 @@ class RandomModel(nn.Module):
         self.cap, self.smoothing = rng.choice([None, None, 3.0]), rng.choice([0.0, 0.0, 0.1])
         self.register_buffer("classes", rng.choice([None, None, torch.linspace(0.5, 2, self.words)]))
         #: The step before which the graph breaks.
-        self.breaks_at = None
+        self.breaks_at = breaks_at
         widths, linears = [stream], []
         for _ in range(rng.randint(4, 10)):
             first = len(widths) - 1 if rng.random() < 0.8 else rng.randrange(len(widths))
@@ -279,8 +296,8 @@ class RandomModel(nn.Module):
             rng.choice(self.twins).requires_grad_(False)
         self.picks_rows = rng.random() < 0.2
 
-    def forward(self, x, y=None):
-        values = [self.table(x)]
+    def hidden(self, x):
+        values = [x]
         for index, (step, (a, b, c)) in enumerate(zip(self.steps, self.sources, strict=True)):
             if index == self.breaks_at:
                 torch._dynamo.graph_break()
@@ -289,11 +306,4 @@ class RandomModel(nn.Module):
         hidden = self.out(values[-1])
         for twin in self.twins:
             hidden = twin(hidden)
-        logits = self.head(hidden)
-        logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
-        return None if y is None else self.loss(logits, y), logits, values[self.returned]
-
-    def loss(self, logits, y):
-        if self.picks_rows:
-            return F.cross_entropy(logits[y >= 0], y[y >= 0], self.classes, label_smoothing=self.smoothing)
-        return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, label_smoothing=self.smoothing)
+        return hidden, values[self.returned]
