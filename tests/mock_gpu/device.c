@@ -78,15 +78,29 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *a, const void *p) { memset(a, 0, sizeof *a); return 0; }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *low, int *high) { *low = 0, *high = -5; return 0; }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t *s, unsigned f, int p) { *s = HANDLE; return 0; }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *s, unsigned f) { *s = HANDLE; return 0; }
+/* While calls are logged, a collective on a side stream runs until something waits for it. From torch 2.15 on, a
+   collective that has already ended gets no wait. */
+struct CUstream_st { long collectives, ended; };
+struct CUevent_st { cudaStream_t stream; long collectives; };
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *s, unsigned f) { *s = calloc(1, sizeof **s); return 0; }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *s, unsigned f, int p) { return cudaStreamCreateWithFlags(s, f); }
 cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status) { *status = 0; return 0; }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status, unsigned long long *id,
     cudaGraph_t *g, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges, size_t *n) { *status = 0; return 0; }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *e, unsigned f) { *e = HANDLE; return 0; }
-cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) { LOG("record %p %p\n", s, e); return 0; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *e, unsigned f) { *e = calloc(1, sizeof **e); return 0; }
+cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) {
+  LOG("record %p %p\n", s, e);
+  *e = (struct CUevent_st){s, s ? s->collectives : 0};
+  return 0;
+}
+static int is_running(cudaEvent_t e) { return e->stream && e->collectives > e->stream->ended; }
+cudaError_t cudaEventQuery(cudaEvent_t e) { return logged && is_running(e) ? cudaErrorNotReady : 0; }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned f) { return cudaEventRecord(e, s); }
-cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned f) { LOG("wait %p %p\n", s, e); return 0; }
+cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned f) {
+  LOG("wait %p %p\n", s, e);
+  if (is_running(e)) e->stream->ended = e->collectives;
+  return 0;
+}
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b) { *ms = 10; return 0; }
 cudaError_t cudaStreamSynchronize(cudaStream_t s) { LOG("sync %p\n", s); return 0; }
 cudaError_t cudaEventSynchronize(cudaEvent_t e) { return cudaStreamSynchronize(0); }
@@ -164,16 +178,33 @@ int cublasLtMatmul(void *h, void *op, void *alpha, void *a, struct matrix *A, vo
 }
 
 static int width(int type) { return (int[]){1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}[type]; }
-static int collective(const char *name, size_t n, int type, void *s) { LOG("%s %p %zu\n", name, s, n * width(type)); return 0; }
-static int opened(void **comm) { *comm = HANDLE; LOG("communicator %p\n", *comm); return 0; }
+static int collective(const char *name, size_t n, int type, cudaStream_t s) {
+  LOG("%s %p %zu\n", name, s, n * width(type));
+  if (s && logged) s->collectives++;
+  return 0;
+}
+struct communicator { int ranks, rank; };
+struct identifier { char bytes[128]; };
+static int opened(struct communicator **comm, struct communicator own) {
+  *(*comm = malloc(sizeof own)) = own;
+  LOG("communicator %p\n", *comm);
+  return 0;
+}
 int ncclGetVersion(int *v) { *v = 23007; return 0; }
-int ncclCommInitRankConfig(void **comm) { return opened(comm); }
-int ncclCommSplit(void *parent, int color, int key, void **comm) { return opened(comm); }
+int ncclCommInitRankConfig(struct communicator **comm, int ranks, struct identifier id, int rank) {
+  return opened(comm, (struct communicator){ranks, rank});
+}
+/* No peer says which color it has. So a part has its parent's size, unless rehearsal.py gives another. */
+int ncclCommSplit(struct communicator *parent, int color, int key, struct communicator **comm) {
+  return opened(comm, (struct communicator){setting("MOCK_GPU_PART", parent->ranks), key});
+}
+int ncclCommCount(struct communicator *comm, int *ranks) { *ranks = comm->ranks; return 0; }
+int ncclCommUserRank(struct communicator *comm, int *rank) { *rank = comm->rank; return 0; }
 int ncclCommGetAsyncError(void *comm, int *error) { *error = 0; return 0; }
 int ncclAllGather(void *in, void *out, size_t n, int type, void *comm, void *s) { return collective("all_gather", n, type, s); }
 int ncclAllReduce(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("all_reduce", n, type, s); }
 int ncclReduceScatter(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("reduce_scatter", n, type, s); }
-/* torch sends an all-to-all as a message to each rank that NCCL counts. With one, it is logged once. */
-int ncclCommCount(void *comm, int *ranks) { *ranks = 1; return 0; }
-int ncclSend(void *in, size_t n, int type, int peer, void *comm, void *s) { return collective("all_to_all", n, type, s); }
+int ncclAlltoAll(void *in, void *out, size_t n, int type, void *comm, void *s) { return collective("all_to_all", n, type, s); }
+/* An all-to-all of unequal parts is a message to each rank. The one to the first rank stands for them all. */
+int ncclSend(void *in, size_t n, int type, int peer, void *comm, void *s) { return peer ? 0 : collective("all_to_all", n, type, s); }
 int nvmlDeviceGetComputeRunningProcesses(void *d, unsigned *n) { *n = 0; return 0; }

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the "fake" backend
 import transformers
+from torch.distributed import distributed_c10d
 
 import tpcompile
 from tpcompile.checkpoint import huggingface, initialize
@@ -33,6 +34,12 @@ SMALL = {
 }  # fmt: skip
 
 
+def _new_group(size, *args, start=distributed_c10d._new_process_group_helper, **options):
+    """From torch 2.15 on, a group is split from the default one, and asks NCCL for its size."""
+    with mock.patch.dict(os.environ, MOCK_GPU_PART=str(size)):
+        return start(size, *args, **options)
+
+
 @contextlib.contextmanager
 def as_first_rank(ranks, **options):
     """A job on torch's real ProcessGroupNCCL, whose other ranks do not exist."""
@@ -42,6 +49,7 @@ def as_first_rank(ranks, **options):
     try:
         with (
             mock.patch.dict(os.environ, job),
+            mock.patch.object(distributed_c10d, "_new_process_group_helper", _new_group),
             mock.patch.object(batches, "_FIRST_CALLS", 0),  # that check compares values, and these are garbage
             torch.backends.cudnn.flags(enabled=False),
         ):

@@ -85,6 +85,15 @@ def test_launches_for_each_block_over_dp():
     assert deep - shallow <= 2 * 35
 
 
+def _workspace():
+    """What a product adds for cuBLAS. torch 2.14 keeps that memory, and 2.16 allocates it in each call."""
+    matrix = torch.empty(8, 8, dtype=torch.bfloat16, device="cuda")
+    torch.mm(matrix, matrix, out=(result := matrix.clone()))
+    with traced() as trace:
+        torch.mm(matrix, matrix, out=result)
+    return trace.peak_bytes - torch.cuda.memory_allocated()
+
+
 def test_fused_loss_holds_one_gradient_of_the_head_and_one_chunk():
     hidden, head = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="cuda") for rows in (4096, 128_257))
     hidden, head, vocab = hidden.requires_grad_(), head.requires_grad_(), tpcompile.VocabLayout([128_257])
@@ -93,7 +102,7 @@ def test_fused_loss_holds_one_gradient_of_the_head_and_one_chunk():
     before = torch.cuda.memory_allocated()
     with traced() as trace:
         tpcompile.vocab_parallel_linear_cross_entropy(*arguments, compile=True)
-    taken, allowed = trace.peak_bytes - before, 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
+    taken, allowed = trace.peak_bytes - before - _workspace(), 2 * head.nbytes + 2048 * len(head) * 2 + GIB / 8
     assert taken < allowed  # pytest would print the tensors, and run out of memory
     assert trace.counts["product"] > 0 and not trace.unaligned
 
