@@ -4,9 +4,11 @@ import ast
 import re
 
 import networkx as nx
+import pytest
 from commands import ROOT, run
 
 import tpcompile
+from tpcompile.compat import inductor
 
 #: Each may import those before it. Every module is in one of them.
 LAYERS = [
@@ -62,6 +64,15 @@ def test_tests_mirror_the_package():
     assert [folder for folder in folders if not any((ROOT / "tests" / folder).rglob("test_*.py"))] == []
 
 
+def test_ops_are_defined_where_the_key_of_inductors_cache_looks():
+    calls = {name: ast.walk(tree) for name, tree in SOURCES.items()}
+    defining = {
+        name for name in calls if any(_is_call_of(n, "custom_op") or _is_call_of(n, "define") for n in calls[name])
+    }
+    assert {name.partition(".")[0] for name in defining} <= set(inductor._TRACED) == set(LAYERS[:4])
+    assert "ops.pairs" in defining
+
+
 def test_passes_know_nothing_of_transformers():
     reached = nx.descendants(IMPORTS, "passes.pipeline")
     assert "passes.rules.table" in reached
@@ -80,6 +91,23 @@ def _private_uses(tree):
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
             yield from filter(is_private, [ast.unparse(node.args[1]).strip("'")])
+        elif _is_call_of(node, "replaced") and node.keywords and ast.unparse(node.args[0]) != "self":
+            yield from (keyword.arg for keyword in node.keywords if is_private(keyword.arg or ""))
+        elif _is_loaded_module(node):
+            names = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            yield from (name for name in names if any(map(is_private, str(name).split("."))))
+
+
+def _is_call_of(node, name):
+    return isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] == name
+
+
+def _is_loaded_module(node):
+    """Whether the expression takes a module by a name in a string."""
+    is_lookup = isinstance(node, ast.Subscript | ast.Call) and ast.unparse(node).startswith(
+        ("sys.modules[", "sys.modules.get(")
+    )
+    return is_lookup or _is_call_of(node, "import_module")
 
 
 def _defined(nodes):
@@ -94,6 +122,70 @@ def test_private_torch_stays_in_compat():
     assert {name: uses for name, uses in found.items() if uses and not name.startswith(exempt)} == {}
 
 
+def _is_assigned(node):
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+
+
+def _patches(tree):
+    """What a module changes in other modules: through `replaced`, in `sys.modules`, or by assigning to their names."""
+    nodes = list(ast.walk(tree))
+    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+    foreign = [node for node in imports if not (getattr(node, "module", "") or "").startswith("tpcompile")]
+    roots = {(alias.asname or alias.name).partition(".")[0] for node in foreign for alias in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.NamedExpr) and any(map(_is_loaded_module, ast.walk(node.value))):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            roots |= {name.id for target in targets for name in ast.walk(target) if _is_assigned(name)}
+    for node in nodes:
+        if _is_call_of(node, "replaced"):
+            yield from (f"{ast.unparse(node.args[0])}.{keyword.arg or '*'}" for keyword in node.keywords)
+        elif isinstance(node, ast.Call) and re.match(r"sys\.modules\.(update|setdefault|pop)$", ast.unparse(node.func)):
+            yield "sys.modules"
+        elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            if re.match(r"\w*", target := ast.unparse(node))[0] in roots and not target.startswith("os.environ"):
+                yield target
+        elif _is_call_of(node, "setattr") and re.match(r"\w*", target := ast.unparse(node.args[0]))[0] in roots:
+            yield f"{target}.*"
+
+
+#: Every patch outside `compat`. None is to torch, and all but the first two end with their block.
+PATCHES = {
+    "__init__": {"sys.modules"},
+    "runtime.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
+    "checkpoint.export": {"model.get_prompt_embedding_to_save"},
+    "integrations.accelerator": {
+        "accelerate.PartialState().num_processes", "accelerate.PartialState().process_index",
+        "self._models", "self._optimizers",
+    },
+    "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
+    "integrations.rollouts": {"module.*"},
+    "integrations.trainer": {"Accelerator.is_main_process", "self.create", "self.current_gradient_accumulation_steps"},
+}  # fmt: skip
+
+
+def test_patches_outside_compat_are_the_listed_ones():
+    found = {name: set(_patches(tree)) for name, tree in SOURCES.items() if not name.startswith("compat.")}
+    assert {name: patches for name, patches in found.items() if patches} == PATCHES
+
+
+@pytest.mark.parametrize(
+    ("code", "is_private", "is_patch"),
+    [
+        ("with replaced(torch.optim, _single=ours): pass", True, True),
+        ("libraries.replaced(torch, save=ours)", False, True),
+        ("sys.modules['torch._dynamo'].reset()", True, False),
+        ("import sys; sys.modules['torch.optim'].Adam = ours", False, True),
+        ("if found := sys.modules.get('accelerate'): found.Accelerator.step = ours", False, True),
+        ("loop = importlib.import_module('trl._loop'); setattr(loop, 'gather', ours)", True, True),
+        ("sys.modules.update(torch=ours)", False, True),
+        ("import torch; torch.save = ours", False, True),
+        ("self.step = sys.modules.get('accelerate').step", False, False),
+    ],
+)
+def test_these_checks_see_each_way_to_patch(code, is_private, is_patch):
+    assert (any(_private_uses(ast.parse(code))), any(_patches(ast.parse(code)))) == (is_private, is_patch)
+
+
 def test_node_facts_are_typed():
     """Only `ir.facts` names keys of `meta`. Dynamo's and AOTAutograd's own graphs are `compat`'s."""
     readers = {
@@ -104,16 +196,20 @@ def test_node_facts_are_typed():
 
 IMPORT_CHANGES = """
 import copy, sys, types
-import torch, torch._dynamo, torch._inductor.compile_fx, torch.distributed.checkpoint, torch.distributed.fsdp
+import accelerate, torch, torch._dynamo, torch._inductor.compile_fx
+import torch.distributed.checkpoint, torch.distributed.fsdp
 from torch._higher_order_ops.flex_attention import flex_attention
 
 def state():
-    modules = [m for name, m in sys.modules.items() if name.startswith("torch") and type(m) is types.ModuleType]
-    owners = [*modules, torch.Tensor, torch.nn.Module, flex_attention]
-    found = {(repr(owner), name): value for owner in owners for name, value in vars(owner).items()}
+    theirs = {name: m for name, m in sys.modules.items() if name.startswith(("torch", "accelerate"))}
+    modules = [m for m in theirs.values() if type(m) is types.ModuleType]
+    classes = [value for m in modules for value in vars(m).values() if issubclass(type(value), type)]
+    owners = {id(owner): owner for owner in [*modules, *classes, flex_attention]}
+    found = {(key, name): value for key, owner in owners.items() for name, value in vars(owner).items()}
+    found |= {("sys.modules", name): m for name, m in theirs.items()}
     watched = ("_foreach_supported_types", "python_key_table", "_global_module_registration_hooks")
     found = {key: copy.copy(value) if key[1] in watched else value for key, value in found.items()}
-    return {key: value for key, value in found.items() if callable(value) or key[1] in watched}
+    return {k: value for k, value in found.items() if callable(value) or k[1] in watched or k[0] == "sys.modules"}
 
 before, config = state(), torch._dynamo.config.get_config_copy()
 import tpcompile
