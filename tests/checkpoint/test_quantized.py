@@ -95,7 +95,7 @@ def _trains(mesh, folder, config, options):
         (TP2, "llama", _config(), {}),
         (DP2, "llama", _config("fp4", twice=True), {"recompute": "full"}),
         pytest.param(BOTH, "stored", None, {"recompute": "selective"}, marks=pytest.mark.wide),
-        pytest.param(BOTH, "llama", _config(), {"backend": "inductor"}, marks=pytest.mark.wide),
+        pytest.param(BOTH, "llama", _config(), {"backend": "inductor"}, marks=pytest.mark.slow),
     ],
     ids=mesh_id,
 )
