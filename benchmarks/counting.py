@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -30,7 +30,6 @@ _FLEX_TILE, _THIN = 128, 128
 _FREE = ("empty", "new_empty", "_unsafe_view", "resize_", "set_", "record_stream", "_local_scalar_dense", "lift_fresh")
 _OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm")
-_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
 def _bytes(*values: Any) -> int:
@@ -44,6 +43,13 @@ def share_of_tiles(visible: Tensor) -> float:
     padded = F.pad(visible, (0, -visible.shape[2] % _FLEX_TILE, 0, -visible.shape[1] % _FLEX_TILE))
     tiles = padded.unflatten(2, (-1, _FLEX_TILE)).any(3).unflatten(1, (-1, _FLEX_TILE)).any(2)
     return tiles.sum().item() * _FLEX_TILE**2 / visible.numel()
+
+
+def by_kind(table: Counter[tuple[str, str]]) -> Counter[str]:
+    kinds: Counter[str] = Counter()
+    for (kind, _), amount in table.items():
+        kinds[kind] += amount
+    return kinds
 
 
 class Clock(TorchDispatchMode):
@@ -75,11 +81,12 @@ class Clock(TorchDispatchMode):
         with mock.patch.object(CachingAutotuner, "run", launch), self:
             yield
 
-    def by_kind(self) -> Counter[str]:
-        kinds: Counter[str] = Counter()
-        for (kind, _), milliseconds in self.milliseconds.items():
-            kinds[kind] += milliseconds
-        return kinds
+    def require_products(self, launched: int) -> None:
+        """Raise unless the count has as many products as cuBLAS was given. Grouped ones may not go through it."""
+        calls = by_kind(self.calls)
+        plain = calls["products"] + calls["thin products"]
+        if not plain <= launched <= plain + calls["grouped products"]:
+            raise RuntimeError(f"The step launched {launched} products, but {plain} were counted. Teach Clock its ops.")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, namespace = kwargs or {}, getattr(func, "namespace", "")
@@ -87,7 +94,10 @@ class Clock(TorchDispatchMode):
             return NotImplemented  # a subclass's own ops come back here
         if namespace in ("tpcompile", "fsdp"):  # these are made of other ops
             with self:
-                return func.redispatch(_CUDA, *args, **kwargs)
+                return func.redispatch(DispatchKeySet(DispatchKey.CUDA), *args, **kwargs)
+        if namespace == "aten" and func._can_decompose() and not func.has_kernel_for_dispatch_key(DispatchKey.CUDA):
+            with self:  # inside another op, one such as `matmul` comes whole
+                return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
         if namespace == "bitsandbytes":
             self._four_bit(func._opname, args, result)

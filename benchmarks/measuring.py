@@ -3,7 +3,7 @@
 import ctypes
 import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -65,9 +65,9 @@ def held_bytes(tensor: torch.Tensor) -> int:
 
 
 def collectives(step: Step) -> int:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:  # Kineto cannot start on the mock GPU
         step()
-    return sum(event.name().startswith("c10d::") for event in profile.profiler.kineto_results.events())
+    return sum(event.name().startswith("c10d::") for event in profile.kineto_results.events())
 
 
 def is_mock(device: str) -> bool:
@@ -82,31 +82,46 @@ def costliest(milliseconds: dict[str, float], calls: dict[str, int], count: int)
 
 def idle_gaps(kernels: list[tuple[float, float, str]]) -> Iterator[tuple[float, str]]:
     """Give each span in which none of these `(start, end, name)` runs, on any stream, with the kernel that ends it."""
-    busy_until = min(kernels)[0] if kernels else 0
+    busy_until = min(kernels)[0]
     for start, end, name in sorted(kernels):
         if start > busy_until:
             yield start - busy_until, name
         busy_until = max(busy_until, end)
 
 
+def _ranked(spans: list[tuple[float, str]], count: int) -> list[str]:
+    took: Counter[str] = Counter()
+    for milliseconds, name in spans:
+        took[name] += milliseconds
+    return costliest(took, Counter(name for _, name in spans), count)
+
+
+def timeline(kernels: list[tuple[float, float, str]], whole: float, count: int) -> list[str]:
+    """List the costliest of a step's `(start, end, name)` on a GPU, and the longest times in which that was idle."""
+    if not kernels:
+        return ["The profiler saw no kernels."]
+    spans, gaps = [(end - start, name) for start, end, name in kernels], list(idle_gaps(kernels))
+    busy, idle = (sum(milliseconds for milliseconds, _ in each) for each in (spans, gaps))
+    at_ends = whole - (max(end for _, end, _ in kernels) - min(kernels)[0])
+    return [
+        f"{busy:.1f} ms in {len(kernels):,} kernels, of a profiled step of {whole:.1f} ms",
+        *_ranked(spans, count),
+        f"Idle: {at_ends:.1f} ms at the step's ends, and {idle:.1f} ms before these kernels",
+        *_ranked(gaps, count),
+    ]
+
+
 def profiled(step: Step, device: str, count: int) -> str:
     """Describe one step: its costliest kernels and idle gaps on a GPU, or its costliest ops on the CPU."""
+    if is_mock(device):
+        return "The mock GPU has no profiler. mock_race.py counts its kernels."
     kind = torch.autograd.DeviceType.CUDA if device == "cuda" else torch.autograd.DeviceType.CPU
     _start_together(device)
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind.name)]) as profile:
         whole = 1000 * _run(step, device)
     events = [event for event in profile.events() if event.device_type == kind and not event.is_user_annotation]
-    took: dict[str, float] = defaultdict(float)
-    for event in events:
-        took[event.name] += (event.time_range.elapsed_us() if device == "cuda" else event.self_cpu_time_total) / 1000
-    lines = [f"{sum(took.values()):.1f} ms in {len(events):,} calls, of a profiled step of {whole:.1f} ms"]
-    lines += costliest(took, Counter(event.name for event in events), count)
-    if device == "cuda" and events:
+    if device == "cuda":
         kernels = [(event.time_range.start / 1000, event.time_range.end / 1000, event.name) for event in events]
-        gaps, idle = list(idle_gaps(kernels)), defaultdict(float)
-        for length, name in gaps:
-            idle[name] += length
-        outside = whole - (max(end for _, end, _ in kernels) - min(kernels)[0])
-        lines.append(f"Idle: {outside:.1f} ms at the step's ends, and {sum(idle.values()):.1f} ms before these kernels")
-        lines += costliest(idle, Counter(name for _, name in gaps), count)
-    return "\n".join(lines)
+        return "\n".join(timeline(kernels, whole, count))
+    spans = [(event.self_cpu_time_total / 1000, event.name) for event in events]
+    return "\n".join([f"{sum(span[0] for span in spans):.1f} ms in {len(spans):,} ops", *_ranked(spans, count)])

@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("workloads", nargs="*", default=list(SUITES["cuda"]), help=f"of {', '.join(SUITES['cuda'])} (default: all)")
     add("--systems", type=lambda text: text.split(","), help="ratios refer to the first (default: the workload's)")
     add("--layers", type=int, help="default: the workload's")
-    add("--profile", type=int, default=0, metavar="N", help="also list each system's N costliest kernels")
+    add("--profile", type=int, nargs="?", const=20, default=0, metavar="N", help="also list the N costliest kernels")
     add("--repeats", type=int, default=0, help="also time the host over this many steps of each system, in turn")
     arguments = parser.parse_args()
     for name in arguments.workloads:
@@ -63,6 +63,7 @@ def counted(step: Trainee) -> tuple[counting.Clock, rehearsal.Trace]:
             step()
         with clock.running():
             step()
+    clock.require_products(trace.counts["product"])
     return clock, trace
 
 
@@ -87,7 +88,8 @@ def race(name: str, workload: Workload, arguments: argparse.Namespace) -> list[s
         rounds = [{system: host_milliseconds(step) for system, step in steps.items()} for _ in range(arguments.repeats)]
     first = next(iter(clocks.values())).milliseconds.total()
     for system, clock in clocks.items():
-        total, kinds = clock.milliseconds.total(), ", ".join(f"{k} {v:.0f}" for k, v in clock.by_kind().most_common())
+        total, parts = clock.milliseconds.total(), counting.by_kind(clock.milliseconds).most_common()
+        kinds = ", ".join(f"{kind} {milliseconds:.0f}" for kind, milliseconds in parts)
         host = f"{statistics.median(times[system] for times in rounds):.0f}" if rounds else "not timed"
         print(f"| {name} | {system} | {total:.0f} | {total / first:.2f} | {figures[system]} | {host} | {kinds} |")
         took, calls = ({": ".join(key): n for key, n in table.items()} for table in (clock.milliseconds, clock.calls))

@@ -158,8 +158,8 @@ def _transformers_plan(entry: Entry) -> nn.Module:
         sizes = ["tp_size" if entry.axis == "tp" else "fsdp_size"] + ["ep_size"] * entry.workload.has_experts
         config = transformers.distributed.DistributedConfig(**dict.fromkeys(sizes, dist.get_world_size()))
         base = transformers.AutoModelForCausalLM.from_pretrained(
-            folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config
-        )
+            folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config, use_kernels=False
+        )  # on a GPU it would download kernels
         dist.barrier()
     model = _as_peer(entry, entry.workload.adapted(base).train())
     model.loss_function = functools.partial(entry.compiled(model.loss_function), num_items_in_batch=entry.count)

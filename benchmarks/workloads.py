@@ -25,7 +25,8 @@ def _quantize(model: Any) -> None:
 
     blocks, model.is_loaded_in_4bit = model.get_decoder().layers, True
     for name, linear in [each for each in blocks.named_modules() if isinstance(each[1], torch.nn.Linear)]:
-        layer = Linear4bit(*linear.weight.shape[::-1], False, quant_type="nf4", quant_storage=linear.weight.dtype)
+        storage = {"quant_type": "nf4", "quant_storage": linear.weight.dtype, "compress_statistics": False}
+        layer = Linear4bit(*linear.weight.shape[::-1], False, **storage)
         layer.weight.data = linear.weight.data.cpu()
         blocks.set_submodule(name, layer.to(linear.weight.device))
 

@@ -36,6 +36,9 @@ TINY = {
 UNTRAINED = {
     "tiny": transformers.LlamaConfig(**TINY),
     "tiny-moe": transformers.MixtralConfig(**TINY, num_key_value_heads=6, num_local_experts=8),
+    "untrained-1.7b": transformers.LlamaConfig(  # SmolLM2-1.7B's shape
+        vocab_size=49_152, hidden_size=2048, intermediate_size=8192, num_hidden_layers=24, tie_word_embeddings=True
+    ),
 }
 
 
@@ -48,7 +51,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="hub name, folder, 'tiny' or 'tiny-moe'")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help=f"hub name, folder, or one of {', '.join(UNTRAINED)}")
     add("--text", type=Path, help="a UTF-8 text file (default: Python's reference manual)")
     add("--tp", type=positive, help="tensor-parallel ranks (default: all that --dp leaves)")
     add("--dp", type=positive, help="data-parallel ranks (default: all that --tp leaves, or 1)")
@@ -122,7 +125,8 @@ def build(arguments: argparse.Namespace, mesh: Any) -> Any:
     options = {"backend": arguments.backend, "param_dtype": param_dtype(mesh.device_type)}
     options["expert_parallel"] = arguments.expert_parallel
     if arguments.model in UNTRAINED:
-        model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])
+        with torch.device(mesh.device_type):
+            model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])
         return tpcompile.parallelize(peft.get_peft_model(model, lora) if lora else model, mesh, **options)
     if arguments.quantize:
         in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=arguments.quantize)
@@ -151,9 +155,8 @@ def train(arguments: argparse.Namespace) -> None:
     say(f"{arguments.model} in {dtype}, on {len(ids):,} tokens of text\n{tpcompile.summary(model)}\n", flush=True)
 
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(
-        trainable, arguments.lr or (1e-3 if arguments.lora or not tokenizer else 1e-4), fused=True
-    )
+    lr = arguments.lr or (1e-3 if arguments.lora or arguments.model in ("tiny", "tiny-moe") else 1e-4)
+    optimizer = torch.optim.AdamW(trainable, lr, fused=True)
     scaler = torch.amp.GradScaler(mesh.device_type, enabled=dtype == torch.float16)
     resumed = tpcompile.load(arguments.resume, model, optimizer) if arguments.resume else {"step": 0}
     if resumed.get("scaler"):

@@ -134,7 +134,7 @@ def test_launch_on_several_nodes_as_two_agents_on_loopback(command, tmp_path):
 
 
 def test_long_commands_name_targets_scripts_and_flags_that_exist():
-    """They take minutes. test_examples.py runs the demo and the race at a tiny size."""
+    """They take minutes. test_examples.py and test_benchmarks.py run them at a tiny size."""
     for command in _commands():
         if command[0] == "make":
             assert subprocess.run(["make", "--dry-run", *command[1:]], cwd=ROOT, capture_output=True).returncode == 0

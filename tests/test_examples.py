@@ -91,20 +91,3 @@ def test_recipe_trains_and_exports(tmp_path, flags):
         for folder in ("base", "out/merged" if flags else "out")
     )
     assert after < before - 0.2 and (tmp_path / "out" / "checkpoint-6").is_dir()
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--device=cpu", "llama-1b", "llama-8b-rank", "llama-8b-cp-rank"],
-        ["llama", "llama-lora"],
-    ],
-    ids=["gpu-workloads", "every-system"],
-)
-def test_race_runs_at_a_small_size(tmp_path, arguments):
-    result = run("benchmarks/race.py", *arguments, "--smoke", "--repeats=1", "--chart", tmp_path / "chart.png")
-    assert result.returncode == 0, result.stderr
-    rows = [line.split(" | ") for line in result.stdout.splitlines() if line.startswith("| llama")]
-    assert any(row[1].startswith("ours") for row in rows) and all(float(row[2]) > 0 for row in rows)
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,56 @@
+"""The race, at a tiny size. It fails by itself if its systems' losses differ."""
+
+import sys
+
+import pytest
+import torch
+import zoo
+from commands import ROOT, run
+
+sys.path.insert(0, str(ROOT / "benchmarks"))
+import batches
+import measuring
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(["chat"], marks=pytest.mark.slow),
+        pytest.param(["llama", "llama-lora", "smol-lora"], marks=pytest.mark.wide),
+        pytest.param(["groups", "packed", "moe", "llama-qlora"], marks=pytest.mark.wide),
+        pytest.param(["chat-1b", "llama-8b-rank", "llama-8b-cp-rank", "groups-8b-dp-rank"], marks=pytest.mark.wide),
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_race_runs_at_a_small_size(tmp_path, arguments):
+    flags = ["--device=cpu", "--smoke", "--repeats=1", "--profile=2", "--chart", tmp_path / "chart.png"]
+    result = run("benchmarks/race.py", *arguments, *flags)
+    assert result.returncode == 0, result.stderr
+    rows = [line[2:].split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
+    assert {row[0] for row in rows if row[1].startswith("ours")} == set(arguments)
+    assert all(float(row[2]) > 0 for row in rows) and result.stdout.count(" ms in ") == len(rows)
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("kind", ["chat", "groups"])
+def test_repacked_rows_have_the_padded_batchs_loss(kind):
+    model, padded = zoo.build("llama", layers=1, use_cache=False), batches.drawn(kind, 8, 64, zoo.VOCABULARY)
+    packed = batches.repacked(padded, 2)
+    assert batches.counted(packed) == batches.counted(padded) and len(packed["labels"]) == (4 if kind == "chat" else 8)
+    torch.testing.assert_close(model(**packed).loss, model(**padded).loss)
+
+
+def test_half_of_chat_is_padding_and_each_group_shares_its_prompt():
+    assert batches.drawn("chat", 8, 512, 100)["attention_mask"].sum() == 2030
+    ids = batches.drawn("groups", 16, 512, 100)["input_ids"]
+    assert len(ids[:, :320].unique(dim=0)) == 2 and len(ids[:, 320:340].unique(dim=0)) == 16
+
+
+def test_device_is_idle_only_where_no_stream_has_a_kernel():
+    kernels = [(12, 13, "late"), (0, 10, "long"), (2, 3, "beside"), (5, 11, "overlapping"), (13, 14, "next")]
+    assert [" ".join(line.split()) for line in measuring.timeline(kernels, 16, 1)] == [
+        "19.0 ms in 5 kernels, of a profiled step of 16.0 ms",
+        "10.00 ms 1 × long",
+        "Idle: 2.0 ms at the step's ends, and 1.0 ms before these kernels",
+        "1.00 ms 1 × late",
+    ]
