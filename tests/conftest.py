@@ -1,3 +1,7 @@
+import argparse
+import re
+import zlib
+
 import pytest
 from hypothesis import HealthCheck, settings
 from ranks import DEVICE, Ranks
@@ -6,6 +10,27 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def _slice(text):
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError("must be K/N, with K from 0 to N - 1")
+    return int(match[1]), int(match[2])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slice", type=_slice, default=(0, 1), metavar="K/N", help="of the wide tests, run one Nth")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test's slice follows from its name, so it stays there when others are added."""
+    own, count = config.getoption("--slice")
+    others = [
+        item for item in items if item.get_closest_marker("wide") and zlib.crc32(item.nodeid.encode()) % count != own
+    ]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
 
 
 @pytest.fixture(scope="session")
