@@ -1,18 +1,18 @@
-"""Head + loss, forward and backward: the fused loss beside DTensor's `loss_parallel`.
+"""Head + loss, forward and backward: the fused loss beside the race's peers, at once and in chunks.
 
-    torchrun --nproc-per-node 2 benchmarks/head_loss.py [--rows N] [--systems fused,dtensor]
+    torchrun --nproc-per-node 2 benchmarks/head_loss.py [--rows N] [--systems fused,dtensor,chunked]
 
 Systems alternate. Peak memory is what a step adds to the weights and the hidden states; on the CPU that needs Linux.
 """
 
 import argparse
 import statistics
+from collections.abc import Callable
 
+import peer_losses
 import torch
-import torch.nn.functional as F
 from measuring import alternating, peak_bytes
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import loss_parallel
+from torch.distributed.tensor import DTensor, Partial
 
 import tpcompile
 
@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"rows": 4096, "width": 512, "classes": 128_000, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--systems", default="fused,dtensor")
+    parser.add_argument("--systems", default="fused,dtensor,chunked")
     arguments = parser.parse_args()
 
     mesh = tpcompile.init_mesh()["tp"]
@@ -42,14 +42,19 @@ def main() -> None:
             tpcompile.vocab_parallel_linear_cross_entropy(hidden, head, labels, vocab, mesh.get_group(), compile=True)
         )
 
-    def dtensor() -> float:
-        with loss_parallel():
-            logits = F.linear(
-                DTensor.from_local(hidden, mesh, [Replicate()]), DTensor.from_local(head, mesh, [Shard(0)])
-            )
-            return finish(F.cross_entropy(logits, labels))
+    rank, group = mesh.get_rank(), mesh.get_group().group_name
+    split = torch.compile(lambda logits, labels: peer_losses.Split.apply(logits, labels, rank, group), dynamic=False)
 
-    systems = {name: {"fused": fused, "dtensor": dtensor}[name] for name in arguments.systems.split(",")}
+    def peer(with_head: Callable[..., torch.Tensor]) -> float:
+        whole = DTensor.from_local(hidden, mesh, run_check=False).to_local(grad_placements=[Partial()])
+        return finish(with_head(whole, head, labels, split, len(labels)))
+
+    known = {
+        "fused": fused,
+        "dtensor": lambda: peer(peer_losses.at_once),
+        "chunked": lambda: peer(peer_losses.InChunks.apply),
+    }
+    systems = {name: known[name] for name in arguments.systems.split(",")}
     losses = {name: step() for name, step in systems.items()}
     torch.testing.assert_close(max(losses.values()), min(losses.values()), rtol=1e-5, atol=0)
     times = alternating(systems, arguments.repeats, device)

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 Step = Callable[[], object]
+_MOST_SPOILT_ROUNDS = 5
 
 
 def _start_together(device: str) -> None:
@@ -31,8 +33,16 @@ def seconds(step: Step, device: str) -> float:
 
 
 def alternating(steps: dict[str, Step], repeats: int, device: str) -> dict[str, list[float]]:
-    """One step of each in turn, so that a machine's drift falls on all alike."""
-    rounds = [{name: seconds(step, device) for name, step in steps.items()} for _ in range(repeats)]
+    """One step of each in turn, so that a machine's drift falls on all alike. No round in which one compiles counts."""
+    rounds, spoilt = [], 0
+    while len(rounds) < repeats:
+        before = counters["frames"]["total"]
+        times = {name: seconds(step, device) for name, step in steps.items()}
+        dist.all_reduce(compiled := torch.tensor(counters["frames"]["total"] - before, device=device))
+        if is_mock(device) or not compiled:
+            rounds.append(times)
+        elif (spoilt := spoilt + 1) > _MOST_SPOILT_ROUNDS:
+            raise RuntimeError("A system keeps compiling, so its times would mean nothing. See TORCH_LOGS=recompiles.")
     return {name: [each[name] for each in rounds] for name in steps}
 
 

@@ -70,8 +70,9 @@ def _as_peer(entry: Entry, model: Any) -> Any:
     model = model.get_base_model() if entry.workload.lora else model
     if "position_ids" in entry.batch and entry.device == "cuda" and entry.backend == "inductor":
         model.set_attn_implementation("flex_attention")  # it has no backward on the CPU
+    # Systems share these classes, and one's other shapes must not give the next general kernels. Experts' rows do vary.
     for block in model.model.layers if "compile" in entry.flags else ():
-        block.compile(backend=entry.backend, dynamic=False)
+        block.compile(backend=entry.backend, dynamic=None if entry.workload.has_experts else False)
     return model
 
 

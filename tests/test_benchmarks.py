@@ -54,3 +54,18 @@ def test_device_is_idle_only_where_no_stream_has_a_kernel():
         "Idle: 2.0 ms at the step's ends, and 1.0 ms before these kernels",
         "1.00 ms 1 × late",
     ]
+
+
+def _timing_a_step_that_compiles(mesh):
+    def step(sizes):
+        compiled, sizes = torch.compile(lambda x: x + 1, backend="eager", dynamic=False), iter(sizes)
+        return lambda: compiled(torch.ones(next(sizes)))
+
+    assert len(measuring.alternating({"settles": step([1, 2, 2, 2])}, 2, "cpu")["settles"]) == 2
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="keeps compiling"):
+        measuring.alternating({"never settles": step(range(1, 9))}, 1, "cpu")
+
+
+def test_no_round_in_which_a_system_compiles_is_timed(two_ranks):
+    two_ranks.run(_timing_a_step_that_compiles, (1, 2))
