@@ -57,6 +57,15 @@ def test_scatter_on_two_threads_adds_to_its_own_rows():
     assert_same(scatter, table, places, values, weights, options={"cpp.threads": 2})
 
 
+def test_minimum_and_maximum_of_bytes_see_no_zeros():
+    def extremes(positive, negative):
+        found = positive.amin(1), positive.argmin(1), negative.amax(1), negative.argmax(1)
+        return torch.stack([each.long() for each in found])
+
+    values = torch.stack([torch.randperm(70) + 3 for _ in range(3)])
+    assert_same(extremes, values.to(torch.uint8), -values.to(torch.int8))
+
+
 def test_expm1_keeps_the_digits_of_a_small_number():
     assert_same(lambda x: (x * 1e-9).expm1() * 1e9, torch.randn(64))
 

@@ -26,6 +26,7 @@ def mend_inductor() -> None:
     """Patch Inductor for good, because a backward is compiled at its first run."""
     _split_only_loops_that_divide()
     _tile_two_loops_only_where_safe()
+    _reduce_bytes_one_by_one()
     if torch.__version__ < "2.14":
         _keep_waits_when_fusing()
         _share_no_row_buffer_between_rows()
@@ -90,6 +91,21 @@ def _tile_two_loops_only_where_safe() -> None:
         return loops[1:] if apart or any(map(scatters, bodies, sizes)) else loops
 
     TilingSelect._select_tiling_indices = select  # type: ignore[method-assign]
+
+
+def _reduce_bytes_one_by_one() -> None:
+    """A vector of 8-bit integers is loaded only in part, and its other lanes count as zeros in a minimum or maximum."""
+    from torch._inductor.codegen import cpp
+
+    usual = cpp._get_dtype_from_loopbodies
+
+    def dtypes(bodies: list[Any]) -> Any:
+        """A loop that has a complex dtype gets no vectors."""
+        reductions = (node.args[2:4] for body in bodies for node in body.get_nodes() if node.target == "reduction")
+        has_bytes = any(dtype in (torch.int8, torch.uint8) and kind != "sum" for dtype, kind in reductions)
+        return usual(bodies) | {torch.complex64} if has_bytes else usual(bodies)
+
+    cpp._get_dtype_from_loopbodies = dtypes
 
 
 def _share_no_row_buffer_between_rows() -> None:
