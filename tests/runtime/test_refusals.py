@@ -4,10 +4,12 @@ import copy
 import warnings
 
 import parity
+import peft
 import plain_models as plain
 import pytest
 import torch
 import torch.distributed as dist
+import zoo
 from parity import BOTH, DP2, TP2, assert_close, measure, mesh_id, own_rows, pair
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -191,3 +193,29 @@ def _recompiling_under_own_compile(mesh):
 
 def test_recompile_limit_under_the_users_own_compile(ranks):
     ranks.run(_recompiling_under_own_compile, DP2)
+
+
+def _sharing_memory(mesh):
+    def with_views(first, second, trains=True):
+        model, memory = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), torch.randn(4, 8)
+        model[0].weight, model[2].weight = nn.Parameter(first(memory), trains), nn.Parameter(second(memory), trains)
+        return model
+
+    left, right, middle = (lambda memory, at=at: memory[:, at : at + 4] for at in (0, 4, 3))
+    with_buffer = plain.mlp(nn.Tanh())
+    with_buffer.register_buffer("row", with_buffer[0].weight.detach()[1])
+    adapters = peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True)
+    for model, names in (
+        (with_views(left, lambda memory: left(memory).T), r"0\.weight and 2\.weight"),
+        (with_views(left, middle), r"0\.weight and 2\.weight"),
+        (with_buffer, r"0\.weight and row"),
+        (peft.get_peft_model(zoo.build("llama-tied", layers=1), adapters), r"lora_embedding_\S+ and \S+lm_head"),
+    ):
+        with pytest.raises(ValueError, match=f"{names}.* in the same memory"):
+            tpcompile.parallelize(model, mesh, backend="eager")
+    for model in with_views(left, right), with_views(left, middle, trains=False):
+        assert tpcompile.parallelize(model, mesh, backend="eager")[0].weight.piece.numel() == 8
+
+
+def test_tensors_that_overlap_in_memory_are_refused_if_one_trains(ranks):
+    ranks.run(_sharing_memory, DP2)

@@ -1,11 +1,14 @@
 """Models and options that could not be trained rightly, refused by name."""
 
 import functools
+import itertools
+from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat import inductor
 from tpcompile.compat.libraries import remedy
@@ -56,8 +59,47 @@ def _check_model(model: nn.Module) -> None:
             )
 
 
+def _elements(tensor: Tensor, mask: Tensor) -> Tensor:
+    """Return the tensor's view of a mask that has one entry for each byte of its storage."""
+    strides = [stride * tensor.itemsize for stride in tensor.stride()]
+    return mask.as_strided((*tensor.shape, tensor.itemsize), (*strides, 1), tensor.storage_offset() * tensor.itemsize)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + last + 1) * tensor.itemsize
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether two views of one storage share an element. Columns of one matrix interleave, and share none."""
+    starts, ends = zip(_span(first), _span(second), strict=True)
+    if max(starts) >= min(ends):
+        return False
+    mask = torch.zeros(max(ends), dtype=torch.bool, device="cpu")
+    _elements(first, mask).fill_(True)
+    return bool(_elements(second, mask).any())
+
+
+def _check_storages(model: nn.Module) -> None:
+    """Refuse two tensors that one optimizer step would change together. Each would get shards of its own."""
+    views = defaultdict(list)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.numel():
+            views[StorageWeakRef(tensor.untyped_storage())].append((name, tensor))
+    pairs = (pair for sharing in views.values() for pair in itertools.combinations(sharing, 2))
+    for (name, first), (other, second) in pairs:
+        if (first.requires_grad or second.requires_grad) and _overlap(first, second):
+            raise ValueError(
+                f"{name} and {other} are two tensors in the same memory, and would drift apart once they are sharded. "
+                "To tie them, let both modules hold one nn.Parameter, and transpose or slice it in forward. With PEFT, "
+                "turn ensure_weight_tying off. To train them apart, clone one."
+            )
+
+
 def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device) -> None:
     _check_model(model)
+    _check_storages(model)
     if backend not in ("inductor", "eager", None):
         raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
     require_native(param_dtype, device, "param_dtype")
