@@ -224,6 +224,11 @@ def compare_training(mesh, dense, model, batches, make_optimizer=None, loss_of=l
         assert_close(state[name], expected, name, 1e-4)
 
 
+def rewritten_nodes(model):
+    """Of the last call's graphs."""
+    return [node for history in runtime_of(model).last_graphs for node in history.rewritten.nodes]
+
+
 def masks_of(model):
     """Of each attention in the last call: "causal", "none", "formula" or "mask"."""
 
@@ -232,7 +237,5 @@ def masks_of(model):
             return "formula"
         return "mask" if arg(node, "attn_mask") else "causal" if arg(node, "is_causal") else "none"
 
-    nodes = [node for history in runtime_of(model).last_graphs for node in history.rewritten.nodes]
-    return [
-        kind(node) for node in nodes if node.target in (aten.scaled_dot_product_attention.default, sparse_attention)
-    ]
+    attentions = aten.scaled_dot_product_attention.default, sparse_attention
+    return [kind(node) for node in rewritten_nodes(model) if node.target in attentions]

@@ -85,6 +85,10 @@ class Job:
     defers: bool = False
     #: Whether shares and the loss are aligned as at real sizes, on a GPU.
     aligns: bool = False
+    #: Whether backward runs twice through each forward.
+    twice: bool = False
+    #: With one, a third step has no label that counts, and its loss is multiplied by this.
+    empty_scale: float | None = None
 
 
 def compare(mesh, build, job, mode, seed=0):
@@ -97,6 +101,11 @@ def compare(mesh, build, job, mode, seed=0):
         loss = model.loss(logits, batch["y"]) if job.outside else loss
         read = [logits] * job.reads_logits + [value] * job.reads_value
         return loss * share + sum(each.sin().mean() for each in read)
+
+    def backward(loss):
+        if job.twice:
+            (loss / 3).backward(retain_graph=True)
+        loss.backward()
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
         for shortcut in _shortcuts(mode):
@@ -114,14 +123,17 @@ def compare(mesh, build, job, mode, seed=0):
             batches = parity.on_device(batches, mesh)
             shares = _shares(dense, batches) if is_joined else [1.0] * data_ranks
             expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
-            expected.mean().backward()
+            backward(expected.mean())
             with tpcompile.no_sync(model) if job.defers and not step else contextlib.nullcontext():
                 actual = loss_of(model, batches[own])
-                actual.backward()
+                backward(actual)
             if not is_joined:
                 parity.assert_close(actual.detach(), expected[own].detach(), "loss", 1e-9)
             elif not (job.reads_logits or job.reads_value) or data_ranks == 1:
                 parity.assert_close(actual.detach(), expected.mean().detach(), "loss", 1e-9)
+        for each in (dense, model) if job.empty_scale is not None else ():
+            each.divides, x = True, batches[own]["x"]
+            (each(x, torch.full_like(x, -100))[0] * job.empty_scale).backward()
     parity.assert_same_gradients(model, dense, 1e-8)
     return model
 
@@ -142,6 +154,7 @@ def _compare_drawn(mesh, seed, mode):
     fewest = min([3, *(each.count for each in RandomModel(seed).modules() if isinstance(each, plain.Experts))])
     options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
     options["recompute"], options["backend"] = rng.choice(RECOMPUTE), "inductor" if mode or outlined else "eager"
+    job.twice, job.empty_scale = rng.random() < 0.2, rng.choice([None] * 9 + [0.0, 1.0, torch.inf])
     return _has_split_step(compare(mesh, partial(RandomModel, seed, breaks_at), job, mode, seed))
 
 

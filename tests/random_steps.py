@@ -135,6 +135,9 @@ MIXES = [
 class Step(nn.Module):
     """One random step from values of `width` to one of `self.width`."""
 
+    #: With one, fused attention writes its causal mask out.
+    scores_scale = None
+
     def __init__(self, rng, width, stream, linears):
         super().__init__()
         out, self.width = rng.choice([stream, stream, *WIDTHS]), width
@@ -207,7 +210,9 @@ class Step(nn.Module):
             return b + self.down(self.dropped(F.silu(self.gate(a))) * self.up(a))
         if self.kind == "fused":
             q, k, v = _heads(self.qkv(a)).transpose(1, 2).split([2 * self.groups, self.groups, self.groups], 1)
-            mixed = F.scaled_dot_product_attention(q, k, v, None, self.dropout, is_causal=True, enable_gqa=True)
+            mask = None if self.scores_scale is None else a.new_ones(a.shape[1], a.shape[1], dtype=torch.bool).tril()
+            options = {"is_causal": mask is None, "scale": self.scores_scale, "enable_gqa": True}
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, self.dropout, **options)
             return b + self.out(mixed.transpose(1, 2).flatten(2))
         if self.kind == "halves":
             return a.chunk(2, -1)[0] * a.chunk(2, -1)[1].tanh()
@@ -251,6 +256,8 @@ class TextModel(nn.Module):
     """A `table` and a `head` around `hidden`, which also gives a value from inside. It returns that, and the logits."""
 
     cap, smoothing, picks_rows = None, 0.0, False
+    #: Whether the loss is a sum that the model divides by its count of labels, as under transformers' Trainer.
+    divides = False
 
     def forward(self, x, y=None):
         hidden, value = self.hidden(self.table(x))
@@ -259,6 +266,9 @@ class TextModel(nn.Module):
         return None if y is None else self.loss(logits, y), logits, value
 
     def loss(self, logits, y):
+        if self.divides:
+            options = {"reduction": "sum", "label_smoothing": self.smoothing}
+            return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, **options) / (y >= 0).sum()
         if self.picks_rows:
             return F.cross_entropy(logits[y >= 0], y[y >= 0], self.classes, label_smoothing=self.smoothing)
         return F.cross_entropy(logits.flatten(0, 1), y.flatten(), self.classes, label_smoothing=self.smoothing)
@@ -295,6 +305,8 @@ class RandomModel(TextModel):
         if self.twins and rng.random() < 0.3:
             rng.choice(self.twins).requires_grad_(False)
         self.picks_rows = rng.random() < 0.2
+        for step in self.steps:
+            step.scores_scale = rng.choice([None, None, 0.0, -0.5])
 
     def hidden(self, x):
         values = [x]

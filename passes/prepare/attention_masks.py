@@ -6,6 +6,7 @@ padding, documents or windows becomes a formula, for a kernel that skips what it
 """
 
 import functools
+import math
 
 import sympy
 import torch
@@ -29,7 +30,9 @@ def attention_masks(graph: Graph, setting: Setting) -> Graph:
     is_causal, comparisons_of = functools.cache(_is_causal), functools.cache(comparisons.of_mask)
     for node in _attentions(graph):
         mask, causal = arg(node, "attn_mask"), arg(node, "is_causal")
-        if is_mutated(node) or (mask is not None and causal):
+        scale = arg(node, "scale")
+        # The kernels for a causal mask multiply its -inf by the scale.
+        if is_mutated(node) or (mask is not None and (causal or not (scale is None or 0 < scale < math.inf))):
             continue
         if mask is not None:
             causal = is_causal(mask)

@@ -11,8 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.dispatch import OpOverload, out_of_place, schema
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import facts, is_tensor, shape, val
-from tpcompile.passes.ir.graph import arg, aten, is_view, op_name, operands, reads_strides, written
+from tpcompile.passes.ir.facts import facts, is_tensor, needs_grad, shape, val
+from tpcompile.passes.ir.graph import arg, aten, concrete, is_view, op_name, operands, reads_strides, written
+from tpcompile.passes.rules.marks import same
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
@@ -29,7 +30,8 @@ def remove_writes(graph: Graph) -> None:
         root, *others = aliases[storage]
         replayable = all(node in nodes or is_view(node) for node in others)
         replayable &= not any(reads_strides(user) for node in (root, *others) for user in node.users)
-        if root.op != "placeholder" and replayable and all(_can_remove(node, root) for node in nodes):
+        replayable &= root.op != "placeholder" and all(_can_remove(node, root) for node in nodes)
+        if replayable and not any(_drops_gradient(node, nodes[:at], root) for at, node in enumerate(nodes)):
             _remove(graph, root, others, set(nodes))
         else:
             for node in (root, *others, *nodes):
@@ -60,6 +62,20 @@ def _can_remove(write: Node, root: Node) -> bool:
             return False
         view = operands(view)[0]
     return True
+
+
+def _drops_gradient(write: Node, earlier: list[Node], root: Node) -> bool:
+    """Whether the write's ordinary form would leave a value unread, to which autograd gives a gradient of zeros.
+
+    That is the new value in a write to no element, and the old one under a copy into all of them.
+    """
+    if concrete(val(write).numel()) == 0:
+        return any(map(needs_grad, operands(write)[1:]))
+    if op_name(write) != "copy_" or not same(val(write).numel(), val(root).numel()):
+        return False
+    args, kwargs = map_arg((root.args, root.kwargs), val)
+    unwritten = root.target(*args, **kwargs)  # type: ignore[operator]
+    return unwritten.requires_grad or any(needs_grad(source) for node in earlier for source in operands(node)[1:])
 
 
 def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> None:

@@ -40,6 +40,14 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def outside_inference() -> Iterator[None]:
+    """Make ordinary tensors within inference mode, and leave autograd and the dispatcher as they are."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    with torch.inference_mode(False), torch.no_grad(), torch._C._ForceDispatchKeyGuard(*keys):
+        yield
+
+
 def callers_autocast(device: str) -> torch.dtype | None:
     """In a dispatch mode, where autocast counts as off: return the dtype that it had when the op was called."""
     with torch.overrides.enable_reentrant_dispatch():

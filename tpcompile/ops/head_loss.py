@@ -108,7 +108,7 @@ class _HeadLoss(Function):
     @staticmethod
     def forward(ctx: Any, needed: list[bool], options: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, Tensor]:
         total, count, *ctx.gradients = _loss_and_gradients(list(operands), needed, *options)
-        ctx.needed, ctx.dtypes = needed, [operand.dtype for operand in operands]
+        ctx.needed, ctx.dtypes, ctx.valid = needed, [operand.dtype for operand in operands], options[2]
         ctx.mark_non_differentiable(count)
         return total, count
 
@@ -119,10 +119,14 @@ class _HeadLoss(Function):
             raise RuntimeError(
                 "Trying to backward through the loss a second time. Pass retain_graph=True the first time."
             )
+        # A sum that is divided by a count of zero has an infinite or NaN slope, which no ignored row may pass on.
+        by_row, whole = d_total.where(ctx.valid[:, None], 0), d_total.where(ctx.valid.any(), 0)
+        hiddens = range(0, len(ctx.needed) - 1, 2)
+        scales = (by_row if at in hiddens else whole for at, need in enumerate(ctx.needed) if need)
         if type(d_total) is not Tensor or retains_graph():
-            scaled = iter([gradient * d_total for gradient in ctx.gradients])
+            scaled = iter(list(map(Tensor.mul, ctx.gradients, scales)))
         else:  # the head's gradient is as large as the head, so no second one is made
-            scaled, ctx.gradients = iter([gradient.mul_(d_total) for gradient in ctx.gradients]), None
+            scaled, ctx.gradients = iter(list(map(Tensor.mul_, ctx.gradients, scales))), None
         grads = (next(scaled).to(dtype) if need else None for need, dtype in zip(ctx.needed, ctx.dtypes, strict=True))
         return None, None, *grads
 

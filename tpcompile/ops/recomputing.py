@@ -1,6 +1,7 @@
 """What `recompute="selective"` keeps: the results of matrix products, attention and collectives."""
 
-from typing import Any
+import contextlib
+from typing import Any, Self
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
@@ -16,6 +17,23 @@ def _policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolic
     return CheckpointPolicy.PREFER_RECOMPUTE if given.get("dropout_p") else CheckpointPolicy.MUST_SAVE
 
 
+class _FirstTime(contextlib.ExitStack):
+    """Enters a context in its first `with` block alone."""
+
+    def __init__(self, context: Any) -> None:
+        super().__init__()
+        self.waiting = [context]
+
+    def __enter__(self) -> Self:
+        if self.waiting:
+            self.enter_context(self.waiting.pop())
+        return self
+
+
 def selective() -> tuple[Any, Any]:
-    """The `context_fn` of such a checkpoint, for code that is not compiled."""
-    return create_selective_checkpoint_contexts(_policy)
+    """The `context_fn` of such a checkpoint, for code that is not compiled.
+
+    The first backward uses up the results that were kept. So a second one, after `retain_graph`, repeats every op.
+    """
+    keeping, reusing = create_selective_checkpoint_contexts(_policy)
+    return keeping, _FirstTime(reusing)

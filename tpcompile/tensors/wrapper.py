@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tpcompile.compat.dispatch import OpOverload
+from tpcompile.compat.dispatch import OpOverload, outside_inference
 from tpcompile.compat.libraries import remedy
 from tpcompile.compat.subclasses import NO_TORCH_FUNCTION
 from tpcompile.distributed import context
@@ -61,4 +61,7 @@ class Wrapper(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with outside_inference():  # a view shares its base's version counter, which an inference tensor lacks
+                return cls.run(op, args, kwargs or {})
         return cls.run(op, args, kwargs or {})
