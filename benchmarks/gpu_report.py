@@ -1,7 +1,7 @@
 """Learn as much as possible from a machine with GPUs in ten minutes, with no network: `make gpu-report`.
 
 It compares a few features with the dense model, runs the demo, and races and profiles some workloads. With several GPUs
-it first races dp, tp, cp and experts over them. The report is one Markdown file, which grows as the jobs print.
+the races are of dp, tp, cp and experts over them. The report is one Markdown file, which grows as the jobs print.
 """
 
 import argparse
@@ -18,6 +18,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
+_NEEDED = ("torch", "transformers", "peft", "psutil", "pytest", "hypothesis")
+if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+    sys.exit(f'This Python lacks {", ".join(missing)}. Run `pip install ".[dev]"`, or give make another PYTHON.')
+
 import huggingface_hub
 import measuring
 import psutil
@@ -25,7 +29,6 @@ import torch
 from workloads import SUITES, WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
-_NEEDED = ("torch", "transformers", "peft", "pytest", "hypothesis")
 _COMPARED = "test_feature_trains_like_dense[sequence_parallel] test_feature_trains_like_dense[lora_over_dp]"
 _COMPARED += " test_feature_trains_like_dense[expert_parallel] test_mixed_precision"
 _WORKLOADS = ["llama-8b-dp-rank", "llama-8b-lora-dp-rank", "chat-1b"]
@@ -55,8 +58,6 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no workload {min(unknown)} for GPUs")
     if not 0 < arguments.minutes < float("inf"):
         parser.error("--minutes must be a positive number")
-    if missing := set(_NEEDED) - {name for name in _NEEDED if importlib.util.find_spec(name)}:
-        parser.error(f'this Python lacks {", ".join(sorted(missing))}. Run `pip install ".[dev]"`, or set PYTHON=')
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. `make gpu-report-on-mock` rehearses the report without one")
     return arguments
@@ -72,12 +73,14 @@ def _demos(smoke: bool) -> list[Job]:
 
 
 def jobs(arguments: argparse.Namespace) -> list[Job]:
-    """Return the jobs, with those first that say most: the numbers, and then whatever needs several GPUs."""
+    """Return the jobs. With several GPUs the races come first, since no other machine can tell us as much."""
     ranks = min(8, 1 << torch.cuda.device_count().bit_length() - 1)
     tests = ["-m", "pytest", "-q", "--tb=short", *(f"tests/test_inductor.py::{name}" for name in _COMPARED.split())]
     comparisons = [Job("Comparisons with the dense model", tests, environment={"TPCOMPILE_TEST_DEVICE": "cuda"})]
     races = []
-    for name in arguments.workloads or ([*SUITES["node"], _WORKLOADS[0]] if ranks > 1 else _WORKLOADS):
+    # Expert parallelism reads its counts of tokens, and those of the mock are garbage.
+    node = [name for name, each in SUITES["node"].items() if not (each.has_experts and measuring.is_mock("cuda"))]
+    for name in arguments.workloads or (node if ranks > 1 else _WORKLOADS):
         flags = [f"--ranks={ranks}"] * WORKLOADS[name].scales + ["--smoke"] * arguments.smoke
         races.append(
             Job(f"The race on {name}", ["benchmarks/race.py", name, "--repeats=5", "--profile=12", *flags], True)
@@ -87,7 +90,8 @@ def jobs(arguments: argparse.Namespace) -> list[Job]:
         "demo": _demos(arguments.smoke),
         "races": races,
     }
-    return [job for kind, listed in kinds.items() if kind in (arguments.only or kinds) for job in listed]
+    order = ["races", "comparisons", "demo"] if ranks > 1 else kinds
+    return [job for kind in order if kind in (arguments.only or kinds) for job in kinds[kind]]
 
 
 def machine() -> str:

@@ -45,8 +45,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if arguments.repeats < 1 or arguments.profile < 0 or (arguments.ranks is not None and arguments.ranks < 1):
+        parser.error("--repeats and --ranks must be at least 1, and --profile at least 0")
+    if arguments.chart and not arguments.chart.parent.is_dir():
+        parser.error(f"there is no folder {arguments.chart.parent} for the chart")
     arguments.workloads = arguments.workloads or list(SUITES[arguments.device])
     for name in arguments.workloads:
         workload = workload_of(name, arguments)
@@ -69,23 +71,29 @@ def start(workload: Workload, device: str) -> None:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
 
 
+def started(name: str, workload: Workload, arguments: argparse.Namespace) -> tuple[Trainee, dict[str, Any]]:
+    """Set a system up and take its first steps. It says what they gave at once, in case the race is cut short."""
+    device, began, norms = arguments.device, time.perf_counter(), []
+    step = Trainee(name, workload, device, "eager" if arguments.smoke else "inductor")
+    losses = [step(lambda: norms.append(0.0 if workload.fake else step.gradient_norm())).item()]
+    first, sent = time.perf_counter() - began, measuring.collectives(lambda: losses.append(step().item()))
+    dist.all_reduce(total := torch.tensor(losses, device=device))
+    losses, third = (total / workload.ranks).tolist(), measuring.seconds(step, device)
+    if dist.get_rank() == 0:
+        print(f"{name}: first step {first:.0f} s, third {third:.3g} s, losses {losses}", file=sys.stderr, flush=True)
+    states = [tensor for state in step.optimizer.state.values() for tensor in state.values()]
+    held = sum(map(measuring.held_bytes, [*step.model.parameters(), *states]))
+    return step, {"system": name, "first": first, "losses": losses, "norm": norms[0], "peak": held, "collectives": sent}
+
+
 def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, Any]]:
     """On every rank. All systems live in the one process, so that their steps can alternate."""
     device, results, steps = arguments.device, {}, {}
     torch._dynamo.config.recompile_limit = 64  # the peers compile the same classes
     for name in workload.systems:
-        began = time.perf_counter()
-        step = steps[name] = Trainee(name, workload, device, "eager" if arguments.smoke else "inductor")
-        losses = [step().item()]
-        first = time.perf_counter() - began
-        sent = measuring.collectives(lambda step=step, losses=losses: losses.append(step().item()))
-        dist.all_reduce(total := torch.tensor(losses, device=device))
-        states = [tensor for state in step.optimizer.state.values() for tensor in state.values()]
-        held = sum(map(measuring.held_bytes, [*step.model.parameters(), *states]))
-        results[name] = {"system": name, "first": first, "losses": (total / workload.ranks).tolist(), "peak": held}
-        results[name]["collectives"] = sent
+        steps[name], results[name] = started(name, workload, arguments)
     if not measuring.is_mock(device):
-        check_losses({name: result["losses"] for name, result in results.items()}, workload, device)
+        check_numbers(results, workload, device)
     for name, times in measuring.alternating(steps, arguments.repeats, device).items():
         results[name]["times"] = times
     for name, step in steps.items() if arguments.profile else ():
@@ -97,18 +105,21 @@ def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, An
     return list(results.values())
 
 
-def check_losses(losses: dict[str, list[float]], workload: Workload, device: str) -> None:
-    """Require that the systems agree. The second loss shows the first step's gradients.
+def check_numbers(results: dict[str, dict[str, Any]], workload: Workload, device: str) -> None:
+    """Require that the systems agree on their first two losses, and on the norm of their first gradient.
 
-    Systems draw adapters differently, so there only the first must agree. A lone rank's need only be finite.
+    transformers' plans draw other adapters, so there only the first loss must. A lone rank's need only be finite.
     """
-    (reference, expected), *_ = losses.items()
-    compared, tolerance = 0 if workload.fake else 1 if workload.lora else 2, 1e-2 if device == "cuda" else 1e-4
-    for name, actual in losses.items():
-        if not all(map(math.isfinite, actual)):
-            sys.exit(f"The losses of {name} are {actual}.")
-        if not all(abs(a - b) <= tolerance * b for a, b in zip(actual[:compared], expected, strict=False)):
-            sys.exit(f"The losses differ: {actual} with {name}, but {expected} with {reference}.")
+    tolerance, firsts = 1e-2 if device == "cuda" else 1e-4, {}
+    for name, result in results.items():
+        figures = dict(zip(("first loss", "second loss"), result["losses"], strict=True)) | {"norm": result["norm"]}
+        if not all(map(math.isfinite, figures.values())):
+            sys.exit(f"{name} gives {figures}.")
+        compared = [] if workload.fake else ["first loss"] if workload.lora and name.startswith("hf_") else figures
+        for what in compared:
+            reference, expected = firsts.setdefault(what, (name, figures[what]))
+            if abs(figures[what] - expected) > tolerance * expected:
+                sys.exit(f"The {what} is {figures[what]} with {name}, but {expected} with {reference}.")
 
 
 def launch(name: str, arguments: argparse.Namespace) -> list[dict[str, Any]]:

@@ -40,6 +40,7 @@ class Entry:
     #: The one axis of its mesh.
     axis: str
     flags: frozenset[str]
+    is_peer: bool
 
     @functools.cached_property
     def mesh(self) -> DeviceMesh:
@@ -54,6 +55,8 @@ class Entry:
         """This rank's rows, on the host."""
         batch, own = self.workload.batch(), dist.get_rank() % self.data_ranks
         batch = batches.repacked(batch, self.data_ranks) if "packed" in self.flags else batch
+        if self.is_peer:  # no real token sees padding on its right, so an expert drops the mask for the causal kernel
+            batch.pop("attention_mask", None)
         return {name: values.chunk(self.data_ranks)[own].clone() for name, values in batch.items()}
 
     @functools.cached_property
@@ -78,7 +81,7 @@ def _as_peer(entry: Entry, model: Any) -> Any:
 
 def _without_host_reads(entry: Entry) -> contextlib.AbstractContextManager[Any]:
     """Keep transformers from reading the batch on the host to choose a mask. It gets the choice that it would make."""
-    if entry.batch.keys() & {"position_ids", "attention_mask"}:
+    if "position_ids" in entry.batch:
         return mock.patch.object(masking_utils, "is_tracing", lambda *values: True)
     return mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
 
@@ -155,13 +158,13 @@ def _transformers_plan(entry: Entry) -> nn.Module:
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(folder := [own])
         entry.workload.base(entry.device).save_pretrained(folder[0])
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # a barrier between the hosts
         sizes = ["tp_size" if entry.axis == "tp" else "fsdp_size"] + ["ep_size"] * entry.workload.has_experts
         config = transformers.distributed.DistributedConfig(**dict.fromkeys(sizes, dist.get_world_size()))
         base = transformers.AutoModelForCausalLM.from_pretrained(
             folder[0], dtype=entry.workload.dtype_on(entry.device), distributed_config=config, use_kernels=False
         )  # on a GPU it would download kernels
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))
     model = _as_peer(entry, entry.workload.adapted(base).train())
     model.loss_function = functools.partial(entry.compiled(model.loss_function), num_items_in_batch=entry.count)
     model.forward = _without_host_reads(entry)(model.forward)
@@ -205,6 +208,9 @@ def problem_with(name: str, workload: Workload) -> str | None:
         return f"{system} has no flag {min(unknown)} on this workload. It has {', '.join(sorted(known)) or 'none'}"
     if system == "dtensor" and (workload.lora or workload.has_experts):
         return "dtensor has a plan for a Llama without adapters alone"
+    shared = ("vocab_size", "num_key_value_heads", "intermediate_size")
+    if system == "dtensor" and any(workload.config[size] % workload.ranks for size in shared):
+        return f"dtensor needs a vocabulary, KV heads and neurons that {workload.ranks} ranks divide"
     if axis == "dp" and workload.rows % workload.ranks:
         return f"{system} cannot share {workload.rows} rows among {workload.ranks} ranks"
     return None
@@ -216,7 +222,7 @@ class Trainee:
     def __init__(self, name: str, workload: Workload, device: str, backend: str) -> None:
         system, *flags = name.split("+")
         build, axis, _ = _SYSTEMS[system]
-        self.entry = Entry(workload, device, backend, axis, frozenset(flags))
+        self.entry = Entry(workload, device, backend, axis, frozenset(flags), is_peer=not system.startswith("ours"))
         self.model = build(self.entry)
         self.batch = {key: values.to(device) for key, values in self.entry.batch.items()}
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -224,9 +230,15 @@ class Trainee:
         groups = [{"params": [p for p in trained if type(p) is kind]} for kind in dict.fromkeys(map(type, trained))]
         self.optimizer = torch.optim.AdamW(groups, 1e-4, fused=True)
 
-    def __call__(self) -> Tensor:
+    def gradient_norm(self) -> float:
+        gradients = (parameter.grad for parameter in self.model.parameters() if parameter.grad is not None)
+        whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in gradients)
+        return torch.stack([each.norm(dtype=torch.float64) for each in whole]).norm().item()
+
+    def __call__(self, after_backward: Callable[[], None] = lambda: None) -> Tensor:
         loss = self.model(**self.batch)["loss"]
         loss.backward()
+        after_backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()

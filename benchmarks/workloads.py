@@ -49,7 +49,7 @@ class Workload:
     ranks: int = 2
     #: Whether only the first rank runs, under torch's fake process group, whose collectives send nothing.
     fake: bool = False
-    #: Whether the layers are as many times fewer as the ranks, so that each GPU holds the same.
+    #: Whether the layers are as many times fewer as the ranks, so that each GPU holds as much of the blocks.
     scales: bool = False
 
     @property
@@ -145,8 +145,8 @@ SUITES = {
         "groups-8b-dp-rank": Workload(_8B, _DP, 64, 512, "groups", mixed=True, **_RANK),
     },
     "node": {
-        "llama-8b-dp": Workload(_8B, _DP, 8, 4096, mixed=True, **_NODE),
-        "llama-8b-tp": Workload(_8B, _SP, 2, 4096, **_NODE),
+        "llama-8b-dp": Workload(_8B, _DP[::2], 8, 4096, mixed=True, **_NODE),
+        "llama-8b-tp": Workload(_8B, _SP[::2], 2, 4096, **_NODE),
         "llama-8b-cp": Workload(_8B, ["dtensor+compile+sp", "ours-cp"], 1, 16_384, **_NODE),
         "moe-ep": Workload(_WIDE_MOE | {"num_hidden_layers": 8}, ["hf_fsdp+compile", "ours-ep"], 8, 4096, **_NODE),
     },

@@ -10,6 +10,8 @@ from commands import ROOT, run
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import batches
 import measuring
+import race
+from workloads import WORKLOADS
 
 
 @pytest.mark.parametrize(
@@ -19,17 +21,24 @@ import measuring
         pytest.param(["llama", "llama-lora", "smol-lora"], marks=pytest.mark.wide),
         pytest.param(["groups", "packed", "moe", "llama-qlora"], marks=pytest.mark.wide),
         pytest.param(["chat-1b", "llama-8b-rank", "llama-8b-cp-rank", "groups-8b-dp-rank"], marks=pytest.mark.wide),
+        pytest.param(["moe-ep", "llama-8b-dp", "llama-8b-tp", "llama-8b-cp"], marks=pytest.mark.wide),
     ],
     ids=lambda arguments: arguments[0],
 )
 def test_race_runs_at_a_small_size(tmp_path, arguments):
     flags = ["--device=cpu", "--smoke", "--repeats=1", "--profile=2", "--chart", tmp_path / "chart.png"]
-    result = run("benchmarks/race.py", *arguments, *flags)
+    result = run("benchmarks/race.py", *arguments, *flags, *["--ranks=2"] * WORKLOADS[arguments[0]].scales)
     assert result.returncode == 0, result.stderr
     rows = [line[2:].split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
     assert {row[0] for row in rows if row[1].startswith("ours")} == set(arguments)
     assert all(float(row[2]) > 0 for row in rows) and result.stdout.count(" ms in ") == len(rows)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_race_refuses_a_system_whose_losses_are_right_and_whose_gradients_are_not():
+    results = {name: {"losses": [2.0, 1.9], "norm": norm} for name, norm in (("fsdp2", 1.0), ("ours-dp", 1.1))}
+    with pytest.raises(SystemExit, match=r"norm is 1\.1 with ours-dp"):
+        race.check_numbers(results, WORKLOADS["llama-lora"], "cuda")
 
 
 @pytest.mark.parametrize("kind", ["chat", "groups"])

@@ -84,7 +84,7 @@ def test_report_runs_the_demo_and_a_race_on_two_gpus_and_overwrites_nothing(tmp_
     command = ["benchmarks/gpu_report.py", "llama-8b-dp", "--smoke", "--output", report]
     result, text = run(*command, MOCK_GPU_COUNT="2"), report.read_text(encoding="utf-8")
     assert result.returncode == 0, text
-    assert re.search(r"2 × Mock GPU.*garbage.*step +2 .*--ranks=2.*\| fsdp2\+compile \|.*\| ours-dp \|", text, re.S)
+    assert re.search(r"2 × Mock GPU.*garbage.*--ranks=2.*\| fsdp2\+compile \|.*\| ours-dp \|.*step +2 ", text, re.S)
     assert "Cannot start a new report" in run(*command).stderr and report.read_text(encoding="utf-8") == text
 
 
@@ -93,7 +93,11 @@ def test_report_has_a_race_for_each_axis_on_several_gpus(tmp_path):
     result = run("benchmarks/gpu_report.py", "--smoke", "--only=races", "--output", tmp_path / "a", MOCK_GPU_COUNT="2")
     text = (tmp_path / "a").read_text(encoding="utf-8")
     assert result.returncode == 0, text
-    assert set(re.findall(r"\| (ours-\w+)", text)) == {"ours-dp", "ours-tp", "ours-cp", "ours-ep"}
+    assert set(re.findall(r"\| (ours-\w+)", text)) == {
+        "ours-dp",
+        "ours-tp",
+        "ours-cp",
+    }  # test_benchmarks.py races experts
 
 
 STUCK = """
