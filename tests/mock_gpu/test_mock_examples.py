@@ -15,7 +15,7 @@ from commands import ROOT, TORCHRUN, run
 from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, traced
 
 import tpcompile
-from tpcompile.checkpoint import weights
+from tpcompile.checkpoint import pretrained
 
 
 def _succeeded(result):
@@ -85,7 +85,7 @@ def recipe_step(folder, flags):
     with (
         as_first_rank(8),
         mock.patch.object(sys, "argv", list(map(str, command))),
-        mock.patch.object(weights, "load_weights", lambda model, name: tpcompile.init_weights(model)),
+        mock.patch.object(pretrained, "load_weights", lambda model, name: tpcompile.init_weights(model)),
         mock.patch.object(tpcompile, "export"),
         mock.patch.object(tpcompile.hf.Trainer, "save_model"),
         mock.patch.object(

@@ -51,6 +51,9 @@ def avoided() -> Iterator[None]:
         patched_if_present(ShapeEnv, "allow_dynamic_output_shape_ops", property(_allows_picking)),
         patched_if_present(convert_frame.ConvertFrame, "__call__", _convert_frame),
     ]
+    table = getattr(TensorVariable, "tp_methods", {})  # torch 2.16 finds these two methods here, and not by name
+    ours = {"requires_grad_": _requires_grad, "item": _item}
+    patches.append(mock.patch.dict(table, {name: type(table[name])(ours[name]) for name in ours.keys() & table.keys()}))
     if capturing := sys.modules.get("transformers.utils.output_capturing"):
         _originals.setdefault("install_hooks", capturing.maybe_install_capturing_hooks)
         patches.append(mock.patch.object(capturing, "maybe_install_capturing_hooks", _install_output_hooks))
