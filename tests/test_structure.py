@@ -155,7 +155,7 @@ PATCHES = {
     "checkpoint.export": {"model.get_prompt_embedding_to_save"},
     "integrations.accelerator": {
         "accelerate.PartialState().num_processes", "accelerate.PartialState().process_index",
-        "self._models", "self._optimizers",
+        "self._models", "self._optimizers", "self._custom_objects",
     },
     "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
     "integrations.rollouts": {"module.*"},

@@ -13,8 +13,9 @@ try:
     from tpcompile.api import full_state_dict, no_sync, parallelize, summary
     from tpcompile.checkpoint.export import export
     from tpcompile.checkpoint.initialize import init_weights
+    from tpcompile.checkpoint.loading import load
     from tpcompile.checkpoint.pretrained import from_pretrained
-    from tpcompile.checkpoint.state import load, save
+    from tpcompile.checkpoint.saving import save
     from tpcompile.checkpoint.weights import load_weights
     from tpcompile.distributed import VocabLayout, layout
     from tpcompile.distributed.collectives import CollectiveError

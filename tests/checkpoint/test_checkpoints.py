@@ -23,7 +23,7 @@ from strategies import layouts
 from torch.distributed.checkpoint import filesystem
 
 import tpcompile
-from tpcompile.checkpoint import state as checkpoint
+from tpcompile.checkpoint import saving
 from tpcompile.distributed.mailbox import Mailbox
 from tpcompile.tensors import boxes, pieces
 
@@ -311,9 +311,9 @@ def test_background_save_sends_no_index_through_the_store(ranks, tmp_path):
 
 
 def _from_the_future(mesh, folder):
-    with mock.patch.object(checkpoint, "FORMAT", 2):
+    with mock.patch.object(saving, "FORMAT", 3):
         _save_small(mesh, folder, 1)
-    _refused(mesh, folder, "has format 2")
+    _refused(mesh, folder, "has format 3")
 
 
 def test_newer_format_is_refused(ranks, tmp_path):
@@ -364,7 +364,7 @@ def _compiled(mesh, folder):
     assert list(tpcompile.full_state_dict(compiled)) == list(model.state_dict())
     assert _load_small(mesh, folder / "new")[1] == {3}
     tpcompile.load_weights(_small(mesh, 9), folder / "export")
-    with mock.patch.object(checkpoint, "uncompiled", lambda model: model):
+    with mock.patch.object(saving, "uncompiled", lambda model: model):
         tpcompile.save(folder / "prefixed", compiled)
     for name in ("new", "prefixed"):
         other = torch.compile(_small(mesh, 9), backend="tpcompile_eager")

@@ -1,7 +1,9 @@
 """accelerate's and Lightning's loops against the stock ones in one process, at the same global batch."""
 
 import contextlib
+import fractions
 import functools
+import pickle
 import tempfile
 import warnings
 from unittest import mock
@@ -285,9 +287,48 @@ def _averaged_in_a_hook(mesh, folder):
     assert found == [1] and (module.model.up.weight.full_tensor() == 7).all()
     assert list(tpcompile.load(folder / "last", module)["state_dict"]) == ["model.up.weight", "extra"]
     module.on_save_checkpoint = lambda checkpoint: saving(checkpoint) if trainer.is_global_zero else checkpoint.clear()
-    with pytest.raises(ValueError, match="the weights that hooks add"):
+    with pytest.raises(ValueError, match="the sharded tensors in extra"):
         trainer.save_checkpoint(folder / "last")
 
 
 def test_lightning_keeps_what_a_hook_puts_into_the_state(two_ranks, tmp_path):
     two_ranks.run(_averaged_in_a_hook, TP2, tmp_path)
+
+
+def _registered(mesh, folder):
+    with _prepared(mesh) as (accelerator, model, *_):
+        average, scaler = torch.optim.swa_utils.AveragedModel(model), nn.BatchNorm1d(2)
+        accelerator.register_for_checkpointing(average, scaler)
+        average.update_parameters(model)
+        expected = tpcompile.full_state_dict(average)
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        for tensor in (*average.parameters(), average.n_averaged, scaler.weight):
+            tensor.data.zero_()
+        accelerator.load_state(folder)
+    torch.testing.assert_close(tpcompile.full_state_dict(average), expected, rtol=0, atol=0)
+    assert (scaler.weight == 1).all()
+
+
+@pytest.mark.parametrize("shape", [DP2, TP2], ids=mesh_id)
+def test_accelerate_keeps_a_registered_average_of_the_weights(two_ranks, tmp_path, shape):
+    two_ranks.run(_registered, shape, tmp_path)
+
+
+def _fabric_objects(mesh, folder):
+    import lightning
+
+    with as_under_torchrun():
+        (fabric := lightning.Fabric(**_strategy(mesh))).launch()
+        state = {"model": fabric.setup(_model(False)), "row": fabric.global_rank}
+        fabric.save(folder, state | ({} if fabric.global_rank else {"share": fractions.Fraction(1, 3)}))
+        state["row"] = None
+        for weights_only in (None, True):
+            with pytest.raises(pickle.UnpicklingError, match="weights_only=False"):
+                fabric.load(folder, state, weights_only=weights_only)
+        assert fabric.load(folder, state, weights_only=False) == {"share": fractions.Fraction(1, 3)}
+    assert state["row"] == fabric.global_rank
+
+
+def test_lightning_obeys_weights_only_and_gives_each_rank_its_own(two_ranks, tmp_path):
+    two_ranks.run(_fabric_objects, DP2, tmp_path)

@@ -1,8 +1,10 @@
 """`tpcompile.hf.Trainer` against the stock Trainer in one process, at the same global batch."""
 
 import copy
+import fractions
 import functools
 import os
+import pickle
 import tempfile
 from pathlib import Path
 
@@ -215,6 +217,40 @@ def _released(mesh, folder, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_released_checkpoint_resumes_with_its_frozen_weights(two_ranks, tmp_path, lora):
     two_ranks.run(_released, TP2, tmp_path, lora)
+
+
+class _Counting(torch.nn.Linear):
+    calls = 0
+
+    def forward(self, input_ids, labels, attention_mask):
+        return {"loss": super().forward(input_ids.float()).square().mean()}
+
+    def get_extra_state(self):
+        return torch.zeros(self.calls)
+
+    def set_extra_state(self, state):
+        self.calls = len(state)
+
+
+def _with_objects(mesh, folder):
+    def trainer_of(model):
+        optimizer = torch.optim.SGD(tpcompile.parallelize(model, mesh, backend="eager").parameters())
+        optimizer.param_groups[0]["share"] = fractions.Fraction(1, 3)
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, 2, max_steps=2, save_steps=1, eval_strategy="no")
+        trainer.optimizer = optimizer
+        return trainer
+
+    with as_under_torchrun():
+        (model := _Counting(11, 2)).calls = 7
+        trainer_of(model).train()
+        with pytest.raises(pickle.UnpicklingError, match="weights_only=False"):
+            trainer_of(_Counting(11, 2)).train(str(folder / "checkpoint-1"))
+        trainer_of(model := _Counting(11, 2)).train(str(folder / "checkpoint-1"), weights_only=False)
+    assert model.calls == 7
+
+
+def test_resuming_unpickles_objects_only_if_told_to_and_restores_extra_state(two_ranks, tmp_path):
+    two_ranks.run(_with_objects, DP2, tmp_path)
 
 
 class _Stream(torch.utils.data.IterableDataset):

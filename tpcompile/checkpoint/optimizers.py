@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import Metadata
 from torch.optim import Optimizer
 
+from tpcompile.checkpoint.storage import Reader
 from tpcompile.tensors import ShardedTensor
 
 #: One optimizer, or several that share a model, as Muon and AdamW do. Their groups are laid end to end.
@@ -84,14 +84,15 @@ def check(folder: Path, saved: dict[str, Any] | None, model: nn.Module, optimize
         )
 
 
-def blank_state(metadata: Metadata, saved: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+def blank_state(reader: Reader, saved: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     parameters = dict(model.named_parameters())
 
     def blank(name: str, key: str, sharded: bool) -> Tensor:
-        stored: Any = metadata.state_dict_metadata[f"optimizer.{name}.{key}"]
-        if sharded:
-            return torch.zeros_like(parameters[name].detach(), dtype=stored.properties.dtype)
-        return torch.zeros(stored.size, dtype=stored.properties.dtype)
+        parameter = parameters[name].detach()
+        if sharded and not parameter.numel():  # format 1 stored nothing of it
+            return torch.zeros_like(parameter)
+        shape, dtype = reader.described(f"optimizer.{name}.{key}")
+        return torch.zeros_like(parameter, dtype=dtype) if sharded else torch.zeros(shape, dtype=dtype)
 
     return {name: {key: blank(name, key, is_) for key, is_ in keys.items()} for name, keys in saved["sharded"].items()}
 

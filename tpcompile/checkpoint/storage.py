@@ -10,18 +10,22 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import shutil
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 
+from tpcompile.checkpoint import pickles
 from tpcompile.compat.distributed import save_alone
+from tpcompile.tensors import ShardedTensor
 
 _DATA = "data-" + "[0-9a-f]" * 32
 #: It stands between the pickle in `.metadata` and its SHA-256. Unpickling stops before both.
@@ -52,6 +56,7 @@ def join_parts(data: Path, count: int) -> Metadata:
     whole, *others = (_taken_index(data / str(rank)) for rank in range(count))
     for part in others:
         whole.storage_data |= part.storage_data
+        whole.planner_data |= part.planner_data
         for key, tensor in part.state_dict_metadata.items():
             assert isinstance(tensor, TensorStorageMetadata)
             joined: Any = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
@@ -82,45 +87,111 @@ def _flush(folder: Path) -> None:
     os.close(descriptor)
 
 
-def read_index(folder: Path) -> Metadata:
-    """Return the checkpoint's index, if it is intact and its files are all there."""
-    if not (folder / ".metadata").is_file():
-        raise FileNotFoundError(
-            f"{folder} holds no finished checkpoint: it has no .metadata. For safetensors, use tpcompile.load_weights."
-        )
-    index, marked, digest = (folder / ".metadata").read_bytes().rpartition(_MARK)
-    if marked and hashlib.sha256(index).digest() != digest:
-        raise damaged(folder, "its .metadata does not match its checksum")
-    ends: dict[str, int] = {}
-    try:
-        metadata = dcp.FileSystemReader(folder).read_metadata()
-        for stored in metadata.storage_data.values():
-            ends[stored.relative_path] = max(ends.get(stored.relative_path, 0), stored.offset + stored.length)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise damaged(folder, "its .metadata is truncated or unreadable") from error
-    if "tpcompile.format" not in metadata.state_dict_metadata:
-        raise ValueError(f"tpcompile.save did not write {folder}. Load it with torch.distributed.checkpoint.load.")
-    for name, end in ends.items():
-        size = (folder / name).stat().st_size if (folder / name).is_file() else 0
-        if size < end:
-            raise damaged(folder, f"{name} has {size} of its {end} bytes")
-    return metadata
+class Reader(dcp.FileSystemReader):
+    """A finished checkpoint, whose index is intact and whose files are all there."""
 
+    def __init__(self, folder: Path, weights_only: bool = True, device: torch.device | None = None) -> None:
+        super().__init__(folder)
+        self.folder, self.weights_only, self.device = folder, weights_only, device
+        if not (folder / ".metadata").is_file():
+            raise FileNotFoundError(
+                f"{folder} holds no finished checkpoint: it has no .metadata. For safetensors, use "
+                "tpcompile.load_weights."
+            )
+        data = (folder / ".metadata").read_bytes()
+        index, marked, digest = data.rpartition(_MARK)
+        if marked and hashlib.sha256(index).digest() != digest:
+            raise self.damaged("its .metadata does not match its checksum")
+        if not any(folder.glob(_DATA)) and any(folder.glob("*.distcp")):
+            raise ValueError(f"tpcompile.save did not write {folder}. Load it with torch.distributed.checkpoint.load.")
+        ends: dict[str, int] = {}
+        try:
+            self.index = pickles.index_from(data)
+            for stored in self.index.storage_data.values():
+                ends[stored.relative_path] = max(ends.get(stored.relative_path, 0), stored.offset + stored.length)
+        except Exception as error:  # a damaged pickle can raise anything
+            raise self.damaged("its .metadata is truncated or unreadable") from error
+        for name, end in ends.items():
+            size = (folder / name).stat().st_size if (folder / name).is_file() else 0
+            if size < end:
+                raise self.damaged(f"{name} has {size} of its {end} bytes")
 
-def items_under(metadata: Metadata, *prefixes: str) -> list[MetadataIndex]:
-    return [item for item in metadata.storage_data if item.fqn.startswith(prefixes)]
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        """torch's own method would read the file again, and unpickle anything."""
+        return self.index
 
+    def damaged(self, what: str) -> ValueError:
+        return ValueError(f"The checkpoint in {self.folder} is damaged: {what}. Nothing was loaded.")
 
-def first_damage(folder: Path, metadata: Metadata, items: Sequence[MetadataIndex]) -> str | None:
-    """Say which of the stored items is the first that fails its checksums, or that torch cannot read."""
-    for item in items:
-        stored = metadata.storage_data[item]
-        with open(folder / stored.relative_path, "rb") as file:
+    def shapes_under(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the tensors whose keys start so, by the rest of their keys."""
+        return {
+            key.removeprefix(prefix): tuple(stored.size)
+            for key, stored in self.index.state_dict_metadata.items()
+            if key.startswith(prefix) and isinstance(stored, TensorStorageMetadata)
+        }
+
+    def described(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+        if not isinstance(stored := self.index.state_dict_metadata.get(key), TensorStorageMetadata):
+            raise self.damaged(f"it has no tensor {key}")
+        return tuple(stored.size), stored.properties.dtype
+
+    def _bytes(self, item: MetadataIndex) -> bytes:
+        stored = self.index.storage_data[item]
+        with open(self.folder / stored.relative_path, "rb") as file:
             file.seek(stored.offset)
-            data = file.read(stored.length)
-        if not _is_intact(data, isinstance(metadata.state_dict_metadata.get(item.fqn), TensorStorageMetadata)):
-            return f"{item.fqn} in {stored.relative_path} does not match its checksum"
-    return None
+            return file.read(stored.length)
+
+    def first_damage(self, keys: Collection[str], share: slice = slice(None)) -> str | None:
+        """Say which item of these keys is the first that fails its checksums, or that torch cannot read."""
+        for item in [item for item in self.index.storage_data if item.fqn in keys][share]:
+            is_tensor = isinstance(self.index.state_dict_metadata.get(item.fqn), TensorStorageMetadata)
+            if not _is_intact(self._bytes(item), is_tensor):
+                return f"{item.fqn} in {self.index.storage_data[item].relative_path} does not match its checksum"
+        return None
+
+    def require_intact(self, keys: Collection[str]) -> None:
+        if damage := self.first_damage(set(keys)):
+            raise self.damaged(damage)
+
+    @contextlib.contextmanager
+    def unpickling(self) -> Iterator[None]:
+        """Have the error about an object that `weights_only` refuses say what to do."""
+        try:
+            yield
+        except pickle.UnpicklingError as error:
+            if not self.weights_only:
+                raise
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            raise pickle.UnpicklingError(
+                f"The checkpoint in {self.folder} holds {f'a {named[1]}' if named else 'an object'}, which is neither "
+                "a tensor nor plain data. Unpickling it could run code, so nothing was loaded. If you trust the "
+                "checkpoint, pass weights_only=False, or allow the class with torch.serialization.add_safe_globals."
+            ) from error
+
+    def value(self, key: str) -> Any:
+        """Return an item that is no tensor."""
+        self.require_intact([key])
+        with self.unpickling():
+            return pickles.archive_from(self._bytes(MetadataIndex(key)), self.weights_only)
+
+    def archive(self, key: str) -> Any:
+        """Return the value whose `torch.save` archive is stored as a tensor of bytes."""
+        self.require_intact([key])
+        data = pickles.archive_from(self._bytes(MetadataIndex(key, [0])), True)
+        with self.unpickling():
+            return pickles.archive_from(data.numpy().tobytes(), self.weights_only, self.device)
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Read the stored values into tensors. One without elements needs no stored item."""
+        wanted = {key: tensor for key, tensor in tensors.items() if tensor.numel()}
+        for key in wanted:
+            self.described(key)  # torch would unpickle any other kind of item
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            dcp.load(wanted, storage_reader=self, no_dist=True)
+        for tensor in tensors.values():
+            if isinstance(tensor, ShardedTensor):
+                tensor.shard.writes += 1
 
 
 def _is_intact(data: bytes, is_tensor: bool) -> bool:
@@ -129,18 +200,9 @@ def _is_intact(data: bytes, is_tensor: bool) -> bool:
             # Under `torch.serialization.set_crc32_options(False)` they are all zero.
             if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
                 return False
-        torch.load(io.BytesIO(data), "cpu", weights_only=is_tensor)  # it reads headers that `zipfile` passes over
+        pickles.archive_from(data, weights_only=True)  # it reads headers that `zipfile` passes over
     except MemoryError:
         raise
-    except Exception:
-        return False
+    except Exception as error:
+        return not is_tensor and isinstance(error, pickle.UnpicklingError)
     return True
-
-
-def damaged(folder: Path, what: str) -> ValueError:
-    return ValueError(f"The checkpoint in {folder} is damaged: {what}. Nothing was loaded.")
-
-
-def read(state: dict[str, Any], folder: Path) -> None:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        dcp.load(state, checkpoint_id=folder, no_dist=True)

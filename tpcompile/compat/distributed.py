@@ -1,4 +1,4 @@
-"""Process groups and functional collectives."""
+"""Process groups, functional collectives and distributed checkpoints."""
 
 from datetime import timedelta
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
+from torch import _weights_only_unpickler
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.checkpoint import StorageWriter, state_dict_saver
+from torch.distributed.checkpoint import StorageWriter, _nested_dict, filesystem, state_dict_saver
 
 #: The collectives that AOTAutograd and Inductor can trace. They take a group's name.
 functional = torch.ops._c10d_functional
@@ -16,6 +17,10 @@ store_of, store_of_world = c10d._get_process_group_store, c10d._get_default_stor
 #: torch 2.14 has the first name of each pair, and deprecates the second.
 set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+#: Where a checkpoint's item lies in its file.
+StorageInfo = filesystem._StorageInfo
+#: From nested dicts to a checkpoint's flat keys with their paths, and back.
+flattened, unflattened = _nested_dict.flatten_state_dict, _nested_dict.unflatten_state_dict
 
 
 def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
@@ -31,3 +36,8 @@ def timeout_of_world(device: torch.device) -> timedelta | None:
 def save_alone(state: dict[str, Any], writer: StorageWriter) -> None:
     """Do `dcp.save(no_dist=True)` without its warning, which a thread cannot silence for itself alone."""
     state_dict_saver._save_state_dict(state, writer, no_dist=True)
+
+
+def safe_globals() -> dict[str, Any]:
+    """Return what `torch.load` lets a pickle name under `weights_only=True`, with the user's additions."""
+    return _weights_only_unpickler._get_allowed_globals() | _weights_only_unpickler._get_user_allowed_globals()

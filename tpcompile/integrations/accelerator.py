@@ -17,7 +17,8 @@ from torch.utils.data import DistributedSampler
 
 from tpcompile import api
 from tpcompile.checkpoint.export import export
-from tpcompile.checkpoint.state import load, save
+from tpcompile.checkpoint.loading import load
+from tpcompile.checkpoint.saving import save
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.libraries import replaced
 from tpcompile.distributed import collectives, context, rng
@@ -26,6 +27,7 @@ from tpcompile.integrations import data_ranks, models, streams
 from tpcompile.integrations.resuming import STATE
 from tpcompile.runtime import schedules
 from tpcompile.runtime.planning import plan_among
+from tpcompile.tensors import ShardedTensor
 from tpcompile.tensors.deferred import DeferredTensor
 
 #: The hooks that give each model its mixed precision.
@@ -147,23 +149,45 @@ class Accelerator(accelerate.Accelerator):
         export(save_directory, model)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sharded_state_by(save, self.register_save_state_pre_hook):
+        def save_sharded(folder: Path, model: nn.Module, stepping: list[Any]) -> dict[int, Any]:
+            states = dict(enumerate(each.state_dict() for each in self._custom_objects))
+            sharded = {at: state for at, state in states.items() if ShardedTensor in map(type, tree_leaves(state))}
+            save(folder, model, stepping, sharded)
+            return sharded
+
+        with self._sharded_state_by(save_sharded, self.register_save_state_pre_hook):
             return super().save_state(*args, **kwargs)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self._sharded_state_by(load, self.register_load_state_pre_hook):
-            return super().load_state(*args, **kwargs)
+    def load_state(self, input_dir: Any = None, load_kwargs: dict[str, Any] | None = None, **options: Any) -> Any:
+        def load_sharded(folder: Path, model: nn.Module, stepping: list[Any]) -> dict[int, Any]:
+            sharded = load(folder, model, stepping, weights_only=(load_kwargs or {}).get("weights_only", True)) or {}
+            if max(sharded, default=-1) >= len(self._custom_objects):
+                raise RuntimeError(f"{folder} holds the state of more objects than are registered for checkpointing.")
+            for at, state in sharded.items():
+                self._custom_objects[at].load_state_dict(state)
+            return sharded
+
+        with self._sharded_state_by(load_sharded, self.register_load_state_pre_hook):
+            return super().load_state(input_dir, load_kwargs, **options)
 
     @contextlib.contextmanager
     def _sharded_state_by(self, function: Callable[..., Any], register: Callable[..., Any]) -> Iterator[None]:
-        """Keep models and optimizers from accelerate, and have a hook save or load them in a folder within its own."""
+        """Keep all sharded state from accelerate, and have a hook save or load it in a folder within its own.
+
+        `function` returns the numbers of the registered objects that it has dealt with, such as a moving average.
+        """
         if self._save_model_state_pre_hook or self._load_model_state_pre_hook:
             message = f"Hooks on save_state and load_state are given no models. The sharded ones are in {STATE}/."
             context.warn_user(message, UserWarning)
         model = self._models[0] if len(self._models) == 1 else nn.ModuleList(self._models)
         stepping = [each.optimizer for each in self._optimizers]
-        hook = register(lambda *given: function(Path(given[-1], STATE), model, stepping))
-        with hook, replaced(self, _models=[], _optimizers=[]):
+        left = list(self._custom_objects)
+
+        def hook(*given: Any) -> None:
+            done = function(Path(given[-1], STATE), model, stepping)
+            left[:] = [each for at, each in enumerate(left) if at not in done]
+
+        with register(hook), replaced(self, _models=[], _optimizers=[], _custom_objects=left):
             yield
 
 

@@ -7,8 +7,10 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from tpcompile.checkpoint import state, storage
+from tpcompile.checkpoint import objects
 from tpcompile.checkpoint.huggingface import is_peft
+from tpcompile.checkpoint.loading import Checkpoint
+from tpcompile.checkpoint.storage import Reader
 from tpcompile.checkpoint.weights import load_weights
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime.planning import plan_of
@@ -19,32 +21,48 @@ STATE = "tpcompile"
 
 
 def part_of(model: nn.Module, parameters: Collection[Tensor]) -> nn.Module:
-    """Return a module of these parameters and the stored buffers, so that adapters are saved without the base."""
-    part = nn.Module()
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, nn.Parameter):
-            if tensor in parameters:
-                part.register_parameter(key.replace(".", "/"), tensor)
-        elif isinstance(tensor, Tensor):
+    """Return a module with the model's state but for its other parameters, so that adapters are saved alone."""
+    state = model.state_dict(keep_vars=True)
+    part = _WithEntries(model) if (entries := objects.entries_of(state)) else nn.Module()
+    for key in (key for key in state if key not in entries):
+        if not isinstance(tensor := state[key], nn.Parameter):
             part.register_buffer(key.replace(".", "/"), tensor)
+        elif tensor in parameters:
+            part.register_parameter(key.replace(".", "/"), tensor)
     return part
+
+
+class _WithEntries(nn.Module):
+    """A module whose extra state is that of all the modules of a model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.models = [model]  # in a list, so that it is no submodule
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return objects.entries_of(self.models[0].state_dict())
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.models[0].load_state_dict(state, strict=False)
 
 
 def stored_parameters(checkpoint: Path, model: nn.Module) -> set[Tensor]:
     """Return the parameters that the checkpoint's state holds, whichever are trainable now. A collective."""
     axes = plan_of(model, "Resuming").setting.axes
-    keys = together(axes, "Resuming", lambda: state.stored_shapes(storage.read_index(checkpoint / STATE)))
+    keys = together(axes, "Resuming", lambda: Reader(checkpoint / STATE).shapes_under("model."))
     return {parameter for name, parameter in model.named_parameters() if name.replace(".", "/") in keys}
 
 
-def load_model(checkpoint: Path, model: nn.Module, stored: set[Tensor]) -> Any:
+def load_model(checkpoint: Path, model: nn.Module, stored: set[Tensor], weights_only: bool, with_extra: bool) -> Any:
     """Load every weight that the checkpoint has, and return its `extra`. The state's win over the export's."""
-    restore = state.verified(checkpoint / STATE, part_of(model, stored))
+    state = Checkpoint(checkpoint / STATE, part_of(model, stored), None, weights_only)
+    extra = state.extra(of_first=True) if with_extra else None
     if is_peft(model):
         together(plan_of(model, "Resuming").setting.axes, "Resuming", lambda: _read_adapters(checkpoint, model))()
     elif not stored.issuperset(model.parameters()):
         load_weights(model, checkpoint)
-    return restore()
+    state.restore()
+    return extra
 
 
 def _read_adapters(checkpoint: Path, model: Any) -> Callable[[], None]:

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Sized
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,11 +20,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from tpcompile import api
-from tpcompile.checkpoint.export import dense_on_first
-from tpcompile.checkpoint.state import load, save
-from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.checkpoint.loading import Checkpoint
+from tpcompile.checkpoint.saving import save
 from tpcompile.distributed import Axes, collectives, rng
-from tpcompile.distributed.agreement import require_agreement
 from tpcompile.distributed.mesh import BACKENDS, axes_of, init_mesh
 from tpcompile.integrations import data_ranks, models
 from tpcompile.tensors import ShardedTensor
@@ -156,16 +155,15 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
         stepping = self.optimizers if "optimizer_states" in checkpoint else None
         added = _not_among(checkpoint.get("state_dict", {}), self.lightning_module.state_dict())
         rest: dict[str, Any] = checkpoint | {"state_dict": added} | ({"optimizer_states": []} if stepping else {})
-        shapes = [tuple(each.shape) for each in tree_leaves(rest) if isinstance(each, ShardedTensor)]
-        require_agreement({"the weights that hooks add to the checkpoint": shapes}, self.axes)
-        rest = tree_map_only(ShardedTensor, lambda each: dense_on_first(each, self.axes.storage), rest)
         save(self.broadcast(filepath), self.lightning_module, stepping, rest)
 
     def load_checkpoint(self: Any, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         if not os.path.isdir(path := self.broadcast(checkpoint_path)):  # a dense model's file
             return super().load_checkpoint(path, weights_only)
         module = self.lightning_module
-        rest = load(path, module, self.optimizers if module.trainer.state.fn == TrainerFn.FITTING else None)
+        rest = _load(
+            path, module, self.optimizers if module.trainer.state.fn == TrainerFn.FITTING else None, weights_only
+        )
         return rest | {"state_dict": module.state_dict() | rest["state_dict"]}
 
     def teardown(self: Any) -> None:
@@ -204,13 +202,21 @@ class _FabricStrategy(_OnMesh, fabric.DDPStrategy):
         if not isinstance(state, dict):
             raise ValueError(f"{path} is sharded. Load it with fabric.load(path, state), with the model in the state.")
         modules, stepping, wanted = _sorted_out(state)
-        rest = load(path, modules, stepping)
+        rest = _load(path, modules, stepping, weights_only)
         for key in [key for key in wanted if strict or key in rest]:
             if hasattr(state[key], "load_state_dict"):
                 state[key].load_state_dict(rest.pop(key))
             else:
                 state[key] = rest.pop(key)
         return rest
+
+
+def _load(path: Any, model: nn.Module, stepping: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Do as `tpcompile.load`. As under DDP, every rank also gets the entries that rank 0 alone has saved."""
+    checkpoint = Checkpoint(Path(path), model, stepping, weights_only is not False)
+    rest = checkpoint.extra(of_first=True) | checkpoint.extra()
+    checkpoint.restore()
+    return rest
 
 
 def _no_sync(module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:

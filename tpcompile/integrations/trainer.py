@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
 from tpcompile.checkpoint.export import export
-from tpcompile.checkpoint.state import load, save
+from tpcompile.checkpoint.loading import load
+from tpcompile.checkpoint.saving import save
 from tpcompile.compat import libraries
 from tpcompile.distributed import Axes, rng
 from tpcompile.distributed.mesh import axes_of, device_of
@@ -85,6 +86,7 @@ class _Parallel(transformers.Trainer):
     model: Any
     given_mesh: DeviceMesh | None = None
     given_options: Mapping[str, Any] = {}
+    _weights_only = True
 
     def create_accelerator_and_postprocess(self) -> None:
         plan = None if self.model is None else plan_among(self.model.parameters())
@@ -117,7 +119,9 @@ class _Parallel(transformers.Trainer):
         with rollouts.over_data_ranks(type(self), self.mesh_axes), embeddings.over_data_ranks(self, self.mesh_axes):
             yield
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: Any, weights_only: bool = True, **kwargs: Any) -> Any:
+        """Take the stock arguments, and `weights_only` as `tpcompile.load` does, for the checkpoint to resume from."""
+        self._weights_only = weights_only
         with self._running():
             return super().train(*args, **kwargs)
 
@@ -204,9 +208,9 @@ class _Parallel(transformers.Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
         self._resume_weights(Path(resume_from_checkpoint))
 
-    def _resume_weights(self, checkpoint: Path) -> None:
+    def _resume_weights(self, checkpoint: Path, with_schedule: bool = True) -> None:
         self._stored = resuming.stored_parameters(checkpoint, self.model)
-        self._schedule = resuming.load_model(checkpoint, self.model, self._stored)
+        self._schedule = resuming.load_model(checkpoint, self.model, self._stored, self._weights_only, with_schedule)
         self._changed |= self._stored
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -217,11 +221,16 @@ class _Parallel(transformers.Trainer):
                     f"This run trains parameters that the one in {checkpoint} did not, so its optimizer cannot be "
                     "resumed. Load the checkpoint's weights, and train without resume_from_checkpoint."
                 )
-            load(Path(checkpoint, STATE), resuming.part_of(self.model, self._stored), optimizer)
+            load(
+                Path(checkpoint, STATE),
+                resuming.part_of(self.model, self._stored),
+                optimizer,
+                weights_only=self._weights_only,
+            )
             scheduler.load_state_dict(self._schedule)
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint or "")
+        self._resume_weights(Path(self.state.best_model_checkpoint or ""), with_schedule=False)
 
     @property
     def _stepping(self) -> tuple[Any, Any]:
