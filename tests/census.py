@@ -1,20 +1,24 @@
 """Every text, image and multimodal architecture of the installed transformers, shrunk by rule, against dense on tp=2.
 
-python tests/census.py FILE [MODEL_TYPE[+media] ...]
+python tests/census.py FILE [--files] [MODEL_TYPE[+media] ...]
 
 It adds a line of JSON to FILE for each, skips those that FILE has, and prints what is not split with the reason.
+Each is also loaded and exported, against transformers' own files. With --files that is all.
 """
 
 import json
 import resource
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
 
 import parity
+import same_files
 import shrunk
 import torch
+import transformers
 from ranks import Ranks
 
 from tpcompile.runtime.model import runtime_of
@@ -47,6 +51,31 @@ def _work_and_notes(mesh, name, dtype, rows, tolerance):
     return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, list(runtime_of(model).reported)
 
 
+def _why_no_files(name, folder):
+    """Why transformers' own files cannot serve for a comparison, if they cannot."""
+    try:
+        with torch.device("meta"):
+            if shrunk.built(name).num_parameters() > MOST_PARAMETERS:
+                return "it stays large"
+        (model := shrunk.built(name)).should_save_on_this_rank = lambda is_main: True
+        model.save_pretrained(folder)
+        _, report = type(model).from_pretrained(folder, output_loading_info=True)
+        return f"transformers does not load {min(report['missing_keys'])} again" if report["missing_keys"] else None
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def _compare_files(mesh, name, folder):
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    transformers.logging.disable_progress_bar()
+    with warnings.catch_warnings(action="ignore"):
+        if why := _why_no_files(name, folder / str(mesh.get_rank())):
+            return {"files": "none", "why not the same": why}
+        torch.manual_seed(0)
+        same_files.compare(mesh, parity.randomized(shrunk.built(name)), folder)
+    return {"files": "same"}
+
+
 def _compare(mesh, name):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     with warnings.catch_warnings(action="ignore"):
@@ -66,15 +95,20 @@ def _compare(mesh, name):
     return {"outcome": "split", "work": round(work, 2)}
 
 
-def take(ranks, path, names=()):
+def take(ranks, path, names=(), only_files=False):
     """Return the file's lines by architecture."""
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     results = {each["type"]: each for each in map(json.loads, lines)}
     for name in (each for each in names or shrunk.architectures() if each not in results):
         try:
-            result = ranks.run(_compare, parity.TP2, name)[0]
+            result = {} if only_files else ranks.run(_compare, parity.TP2, name)[0]
         except AssertionError as error:
             result = {"outcome": "fails", "why": str(error)[-5000:]}
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                result |= ranks.run(_compare_files, parity.TP2, name, Path(folder))[0]
+        except AssertionError as error:
+            result |= {"files": "differ", "why not the same": str(error)[-5000:]}
         results[name] = {"type": name} | result
         with path.open("a", encoding="utf-8") as file:
             print(json.dumps(results[name]), file=file)
@@ -85,10 +119,13 @@ if __name__ == "__main__":
     import census  # so that the ranks find the functions by this name
 
     pool = Ranks(2)
-    results = census.take(pool, Path(sys.argv[1]), sys.argv[2:]).values()
+    names = [name for name in sys.argv[2:] if name != "--files"]
+    results = census.take(pool, Path(sys.argv[1]), names, "--files" in sys.argv).values()
     pool.stop()
-    for each in sorted(results, key=lambda each: each["outcome"]):
-        if "why" in each:
-            print(f"{each['type']}: {each['outcome']}. {each['why'].strip().splitlines()[-1][:200]}")
-    print(counts := dict(Counter(each["outcome"] for each in results)))
-    sys.exit("wrong" in counts or "fails" in counts)
+    counts = Counter()
+    for field, reason in ("outcome", "why"), ("files", "why not the same"):
+        for each in sorted((each for each in results if reason in each), key=lambda each: each[field]):
+            print(f"{each['type']}: {field}: {each[field]}. {each[reason].strip().splitlines()[-1][:200]}")
+        counts.update(f"{field}: {each[field]}" for each in results if field in each)
+    print(dict(counts))
+    sys.exit(bool(counts.keys() & {"outcome: wrong", "outcome: fails", "files: differ"}))

@@ -4,6 +4,6 @@ import shrunk
 
 def test_census_splits_a_hybrid_and_resumes(two_ranks, tmp_path):
     first = census.take(two_ranks, tmp_path / "census", ["lfm2"])
-    assert first["lfm2"]["outcome"] == "split" and first["lfm2"]["work"] < 0.6
+    assert first["lfm2"]["outcome"] == "split" and first["lfm2"]["work"] < 0.6 and first["lfm2"]["files"] == "same"
     assert census.take(None, tmp_path / "census", ["lfm2"]) == first
     assert len(shrunk.architectures()) > 200

@@ -1,24 +1,31 @@
-"""`from_pretrained`: a transformers model, built on the meta device, parallelized and then loaded."""
+"""`from_pretrained`: transformers loads the model with lazy weights, and then each rank reads its shards of those."""
 
 import copy
+import functools
 import inspect
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.checkpoint import huggingface
-from tpcompile.checkpoint.weights import load_weights
+from tpcompile.checkpoint import files, huggingface, quantized, weights
+from tpcompile.checkpoint.lazy import Lazy
+from tpcompile.compat import saved_models
+from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.mesh import axes_of
-from tpcompile.runtime import quantized
+from tpcompile.runtime.quantized import standing_in
+from tpcompile.runtime.refusals import require_same_tensors
 
-_OF_THE_HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
-#: transformers' keywords that ask for what is done anyway.
-_ALWAYS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
+_OF_THE_HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "trust_remote_code")
+#: transformers' keywords that say which files to read, and under which names.
+_OF_THE_FILES = ("variant", "use_safetensors", "key_mapping")
+#: Those that ask for what is done anyway.
+_ALWAYS = ("low_cpu_mem_usage", "weights_only")
 
 
 def from_pretrained(
@@ -33,7 +40,7 @@ def from_pretrained(
     config: Any = None,
     **options: Any,
 ) -> Any:
-    """Build a transformers model on the meta device, parallelize it and load its weights. It is in eval mode.
+    """Load a transformers model as its own `from_pretrained` does, but straight into shards. It is in eval mode.
 
     Args:
         lora: a `peft.LoraConfig`, or a rank for adapters on every linear layer.
@@ -46,31 +53,74 @@ def from_pretrained(
     def taken(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names if name in options}
 
-    ours, hub, code = taken(*inspect.signature(parallelize).parameters), taken(*_OF_THE_HUB), taken("trust_remote_code")
-    dtype = taken("torch_dtype", *_ALWAYS).get("torch_dtype") or dtype
+    ours, hub, theirs = taken(*inspect.signature(parallelize).parameters), taken(*_OF_THE_HUB), taken(*_OF_THE_FILES)
+    theirs["dtype"] = taken("torch_dtype", *_ALWAYS).get("torch_dtype") or dtype
+    theirs |= {"attn_implementation": attn_implementation} if attn_implementation else {}
+    name = str(Path(name_or_folder).expanduser()) if Path(name_or_folder).expanduser().exists() else str(name_or_folder)
 
-    def build() -> tuple[Any, Path]:
-        settings = copy.deepcopy(config) or huggingface.config_of(name_or_folder, **hub, **code)
-        for name, value in options.items():
-            if value is not None and not hasattr(settings, name):
-                raise TypeError(
-                    f"from_pretrained cannot take {name}. The mesh places the weights, quantization_config quantizes "
-                    "them, and other keywords are parallelize's, the hub's or fields of the model's config."
-                )
-            setattr(settings, name, value)
-        folder = Path(name_or_folder, hub.get("subfolder") or "").expanduser()
-        settings.name_or_path = str(folder if folder.exists() else name_or_folder)  # by which adapters know their base
-        named: Any = {"auto": None}.get(dtype, getattr(torch, dtype, dtype)) if isinstance(dtype, str) else dtype
-        with torch.device("meta"):
-            model = huggingface.from_config(
-                settings, named, model_class, quantization_config, attn_implementation=attn_implementation, **code
-            )
-        huggingface.read_generation_config(model, name_or_folder, **hub)
-        files = folder if folder.exists() else huggingface.download(str(name_or_folder), **hub)
+    def build() -> tuple[Any, dict[str, Tensor]]:
+        settings = _with_fields(copy.deepcopy(config) or huggingface.config_of(name, **hub), options)
+        is_quantized = bool(getattr(settings, "quantization_config", None))
+        in_4_bits, kind = quantized.take_config(settings, quantization_config), model_class
+        check = functools.partial(_require_fit, name, settings.architectures, is_quantized)
+        with saved_models.reading_by(files.tensors_in, check), torch.device("cpu"), torch.inference_mode(False):
+            load = (kind or huggingface.class_for(settings)).from_pretrained
+            model = load(name, config=settings, use_kernels=False, **hub, **theirs)
+        sources = _take_lazy_weights(model)
+        if (folder := Path(name, hub.get("subfolder") or "")).exists():
+            model.name_or_path = model.config.name_or_path = str(folder)  # by which adapters know their base
+        if in_4_bits is not None:
+            quantized.with_4_bit_linears(model, in_4_bits, model.config.dtype, quantized.staying_dense(model, sources))
         # DoRA reads the weight as it starts, which bitsandbytes cannot do on the meta device.
-        with quantized.standing_in(model if getattr(lora, "use_dora", False) else None):
-            return (model if lora is None else huggingface.with_adapters(model, lora)).eval(), files
+        with standing_in(model if getattr(lora, "use_dora", False) else None):
+            model = model if lora is None else huggingface.with_adapters(model, lora)
+        if lora is not None:
+            huggingface.require_plain_start(model)
+        return model.eval(), sources
 
-    model, files = together(axes_of(mesh), "from_pretrained", build)
-    load_weights(parallelize(model, mesh, **ours), files)
+    model, sources = together(axes_of(mesh), "from_pretrained", build)
+    weights.fill(parallelize(model, mesh, **ours), lambda: weights.by_own_keys(model, sources), "from_pretrained")
     return model
+
+
+def _with_fields(config: Any, fields: dict[str, Any]) -> Any:
+    for name, value in fields.items():
+        if value is not None and not hasattr(config, name):
+            raise TypeError(
+                f"from_pretrained cannot take {name}. The mesh places the weights, quantization_config quantizes "
+                "them, and other keywords are parallelize's, the hub's or fields of the model's config."
+            )
+        setattr(config, name, value)
+    return config
+
+
+def _require_fit(name: str, saved_as: list[str] | None, is_quantized: bool, model: Any, report: Any) -> None:
+    """Refuse what transformers would only warn of: weights that start anew or lack their scales.
+
+    A model for another task than the saved one may have new weights, such as a head, if most are there.
+    """
+    state, absent = model.state_dict(), report.missing_keys
+    ties = model.all_tied_weights_keys.items()
+    loaded = {source for target, source in ties if not {target, source} <= absent}
+    missing = [key for key in state if key in absent and dict(ties).get(key, key) not in loaded]
+    missing, extra = saved_models.not_ignorable(model, missing, sorted(report.unexpected_keys))
+    is_most = 2 * sum(state[key].numel() for key in missing) > sum(tensor.numel() for tensor in state.values())
+    may_be_new = saved_as and type(model).__name__ not in saved_as and not is_most
+    misshapen = [f"{key} is {tuple(stored)} and not {tuple(own)}" for key, stored, own in report.mismatched_keys]
+    scales = [key for key in extra if is_quantized and quantized.is_needed_scale(key, state)]
+    if misshapen or scales or (missing and not may_be_new):
+        require_same_tensors(name, [] if may_be_new else missing, extra, sorted(misshapen))
+
+
+def _take_lazy_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Put the model's lazy parameters on the meta device, read its lazy buffers, and return the former by key."""
+    sources = {key: each for key, each in model.named_parameters(remove_duplicate=False) if isinstance(each, Lazy)}
+    replaced: dict[Tensor | None, Tensor] = {
+        each: nn.Parameter(torch.empty(each.shape, dtype=each.dtype, device="meta"), each.requires_grad)
+        for each in sources.values()
+    }
+    replaced |= {each: each.whole().clone() for each in model.buffers() if isinstance(each, Lazy)}
+    for module in model.modules():
+        for table in tensor_tables(module):
+            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
+    return {key: each.requires_grad_(False) for key, each in sources.items()}

@@ -17,7 +17,8 @@ from safetensors import safe_open
 STAGING = ".export-"
 #: In a safetensors file's metadata: adapters have been merged into these weights.
 MERGED = {"merged_adapters": "true"}
-_MODEL, _ADAPTER = ("model.safetensors", "model.safetensors.index.json"), "adapter_model.safetensors"
+WEIGHTS = "model.safetensors"
+_MODEL, _ADAPTER = (WEIGHTS, f"{WEIGHTS}.index.json"), "adapter_model.safetensors"
 #: Loaders fall back on these. No export deletes them.
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SHARDS, _CONFIGS = "model-?????-of-?????*.safetensors", ("config.json", "adapter_config.json")
@@ -27,7 +28,7 @@ def shard_names(count: int, staging: Path) -> list[str]:
     """Return names for the weight files. They are the usual ones, unless the folder's index may still need those."""
     names = [f"model-{number:05}-of-{count:05}" for number in range(1, count + 1)]
     is_taken = any((staging.parent / f"{name}.safetensors").exists() for name in names)
-    return [f"{name}{f'-{staging.name[-8:]}' * is_taken}.safetensors" for name in names] if count > 1 else [_MODEL[0]]
+    return [f"{name}{f'-{staging.name[-8:]}' * is_taken}.safetensors" for name in names]
 
 
 def publish(staging: Path) -> str | None:
@@ -118,7 +119,7 @@ def _base_of(staging: Path) -> str:
 
 
 def _is_merged(folder: Path) -> bool:
-    for weights in [*folder.glob(_MODEL[0]), *folder.glob(_SHARDS)][:1]:
+    for weights in [*folder.glob(WEIGHTS), *folder.glob(_SHARDS)][:1]:
         with safe_open(weights, "pt") as file:
             return MERGED.items() <= (file.metadata() or {}).items()
     return False

@@ -1,22 +1,25 @@
 """Quantized files and configs. 4-bit codes stay as they are, and FP8 and MXFP4 are dequantized part by part."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tpcompile.checkpoint import lazy
+from tpcompile.checkpoint.lazy import Index, Lazy
 from tpcompile.ops.quantized import packed, stored_shape
 from tpcompile.runtime.quantized import QuantizedLinear, require_none_trained
 
-_DEQUANTIZED = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors float-quantized")
-#: What FP8 files hold for the activations, which are not quantized here.
-_UNUSED = ("input_scale", "activation_scale", "input_scale_ub")
-#: A tensor in a file, or one that is made of such. It has a `shape`, and gives parts by indexing or all by `read`.
-Source = Any
+_DEQUANTIZED = (
+    "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors float-quantized", "compressed-tensors naive-quantized",
+)  # fmt: skip
+#: What FP8 files hold for the activations and the KV cache, which are not quantized here.
+_UNUSED = re.compile(r"(^|[._])((input|activation|output|q|k|v|kv|prob)_(scale|zero_point)(_ub)?|qscale_act)$")
 
 
 def take_config(config: Any, wanted: Any) -> Any:
@@ -41,13 +44,19 @@ def take_config(config: Any, wanted: Any) -> Any:
     return found
 
 
-def with_4_bit_linears(model: Any, config: Any, dtype: torch.dtype) -> Any:
-    """Have transformers replace the linears, as it does before it loads. They are on the meta device."""
+def with_4_bit_linears(model: Any, config: Any, dtype: torch.dtype, dense: Collection[str] = ()) -> Any:
+    """Have transformers replace the linears, as it does before it loads, but for those named in `dense`.
+
+    The new ones are on the meta device.
+    """
     import bitsandbytes
     from transformers.quantizers import AutoHfQuantizer
 
+    kept = {path: model.get_submodule(path) for path in dense}
     quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
     quantizer.preprocess_model(model, dtype=dtype, device_map=None)
+    for path, layer in kept.items():
+        model.set_submodule(path, layer)
     for layer in model.modules():
         for parameter in layer.parameters() if isinstance(layer, bitsandbytes.nn.Linear4bit) else ():
             parameter.data = parameter.data.to(dtype)
@@ -56,127 +65,146 @@ def with_4_bit_linears(model: Any, config: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def staying_dense(model: nn.Module, sources: Mapping[str, Tensor]) -> list[str]:
+    """Return the layers that are not to be quantized: new ones, and those that a 4-bit file keeps dense."""
+    coded = {key for key, source in sources.items() if _codes_of(source)}
+    weights = (key for key, _ in model.named_parameters(remove_duplicate=False) if key.endswith(".weight"))
+    return [key.removesuffix(".weight") for key in weights if key not in (coded or sources)]
+
+
 def refuse_training(model: Any, names: list[str]) -> None:
     """Refuse a 4-bit linear in a module of one of these names, which is to be trained whole."""
     paths = [path for path, layer in model.named_modules() if hasattr(layer, "quant_storage")]
     require_none_trained([path for path in paths if any(f"{name}." in f"{path}." for name in names)])
 
 
-def _spans(index: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(0, size) for size in shape) if index is ... else index
+def is_unused(key: str) -> bool:
+    return bool(_UNUSED.search(key))
 
 
-@dataclass(frozen=True)
-class _Fp8:
-    values: Source
-    scales: Source
-    #: How many indices of each dimension share a scale.
-    block: tuple[int, ...]
-    shape: tuple[int, ...]
-
-    def __getitem__(self, index: Any) -> Tensor:
-        scales = self.scales[...]
-        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
-        scales = scales.view([-(-size // block) for size, block in zip(self.shape, self.block, strict=True)])
-        for dim, (span, block) in enumerate(zip(_spans(index, self.shape), self.block, strict=True)):
-            scales = scales.index_select(dim, torch.arange(span.start, span.stop) // block)
-        return scales.mul_(self.values[index].float())
+def is_needed_scale(key: str, state: Collection[str]) -> bool:
+    """Whether a stored tensor that was not loaded may be one without which a quantized weight has wrong values."""
+    path, _, name = key.rpartition(".")
+    is_beside_a_weight = any(each.startswith(f"{path.partition('.experts.')[0]}.") for each in state)
+    return bool(re.search("scale|zero", name)) and not is_unused(key) and is_beside_a_weight
 
 
-def _fp8(values: Source, scales: Source, folder: Path) -> _Fp8:
-    counts = (*scales.shape, *[1] * len(values.shape))[: len(values.shape)]
-    fields = json.loads(file.read_bytes()) if (file := folder / "config.json").is_file() else {}
-    usual = (1, *(fields.get("quantization_config", {}).get("weight_block_size") or (128, 128)))[-len(counts) :]
-    block = []
-    for size, count, named in zip(values.shape, counts, usual, strict=True):
-        if -(-size // named) != count and size % count:
-            raise ValueError(f"{scales.key} of shape {scales.shape} does not fit blocks of {values.shape}.")
-        block.append(named if -(-size // named) == count else size // count)
-    return _Fp8(values, scales, tuple(block), values.shape)
+def _fp8(values: Lazy, scales: Lazy, key: str, usual_block: tuple[int, ...]) -> Lazy:
+    """Return the weight of FP8 values that have a scale for the tensor, for each channel or for each block."""
+    counts, blocks = (*scales.shape, *[1] * values.ndim)[: values.ndim], []
+    for size, count, usual in zip(values.shape, counts, (1,) * (values.ndim - 2) + usual_block, strict=False):
+        if -(-size // usual) != count and size % count:
+            raise ValueError(f"{key} of shape {tuple(scales.shape)} does not fit blocks of {tuple(values.shape)}.")
+        blocks.append(usual if -(-size // usual) == count else size // count)
+
+    def read(index: Index) -> Tensor:
+        factors = scales.whole().view(counts)
+        factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
+        for dim, (span, block) in enumerate(zip(index, blocks, strict=True)):
+            factors = factors.index_select(dim, torch.arange(span.start, span.stop) // block)
+        return factors.mul_(values.read(index).float())
+
+    return Lazy(values.shape, torch.float32, read)
 
 
-@dataclass(frozen=True)
-class _Mxfp4:
-    """A stack of experts as `[experts, in, out]`. Its files have `[experts, out, blocks, 16]`."""
+def _mxfp4(blocks: Lazy, scales: Lazy) -> Lazy:
+    """Return a stack of experts as `[experts, in, out]`. Its files have `[experts, out, blocks, 16]`."""
 
-    blocks: Source
-    scales: Source
-    shape: tuple[int, ...]
-
-    def __getitem__(self, index: Any) -> Tensor:
+    def read(index: Index) -> Tensor:
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-        experts, rows, columns = _spans(index, self.shape)
-        values = torch.empty([span.stop - span.start for span in (experts, rows, columns)], dtype=torch.bfloat16)
+        experts, rows, columns = index
+        values = torch.empty([span.stop - span.start for span in index], dtype=torch.bfloat16)
         for expert, number in zip(values, range(experts.start, experts.stop), strict=True):
-            own = (each[number : number + 1, columns] for each in (self.blocks, self.scales))
+            own = (lazy.real(each[number : number + 1, columns]) for each in (blocks, scales))
             expert.copy_(convert_moe_packed_tensors(*own)[0, rows])
         return values
 
+    count, outputs, parts, width = blocks.shape
+    return Lazy((count, 2 * parts * width, outputs), torch.bfloat16, read)
+
 
 @dataclass(frozen=True)
-class _FourBits:
-    codes: Source
+class _Codes:
+    """A weight in bitsandbytes' 4 bits."""
+
+    codes: Lazy
     #: The tensors of bitsandbytes' `QuantState`, and its fields that are none.
-    parts: Mapping[str, Source]
+    parts: Mapping[str, Lazy]
     fields: Mapping[str, Any]
-    shape: tuple[int, ...]
 
     def with_state(self, device: torch.device) -> tuple[Tensor, Any]:
         from bitsandbytes.functional import QuantState
 
-        state = QuantState.from_dict({name: part[...] for name, part in self.parts.items()}, device)
-        return self.codes[...].to(device), state
+        return self.codes.whole().to(device), QuantState.from_dict(lazy.real(dict(self.parts)), device)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
+    def dense(self, is_transposed: bool) -> Lazy:
+        def read(index: Index) -> Tensor:
+            from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(*self.with_state(torch.device("cpu")))[index]
+            values = dequantize_4bit(*self.with_state(torch.device("cpu")))
+            return (values.T if is_transposed else values)[index]
+
+        shape = self.fields["shape"][:: -1 if is_transposed else 1]
+        return Lazy(shape, getattr(torch, self.fields["dtype"]), read, in_parts=False, origin=self)
 
 
-def joined(stored: dict[str, Source], folder: Path) -> dict[str, Source]:
-    """Return the files' tensors, with each quantized one and its scales as one source of the dense shape."""
+def _codes_of(source: Tensor) -> _Codes | None:
+    return source.origin if isinstance(source, Lazy) else None
+
+
+def _transposed_keys(model: nn.Module) -> list[str]:
+    """Return the weights that the model has as `[in, out]`, as GPT-2 does. Their 4-bit codes are `[out, in]`."""
+    layers = model.named_modules()
+    paths = [path for path, each in layers if type(each).__name__ == "Conv1D" or getattr(each, "is_transposed", False)]
+    return [f".{path.replace('.base_layer', '')}.weight" for path in paths]
+
+
+def joined(stored: dict[str, Lazy], folder: Path, model: nn.Module) -> dict[str, Lazy]:
+    """Return the files' tensors, with each quantized one and its scales as one tensor of the dense values."""
+    fields = json.loads(file.read_bytes()) if (file := folder / "config.json").is_file() else {}
+    block = tuple((fields.get("quantization_config") or {}).get("weight_block_size") or (128, 128))
+    transposed = _transposed_keys(model)
     for key in list(stored):
         if key not in stored:
             continue
         stem, marker, _ = key.partition(".quant_state.bitsandbytes__")
         if marker and stem in stored:
             parts = {name[len(stem) + 1 :]: stored.pop(name) for name in list(stored) if name.startswith(f"{stem}.")}
-            fields = json.loads(parts[key[len(stem) + 1 :]][...].numpy().tobytes())
-            stored[stem] = _FourBits(stored[stem], parts, fields, tuple(fields["shape"]))
+            codes = _Codes(stored[stem], parts, json.loads(parts[key[len(stem) + 1 :]].whole().numpy().tobytes()))
+            stored[stem] = codes.dense(any(own.endswith(f".{stem}") or stem.endswith(own) for own in transposed))
         elif (stem := key.removesuffix("_blocks")) != key and f"{stem}_scales" in stored:
-            experts, columns, blocks, width = stored[key].shape
-            stored[stem] = _Mxfp4(stored.pop(key), stored.pop(f"{stem}_scales"), (experts, 2 * blocks * width, columns))
-        elif getattr(stored[key], "dtype", "").startswith("F8_E"):
-            for scales in stored.keys() & [f"{key}_scale_inv", f"{key}_scale"]:
-                stored[key] = _fp8(stored[key], stored.pop(scales), folder)
-            for name in _UNUSED:
-                stored.pop(f"{key.rpartition('.')[0]}.{name}", None)
+            stored[stem] = _mxfp4(stored.pop(key), stored.pop(f"{stem}_scales"))
+        elif stored[key].is_floating_point() and stored[key].itemsize == 1:
+            layer = key.removesuffix(".weight")
+            for name in stored.keys() & [
+                f"{key}_scale_inv",
+                f"{key}_scale",
+                f"{layer}.scale",
+                f"{layer}.qscale_weight",
+            ]:
+                stored[key] = _fp8(stored[key], stored.pop(name), name, block)
     return stored
 
 
-@dataclass(frozen=True)
-class _Made:
-    read: Callable[[], Tensor]
-    shape: tuple[int, ...]
+def dense_blank(layer: QuantizedLinear) -> Tensor:
+    """Return a meta tensor like the weight that the layer had before it was quantized."""
+    shape = (layer.out_features, layer.in_features)[:: -1 if layer.is_transposed else 1]
+    return torch.empty(shape, dtype=layer.dense_dtype, device="meta")
 
 
-def for_layer(layer: QuantizedLinear, source: Source, key: str) -> Source:
-    """Return the source of a quantized layer's bytes. One of another shape stays as it is, to be reported."""
-    sizes, is_coded = (layer.out_features, layer.in_features), isinstance(source, _FourBits)
-    if source.shape != (sizes[::-1] if layer.is_transposed and not is_coded else sizes):
-        return source
-    wanted = layer.quant_type, layer.blocksize
-    if (kind := (source.fields["quant_type"], source.fields["blocksize"]) if is_coded else wanted) != wanted:
+def for_layer(layer: QuantizedLinear, source: Tensor, key: str) -> Lazy:
+    """Return a quantized layer's bytes for a dense weight. The codes of a 4-bit file stay as they are."""
+    codes, wanted = _codes_of(source), (layer.quant_type, layer.blocksize)
+    if codes and (kind := (codes.fields["quant_type"], codes.fields["blocksize"])) != wanted:
         raise ValueError(
             f"{key} is stored as {kind[0]} in blocks of {kind[1]}, but the model has {layer.quant_type} in blocks of "
             f"{layer.blocksize}. Weights are never quantized twice."
         )
 
-    def read() -> Tensor:
-        if is_coded:
-            return packed(*source.with_state(layer.weight.device))
-        dense = source.read() if hasattr(source, "read") else source[...]
-        return layer.quantize(dense.T if layer.is_transposed else dense)
+    def read(index: Index) -> Tensor:
+        if codes:
+            return packed(*codes.with_state(layer.weight.device))[index]
+        return layer.quantize(lazy.real(source.T if layer.is_transposed else source))[index]
 
-    return _Made(read, stored_shape(*sizes, layer.blocksize))
+    return Lazy(stored_shape(layer.out_features, layer.in_features, layer.blocksize), torch.uint8, read, False)

@@ -1,16 +1,18 @@
-"""Filling the shards from safetensors files. Each rank reads only its own boxes."""
+"""Filling the shards from weight files. Each rank reads only its own boxes."""
 
-import json
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor, nn
 
-from tpcompile.checkpoint import huggingface, quantized
+from tpcompile.checkpoint import files, huggingface, lazy, objects, quantized
+from tpcompile.checkpoint.huggingface import base_of, has_adapters, is_transformers, plain_key
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
+from tpcompile.checkpoint.lazy import Lazy
+from tpcompile.compat import saved_models
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime import planning
@@ -19,115 +21,104 @@ from tpcompile.runtime.refusals import require_same_tensors
 from tpcompile.tensors import ShardedTensor, boxes
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file. Indexing it reads that part."""
-
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    #: As safetensors spells it, such as "BF16".
-    dtype: str
-
-    def __getitem__(self, index: Any) -> Tensor:
-        with safe_open(self.file, "pt") as file:  # opened each time, so that its pages do not stay mapped
-            return file.get_slice(self.key)[index] if self.shape else file.get_tensor(self.key)
-
-
 def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> None:
     """Fill a parallelized model from a safetensors file, an index, a folder or a hub name. A collective.
 
-    Values are cast to the model's dtypes, and dequantized or quantized to suit its layers.
-    PEFT adapters that the files lack start out as PEFT starts them. If the
-    tensors do not fit, the error names them and the model is unchanged.
+    Values are cast to the model's dtypes, and dequantized or quantized to suit its layers. PEFT adapters that the files
+    lack start out as PEFT starts them. If the tensors do not fit, the error names them and the model is unchanged.
     """
-    axes, model = planning.plan_of(model, "load_weights").setting.axes, uncompiled(model)
-    sources = together(axes, "Loading weights", lambda: _sources(model, name_or_folder))
+    model = uncompiled(model)
+    fill(model, lambda: _matched(model, name_or_folder), "load_weights")
+
+
+def fill(model: nn.Module, find: Callable[[], Mapping[str, Tensor]], caller: str) -> None:
+    """Give the model the tensors that `find` returns by key, and start the adapters that are left. A collective."""
+    axes = planning.plan_of(model, caller).setting.axes
+    sources = together(axes, "Loading weights", lambda: _to_read(model, find()))
     fill_buffers(model)
 
     def read() -> None:
-        state = model.state_dict()
-        for key, source in sources.items():
-            is_stack = isinstance(source, huggingface.Converted) and isinstance(stack := state[key], ShardedTensor)
-            if not hasattr(source, "read"):  # it is read in parts
-                _copy(state[key], source)
-            elif is_stack and (experts := source.experts()):
-                _copy_experts(stack, experts)
-            else:
-                _copy(state[key], source.read())
+        state, entries = model.state_dict(), objects.entries_of(sources)
+        for key in (key for key in sources if key not in entries):
+            for own, values in _parts(state[key], lazy.of(sources[key])):
+                own.copy_(values)
+            if isinstance(state[key], ShardedTensor):
+                state[key].shard.writes += 1
+        if entries:
+            model.load_state_dict(entries, strict=False)
 
     together(axes, "Loading weights", read)
-    for path, module in model.named_modules():
-        own = [name for name, p in module.named_parameters(path) if isinstance(p, ShardedTensor) and p.shard.is_blank]
-        if own:
+    for module in model.modules():
+        if any(isinstance(p, ShardedTensor) and p.shard.is_blank for p in module.parameters()):
             reset_adapters(module)
 
 
-def _files(name_or_folder: str | os.PathLike[str]) -> list[Path]:
-    path = Path(name_or_folder).expanduser()
-    if not path.exists():
-        path = huggingface.download(str(name_or_folder))
-    if path.is_dir():
-        usual = [path / "model.safetensors", path / "model.safetensors.index.json"]
-        found = [file for file in usual if file.is_file()][:1] or sorted(path.glob("*.safetensors.index.json"))
-        found = found or sorted(path.glob("*.safetensors"))
-        if len(found) != 1:
-            what = (
-                "no safetensors file" if not found else f"several sets of weights ({', '.join(f.name for f in found)})"
-            )
-            raise FileNotFoundError(
-                f"{path} holds {what}. Name one file or index. For tpcompile.save's folders, use load."
-            )
-        path = found[0]
-    if path.suffix != ".json":
-        return [path]
-    return [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+def by_own_keys(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors of a model without adapters, under the keys that this model has for them."""
+    names = _plain_keys(model)
+    return {key: plain[name] for key, name in names.items() if name in plain}
 
 
-def _stored(file: Path) -> dict[str, Stored]:
-    try:
-        with safe_open(file, "pt") as opened:
-            parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-            return {key: Stored(file, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()}
-    except SafetensorError as error:
-        raise ValueError(f"{file} is truncated or is not a safetensors file: {error}") from error
+def _plain_keys(model: nn.Module) -> dict[str, str]:
+    return {key: plain_key(key) if has_adapters(model) else key for key in model.state_dict()}
 
 
-def _sources(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return what to read for each key of the model. Of tied keys, only one is read."""
-    files = _files(name_or_folder)
-    stored = quantized.joined({key: tensor for file in files for key, tensor in _stored(file).items()}, files[0].parent)
-    state = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
-    found, extra, optional = huggingface.match_keys(model, stored)
-    for key, layer in layers_of(model).items():
-        if key in found:
-            found[key] = quantized.for_layer(layer, found[key], key)
-    sources = {id(state[key]): (key, found[key]) for key in reversed(state) if key in found}
-    missing = [key for key, tensor in state.items() if id(tensor) not in sources and key not in optional]
+def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """Return the stored tensor for each key that has one. Raise unless the files fit the model."""
+    base, names, state = base_of(model), _plain_keys(model), model.state_dict(keep_vars=True)
+    stored = files.tensors_in(model, files.find(name_or_folder))
+    entries = {key: stored.pop(key) for key in objects.entries_of(state) if key in stored}
+    wanted = {key: tensor for key, tensor in state.items() if key not in objects.entries_of({key: tensor})}
+    blanks = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in wanted.items()}
+    blanks |= {key: quantized.dense_blank(layer) for key, layer in layers_of(model).items()}
+    shapes: dict[str, Any] = {}
+    if any(names.get(key, key) != key for key in stored):  # the whole state of a model with adapters
+        found, extra = stored, [key for key in stored if key not in wanted]
+    elif is_transformers(base):
+        plain, report = saved_models.converted(base, {names[key]: blank for key, blank in blanks.items()}, stored)
+        found, extra = by_own_keys(model, plain), huggingface.unexpected(base, sorted(report.unexpected_keys))
+        shapes = {key: shape for name, shape, _ in report.mismatched_keys for key in wanted if names[key] == name}
+    else:
+        found, extra = by_own_keys(model, stored), [key for key in stored if key not in set(names.values())]
+    shapes |= {key: tensor.shape for key, tensor in found.items() if key in wanted}
+    adapters = {key for key in wanted if has_adapters(model) and ".lora_" in key and key not in found}
+    if adapters:
+        huggingface.require_plain_start(model)
+    filled = {id(wanted[key]) for key in shapes}
+    missing = [key for key, tensor in wanted.items() if id(tensor) not in filled and key not in adapters]
     misshapen = [
-        f"{key} is {source.shape} and not {tuple(state[key].shape)}"
-        for key, source in found.items()
-        if source.shape != tuple(state[key].shape)
+        f"{key} is {tuple(shape)} and not {tuple(blanks[key].shape)}"
+        for key, shape in shapes.items()
+        if shape != blanks[key].shape
     ]
-    require_same_tensors(str(name_or_folder), missing, extra, misshapen)
-    return dict(reversed(sources.values()))
+    require_same_tensors(
+        str(name_or_folder), missing, [key for key in extra if not quantized.is_unused(key)], misshapen
+    )
+    return {**found, **entries}
 
 
-def _copy(target: Tensor, source: Stored | Tensor) -> None:
+def _to_read(model: nn.Module, found: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return what to read for each key. Of tied keys only one is read, once their values are known to be equal."""
+    state, layers, tied = model.state_dict(keep_vars=True), layers_of(model), defaultdict(list)
+    for key in found:
+        tied[id(state[key])].append(key)
+    for first, *others in tied.values():
+        for key in (key for key in others if found[key] is not found[first]):
+            parts = (_parts(state[first], lazy.of(found[each])) for each in (first, key))
+            if not all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in zip(*parts, strict=True)):
+                raise ValueError(
+                    f"The model ties {key} to {first}, but the files hold different values for them. The model is "
+                    "unchanged. Build it untied, as with tie_word_embeddings=False."
+                )
+    firsts = (keys[0] for keys in tied.values())
+    return {key: quantized.for_layer(layers[key], found[key], key) if key in layers else found[key] for key in firsts}
+
+
+def _parts(target: Tensor, source: Lazy) -> Iterator[tuple[Tensor, Tensor]]:
+    """Give each part of `target` that this rank holds, with the values that `source` has there."""
     if not isinstance(target, ShardedTensor):
-        target.copy_(source[...])
+        yield target, source.whole()
         return
-    for box in boxes.held(target.shard.layout):
-        box.within(target.piece).copy_(source[box.index])
-    target.shard.writes += 1
-
-
-def _copy_experts(stack: ShardedTensor, experts: list[huggingface.Converted]) -> None:
-    """Read, one at a time, the experts of which this rank holds a part."""
-    held = boxes.held(stack.shard.layout)
-    for number, expert in enumerate(experts):
-        if wanting := [box for box in held if 0 <= number - box.offsets[0] < box.sizes[0]]:
-            (values,) = expert.read()
-            for box in wanting:
-                box.within(stack.piece)[number - box.offsets[0]].copy_(values[box.index[1:]])
-    stack.shard.writes += 1
+    held = boxes.held(target.shard.layout)
+    read = source.read if source.in_parts or not held else source.whole().__getitem__
+    yield from ((box.within(target.piece), read(box.index)) for box in held)

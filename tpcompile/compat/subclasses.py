@@ -11,10 +11,20 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from tpcompile.compat.dispatch import FakeTensorMode, tree_map_only
+from tpcompile.compat.dispatch import FakeTensorMode, tree_map_only, without_modes
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def over_one_element(cls: Any, shape: Any, dtype: torch.dtype, cell: torch.Tensor | None) -> tuple[Any, torch.Tensor]:
+    """Return a CPU tensor of a subclass, and the tensor of one element that is its storage: `cell`, or a new one.
+
+    Unlike a wrapper it has an address, by which libraries tell whether two tensors are one.
+    """
+    with without_modes():
+        cell = torch.empty((), dtype=dtype, device="cpu") if cell is None else cell
+        return torch.Tensor._make_subclass(cls, cell.expand(tuple(shape))), cell
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile.checkpoint.export import dense_on_first
+from tpcompile.checkpoint.gathering import dense_on_first
 from tpcompile.compat.libraries import replaced
 from tpcompile.compat.modules import swapped
 from tpcompile.distributed import Axes

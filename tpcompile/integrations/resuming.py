@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tpcompile.checkpoint import objects
-from tpcompile.checkpoint.huggingface import is_peft
+from tpcompile.checkpoint.huggingface import active_adapters, has_adapters, is_peft
 from tpcompile.checkpoint.loading import Checkpoint
 from tpcompile.checkpoint.storage import Reader
 from tpcompile.checkpoint.weights import load_weights
@@ -57,7 +57,7 @@ def load_model(checkpoint: Path, model: nn.Module, stored: set[Tensor], weights_
     """Load every weight that the checkpoint has, and return its `extra`. The state's win over the export's."""
     state = Checkpoint(checkpoint / STATE, part_of(model, stored), None, weights_only)
     extra = state.extra(of_first=True) if with_extra else None
-    if is_peft(model):
+    if is_peft(model) or (has_adapters(model) and (checkpoint / "adapter_config.json").exists()):
         together(plan_of(model, "Resuming").setting.axes, "Resuming", lambda: _read_adapters(checkpoint, model))()
     elif not stored.issuperset(model.parameters()):
         load_weights(model, checkpoint)
@@ -70,10 +70,12 @@ def _read_adapters(checkpoint: Path, model: Any) -> Callable[[], None]:
     import peft
 
     adapters = {}
-    for name in model.peft_config:
-        file = checkpoint / ("" if name == "default" else name) / "adapter_model.safetensors"
-        if file.exists() or name in model.active_adapters:
-            adapters[name] = stored = load_file(file)
+    active = active_adapters(model)
+    for name in model.peft_config if is_peft(model) else active:  # transformers saves its one active adapter
+        file = checkpoint / (name if is_peft(model) and name != "default" else "") / "adapter_model.safetensors"
+        if file.exists() or name in active:
+            prefix = "" if is_peft(model) else "base_model.model."
+            adapters[name] = stored = {key.removeprefix(prefix): each for key, each in load_file(file).items()}
             wanted = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
             misshapen = [key for key, tensor in wanted.items() if stored.get(key, tensor).shape != tensor.shape]
             require_same_tensors(str(file), [key for key in wanted if key not in stored], [], misshapen)

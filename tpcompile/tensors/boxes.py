@@ -31,8 +31,26 @@ class Box:
     def chunk(self) -> ChunkStorageMetadata:
         return ChunkStorageMetadata(torch.Size(self.offsets), torch.Size(self.sizes))
 
-    def within(self, piece: Tensor) -> Tensor:
-        return piece.as_strided(self.sizes, self.strides, piece.storage_offset() + self.start)
+    @property
+    def stop(self) -> int:
+        """Where its last element ends in the piece."""
+        return self.start + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True)) + 1
+
+    def within(self, piece: Tensor, first: int = 0) -> Tensor:
+        """Return its view of a piece, or of the part of one that starts at element `first`."""
+        return piece.as_strided(self.sizes, self.strides, piece.storage_offset() + self.start - first)
+
+    def cropped(self, index: tuple[slice, ...]) -> "Box | None":
+        """Return the part of it that lies in a box of the dense tensor, if there is any."""
+        spans = list(zip(self.index, index, strict=True))
+        offsets = tuple(max(own.start, other.start) for own, other in spans)
+        sizes = tuple(min(own.stop, other.stop) - low for (own, other), low in zip(spans, offsets, strict=True))
+        skipped = sum((new - old) * step for new, old, step in zip(offsets, self.offsets, self.strides, strict=True))
+        return Box(offsets, sizes, self.start + skipped, self.strides) if all(size > 0 for size in sizes) else None
+
+    def index_in(self, outer: tuple[slice, ...]) -> tuple[slice, ...]:
+        """Return its place in a box of the dense tensor that holds it."""
+        return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(self.index, outer, strict=True))
 
 
 def held(layout: Layout) -> list[Box]:

@@ -1,0 +1,192 @@
+"""Tensors that are computed only when read, and only in the part that is read.
+
+transformers and PEFT load and save these in place of real ones. So their own code renames, casts, stacks and ties the
+weights, and ours only moves the parts that a rank needs.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, over_one_element
+
+aten = torch.ops.aten
+#: A box of a tensor: one slice for each dimension, with a start and a stop.
+Index = tuple[slice, ...]
+Read = Callable[[Index], Tensor]
+
+
+class Lazy(Tensor):
+    """A CPU tensor whose values `read` gives."""
+
+    read: Read
+    #: Whether reading a part costs less than reading all.
+    in_parts: bool
+    #: What it was made of, as long as ops have only cast it.
+    origin: Any
+    #: Its storage, of one element. Views share that, so that libraries see which tensors are tied.
+    cell: Tensor
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, read: Read, in_parts: bool = True, origin: Any = None,
+        cell: Tensor | None = None,
+    ) -> "Lazy":  # fmt: skip
+        self, cell = over_one_element(cls, shape, dtype, cell)
+        self.read, self.in_parts, self.origin, self.cell = read, in_parts, origin, cell
+        return self
+
+    def whole(self) -> Tensor:
+        return self.read(everything(self.shape)).contiguous()
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Lazy({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in _IN_PARTS and (result := _IN_PARTS[op](*args, **kwargs)) is not None:
+            return result
+        if is_mutable(op) and isinstance(args[0], Lazy):
+            changed = op(real(args[0]).clone(), *real(args[1:]), **real(kwargs))
+            args[0].read, args[0].origin = changed.__getitem__, None
+            return args[0]
+        return _deferred_whole(op, args, kwargs)
+
+
+def everything(shape: Sequence[int]) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def of(tensor: Tensor) -> Lazy:
+    return tensor if isinstance(tensor, Lazy) else Lazy(tensor.shape, tensor.dtype, tensor.__getitem__)
+
+
+def real(values: Any) -> Any:
+    return tree_map_only(Lazy, Lazy.whole, values)
+
+
+def _deferred_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Put off an op that needs its whole operands. One whose result's shape depends on their values runs now."""
+    operands = tree_map_only(Lazy, aten.alias.default, (args, kwargs))  # a later write to one must not show
+
+    def run() -> Any:
+        given, options = real(operands)
+        return op(*given, **options)
+
+    given, options = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), operands)
+    try:
+        blanks, structure = tree_flatten(None if is_mutable(op) else op(*given, **options))
+    except RuntimeError:
+        return run()
+    if not all(isinstance(blank, Tensor) and blank.is_meta for blank in blanks):
+        return run()
+
+    def result(at: int, blank: Tensor) -> Lazy:
+        cell = args[0].cell if op.is_view and blank.dtype == args[0].dtype else None
+        return Lazy(blank.shape, blank.dtype, lambda index: tree_leaves(run())[at][index], False, cell=cell)
+
+    return tree_unflatten(list(itertools.starmap(result, enumerate(blanks))), structure)
+
+
+def _view(x: Lazy, shape: Sequence[int], read: Read) -> Lazy:
+    return Lazy(shape, x.dtype, read, x.in_parts, cell=x.cell)
+
+
+def _changed(values: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
+    return (*values[:dim], *new, *values[dim + 1 :])
+
+
+def _alias(x: Lazy) -> Lazy:
+    return Lazy(x.shape, x.dtype, x.read, x.in_parts, x.origin, x.cell)
+
+
+def _copy(x: Lazy, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Lazy | None:
+    if device is not None and device.type != "cpu":
+        return None
+    read, dtype = x.read, dtype or x.dtype
+    return Lazy(x.shape, dtype, lambda index: read(index).to(dtype), x.in_parts, x.origin)
+
+
+def _permute(x: Lazy, dims: Sequence[int]) -> Lazy:
+    read, dims = x.read, [dim % x.ndim for dim in dims]
+    back = [dims.index(dim) for dim in range(x.ndim)]
+    return _view(x, [x.shape[dim] for dim in dims], lambda index: read(tuple(index[at] for at in back)).permute(dims))
+
+
+def _transpose(x: Lazy, first: int, second: int) -> Lazy:
+    dims = list(range(x.ndim))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(x, dims)
+
+
+def _slice(x: Lazy, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> Lazy | None:
+    read, dim, taken = x.read, dim % x.ndim, range(x.shape[dim])[start:stop]
+
+    def read_part(index: Index) -> Tensor:
+        return read(_changed(index, dim, slice(taken.start + index[dim].start, taken.start + index[dim].stop)))
+
+    return _view(x, _changed(x.shape, dim, len(taken)), read_part) if step == 1 else None
+
+
+def _split(x: Lazy, sizes: int | Sequence[int], dim: int = 0) -> list[Lazy | None]:
+    ends = range(0, x.shape[dim] + sizes, sizes) if isinstance(sizes, int) else [0, *itertools.accumulate(sizes)]
+    return [_slice(x, dim, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _select(x: Lazy, dim: int, at: int) -> Lazy:
+    read, dim, at = x.read, dim % x.ndim, at % x.shape[dim]
+    return _view(
+        x, _changed(x.shape, dim), lambda index: read((*index[:dim], slice(at, at + 1), *index[dim:])).squeeze(dim)
+    )
+
+
+def _unsqueeze(x: Lazy, dim: int) -> Lazy:
+    read, dim = x.read, dim % (x.ndim + 1)
+    return _view(x, (*x.shape[:dim], 1, *x.shape[dim:]), lambda index: read(_changed(index, dim)).unsqueeze(dim))
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
+    parts = [_alias(of(each)) for each in tensors]
+    first, dim = parts[0], dim % parts[0].ndim
+    if len({(part.dtype, _changed(part.shape, dim)) for part in parts}) > 1:
+        return None
+    ends = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
+
+    def read(index: Index) -> Tensor:
+        wanted, result = index[dim], torch.empty([span.stop - span.start for span in index], dtype=first.dtype)
+        for part, (start, stop) in zip(parts, itertools.pairwise(ends), strict=True):
+            if (low := max(start, wanted.start)) < (high := min(stop, wanted.stop)):
+                values = part.read(_changed(index, dim, slice(low - start, high - start)))
+                result.narrow(dim, low - wanted.start, high - low).copy_(values)
+        return result
+
+    return Lazy(_changed(first.shape, dim, ends[-1]), first.dtype, read, all(part.in_parts for part in parts))
+
+
+#: The ops that read only a part of their operands for a part of their result. A rule may decline with `None`.
+_IN_PARTS: dict[Any, Callable[..., Any]] = {
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.permute.default: _permute,
+    aten.transpose.int: _transpose,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten.select.int: _select,
+    aten.unbind.int: lambda x, dim=0: [_select(x, dim, at) for at in range(x.shape[dim])],
+    aten.squeeze.dim: lambda x, dim: _select(x, dim, 0) if x.ndim and x.shape[dim] == 1 else _alias(x),
+    aten.unsqueeze.default: _unsqueeze,
+    aten.cat.default: _cat,
+    aten.stack.default: lambda tensors, dim=0: _cat([_unsqueeze(of(each), dim) for each in tensors], dim),
+}
