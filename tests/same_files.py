@@ -16,7 +16,9 @@ def contents(folder):
     for file in sorted(each for each in folder.rglob("*") if each.is_file() and ".index." not in each.name):
         name = str(file.relative_to(folder))
         if file.suffix == ".safetensors":
-            found |= {f"{name.partition('-0')[0].removesuffix(file.suffix)}: {k}": v for k, v in load_file(file).items()}
+            found |= {
+                f"{name.partition('-0')[0].removesuffix(file.suffix)}: {k}": v for k, v in load_file(file).items()
+            }
         else:
             found[name] = json.loads(file.read_bytes()) if file.suffix == ".json" else file.read_bytes()
     return found
@@ -31,7 +33,8 @@ def _is_same(ours, theirs):
 def assert_same(ours, theirs, what):
     assert ours.keys() == theirs.keys(), f"{what} has other names: {sorted(ours.keys() ^ theirs.keys())[:6]}"
     different = [key for key in theirs if not _is_same(ours[key], theirs[key])]
-    assert not different, f"{what} differs in {different[:6]}"
+    fields = [set(map(repr, ours[k].items())) ^ set(map(repr, theirs[k].items())) for k in different if ".json" in k]
+    assert not different, f"{what} differs in {different[:6]} {fields or ''}"
 
 
 def saved(dense, folder, mesh):

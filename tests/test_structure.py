@@ -158,6 +158,7 @@ PATCHES = {
         "self._models", "self._optimizers", "self._custom_objects",
     },
     "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
+    "integrations.trl_trainers": {"args.per_device_train_batch_size"},
     "integrations.rollouts": {"module.*"},
     "integrations.trainer": {"Accelerator.is_main_process", "self.create", "self.current_gradient_accumulation_steps"},
 }  # fmt: skip

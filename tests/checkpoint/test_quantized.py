@@ -271,3 +271,75 @@ def test_adapter_of_a_subfolder_leaves_its_base(ranks, tmp_path):
     zoo.build("llama", layers=1).save_pretrained(tmp_path / "base")
     ranks.run(_exports_into_its_base, TP2, tmp_path)
     assert {"model.safetensors", "adapter_model.safetensors"} <= {file.name for file in (tmp_path / "base").iterdir()}
+
+
+def _published_in_fp8(scale):
+    def change(key, value):
+        if not key.endswith("_proj.weight"):
+            return {key: value}, value
+        codes, layer = (64 * value).to(torch.float8_e4m3fn), key.removesuffix("weight")
+        of_the_cache = {layer.replace("k_proj.", "k_scale"): torch.ones(1)} if "k_proj" in key else {}
+        return {key: codes, layer + scale: torch.full((1, 1), 1 / 64)} | of_the_cache, codes.float() / 64
+
+    return change
+
+
+def _into_a_built_model(mesh, folder):
+    _dequantized(mesh, folder)
+    tpcompile.load_weights(model := parity.pair(lambda: zoo.build("llama", layers=1), mesh)[1], folder)
+    torch.testing.assert_close(tpcompile.full_state_dict(model), _stock(folder / "plain", None).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("quantization", "scale"),
+    [
+        ({"quant_method": "compressed-tensors", "format": "naive-quantized"}, "weight_scale"),
+        ({"quant_method": "fp8"}, "scale"),
+        ({"quant_method": "fp8"}, "qscale_weight"),
+    ],
+)
+def test_fp8_scales_under_their_published_names(ranks, tmp_path, quantization, scale):
+    _rewritten(tmp_path, zoo.build("llama", layers=1), quantization, _published_in_fp8(scale))
+    ranks.run(_into_a_built_model, TP2, tmp_path)
+
+
+def _unknown_scale(mesh, folder):
+    with pytest.raises(ValueError, match=r"Not in the model: .*down_proj\.inverse_scale"):
+        tpcompile.from_pretrained(folder, mesh)
+
+
+def test_scale_of_an_unknown_name_is_refused(ranks, tmp_path):
+    _rewritten(tmp_path, zoo.build("llama", layers=1), {"quant_method": "fp8"}, _published_in_fp8("inverse_scale"))
+    ranks.run(_unknown_scale, TP2, tmp_path)
+
+
+def _stays_dense(mesh, folder, layer, expected):
+    model = tpcompile.from_pretrained(folder, mesh, backend="eager")
+    stored = load_file(folder / "model.safetensors")[f"{layer}.weight"]
+    assert torch.equal(model.get_submodule(layer).weight.full_tensor(), stored)
+    assert any(each.dtype == torch.uint8 for each in model.parameters())
+    assert model.train()(**zoo.batch()).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"), [("llama", "model.layers.0.mlp.down_proj"), ("gpt2", "transformer.h.0.mlp.c_proj")]
+)
+def test_layer_that_a_4_bit_file_keeps_dense_stays_dense(ranks, folders, tmp_path, name, layer):
+    config = _config()
+    config.llm_int8_skip_modules = [layer, "lm_head"]
+    (stock := _stock(folders / name, config)).save_pretrained(tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    fields["quantization_config"]["llm_int8_skip_modules"] = ["under.an.older.name"]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    ranks.run(_stays_dense, TP2, tmp_path, layer, stock.train()(**zoo.batch()).loss.item())
+
+
+def _exports_dequantized(mesh, folder, out):
+    model = _stock(folder, None)
+    expected = model.train()(**zoo.batch()).loss.item()
+    tpcompile.export(out, tpcompile.parallelize(model, mesh, backend="eager"))
+    assert _stock(out, None)(**zoo.batch()).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_model_that_transformers_loaded_in_4_bits_is_exported_dequantized(ranks, folders, tmp_path):
+    ranks.run(_exports_dequantized, TP2, folders / "stored", tmp_path)

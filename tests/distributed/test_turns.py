@@ -1,8 +1,10 @@
 """dp ranks that run different modules get the joined batch's gradients."""
 
 import contextlib
+import copy
 import random
 import warnings
+from unittest import mock
 
 import parity
 import plain_models as plain
@@ -14,6 +16,7 @@ from parity import BOTH, DP2, assert_close, mesh_id, pair
 from torch import nn
 
 import tpcompile
+from tpcompile.distributed import collectives
 
 
 def _data_rank(mesh):
@@ -219,3 +222,53 @@ def _strides_differ(mesh, **options):
 )
 def test_equal_forwards_may_part_in_an_uncompiled_backward(ranks, shape, options):
     ranks.run(_strides_differ, shape, **options)
+
+
+def _twin_models(mesh, copied):
+    rank, ranks = _data_rank(mesh)
+    batches = [plain.batch(at, rows=2) | {"path": (0, 1)} for at in range(ranks)]
+    with pytest.raises(tpcompile.CollectiveError, match=r"first calls of different models.*example_inputs"):
+        [pair(_Towers, mesh)[1] for _ in range(2)][rank](**batches[rank])
+    (first, ours), (second, other) = (pair(_Towers, mesh, strict=False, example_inputs=batches[0]) for _ in range(2))
+    other = copy.deepcopy(ours) if copied else other
+    other.load_state_dict(parity.randomized(second, seed=1).state_dict())
+    expected = (first(**batches[0]) + second(**batches[1])) / ranks
+    actual = (ours, other)[rank](**batches[rank])
+    expected.backward()
+    actual.backward()
+    assert_close(actual.detach(), expected.detach(), "loss")
+    parity.assert_same_gradients(ours, first)
+    parity.assert_same_gradients(other, second)
+    with pytest.raises(tpcompile.CollectiveError, match="another rank has a different block"):
+        (ours, other)[rank].head.weight.full_tensor()
+
+
+@pytest.mark.parametrize(("shape", "copied"), [(BOTH, False), (DP2, True)], ids=mesh_id)
+def test_ranks_in_two_models_of_one_shape_get_each_ones_numbers(ranks, shape, copied):
+    ranks.run(_twin_models, shape, copied)
+
+
+def _back_in_step(mesh):
+    dense, model = pair(_Towers, mesh, strict=False)
+    rank, same = _data_rank(mesh)[0], [(0, 1), (0, 1)]
+
+    def counts():
+        with tpcompile.no_sync(model), mock.patch.object(collectives, "compare_on_host", wraps=compare) as asked:
+            return parity.measure(lambda: _step(mesh, dense, model, same)).counts.get("all_to_all", 0), asked.call_count
+
+    compare = collectives.compare_on_host
+    _step(mesh, dense, model, same)
+    before = counts()
+    _step(mesh, dense, model, [(0, 2, 1), (3,)])
+    assert counts() > before and counts() == before == (0, 2)
+    # While a backward can still reach the forward in which they differed, they stay parted.
+    batches = [plain.batch(at, rows=2) | {"path": path} for at, path in enumerate([(4, 2), (3,)])]
+    waiting = model(**batches[rank])
+    assert counts() > before and counts() > before
+    waiting.backward()
+    (sum(dense(**batch) for batch in batches) / 2).backward()
+    parity.assert_same_gradients(model, dense)
+
+
+def test_ranks_come_back_into_step(ranks):
+    ranks.run(_back_in_step, DP2)

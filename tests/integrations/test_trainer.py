@@ -219,6 +219,22 @@ def test_released_checkpoint_resumes_with_its_frozen_weights(two_ranks, tmp_path
     two_ranks.run(_released, TP2, tmp_path, lora)
 
 
+def _own_adapter(mesh, folder):
+    def trained(resume=None):
+        (model := _model(False)).add_adapter(peft.LoraConfig(r=2, target_modules=["v_proj"]))
+        tpcompile.parallelize(model, mesh, backend="eager")
+        _trainer(tpcompile.hf.Trainer, model, folder, 2, max_steps=2, save_steps=1, eval_strategy="no").train(resume)
+        return tpcompile.full_state_dict(model)
+
+    with as_under_torchrun():
+        torch.testing.assert_close(trained(), trained(str(folder / "checkpoint-1")), rtol=0, atol=0)
+    assert (folder / "checkpoint-1" / "adapter_config.json").exists()
+
+
+def test_adapter_from_transformers_add_adapter_resumes(two_ranks, tmp_path):
+    two_ranks.run(_own_adapter, TP2, tmp_path)
+
+
 class _Counting(torch.nn.Linear):
     calls = 0
 

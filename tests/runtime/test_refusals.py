@@ -219,3 +219,44 @@ def _sharing_memory(mesh):
 
 def test_tensors_that_overlap_in_memory_are_refused_if_one_trains(ranks):
     ranks.run(_sharing_memory, DP2)
+
+
+class _Counting(nn.Module):
+    """No result depends on `seen` and `rows`. Evaluation reads `mean`, and `steps` steers the forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = plain.gated()
+        for name in ("seen", "rows", "mean", "steps"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def forward(self, x):
+        if not self.training:
+            return self.layer(x - self.mean)
+        with torch.no_grad():
+            self.seen += (x > 0).sum()
+            self.rows = self.rows + (x[..., 0] > 0).sum()
+            self.mean.lerp_(x.mean(), 0.5)
+            self.steps += x.sum()
+        return self.layer(x) * (2 if self.steps.item() > 1e9 else 1)
+
+
+def _counters(mesh, backend):
+    dense, model = pair(_Counting, mesh, strict=False, backend=backend)
+    run = model if backend else torch.compile(model, backend="tpcompile_eager")
+    batches = [plain.batch(seed)["x"] for seed in range(3)]
+    for x in batches:
+        with warnings.catch_warnings(action="ignore", category=tpcompile.FallbackWarning):
+            run(own_rows({"x": x}, mesh)["x"]).sum().backward()
+        dense(x)
+    run.eval()(batches[0])
+    every = [None] * mesh["dp"].size()
+    torch.distributed.all_gather_object(every, dict(model.named_buffers()), group=mesh.get_group("dp"))
+    first, second = every
+    assert all(first[name] + second[name] == getattr(dense, name) for name in ("seen", "rows"))
+    assert all(first[name] == second[name] for name in ("mean", "steps"))
+
+
+@pytest.mark.parametrize("backend", ["eager", None])
+def test_buffer_that_no_result_depends_on_stays_each_ranks_own(ranks, backend):
+    ranks.run(_counters, BOTH, backend)

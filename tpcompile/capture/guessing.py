@@ -15,7 +15,7 @@ from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import dispatch
 from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
 from tpcompile.passes.ir.facts import Input, facts, val, with_value
-from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name, operands
+from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name, operands, written
 
 _MOST_KNOWN_ELEMENTS = 2**20
 _ANSWERS = (aten.is_nonzero.default, aten.equal.default, aten.allclose.default)
@@ -70,6 +70,9 @@ class Guessing(Recorder):
             if op is aten.item.default and op_name(self.node_of(args[0])) == "_is_all_true":
                 return True  # `torch._check_tensor_all`, which a real run leaves to the device
             self.reads += 1
+            for node in map(self.node_of, _tensors(args)):
+                if node.op == "placeholder" or written(node):  # the graph must show that a buffer steers the model
+                    self._node(aten.clone.default, (node,), {})
             self._last_read = self._read(op, args, kwargs, is_known)
             return self._last_read
         is_small = all(each.numel() <= _MOST_KNOWN_ELEMENTS for each in _tensors(result))

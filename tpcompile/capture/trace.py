@@ -11,7 +11,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -20,6 +20,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
+from tpcompile.capture import buffers
 from tpcompile.capture.guessing import Guessing
 from tpcompile.capture.recorder import stand_in
 from tpcompile.compat import dispatch, dynamo
@@ -35,7 +36,7 @@ from tpcompile.compat.modules import (
 from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts
+from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, input_of
 from tpcompile.passes.ir.graph import source_line
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -49,6 +50,10 @@ class Trace:
     branches: bool
     #: Whether the model used the generators of `random` or NumPy.
     uses_python_rng: bool
+    #: The values that take the place of buffers.
+    stored: list[Node]
+    #: The buffers that the model changes, if a result depends on them, in training or in evaluation.
+    changed_buffers: set[str] = field(default_factory=set)
 
 
 class _Locating(Guessing):
@@ -123,19 +128,32 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
             break
     if not traces:
         raise errors[0]
-    return traces
+    changed = {input_of(node).name for each in traces for node in buffers.changed_in(each.graph)}
+    if unread := changed - _read_buffers(traces):
+        with contextlib.suppress(Exception):  # evaluation may read any of them, then
+            changed -= unread - _read_buffers(
+                [trace_with(Guessing(False, setting.device), model, call, setting, False)]
+            )
+    return [replace(each, changed_buffers=changed) for each in traces]
 
 
-def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting) -> Trace:
+def _read_buffers(traces: list[Trace]) -> set[str]:
+    return {input_of(node).name for each in traces for node in buffers.read_in(each.graph, each.stored)}
+
+
+def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting, training: bool = True) -> Trace:
     with _quiet(), torch.inference_mode(False), torch.no_grad(), dispatch.FakeTensorMode(allow_non_fake_inputs=True):
         recorder.grad_at_start = False
-        traced = _record(model, call, recorder, setting)
+        traced = _record(model, call, recorder, setting, training)
         graph = traced.graph
         # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
         unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
-        graph.output_node().args = ([*graph.output_node().all_input_nodes, *unused],)
+        outputs = [*graph.output_node().all_input_nodes, *unused]
+        graph.output_node().args = (outputs,)
+        places = [at for at, node in enumerate(outputs) if node in traced.stored and node in unused]
         with dispatch.without_autocast():
-            return replace(traced, graph=pipeline.run(pipeline.PREPARE, graph, setting))
+            graph = pipeline.run(pipeline.PREPARE, graph, setting)
+        return replace(traced, graph=graph, stored=[tree_leaves(graph.output_node().args)[at] for at in places])
 
 
 def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
@@ -144,7 +162,7 @@ def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
         return _record(model, call, _Locating(model, setting.device), setting)
 
 
-def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Setting) -> Trace:
+def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Setting, training: bool = True) -> Trace:
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -167,9 +185,10 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
     with dispatch.without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
+    stored = []
     with _unchanged(model, setting):
         for module in model.modules():
-            module.training = True
+            module.training = training
             if forward := traceable_forward(module):
                 module.forward = forward
             for table in tensor_tables(module):
@@ -181,5 +200,6 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
                 facts(inputs[name][1]).input = Input(name, "buffer", replaced=True)
+                stored.append(recorder.node_of(buffer))
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    return Trace(graph, recorder.reads > 0, recorder.branched, uses_python_rng)
+    return Trace(graph, recorder.reads > 0, recorder.branched, uses_python_rng, stored)

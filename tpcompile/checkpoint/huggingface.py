@@ -56,11 +56,12 @@ def download(name: str, **options: Any) -> Path:
     return index
 
 
-def config_of(name: str | os.PathLike[str], **options: Any) -> Any:
+def config_of(name: str | os.PathLike[str], model_class: Any = None, **options: Any) -> Any:
+    """Read a model's config as `model_class` would."""
     import transformers
 
     try:
-        return transformers.AutoConfig.from_pretrained(name, **options)
+        return (getattr(model_class, "config_class", None) or transformers.AutoConfig).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"No model config can be read from {name}: {reason}") from error

@@ -59,12 +59,12 @@ def from_pretrained(
     name = str(Path(name_or_folder).expanduser()) if Path(name_or_folder).expanduser().exists() else str(name_or_folder)
 
     def build() -> tuple[Any, dict[str, Tensor]]:
-        settings = _with_fields(copy.deepcopy(config) or huggingface.config_of(name, **hub), options)
-        is_quantized = bool(getattr(settings, "quantization_config", None))
-        in_4_bits, kind = quantized.take_config(settings, quantization_config), model_class
+        settings = _with_fields(copy.deepcopy(config) or huggingface.config_of(name, model_class, **hub), options)
+        is_quantized = any(getattr(each, "quantization_config", 0) for each in (settings, settings.get_text_config()))
+        in_4_bits = quantized.take_config(settings, quantization_config)
         check = functools.partial(_require_fit, name, settings.architectures, is_quantized)
         with saved_models.reading_by(files.tensors_in, check), torch.device("cpu"), torch.inference_mode(False):
-            load = (kind or huggingface.class_for(settings)).from_pretrained
+            load = (model_class or huggingface.class_for(settings)).from_pretrained
             model = load(name, config=settings, use_kernels=False, **hub, **theirs)
         sources = _take_lazy_weights(model)
         if (folder := Path(name, hub.get("subfolder") or "")).exists():

@@ -27,7 +27,8 @@ def take_config(config: Any, wanted: Any) -> Any:
     import transformers
 
     found = None
-    for given, is_stored in (wanted, False), (vars(config).pop("quantization_config", None), True):
+    stored = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
+    for given, is_stored in (wanted, False), (stored[0] or stored[1], True):
         fields = given if isinstance(given, dict | None) else given.to_dict()
         if not fields:
             continue

@@ -76,6 +76,7 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
         found, extra = stored, [key for key in stored if key not in wanted]
     elif is_transformers(base):
         plain, report = saved_models.converted(base, {names[key]: blank for key, blank in blanks.items()}, stored)
+        plain |= saved_models.initialized(base, _may_be_absent(base, sorted(report.missing_keys)))
         found, extra = by_own_keys(model, plain), huggingface.unexpected(base, sorted(report.unexpected_keys))
         shapes = {key: shape for name, shape, _ in report.mismatched_keys for key in wanted if names[key] == name}
     else:
@@ -95,6 +96,13 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
         str(name_or_folder), missing, [key for key in extra if not quantized.is_unused(key)], misshapen
     )
     return {**found, **entries}
+
+
+def _may_be_absent(model: Any, missing: list[str]) -> list[str]:
+    """Return the missing keys that transformers does not expect in the model's files, and ties to no others."""
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    needed, _ = saved_models.not_ignorable(model, missing, [])
+    return [key for key in missing if key not in needed and key not in tied and ".lora_" not in key]
 
 
 def _to_read(model: nn.Module, found: Mapping[str, Tensor]) -> dict[str, Tensor]:

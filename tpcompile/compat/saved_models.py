@@ -72,6 +72,23 @@ def not_ignorable(model: Any, missing: list[str], extra: list[str]) -> tuple[lis
     return [key for key in missing if key in report.missing_keys], [k for k in extra if k in report.unexpected_keys]
 
 
+def initialized(model: Any, keys: list[str]) -> dict[str, Tensor]:
+    """Return the values that transformers gives to weights which files may lack, such as sinusoidal positions."""
+    values = {}
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)  # so that all ranks have the same
+        for path, _, name in (key.rpartition(".") for key in keys):
+            module = copy.copy(model.get_submodule(path))
+            for table in ("_parameters", "_buffers"):
+                own = {key: each for key, each in vars(module)[table].items() if each is not None}
+                vars(module)[table] = vars(module)[table] | {
+                    key: nn.Parameter(torch.zeros(each.shape, dtype=each.dtype), False) for key, each in own.items()
+                }
+            model._init_weights(module)
+            values[f"{path}.{name}".lstrip(".")] = getattr(module, name).detach()
+    return values
+
+
 def for_saving(model: Any, merged: bool) -> Any:
     """Return a stand-in whose `save_pretrained` writes unquantized weights, and leaves the model as it is."""
     stand_in = copy.copy(model)

@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -21,6 +23,14 @@ def replaced() -> contextlib.AbstractContextManager[Any]:
         maybe_gather_lm_head_ctx=_nothing,
         align_module_device=_nothing,
     )
+
+
+def divergence_of(prepared: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Return a block in which TRL's loss for distillation takes `prepared(operand)` for each of its operands."""
+    module = sys.modules["trl.trainer.distillation_trainer"]
+    apply = module.ChunkedDivergenceFunction.apply
+    ours = SimpleNamespace(apply=lambda *operands: apply(*map(prepared, operands)))
+    return mock.patch.object(module, "ChunkedDivergenceFunction", ours)
 
 
 def _never(device: torch.device) -> bool:

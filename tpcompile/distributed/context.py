@@ -88,6 +88,8 @@ class Context:
     regathered: list[Any] = field(default_factory=list)
     #: The `Turns` of the last call that a backward may follow.
     trained: Any = None
+    #: The `Turns` of a block of code in which data ranks may call different models.
+    among_models: Any = None
     #: The weights whose addresses kernels have taken in this step, each with its count of writes and dense copy.
     lent: dict[int, tuple[Any, int, torch.Tensor]] = field(default_factory=dict)
     #: The last `save` with `wait=False`.

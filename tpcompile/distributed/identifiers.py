@@ -1,6 +1,7 @@
-"""A hash of the weights' names, which travels with them over the data axes.
+"""A hash of the weights' keys, which travels with them over the data axes.
 
-Blocks have equal sizes, so data ranks on different branches would otherwise mix weights or gradients and not notice.
+Blocks have equal sizes, and so do two models of one shape. Data ranks on different branches, or in different models,
+would otherwise mix weights or gradients and not notice.
 """
 
 import functools
@@ -13,23 +14,31 @@ from tpcompile.compat.dispatch import assert_async
 from tpcompile.distributed.axes import Axis
 from tpcompile.distributed.collectives import CollectiveError
 
-Names = tuple[str, ...]
+Keys = tuple[str, ...]
 #: Its length in a gather, and in a mean.
 BYTES, BITS = 16, 64
 #: CUDA refuses an assert with a longer message, even one that holds.
 _CUDA_MESSAGE_LENGTH = 254
 
 
+def key_of(name: str, model_id: str) -> str:
+    return f"{name}@{model_id}" if name else ""
+
+
+def name_in(key: str) -> str:
+    return key.rpartition("@")[0] or key
+
+
 @functools.cache
-def as_bytes(names: Names, device: torch.device, rows: int = 1) -> Tensor:
-    digest = hashlib.sha256(repr(names).encode()).digest()[:BYTES]
+def as_bytes(keys: Keys, device: torch.device, rows: int = 1) -> Tensor:
+    digest = hashlib.sha256(repr(keys).encode()).digest()[:BYTES]
     return torch.tensor(list(digest * rows), dtype=torch.uint8, device=device)
 
 
 @functools.cache
-def as_bits(names: Names, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def as_bits(keys: Keys, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return the identifier's `BITS`, `rows` times over. A mean of bits, in any dtype, still tells zero from one."""
-    code = as_bytes(names, device)
+    code = as_bytes(keys, device)
     return (torch.cat([code & (1 << shift) for shift in range(BITS // BYTES)]) != 0).to(dtype).repeat(rows)
 
 
@@ -53,17 +62,17 @@ class Checks:
             self.run()
         self._sizes[kind] = size
 
-    def gathered(self, rows: Tensor, names: Names) -> None:
+    def gathered(self, rows: Tensor, keys: Keys) -> None:
         """Check the `[ranks, BYTES]` that an all-gather has brought."""
-        expected = as_bytes(names, rows.device, self.axis.size)
-        self._add(rows.reshape(-1), expected, f"gathers {names[0] or 'a tensor'}")
+        expected = as_bytes(keys, rows.device, self.axis.size)
+        self._add(rows.reshape(-1), expected, f"gathers {name_in(keys[0]) or 'a tensor'}")
 
-    def averaged(self, mean: Tensor, names: Names) -> None:
+    def averaged(self, mean: Tensor, keys: Keys) -> None:
         """Check the bits at the end of a mean."""
         if self.axis.size > 1:
-            expected = as_bits(names, 1, torch.uint8, mean.device)
+            expected = as_bits(keys, 1, torch.uint8, mean.device)
             bits = (mean[-BITS:] != 0).view(torch.uint8)
-            self._add(bits, expected, f"averages the gradient of {names[0] or 'a weight'}")
+            self._add(bits, expected, f"averages the gradient of {name_in(keys[0]) or 'a weight'}")
 
     def _add(self, arrived: Tensor, expected: Tensor, doing: str) -> None:
         self._waiting.append((arrived, expected, doing))

@@ -149,8 +149,14 @@ def share_python(peers: Axes, device: torch.device) -> None:
     _restore_python(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())
 
 
+def share_generators(own: list[torch.Generator], peers: Axes, device: torch.device) -> None:
+    """Give each generator the state that it has on the first peer."""
+    for generator in own:
+        generator.set_state(collectives.broadcast_from_host(generator.get_state(), peers, device))
+
+
 def share_host(peers: Axes, device: torch.device) -> None:
     """Give peers the first one's state of all the host's global generators, which shuffle and augment data."""
     if peers:
         share_python(peers, device)
-        torch.set_rng_state(collectives.broadcast_from_host(torch.get_rng_state(), peers, device))
+        share_generators([torch.default_generator], peers, device)

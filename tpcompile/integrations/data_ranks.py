@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed import Axes, collectives, turns
 from tpcompile.tensors import with_backward
 
 
@@ -14,9 +14,11 @@ def stacked(tensor: Tensor, axes: Axes) -> Tensor:
     """Return every data rank's tensor, on a new first dimension. Backward sums their gradients of this one's."""
 
     def forward(own: Tensor) -> Tensor:
+        turns.take("gathers a value of the training loop")
         return functools.reduce(collectives.all_gather, axes.data, own).reshape(axes.data.size, *own.shape).clone()
 
     def backward(grad: Tensor) -> Tensor:
+        turns.take("sums the gradient of a gathered value")
         return functools.reduce(collectives.all_reduce, axes.data, grad)[axes.data.rank]
 
     return with_backward(forward, backward, tensor)
@@ -28,6 +30,7 @@ def joined(tensor: Tensor, axes: Axes) -> Tensor:
 
 
 def joined_lists(items: Any, axes: Axes) -> list[Any]:
+    turns.take("gathers objects of the training loop")
     return [item for part in collectives.gather_objects(items, axes.data) for item in part]
 
 

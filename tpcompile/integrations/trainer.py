@@ -19,7 +19,7 @@ from tpcompile.checkpoint.saving import save
 from tpcompile.compat import libraries
 from tpcompile.distributed import Axes, rng
 from tpcompile.distributed.mesh import axes_of, device_of
-from tpcompile.integrations import embeddings, models, resuming, rollouts, streams
+from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
 from tpcompile.runtime.logits import split_logits
@@ -43,7 +43,7 @@ def adapt(cls: type, mesh: DeviceMesh | None = None, **options: Any) -> Any:
     if mesh is None and options:
         raise ValueError(f"adapt got {', '.join(options)} for parallelize, and so needs the mesh too.")
     own = [] if cls in (transformers.Trainer, Trainer) else [cls]
-    first = [embeddings.Overrides] * embeddings.is_trainer(cls)
+    first = [*[embeddings.Overrides] * embeddings.is_trainer(cls), *trl_trainers.corrections(cls)]
     bases = _Adapted, *first, *own, *[_Parallel] * (not own or not issubclass(cls, _Parallel))
     return type(cls.__name__, bases, {"given_mesh": mesh, "given_options": options, "__doc__": cls.__doc__})
 
@@ -56,6 +56,7 @@ class _Adapted:
         if self.given_mesh is None and not (isinstance(model, nn.Module) and plan_among(model.parameters())):
             name = type(self).__name__
             raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
+        self.mesh_axes = axes_of(self.given_mesh if self.given_mesh is not None else plan_of(model, "The trainer").mesh)
         super().__init__(*args, **kwargs)
         self._ensure_parallelized()
 

@@ -12,8 +12,8 @@ from tpcompile.distributed import Axes, Axis, collectives, context, identifiers,
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.tensors import Shard, ShardedTensor, pieces, with_backward
 
-#: The parameters in a collective, the names that its identifier stands for, if it has one, and the wait for it.
-_Sent = tuple[list[int], identifiers.Names, collectives.Pending]
+#: The parameters in a collective, the keys that its identifier stands for, if it has one, and the wait for it.
+_Sent = tuple[list[int], identifiers.Keys, collectives.Pending]
 
 
 class Averaging:
@@ -52,10 +52,10 @@ class Averaging:
         """Start averaging the gradients of the tp slices. With `at_once` all its collectives start now, in one turn."""
         self.shards, self.pending, self.is_passed_on = {}, [], False
         if at_once and self.checks and (used := tuple(at for at, grad in enumerate(grads) if grad is not None)):
-            names = tuple(parameter.shard.name for parameter in self.parameters)
+            keys = tuple(parameter.shard.key for parameter in self.parameters)
             service = "" if self.is_summed else "average"
             turns.take(
-                f"averages the gradient of {self.name}", service, self.parameters[0].shard, names, used, self.alone
+                f"averages the gradient of {self.name}", service, self.parameters[0].shard, keys, used, self.alone
             )
         together: dict[tuple[torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
@@ -72,7 +72,7 @@ class Averaging:
             elif self.deferred and not at_once:
                 rows = self._weighted(pieces.padded_rows(flat, shard.layout), shard.piece.dtype)
                 self.shards[index] = Shard(
-                    torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.name
+                    torch.zeros_like(shard.piece), shard.layout, unaveraged=rows, gradient_of=shard.key
                 )
             else:
                 flat = flat if self.is_summed else _with_earlier_terms(flat, parameter, self.terms)
@@ -88,13 +88,13 @@ class Averaging:
 
     def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
         """Start the collectives. The first carries the identifier, and is no lone weight's, which would be copied."""
-        names = tuple(self.parameters[index].shard.name for *_, parts in groups for index in parts)
+        keys = tuple(self.parameters[index].shard.key for *_, parts in groups for index in parts)
         axis, device = self.axes.dp, self.parameters[0].device
         for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
             vectors = list(parts.values())
-            if names:
+            if keys:
                 narrow = max(vectors, key=Tensor.numel).dtype if vectors else dtype
-                vectors.append(identifiers.as_bits(names, axis.size, narrow, device))
+                vectors.append(identifiers.as_bits(keys, axis.size, narrow, device))
             if alone:  # replicas average in place, and the gradient is autograd's
                 layout = self.parameters[next(iter(parts))].shard.layout
                 rows = self._weighted(pieces.padded_rows(vectors[0], layout), dtype, copy=axis.size == 1)
@@ -102,29 +102,29 @@ class Averaging:
                 rows = pieces.packed_rows(vectors, axis.size, dtype)
                 if self.terms > 1:  # once for the block, and in place
                     rows.mul_(self.terms)
-            if names:
+            if keys:
                 self.checks[0].before("average", rows.nbytes)
             if axis.size > 1:
                 pending = collectives.start_average_scatter(rows, axis, self.name)
             else:
                 pending = collectives.start_average(rows[0], self.axes.dp_replicate, self.name)
-            self.pending.append((list(parts), names, pending))
-            names = ()
+            self.pending.append((list(parts), keys, pending))
+            keys = ()
 
-    def _arrived(self, stage: int) -> Iterator[tuple[list[int], identifiers.Names, Tensor]]:
+    def _arrived(self, stage: int) -> Iterator[tuple[list[int], identifiers.Keys, Tensor]]:
         pending, self.pending = self.pending, []
-        for indices, names, wait in pending:
+        for indices, keys, wait in pending:
             mean = wait()
-            if names:
-                self.checks[stage].averaged(mean, names)
-            yield indices, names, mean
+            if keys:
+                self.checks[stage].averaged(mean, keys)
+            yield indices, keys, mean
 
     def _pass_on(self) -> None:
         """Wait for the means over dp, and start those over dp_replicate."""
-        for indices, names, mean in self._arrived(0):
-            if names:
+        for indices, keys, mean in self._arrived(0):
+            if keys:
                 self.checks[1].before("average", mean.nbytes)
-            self.pending.append((indices, names, collectives.start_average(mean, self.axes.dp_replicate, self.name)))
+            self.pending.append((indices, keys, collectives.start_average(mean, self.axes.dp_replicate, self.name)))
         self.is_passed_on = True
 
     def _pass_on_in_turn(self) -> list[Tensor | None]:
@@ -136,9 +136,9 @@ class Averaging:
     def finish(self) -> list[Tensor | None]:
         """Wait for the last collective, and return each parameter's gradient."""
         shards, self.shards = self.shards, {}
-        for indices, names, mean in self._arrived(-1):
+        for indices, keys, mean in self._arrived(-1):
             layouts = [self.parameters[index].shard.layout for index in indices]
-            parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(names)])
+            parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(keys)])
             shards.update(zip(indices, map(Shard, parts, layouts), strict=True))
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
 

@@ -33,7 +33,9 @@ class Block:
             context.current.call.stacks.clear()
         self.spec, self.previous, self.order = spec, previous, next(_order)
         self.shards = [parameter.shard for parameter in parameters]
-        self.names = tuple(shard.name for shard in self.shards)
+        self.keys, self.name = tuple(shard.key for shard in self.shards), self.shards[0].name
+        #: As long as a backward can reach this block, the data ranks know that they may have parted before it.
+        self.episode = turns.episode()
         #: For each data axis. The blocks of one graph share them.
         self.checks: dict[Axis, identifiers.Checks] = (
             previous.checks if previous else {axis: identifiers.Checks(axis) for axis in spec.axes.averaging}
@@ -55,9 +57,9 @@ class Block:
 
     def _start(self, again: bool) -> None:
         fields = self.spec.dtypes, self.spec.regathered, self.spec.alone
-        turns.take(f"gathers {self.names[0]}", "gather", self.shards[0], self.names, again, *fields)
+        turns.take(f"gathers {self.name}", "gather", self.shards[0], self.keys, again, *fields)
         pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
-        self.pending = start_filling(self.buffers, pieces, self.names, self.spec, self.checks[axis])
+        self.pending = start_filling(self.buffers, pieces, self.keys, self.spec, self.checks[axis])
 
     def _finish(self) -> None:
         pending, self.pending = self.pending, []
@@ -156,7 +158,7 @@ class _Gather(Function):
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
         trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=True)]
-        is_in_step = turns.are_in_step(f"ends the backward of {ctx.block.names[0]}")
+        is_in_step = turns.are_in_step(f"ends the backward of {ctx.block.name}", ctx.block.keys[0])
         ctx.block.averaging.start(trained, at_once=not is_in_step)
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread
 

@@ -112,15 +112,17 @@ class Buffer:
 
 
 def start_filling(
-    buffers: Sequence[Buffer], pieces: Sequence[Tensor], names: identifiers.Names, spec: BlockSpec,
+    buffers: Sequence[Buffer], pieces: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec,
     checks: identifiers.Checks,
 ) -> list[collectives.Pending]:  # fmt: skip
     """Start the all-gathers that fill `buffers`. Waiting for all of them completes the weights."""
     axis = spec.axes.dp
     rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
-    order, message = _packed([index for index in rows if index != spec.alone], pieces, names, spec)
+    order, message = _packed([index for index in rows if index != spec.alone], pieces, keys, spec)
     checks.before("gather", message.numel())
-    arrive = collectives.start_gather(message, message.new_empty(axis.size, message.numel()), axis, names[0])
+    arrive = collectives.start_gather(
+        message, message.new_empty(axis.size, message.numel()), axis, identifiers.name_in(keys[0])
+    )
 
     def unpack() -> Tensor:
         received = arrive()
@@ -129,18 +131,18 @@ def start_filling(
         senders = received.new_empty(axis.size, identifiers.BYTES)
         widths = [*(spec.piece_bytes[index] for index in order), identifiers.BYTES]
         torch.split_with_sizes_copy(received, widths, dim=1, out=[*(rows[index] for index in order), senders])
-        checks.gathered(senders, names)
+        checks.gathered(senders, keys)
         return received
 
     if spec.alone not in rows:
         return [unpack]
     next(buffer for buffer in buffers if spec.alone in buffer.rows).allocate()
     piece = pieces[spec.alone].to(spec.dtypes[spec.alone]).view(torch.uint8)
-    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, names[spec.alone])]
+    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, identifiers.name_in(keys[spec.alone]))]
 
 
 def _packed(
-    indices: list[int], pieces: Sequence[Tensor], names: identifiers.Names, spec: BlockSpec
+    indices: list[int], pieces: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec
 ) -> tuple[list[int], Tensor]:
     """The order of the pieces in the message, and the message: those that are cast, the others, and the identifier."""
     casts: dict[tuple[torch.dtype, torch.dtype], list[int]] = defaultdict(list)
@@ -148,7 +150,7 @@ def _packed(
     for index in indices:
         stored, wanted = pieces[index].dtype, spec.dtypes[index]
         (plain if stored == wanted else casts[stored, wanted]).append(index)
-    identifier = identifiers.as_bytes(names, pieces[0].device)
+    identifier = identifiers.as_bytes(keys, pieces[0].device)
     message = identifier.new_empty(sum(spec.piece_bytes[index] for index in indices) + identifiers.BYTES)
     order: list[int] = []
     start = 0

@@ -1,27 +1,15 @@
 """Buffers that forward changes, such as BatchNorm's statistics, behave as under DDP.
 
-Each data rank updates them from its own batch, and all take the first one's before the next call.
+Each data rank updates them from its own batch, and all take the first one's before the next call. One on which no
+result depends, such as a count of routed tokens, stays each rank's own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.fx import Graph, Node
 
-from tpcompile.compat.dispatch import OpOverload
 from tpcompile.compat.modules import is_persistent
-from tpcompile.distributed import Axes, collectives
-from tpcompile.passes.ir.facts import input_of, is_mutated
-from tpcompile.passes.ir.graph import arg
-
-
-def changed_in(graph: Graph) -> list[Node]:
-    def is_statistic(node: Node) -> bool:  # also in evaluation, which reads what training wrote
-        users = (user for user in node.users if isinstance(user.target, OpOverload))
-        return any(node in (arg(user, "running_mean"), arg(user, "running_var")) for user in users)
-
-    held = (node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "buffer")
-    return [node for node in held if is_mutated(node) or input_of(node).replaced or is_statistic(node)]
+from tpcompile.distributed import Axes, collectives, turns
 
 
 def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
@@ -36,8 +24,10 @@ def kept_in_step(model: nn.Module, changed: set[str] | None) -> list[Tensor]:
     ]
 
 
-def take_first_ranks(buffers: Iterable[Tensor], axes: Axes) -> None:
+def take_first_ranks(buffers: Sequence[Tensor], axes: Axes) -> None:
     """Give every data rank the first one's values, with one broadcast for each dtype and data axis."""
+    if buffers and axes.data:
+        turns.take("takes the first rank's buffers")
     stored = [buffer.data for buffer in buffers]  # an earlier forward may have saved a buffer, and must see no write
     firsts = collectives.in_buckets(stored, lambda flat: collectives.broadcast(flat, *axes.data)) if axes.data else ()
     for buffer, first in zip(stored, firsts, strict=False):

@@ -9,9 +9,10 @@ import torch
 
 from tpcompile.compat import dynamo, subclasses
 from tpcompile.compat.autograd import in_backward
+from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.muon import replace_step
 from tpcompile.distributed import context
-from tpcompile.distributed.turns import Turns, Wish
+from tpcompile.distributed.turns import Turns
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
 from tpcompile.runtime import logits, muon, progress
@@ -60,24 +61,28 @@ class Runtime:
         call = context.Call(
             axes, self.setting.device, self.setting.strict, self.check_parameters, self.batches.before_graph
         )
+
+        def ending() -> str:
+            return f"ends a call of {name}" + " with no gradient" * (not call.is_differentiable)
+
         with dynamo.settings(limit_is_error=bool(axes.data)), context.changed("stage", context.Stage(f"calls {name}")):
             self.batches.is_whole = None
             if by_user:
                 context.current.calls += 1
                 context.current.lent.clear()
                 prepare()
-                call.turns = self.turns() if self.may_take_other_paths() else None
+                call.turns = context.current.among_models or (self.turns() if self.may_take_other_paths() else None)
                 if self.is_training():
-                    context.current.trained = self.turns()
+                    context.current.trained = context.current.among_models or self.turns()
                 if context.current.trained:
                     context.current.trained.ends_backward = False  # a backward may have failed
             breaks = len(dynamo.graph_breaks)
-            with context.changed("call", call), dynamo.around_tracing(lambda: progress.doing("tracing the model")):
+            with (
+                context.changed("call", call),
+                dynamo.around_tracing(lambda: progress.doing("tracing the model")),
+                call.turns.forward(ending) if call.turns else contextlib.nullcontext(),
+            ):
                 yield by_user
-                if call.turns:
-                    call.turns.wait_for(
-                        Wish(f"ends a call of {name}" + " with no gradient" * (not call.is_differentiable))
-                    )
         self.batches.end()
         require_lent_unchanged()
         if axes:
@@ -102,3 +107,16 @@ class Runtime:
         self.batches.watch(results)
         if self.logits_stay_split:
             logits.watch(results, self.setting.mean_axes, vocabularies)
+
+
+def call_any_models(runtime: Runtime, loss_of: Callable[[], Any]) -> Any:
+    """Return `loss_of()`, in which each data rank may call other models than the others, and read other weights.
+
+    They must be on the mesh of `runtime`'s model, and all ranks must call that one alike.
+    """
+    if (turns := runtime.turns() if runtime.may_take_other_paths() else None) is None:
+        return loss_of()
+    with context.changed("among_models", turns), turns.forward(lambda: "ends a loss"):
+        results = loss_of()
+        turns.tie([leaf for leaf in tree_leaves(results) if torch.is_tensor(leaf) and leaf.requires_grad])
+    return results

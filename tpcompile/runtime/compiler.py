@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from tpcompile.capture import lower, masked_losses
+from tpcompile.capture import buffers, lower, masked_losses
 from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
@@ -21,7 +21,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
-from tpcompile.runtime import buffers, plain_weights, planning, progress
+from tpcompile.runtime import plain_weights, planning, progress
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.program import Program, as_it_is
@@ -84,7 +84,7 @@ class Backend:
             lineage.note_mean(values)
         steps = Steps(graph, setting.axes)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
-        changed = [placeholders.index(node) for node in buffers.changed_in(graph)]
+        changed = [placeholders.index(node) for node in _kept_in_step(graph)]
         statistics = [at for at in changed if not is_mutated(placeholders[at])]
         plan = planning.plan_among(values)
         vocabularies = plan.vocabularies if plan else set()
@@ -99,6 +99,12 @@ class Backend:
             program.forward, Runtime(setting), history, inputs, changed, statistics, has_random_ops, watched, steps,
             lineage,
         )  # fmt: skip
+
+
+def _kept_in_step(graph: Graph) -> list[Node]:
+    changed = buffers.changed_in(graph)
+    read = buffers.read_in(graph) if changed else []
+    return [node for node in changed if node in read]
 
 
 def _require_native_dtypes(module: GraphModule) -> None:

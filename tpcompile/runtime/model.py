@@ -17,15 +17,15 @@ from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.compat.versions import HAS_TWINS
-from tpcompile.distributed import Axes, collectives, context, rng
+from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.turns import Turns
-from tpcompile.runtime import buffers, means, methods, progress, schedules
+from tpcompile.runtime import buffers, generators, means, methods, progress, schedules
 from tpcompile.runtime.calls import Runtime
 from tpcompile.runtime.compiler import Backend
 from tpcompile.runtime.planning import Plan
 from tpcompile.runtime.refusals import require_filled
-from tpcompile.runtime.serving import Server
+from tpcompile.runtime.serving import serve
 from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
 
 if HAS_TWINS:
@@ -41,14 +41,15 @@ class ModelRuntime(Runtime):
         #: By module class, so that the layers of a loop that is not captured share their compiled code.
         self.entry_points: dict[tuple[type, bool], Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = False
-        self._turns: dict[Axes, Turns] = {}
+        #: The attributes that hold random generators of the model's own.
+        self.with_generators: list[tuple[nn.Module, str]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"entry_points": {}, "last_graphs": [], "_turns": {}}
+        return vars(self) | {"entry_points": {}, "last_graphs": []}
 
     def forget_graphs(self) -> None:
         """Compile anew, because the weights have other names."""
-        self.entry_points, self._turns = {}, {}
+        self.entry_points = {}
 
     def is_training(self) -> bool:
         return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.model.parameters())
@@ -61,10 +62,7 @@ class ModelRuntime(Runtime):
         axes = self.setting.axes.data if self.is_training() else Axes(self.setting.axes.dp)
         if axes.dp.size == 1 or not collectives.reaches_hosts(axes):
             return None
-        if axes not in self._turns:
-            server = Server(self.model, self.plan)
-            self._turns[axes] = Turns(axes, server, server.owns)
-        return self._turns[axes]
+        return turns.of(axes, serve)
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
@@ -86,6 +84,13 @@ class ModelRuntime(Runtime):
     def ensure_planned(self, call: tuple[Any, Any]) -> None:
         if self.plan.traced:
             return
+        turns.take("plans a model")
+        shards = [p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)]
+        if (
+            len(set(collectives.gather_objects(tuple(each.key for each in shards[:1]), data := self.setting.axes.data)))
+            > 1
+        ):
+            raise CollectiveError(data, "ranks make the first calls of different models, which needs example_inputs")
         self.tracing = True
         try:
             with progress.doing("planning how to split the model"):
@@ -96,7 +101,7 @@ class ModelRuntime(Runtime):
             self.tracing = False
         self.plan.adopt_together(traces)
         self.plan.traced = True
-        self.plan.apply([p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)])
+        self.plan.apply(shards)
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the inputs, plan if need be, and bring the ranks' RNG state and buffers into step."""
@@ -104,12 +109,15 @@ class ModelRuntime(Runtime):
         if self.batches.is_early:
             require_filled(self.model)
             schedules.correct()
+            self.with_generators = generators.holders(self.model) if setting.axes.peers else []
         if needs_peers := self.needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
             rng.share_python(setting.axes.peers, setting.device)
+        if self.with_generators and needs_peers:
+            rng.share_generators(generators.held_by(self.with_generators), setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training

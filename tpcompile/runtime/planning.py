@@ -28,7 +28,6 @@ from tpcompile.passes.ir.graph import (
     weight_only,
 )
 from tpcompile.passes.planner.plan import Decision, Override, deal_experts, plan
-from tpcompile.runtime import buffers
 from tpcompile.tensors import Shard, ShardedTensor
 
 #: The fields of a plan that decide which collectives a call starts with.
@@ -52,7 +51,7 @@ class Plan:
     has_random_scalars: bool = False
     #: Whether it uses the generators of `random` or NumPy.
     uses_python_rng: bool = True
-    #: The buffers that forward changes; `None` until a trace has shown which.
+    #: The buffers that forward changes and that results depend on; `None` until a trace has shown which.
     changed_buffers: set[str] | None = None
     #: The sizes of the model's vocabularies. What a weight of such a width gives is logits.
     vocabularies: set[int] = field(default_factory=set)
@@ -65,7 +64,7 @@ class Plan:
         self.traced, graphs = True, [each.graph for each in traces]
         for graph in graphs:
             self.extend(graph)
-        self.changed_buffers = {input_of(node).name for graph in graphs for node in buffers.changed_in(graph)}
+        self.changed_buffers = set().union(*(each.changed_buffers for each in traces))
         random_ops = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.random_in_training = bool(random_ops)
         self.uses_python_rng = any(each.uses_python_rng for each in traces)
@@ -168,8 +167,8 @@ def _reshard_in_turn(owner: Plan, shards: list[Shard]) -> None:
     """Other data ranks may not be running this graph, or may have decided on some of its weights meanwhile."""
     taking = turns.current()
     while taking and (shards := sorted({each.name: each for each in shards}.values(), key=lambda each: each.name)):
-        names = tuple(shard.name for shard in shards)
-        if taking.offer(turns.Wish(f"plans {names[0]}", "reshard", (names, *map(owner.decisions.get, names)))):
+        keys, decisions = tuple(shard.key for shard in shards), [owner.decisions[shard.name] for shard in shards]
+        if taking.offer(turns.Wish(f"plans {shards[0].name}", "reshard", (keys, *decisions))):
             with taking.holding():
                 return owner.apply(shards)
         shards = [shard for shard in shards if shard.layout.provisional]

@@ -25,6 +25,7 @@ from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.runtime import buffers, means, progress, recomputed
 from tpcompile.runtime.batches import Steps
 from tpcompile.runtime.calls import Runtime
+from tpcompile.tensors import ShardedTensor
 
 _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 
@@ -75,7 +76,9 @@ class Program:
     def __call__(self, *values: Any) -> Any:
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
-        turns.are_in_step("starts a graph", self.schedule)
+        if turns.current():
+            models = dict.fromkeys(value.shard.model_id for value in values if type(value) is ShardedTensor)
+            turns.are_in_step("starts a graph", self.schedule, *models)
         with (
             context.changed("in_graph", True),
             self.runtime.calling(lambda: self._prepare(values)) as by_user,

@@ -1,6 +1,7 @@
 """Turning a model's parameters into sharded ones, in place."""
 
 import contextlib
+import uuid
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
-from tpcompile.distributed import Axes, collectives, context
+from tpcompile.distributed import Axes, collectives, context, turns
 from tpcompile.runtime import quantized
 from tpcompile.runtime.planning import Plan
 from tpcompile.tensors import Shard, ShardedTensor, pieces
@@ -18,6 +19,7 @@ from tpcompile.tensors import Shard, ShardedTensor, pieces
 def shard_parameters(model: nn.Module, plan: Plan) -> None:
     axes, device = plan.setting.axes, plan.setting.device
     replaced: dict[Tensor | None, Any] = {}
+    model_id = collectives.gather_objects(uuid.uuid4().hex, axes)[0]
     for name, parameter in model.named_parameters():
         if isinstance(parameter, ShardedTensor):
             continue
@@ -26,7 +28,9 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
             piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
         else:
             piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        sharded = _in_place_of(parameter, Shard(piece, layout, name, plan, from_meta=parameter.is_meta))
+        sharded = _in_place_of(
+            parameter, Shard(piece, layout, name, plan, from_meta=parameter.is_meta, model_id=model_id)
+        )
         if sharded is not parameter:
             replaced[parameter] = sharded
     if replaced:
@@ -38,6 +42,7 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
     for module in model.modules():
         for table in tensor_tables(module):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
+    turns.weights.update({each.shard.key: each for each in model.parameters() if isinstance(each, ShardedTensor)})
 
 
 def fill_quantized(before: dict[Any, Any], plan: Plan) -> None:

@@ -52,17 +52,17 @@ def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Te
     return rows
 
 
-def averaged(rows: Tensor, axes: Axes, name: str) -> Tensor:
+def averaged(rows: Tensor, axes: Axes, key: str) -> Tensor:
     """Return the mean of one weight's gradient over the data axes, at once.
 
     From `[dp, piece]` that is this rank's piece, and from a single row the whole.
     """
-    bits = identifiers.as_bits((name,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
+    bits = identifiers.as_bits((key,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
     mean = torch.cat([rows, bits], 1)
     for axis in axes.averaging:
         start = collectives.start_average_scatter if len(mean) > 1 else collectives.start_average
-        mean = start(mean, axis, name)().view(1, -1)
-        identifiers.Checks(axis, at_once=True).averaged(mean[0], (name,))
+        mean = start(mean, axis, identifiers.name_in(key))().view(1, -1)
+        identifiers.Checks(axis, at_once=True).averaged(mean[0], (key,))
     return mean[0, : rows.shape[1]]
 
 
@@ -70,11 +70,11 @@ def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
     return averaged(grad.reshape(1, -1), axes, name).view(grad.shape)
 
 
-def averaged_piece_of(dense: Tensor, layout: Layout, name: str) -> Tensor:
+def averaged_piece_of(dense: Tensor, layout: Layout, key: str) -> Tensor:
     """Return this rank's piece of the mean of a dense gradient that is equal on peers."""
     if not layout.axes.averaging:
         return piece_of(dense, layout)
-    return averaged(padded_rows(flat_slice(dense, layout), layout), layout.axes, name)
+    return averaged(padded_rows(flat_slice(dense, layout), layout), layout.axes, key)
 
 
 def agreed_piece_of(dense: Tensor, layout: Layout, device: torch.device) -> Tensor:
@@ -109,14 +109,14 @@ def counted(piece: Tensor, layout: Layout) -> Tensor | None:
 
 # An op of its own, so that Dynamo spends one fake call on each use of a weight.
 @torch.library.custom_op("tpcompile::dense_of", mutates_args=())
-def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
+def dense_of(piece: Tensor, layout_name: str, key: str) -> Tensor:
     """Return the dense tensor: one all-gather over dp, then one over tp."""
     layout: Layout = named(layout_name)
     shape, axis = layout.slice_shape(padding=False), layout.axes.dp
     if axis.size > 1:
-        sent = torch.cat([identifiers.as_bytes((name,), piece.device), collectives.bytes_of(piece)])
-        rows = collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis, name)()
-        identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (name,))
+        sent = torch.cat([identifiers.as_bytes((key,), piece.device), collectives.bytes_of(piece)])
+        rows = collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis, identifiers.name_in(key))()
+        identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (key,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
     part = piece[: math.prod(shape)].view(shape)
     if layout.cut is not None:
@@ -125,5 +125,5 @@ def dense_of(piece: Tensor, layout_name: str, name: str) -> Tensor:
 
 
 @dense_of.register_fake
-def _(piece: Tensor, layout_name: str, name: str) -> Tensor:
+def _(piece: Tensor, layout_name: str, key: str) -> Tensor:
     return piece.new_empty(named(layout_name).shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import assert_async, is_fake
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import Layout, context, name_of, turns
+from tpcompile.distributed import Layout, context, identifiers, name_of, turns
 from tpcompile.tensors import boxes, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
@@ -35,8 +35,17 @@ class Shard:
     is_lent: bool = False
     #: For a gradient from under `no_sync`: this rank's term of a mean that the piece still lacks, as `[dp, piece]`.
     unaveraged: Tensor | None = None
-    #: The name of that gradient's parameter.
+    #: The key of that gradient's parameter.
     gradient_of: str = ""
+    #: It tells the parameter's model from others that have the same names. All ranks have the same.
+    model_id: str = ""
+    #: How many deep copies have been made of it, each of which is another model's weight.
+    copies: int = 0
+
+    @property
+    def key(self) -> str:
+        """The parameter's name among those of all models."""
+        return identifiers.key_of(self.name, self.model_id)
 
     @property
     def is_blank(self) -> bool:
@@ -53,7 +62,7 @@ class Shard:
         if self.name and not is_fake(self.piece):
             turns.take_uncompiled(f"gathers {self.name}", "gather_dense", self)
         self.settle()
-        return pieces.dense_of(self.piece, name_of(self.layout), self.name)
+        return pieces.dense_of(self.piece, name_of(self.layout), self.key)
 
     def reshard(self, layout: Layout) -> None:
         old = self.layout
@@ -102,9 +111,11 @@ class ShardedTensor(Wrapper):
             if grad is None or isinstance(grad, ShardedTensor):
                 return None
             require_first_order()
-            layout, name = state["shard"].layout, state["shard"].name
-            turns.take_uncompiled(f"averages the gradient of {name}", "average_dense", state["shard"])
-            return ShardedTensor(Shard(pieces.averaged_piece_of(grad.to_dense(), layout, name), layout))
+            shard = state["shard"]
+            turns.take_uncompiled(f"averages the gradient of {shard.name}", "average_dense", shard)
+            return ShardedTensor(
+                Shard(pieces.averaged_piece_of(grad.to_dense(), shard.layout, shard.key), shard.layout)
+            )
 
         self.register_hook(cut)
         self._averages_dense_gradients = True
@@ -144,11 +155,14 @@ class ShardedTensor(Wrapper):
         return f"{over_tp} over tp={layout.axes.tp.size}, {layout.piece_numel} elements over dp={layout.axes.dp.size}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone()))
+        self.shard.copies += 1
+        model_id = f"{self.shard.model_id}.{self.shard.copies}"
+        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone(), model_id=model_id, copies=0))
         if isinstance(self, torch.nn.Parameter):
             twin = torch.nn.Parameter(twin, self.requires_grad)
             twin.grad = copy.deepcopy(self.grad, memo)
             twin.average_dense_gradients()
+            turns.weights[twin.shard.key] = twin
         return twin
 
     # The protocol of torch.distributed.checkpoint.

@@ -1,0 +1,46 @@
+"""Peers draw the same numbers from a generator that the model holds."""
+
+import types
+import warnings
+
+import plain_models as plain
+import pytest
+import torch
+import torch.distributed as dist
+from parity import BOTH, CP2, assert_close, assert_same_gradients, mesh_id, pair, peers
+from torch import nn
+
+import tpcompile
+
+
+class _Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.generator = plain.gated(), torch.Generator()
+        self.sampler = types.SimpleNamespace(generators=[torch.Generator()])
+
+    def seed(self, number):
+        self.generator = torch.Generator().manual_seed(number)
+        self.sampler.generators[0].manual_seed(number + 100)
+
+    def forward(self, x):
+        noise = torch.randn(x.shape, generator=self.generator)
+        return (self.layer(x + noise) * torch.rand(x.shape, generator=self.sampler.generators[0])).sum()
+
+
+def _own_generators(mesh):
+    (dense, model), x = pair(_Noisy, mesh, strict=False), plain.batch()["x"]
+    for step in range(4):
+        model.seed(step + dist.get_rank())
+        dense.seed(step + dist.get_rank() // peers(mesh) * peers(mesh))
+        with warnings.catch_warnings(action="ignore", category=tpcompile.FallbackWarning):
+            actual, expected = model(x), dense(x)
+        assert_close(actual.detach(), expected.detach())
+        torch.autograd.backward([actual, expected])
+    if mesh["dp"].size() == 1:
+        assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("shape", [BOTH, CP2], ids=mesh_id)
+def test_peers_take_the_first_ones_generators_and_data_ranks_keep_their_own(ranks, shape):
+    ranks.run(_own_generators, shape)
