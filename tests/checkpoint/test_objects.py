@@ -81,13 +81,17 @@ def save_by_rank(mesh, folder):
     model, dp, tp = _parallel(mesh, TRAINED), mesh["dp"].get_local_rank(), mesh["tp"].get_local_rank()
     nn.init.constant_(model.up.weight, 0.5)
     model.seen.fill_(dp + 1)
-    tpcompile.save(folder, model, extra={"place": (dp, tp), "average": model.up.weight.detach() * 4})
+    model(torch.ones(2, 3)).backward()
+    (optimizer := torch.optim.Adam(model.parameters(), 0.0)).step()
+    tpcompile.save(folder, model, optimizer, {"place": (dp, tp), "average": model.up.weight.detach() * 4})
 
 
 def _load_by_rank(mesh, folder):
     model = _parallel(mesh)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        extra = tpcompile.load(folder, model)
+        extra = tpcompile.load(folder, model, optimizer := torch.optim.Adam(model.parameters()))
+    assert optimizer.param_groups[0]["lr"] == 0
+    torch.testing.assert_close(optimizer.state[model.down.bias]["exp_avg"].full_tensor(), torch.full((3,), 0.2))
     assert extra["average"].shard.layout == model.up.weight.shard.layout
     assert (extra["average"].full_tensor() == 2).all() and (model.up.weight.full_tensor() == 0.5).all()
     assert repr(model.state) == repr(TRAINED)

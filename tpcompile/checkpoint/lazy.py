@@ -51,7 +51,7 @@ class Lazy(Tensor):
         return f"Lazy({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op in _IN_PARTS and (result := _IN_PARTS[op](*args, **kwargs)) is not None:
             return result

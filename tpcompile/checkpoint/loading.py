@@ -70,7 +70,8 @@ class Checkpoint:
 
     def _open_format_1(self, state: dict[str, Any]) -> None:
         self.details = format_1.details(self.reader)
-        self.options, self.randoms, self.buffers = self.details["optimizer"], self.details["random"], {}
+        self.options, self.randoms = self.details["optimizer"], self.details["random"]
+        self.buffers: dict[str, torch.Tensor] = {}
         self.entries = format_1.entries(self.reader, objects.entries_of(state))
 
     def _open_own(self, state: dict[str, Any]) -> None:

@@ -58,9 +58,9 @@ def converted(model: Any, wanted: Mapping[str, Tensor], stored: dict[str, Tensor
         for part in path:
             module = module._modules.setdefault(part, nn.Module())
         module._parameters[name] = nn.Parameter(tensor, False)
-    options = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(model))
+    mapping: Any = get_model_conversion_mapping(model)
     with _without_progress_bar():
-        report, _ = model._load_pretrained_model(stand_in, stored, None, options)
+        report, _ = model._load_pretrained_model(stand_in, stored, None, LoadStateDictConfig(weight_mapping=mapping))
     model._weight_conversions = stand_in._weight_conversions
     return {key: tensor.detach() for key, tensor in stand_in.named_parameters() if not tensor.is_meta}, report
 

@@ -52,7 +52,7 @@ class _Adapted:
     """What stands before the adapted class's own methods."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        model = args[0] if args else kwargs.get("model")
+        model: Any = args[0] if args else kwargs.get("model")
         if self.given_mesh is None and not (isinstance(model, nn.Module) and plan_among(model.parameters())):
             name = type(self).__name__
             raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
