@@ -9,7 +9,7 @@ NEWEST := $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 MOCK_VENV := .venv-mock-gpu
 ON_MOCK_GPU := $(MOCK_VENV)/bin/python tests/mock_gpu/launch.py
 # What leans most on torch's private side: capture, Inductor, the tensor subclasses and checkpoints.
-CORE := tests/capture tests/compat tests/tensors/test_training.py tests/checkpoint/test_checkpoints.py \
+CORE := tests/capture tests/compat tests/passes/joint tests/tensors/test_training.py tests/checkpoint/test_checkpoints.py \
 	tests/test_backends.py tests/test_device.py tests/test_found_faults.py tests/test_random_models.py \
 	tests/test_structure.py
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.

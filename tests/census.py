@@ -21,7 +21,7 @@ import torch
 import transformers
 from ranks import Ranks
 
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 MOST_PARAMETERS, MOST_INPUTS, MOST_BYTES, MOST_WORK = 30e6, 4e6, 10 * 2**30, 0.7
 

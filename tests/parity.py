@@ -15,8 +15,8 @@ from tpcompile.compat import inductor
 from tpcompile.distributed import collectives
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
-from tpcompile.runtime import fingerprints
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.in_step import fingerprints
 from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)

@@ -10,11 +10,12 @@ from commands import ROOT, run
 import tpcompile
 from tpcompile.compat import inductor
 
-#: Each may import those before it. Every module is in one of them.
+#: Each may import those before it. A module is in the one with the longest name that fits.
 LAYERS = [
     "compat", "distributed", "tensors", "ops",
-    "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.parallel", "passes.schedule",
-    "passes.pipeline", "capture", "runtime", "api", "checkpoint", "inspection", "integrations", "hf", "accelerate",
+    "passes.joint", "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.parallel",
+    "passes.schedule", "passes.pipeline", "capture", "runtime", "runtime.setup", "runtime.in_step", "runtime.losses",
+    "runtime.call", "integrations.installed", "api", "checkpoint", "inspection", "integrations", "hf", "accelerate",
     "lightning", "backend", "__init__", "cli", "__main__",
 ]  # fmt: skip
 #: By their names within the package. `rglob` does not follow the link to `passes`.
@@ -46,8 +47,7 @@ IMPORTS = nx.DiGraph((name, _module_of(each)) for name, tree in SOURCES.items() 
 
 
 def _layer(module):
-    [layer] = [index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")]
-    return layer
+    return LAYERS.index(max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len))
 
 
 def test_no_cycles():
@@ -69,7 +69,8 @@ def test_ops_are_defined_where_the_key_of_inductors_cache_looks():
     defining = {
         name for name in calls if any(_is_call_of(n, "custom_op") or _is_call_of(n, "define") for n in calls[name])
     }
-    assert {name.partition(".")[0] for name in defining} <= set(inductor._TRACED) == set(LAYERS[:4])
+    assert {name.partition(".")[0] for name in defining} <= set(LAYERS[:4])
+    assert [folder.replace("/", ".") for folder in inductor._TRACED] == LAYERS[:5]
     assert "ops.pairs" in defining
 
 
@@ -151,7 +152,7 @@ def _patches(tree):
 #: Every patch outside `compat`. None is to torch, and all but the first two end with their block.
 PATCHES = {
     "__init__": {"sys.modules"},
-    "runtime.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
+    "integrations.installed.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
     "checkpoint.export": {"model.get_prompt_embedding_to_save"},
     "integrations.accelerator": {
         "accelerate.PartialState().num_processes", "accelerate.PartialState().process_index",
@@ -188,11 +189,11 @@ def test_these_checks_see_each_way_to_patch(code, is_private, is_patch):
 
 
 def test_node_facts_are_typed():
-    """Only `ir.facts` names keys of `meta`. Dynamo's and AOTAutograd's own graphs are `compat`'s."""
+    """Only `ir.facts` names keys of `meta`. Dynamo's and AOTAutograd's own graphs have other keys."""
     readers = {
         name for name, tree in SOURCES.items() for node in ast.walk(tree) if getattr(node, "attr", None) == "meta"
     }
-    assert {name for name in readers if not name.startswith("compat.")} == {"passes.ir.facts"}
+    assert {name for name in readers if not name.startswith(("compat.", "passes.joint."))} == {"passes.ir.facts"}
 
 
 IMPORT_CHANGES = """

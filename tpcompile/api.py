@@ -16,15 +16,17 @@ from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.integrations.installed import install
 from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.runtime import progress, quantized, refusals
-from tpcompile.runtime.compiler import Backend
-from tpcompile.runtime.model import ModelRuntime
-from tpcompile.runtime.planning import Plan, plan_of
-from tpcompile.runtime.program import region_compiler
-from tpcompile.runtime.sharding import fill_quantized, shard_parameters
+from tpcompile.runtime.call import progress
+from tpcompile.runtime.call.compiler import Backend
+from tpcompile.runtime.call.model import ModelRuntime
+from tpcompile.runtime.call.program import region_compiler
+from tpcompile.runtime.setup import quantized, refusals
+from tpcompile.runtime.setup.planning import Plan, plan_of
+from tpcompile.runtime.setup.sharding import fill_quantized, shard_parameters
 from tpcompile.tensors.sharded import ShardedTensor, stored_bytes
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -99,7 +101,7 @@ def parallelize(
         with progress.doing("sharding the weights"):
             shard_parameters(model, plan)
             fill_quantized(in_4_bits, plan)
-    ModelRuntime(model, plan, backend and Backend(setting)).install()
+    install(ModelRuntime(model, plan, backend and Backend(setting)))
     refusals.refuse_later_wrappers()
     return model
 

@@ -10,9 +10,9 @@ from tpcompile.compat import inductor
 from tpcompile.distributed import context
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.passes.ir import Setting
-from tpcompile.runtime import planning
-from tpcompile.runtime.compiler import Backend
-from tpcompile.runtime.program import region_compiler
+from tpcompile.runtime.call.compiler import Backend
+from tpcompile.runtime.call.program import region_compiler
+from tpcompile.runtime.setup import planning
 from tpcompile.tensors import ShardedTensor
 
 _FLAGS = ("sequence_parallel", "recompute", "keep_weights", "keep_logits", "strict", "check_batches", "joined_loss")

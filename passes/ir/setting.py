@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch.fx import GraphModule
 
-from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes
+from tpcompile.passes.joint.anchors import Recompute
 
 RecomputeMode = Literal["selective", "full"] | None
 

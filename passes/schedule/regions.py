@@ -16,7 +16,6 @@ from torch.utils.checkpoint import noop_context_fn
 from tpcompile.compat import any_rows, dynamo
 from tpcompile.compat.checkpoints import around_buffers
 from tpcompile.compat.dispatch import without_autocast
-from tpcompile.compat.joint_graph import Recompute
 from tpcompile.compat.tracing import example_value
 from tpcompile.ops import pairs, routing
 from tpcompile.passes.ir import Setting
@@ -47,6 +46,7 @@ from tpcompile.passes.ir.graph import (
     touches_mutated,
 )
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
+from tpcompile.passes.joint.anchors import Recompute
 from tpcompile.passes.rules.experts import is_choice
 from tpcompile.passes.rules.table import is_product
 from tpcompile.passes.schedule.checkpoints import is_sum_over_ranks, saves_nothing

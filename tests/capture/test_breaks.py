@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 from tpcompile.ops.head_loss import head_loss
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 
 class _Scored(nn.Module):

@@ -15,12 +15,12 @@ from tpcompile.compat.inductor import digest_of
         ("ops/counting.py", "How many rows", "The number of rows", False),
         ("ops/counting.py", "# the host is", "# the CPU is", False),
         ("ops/counting.py", "count(False)", "count(True)", True),
-        ("compat/overlap.py", '".addmm"', '".addbmm"', True),
+        ("passes/joint/overlap.py", '".addmm"', '".addbmm"', True),
         ("distributed/layout.py", "name = repr(value)", "name = str(value)", True),
     ],
 )
 def test_only_code_counts(tmp_path, file, old, new, changes):
-    (path := tmp_path / file).parent.mkdir()
+    (path := tmp_path / file).parent.mkdir(parents=True)
     shutil.copy(ROOT / "tpcompile" / file, path)
     before, text = digest_of(tmp_path), path.read_text(encoding="utf-8")
     assert old in text

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tpcompile.compat.inductor import compile_region
+from tpcompile.passes.joint.pipeline import compile_region
 
 
 @pytest.fixture(autouse=True)

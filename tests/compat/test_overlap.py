@@ -4,8 +4,8 @@ import torch
 from parity import TP2
 from test_miscompiles import assert_same
 
-from tpcompile.compat import inductor
 from tpcompile.compat.distributed import functional
+from tpcompile.passes.joint import pipeline
 
 
 def _two_sums(mesh):
@@ -17,7 +17,7 @@ def _two_sums(mesh):
         whole = summed(x * 2)
         return summed(whole.sin() @ first) + (whole * (x @ first) * (x @ second)) @ second
 
-    assert_same(step, *(torch.randn(8, 8).double() for _ in range(3)), options=inductor._OVERLAP)
+    assert_same(step, *(torch.randn(8, 8).double() for _ in range(3)), options=pipeline._OVERLAP)
 
 
 def test_product_is_not_postponed_past_what_reads_a_kernel_fused_with_its_reader(ranks):

@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d
 
 import tpcompile
 from tpcompile.checkpoint import huggingface, initialize
-from tpcompile.runtime import batches
+from tpcompile.runtime.in_step import batches
 
 GIB = 2**30
 COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")

@@ -19,7 +19,7 @@ from tpcompile.ops import counting
 from tpcompile.passes.ir.kernels import Numbering
 from tpcompile.passes.parallel.splitter import Splitter
 from tpcompile.passes.rules.table import is_product
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 FLASH, EFFICIENT = ["flash", "flash_backward"], ["efficient", "efficient_backward"]
 IN_BF16 = [

@@ -20,8 +20,8 @@ from tpcompile.compat.libraries import replaced
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import together
-from tpcompile.runtime import planning
-from tpcompile.runtime.refusals import require_filled
+from tpcompile.runtime.setup import planning
+from tpcompile.runtime.setup.refusals import require_filled
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20

@@ -11,9 +11,9 @@ from tpcompile.compat.autograd import version
 from tpcompile.compat.modules import swapped, tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.context import listed
-from tpcompile.runtime import planning
-from tpcompile.runtime.quantized import QuantizedLinear, layers_of
-from tpcompile.runtime.refusals import blank_parameters
+from tpcompile.runtime.setup import planning
+from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
+from tpcompile.runtime.setup.refusals import blank_parameters
 
 
 def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = None) -> None:

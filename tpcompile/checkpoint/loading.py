@@ -15,8 +15,8 @@ from tpcompile.compat.distributed import flattened
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import collectives, context, rng
 from tpcompile.distributed.agreement import together
-from tpcompile.runtime import planning
-from tpcompile.runtime.refusals import require_same_tensors
+from tpcompile.runtime.setup import planning
+from tpcompile.runtime.setup.refusals import require_same_tensors
 
 
 def load(folder: Folder, model: nn.Module, optimizer: Optimizers = None, *, weights_only: bool = True) -> Any:

@@ -13,7 +13,7 @@ from tpcompile.checkpoint import quantized
 from tpcompile.checkpoint.gathering import Source, sources_of
 from tpcompile.checkpoint.huggingface import active_adapters, plain_key
 from tpcompile.compat import adapters
-from tpcompile.runtime.quantized import QuantizedLinear, layers_of
+from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import boxes
 
 

@@ -18,8 +18,8 @@ from tpcompile.compat import saved_models
 from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.mesh import axes_of
-from tpcompile.runtime.quantized import standing_in
-from tpcompile.runtime.refusals import require_same_tensors
+from tpcompile.runtime.setup.quantized import standing_in
+from tpcompile.runtime.setup.refusals import require_same_tensors
 
 _OF_THE_HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "trust_remote_code")
 #: transformers' keywords that say which files to read, and under which names.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tpcompile.checkpoint import lazy
 from tpcompile.checkpoint.lazy import Index, Lazy
 from tpcompile.ops.quantized import packed, stored_shape
-from tpcompile.runtime.quantized import QuantizedLinear, require_none_trained
+from tpcompile.runtime.setup.quantized import QuantizedLinear, require_none_trained
 
 _DEQUANTIZED = (
     "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors float-quantized", "compressed-tensors naive-quantized",

@@ -24,8 +24,8 @@ from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.distributed.agreement import Gather, require_agreement, together
 from tpcompile.distributed.mailbox import Mailbox
 from tpcompile.passes.ir import Setting
-from tpcompile.runtime import planning, quantized
-from tpcompile.runtime.refusals import require_filled
+from tpcompile.runtime.setup import planning, quantized
+from tpcompile.runtime.setup.refusals import require_filled
 from tpcompile.tensors import ShardedTensor
 
 FORMAT = 2

@@ -15,9 +15,9 @@ from tpcompile.checkpoint.lazy import Lazy
 from tpcompile.compat import saved_models
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
-from tpcompile.runtime import planning
-from tpcompile.runtime.quantized import layers_of
-from tpcompile.runtime.refusals import require_same_tensors
+from tpcompile.runtime.setup import planning
+from tpcompile.runtime.setup.quantized import layers_of
+from tpcompile.runtime.setup.refusals import require_same_tensors
 from tpcompile.tensors import ShardedTensor, boxes
 
 

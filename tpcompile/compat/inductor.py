@@ -11,17 +11,20 @@ import torch
 import torch._dynamo
 from torch._dispatch.python import no_python_dispatcher
 from torch._guards import TracingContext, tracing
+from torch._inductor import comms, utils
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch.fx import GraphModule
 
 from tpcompile.compat import crashes, miscompiles
 from tpcompile.compat.autograd import base
 from tpcompile.compat.dynamo import fake_mode
-from tpcompile.compat.joint_graph import AnchorCollectives, Recompute
-from tpcompile.compat.overlap import beside_products
 
-_OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
-#: The folders that define our ops, and all that those import. The passes' work is in the key as the region's graph.
-_TRACED = ("compat", "distributed", "tensors", "ops")
+#: What our passes on Inductor's own graphs build on.
+contains_collective, contains_wait = utils.contains_collective, utils.contains_wait
+raise_collectives, sink_waits = comms.raise_comms, comms.sink_waits
+#: The folders that define our ops, all that those import, and the passes that Inductor runs. The other passes' work
+#: is in the key as the region's graph.
+_TRACED = ("compat", "distributed", "tensors", "ops", "passes/joint")
 
 
 def options_of_mode(mode: str) -> dict[str, Any]:
@@ -54,33 +57,33 @@ def digest_of(package: Path) -> str:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Return our part of the key of Inductor's cache, which knows our ops by name alone."""
     return digest_of(Path(__file__).parents[1])
 
 
-def compile_region(
-    module: GraphModule, inputs: list[Any], recompute: Recompute | None = None, options: dict[str, Any] | None = None
+def users_joint_pass(options: dict[str, Any]) -> Any:
+    """Return what the user has asked Inductor to run last on the joint graph, in these options or in its config."""
+    return options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
+
+
+def compile_graph(
+    module: GraphModule, inputs: list[Any], options: dict[str, Any], partitioning: dict[str, Any]
 ) -> Callable[..., Any]:
-    """Compile one region with Inductor. With `recompute`, it saves less for backward."""
+    """Compile a graph of ATen ops, with these settings of Inductor and of AOTAutograd's partitioner."""
     from torch._inductor.compile_fx import compile_fx
 
-    options = options or {}
     crashes.mend_inductor()
     miscompiles.mend_inductor()
     miscompiles.keep_strides_of_lone_cats(module)
-    if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
-        options = _OVERLAP | options
-    earlier: Any = options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
-    options = options | {"joint_custom_post_pass": AnchorCollectives(earlier, recompute, _source_digest())}
     settings: Any = torch.compiler.config
     partitioner: Any = torch._functorch.config
     with (
         tracing(TracingContext(fake_mode())),
         no_python_dispatcher(),
         miscompiles.without_donation(),
-        partitioner.patch({} if recompute is None else recompute.partitioning),
-        settings.patch(cache_key_tag=settings.cache_key_tag + _source_digest()),
+        partitioner.patch(partitioning),
+        settings.patch(cache_key_tag=settings.cache_key_tag + source_digest()),
         torch._subclasses.fake_tensor.unset_fake_temporarily(),
     ):
         compiled: Any = compile_fx(module, inputs, config_patches=options)

@@ -7,7 +7,7 @@ from torch.fx import Graph
 from tpcompile.distributed import Axes, Axis
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import facts, input_of, val
-from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.setup.planning import Plan
 
 
 def axes_like(dp: int | None, cp: int | None, tp: int | None) -> Axes:

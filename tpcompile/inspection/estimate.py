@@ -26,8 +26,8 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.planner.plan import deal_experts
-from tpcompile.runtime import quantized
-from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.setup import quantized
+from tpcompile.runtime.setup.planning import Plan
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.runtime import quantized
-from tpcompile.runtime.model import runtime_of
-from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.setup import quantized
+from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors import provenance
 
 

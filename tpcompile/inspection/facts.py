@@ -24,7 +24,7 @@ from tpcompile.passes.ir.graph import readers_past
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
-from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.setup.planning import Plan
 
 LEFT_OUT = (
     "The peak is an estimate for one micro-batch with AdamW. It leaves out the CUDA context, NCCL's buffers and "

@@ -15,7 +15,7 @@ from tpcompile.capture.trace import Arguments
 from tpcompile.compat.dispatch import keystr, tree_leaves_with_path, tree_map_only
 from tpcompile.distributed import collectives
 from tpcompile.distributed.mesh import axes_of, device_of
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 #: Relative to a tensor's largest element, for the narrowest dtype in use.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}

@@ -24,9 +24,9 @@ from tpcompile.compat.libraries import replaced
 from tpcompile.distributed import collectives, context, rng
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import data_ranks, models, streams
+from tpcompile.integrations.installed import schedules
 from tpcompile.integrations.resuming import STATE
-from tpcompile.runtime import schedules
-from tpcompile.runtime.planning import plan_among
+from tpcompile.runtime.setup.planning import plan_among
 from tpcompile.tensors import ShardedTensor
 from tpcompile.tensors.deferred import DeferredTensor
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.runtime.adopting import adopt_changes
-from tpcompile.runtime.planning import plan_among
+from tpcompile.integrations.adopting import adopt_changes
+from tpcompile.runtime.setup.planning import plan_among
 
 OPTIONS = list(inspect.signature(parallelize).parameters)[2:]
 #: The options that describe one model, and not a reference or reward model beside it.

@@ -13,8 +13,8 @@ from tpcompile.checkpoint.loading import Checkpoint
 from tpcompile.checkpoint.storage import Reader
 from tpcompile.checkpoint.weights import load_weights
 from tpcompile.distributed.agreement import together
-from tpcompile.runtime.planning import plan_of
-from tpcompile.runtime.refusals import require_same_tensors
+from tpcompile.runtime.setup.planning import plan_of
+from tpcompile.runtime.setup.refusals import require_same_tensors
 
 #: That folder, as `tpcompile.save` writes it.
 STATE = "tpcompile"

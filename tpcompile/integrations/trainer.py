@@ -22,8 +22,8 @@ from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
-from tpcompile.runtime.logits import split_logits
-from tpcompile.runtime.planning import plan_among, plan_of
+from tpcompile.runtime.losses.logits import split_logits
+from tpcompile.runtime.setup.planning import plan_among, plan_of
 
 _REFUSED = (
     "fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel", "use_vllm",

@@ -6,8 +6,8 @@ import torch
 
 from tpcompile.compat import trl_head
 from tpcompile.compat.libraries import replaced
-from tpcompile.runtime.calls import call_any_models
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.calls import call_any_models
+from tpcompile.runtime.call.model import runtime_of
 from tpcompile.tensors import ShardedTensor
 
 

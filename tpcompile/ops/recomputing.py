@@ -1,12 +1,23 @@
 """What `recompute="selective"` keeps: the results of matrix products, attention and collectives."""
 
 import contextlib
+import re
 from typing import Any, Self
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from tpcompile.compat.dispatch import OpOverload, schema
-from tpcompile.compat.joint_graph import is_costly
+
+_COSTLY = re.compile(
+    r"(add|b|badd|_grouped_|_scaled_)?mm|baddbmm|(looped|quantized)_product|convolution|topk|sort|attention_by_tiles"
+    r"|_scaled_dot_product_\w+|flex_attention"
+)
+
+
+def is_costly(op: Any) -> bool:
+    """Whether the kernel is a matrix product, attention or a collective, or chooses, as a router's top-k."""
+    name = getattr(op, "__name__", "").partition(".")[0]
+    return getattr(op, "namespace", None) == "_c10d_functional" or bool(_COSTLY.fullmatch(name))
 
 
 def _policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

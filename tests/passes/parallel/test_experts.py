@@ -12,7 +12,7 @@ from parity import DP2, ROWS, TOKENS, TP2, TP3, compare_step, pair
 import tpcompile
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir.facts import val
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 ACTIVATION = ROWS * TOKENS * plain.WIDTH
 

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 import tpcompile
 from tpcompile.checkpoint.huggingface import with_adapters
 from tpcompile.ops.head_loss import head_loss
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 #: Whether each reads sizes from its data, and so must break the graph.
 READS_SIZES = {"llava": False, "gemma3": False, "qwen2_5_vl": True, "qwen3_vl": True, "qwen2_audio": True}

@@ -12,7 +12,7 @@ import tpcompile
 from tpcompile.distributed import identifiers
 from tpcompile.passes.ir.facts import shape
 from tpcompile.passes.ir.graph import arg, aten
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 #: bf16 has 8 bits.
 BF16 = 0.08

@@ -11,7 +11,7 @@ from parity import BOTH, DP2, TP2, assert_close, compare_step, mesh_id, pair
 
 import tpcompile
 from tpcompile.passes.ir.facts import is_tensor, needs_grad, shape
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 
 TARGETS = ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
 

@@ -24,7 +24,7 @@ from tpcompile.passes.ir.graph import aten, fallbacks, op_name
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.setting import Setting
 from tpcompile.passes.rules import table
-from tpcompile.runtime.model import runtime_of
+from tpcompile.runtime.call.model import runtime_of
 from tpcompile.tensors import split
 
 

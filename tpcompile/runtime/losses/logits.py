@@ -12,7 +12,7 @@ from tpcompile.compat.dispatch import tree_leaves, without_torch_function
 from tpcompile.compat.modules import legacy_reduction
 from tpcompile.distributed import Axes, Axis, VocabLayout, context, name_of
 from tpcompile.ops import loss, pairs
-from tpcompile.runtime import batches
+from tpcompile.runtime.in_step import batches
 from tpcompile.tensors import provenance
 from tpcompile.tensors.deferred import DeferredTensor
 from tpcompile.tensors.split import SplitTensor, unwrap

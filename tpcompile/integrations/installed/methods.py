@@ -1,4 +1,4 @@
-"""Methods of a model, other than `forward`, that must know that it is sharded. They are set on the instance."""
+"""Methods of transformers' and PEFT's models that must know that they are sharded. They are set on the instance."""
 
 import functools
 import inspect
@@ -6,17 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tpcompile.compat.libraries import remedy
-from tpcompile.compat.modules import has_input_hooks, set_conversion, set_generation_vote, tensor_tables
+from tpcompile.compat.modules import has_input_hooks, set_generation_vote
 from tpcompile.distributed import collectives, rng
 from tpcompile.passes.ir import Setting
 from tpcompile.tensors import ShardedTensor
 
 
 def install(module: nn.Module, setting: Setting) -> None:
-    set_conversion(module, functools.partial(_apply, module))
     if setting.axes.data:
         set_generation_vote(module, functools.partial(_any_unfinished, setting))
     ours = {"generate": _generate, "save_pretrained": _save_pretrained, "enable_input_require_grads": _hook_once}
@@ -56,38 +55,3 @@ def _hook_once(inner: Any, setting: Setting, /) -> None:
     """transformers adds the hook again whenever checkpointing is turned on, as TRL does each step. That recompiles."""
     if not has_input_hooks(inner.__self__):
         inner()
-
-
-def _apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """Convert in place for `to`, `half` and the like. torch's own way swaps objects, which fails after Dynamo."""
-    if torch.compiler.is_dynamo_compiling():  # a forward may cast a module to the dtype that it has
-        for tensor in (*model.parameters(recurse), *model.buffers(recurse)):
-            like = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            if (like.dtype, like.device) != (tensor.dtype, tensor.device):
-                return _convert(model, convert, recurse)
-        return model
-    return _convert(model, convert, recurse)
-
-
-@torch.compiler.disable
-def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> nn.Module:
-    modules = list(model.modules()) if recurse else [model]
-    for parameter in model.parameters(recurse):
-        like = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))
-        if isinstance(parameter, ShardedTensor) and like.device != parameter.device:
-            raise RuntimeError(
-                f"A parallelized model stays on its mesh's {parameter.device} and cannot move to {like.device}. "
-                "For a dense copy, call tpcompile.full_state_dict(model) on every rank."
-            )
-        grad, parameter.grad = parameter.grad, None
-        if isinstance(parameter, ShardedTensor):
-            parameter.cast_(like.dtype)
-        else:
-            parameter.data = convert(parameter.data)
-        parameter.grad = None if grad is None else grad.to(like.device, like.dtype)
-    for _, buffers in map(tensor_tables, modules):
-        for name, buffer in buffers.items():
-            if buffer is not None:  # a meta buffer waits for loading, which alone can give it values
-                dtype = convert(torch.empty(0, dtype=buffer.dtype)).dtype
-                buffers[name] = buffer.to(dtype) if buffer.is_meta else convert(buffer)
-    return model

@@ -10,13 +10,13 @@ import torch
 from tpcompile.compat import dynamo, subclasses
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves
-from tpcompile.compat.muon import replace_step
 from tpcompile.distributed import context
 from tpcompile.distributed.turns import Turns
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
-from tpcompile.runtime import logits, muon, progress
-from tpcompile.runtime.batches import BatchCheck
+from tpcompile.runtime.call import progress
+from tpcompile.runtime.in_step.batches import BatchCheck
+from tpcompile.runtime.losses import logits
 from tpcompile.tensors import ShardedTensor, Wrapper
 from tpcompile.tensors.sharded import require_lent_unchanged
 
@@ -26,7 +26,6 @@ class Runtime:
 
     def __init__(self, setting: Setting) -> None:
         subclasses.register(Wrapper, ShardedTensor)
-        replace_step(muon.step)
         self.setting, self.batches = setting, BatchCheck(setting.axes.peers, setting.device, setting.check_batches)
         #: The fallbacks that it has warned of.
         self.reported: dict[str, None] = {}

@@ -15,16 +15,19 @@ from tpcompile.capture.lineage import Lineage
 from tpcompile.compat import dynamo, inductor
 from tpcompile.compat.checkpoints import restore_checkpoints
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
-from tpcompile.compat.joint_graph import Recompute
 from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.ops import flat, loss, routing
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
-from tpcompile.runtime import buffers, means, progress, recomputed
-from tpcompile.runtime.batches import Steps
-from tpcompile.runtime.calls import Runtime
+from tpcompile.passes.joint import pipeline as joint
+from tpcompile.passes.joint.anchors import Recompute
+from tpcompile.runtime.call import progress, recomputed
+from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.in_step import buffers
+from tpcompile.runtime.in_step.batches import Steps
+from tpcompile.runtime.losses import means
 from tpcompile.tensors import ShardedTensor
 
 _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
@@ -123,7 +126,7 @@ def region_compiler(peers: Axes, options: dict[str, Any] | None = None) -> Calla
     def compile_region(module: GraphModule, inputs: list[Any], recompute: Recompute | None) -> Callable[..., Any]:
         what = _described(module)
         with progress.doing(f"compiling the forward of {what}"):
-            compiled = inductor.compile_region(module, inputs, recompute, options)
+            compiled = joint.compile_region(module, inputs, recompute, options)
         is_decorated, had_backward = False, False
 
         @contextlib.contextmanager

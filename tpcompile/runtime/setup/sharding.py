@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import Axes, collectives, context, turns
-from tpcompile.runtime import quantized
-from tpcompile.runtime.planning import Plan
+from tpcompile.runtime.setup import quantized
+from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors import Shard, ShardedTensor, pieces
 
 

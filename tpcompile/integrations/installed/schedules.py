@@ -7,7 +7,7 @@ from typing import Any
 
 from tpcompile.compat.libraries import replaced
 from tpcompile.distributed import context
-from tpcompile.runtime.planning import plan_among
+from tpcompile.runtime.setup.planning import plan_among
 
 
 def correct() -> None:

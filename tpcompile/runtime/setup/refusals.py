@@ -15,7 +15,7 @@ from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.mesh import require_native
-from tpcompile.runtime.quantized import QuantizedLinear, layers_of
+from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import ShardedTensor
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)

@@ -17,7 +17,7 @@ from tpcompile.distributed import Axes, collectives
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, val
 from tpcompile.passes.ir.graph import describe, written
 from tpcompile.passes.planner.plan import plan
-from tpcompile.runtime import planning
+from tpcompile.runtime.setup import planning
 from tpcompile.tensors.pieces import whole_mean
 
 #: The weights that hold rank 0's values, and those that have a hook to average their gradient.

@@ -3,10 +3,11 @@
 from torch import nn
 
 from tpcompile.distributed.agreement import require_agreement
-from tpcompile.runtime import refusals
-from tpcompile.runtime.model import Forward, runtime_of
-from tpcompile.runtime.planning import Plan
-from tpcompile.runtime.sharding import shard_parameters
+from tpcompile.integrations.installed import install
+from tpcompile.runtime.call.model import Forward, runtime_of
+from tpcompile.runtime.setup import refusals
+from tpcompile.runtime.setup.planning import Plan
+from tpcompile.runtime.setup.sharding import shard_parameters
 from tpcompile.tensors import ShardedTensor
 
 
@@ -33,4 +34,4 @@ def adopt_changes(model: nn.Module) -> None:
         if isinstance(forward := module.forward, Forward):
             forward.runtime, forward.is_root = runtime, module is model
     runtime.model = model
-    runtime.install()
+    install(runtime)

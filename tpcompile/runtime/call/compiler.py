@@ -21,10 +21,11 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
 from tpcompile.passes.ir.module import as_module
-from tpcompile.runtime import plain_weights, planning, progress
-from tpcompile.runtime.batches import Steps
-from tpcompile.runtime.calls import Runtime
-from tpcompile.runtime.program import Program, as_it_is
+from tpcompile.runtime.call import progress
+from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.program import Program, as_it_is
+from tpcompile.runtime.in_step.batches import Steps
+from tpcompile.runtime.setup import plain_weights, planning
 from tpcompile.tensors import ShardedTensor, SplitTensor
 
 

@@ -20,7 +20,7 @@ from tpcompile.compat.libraries import remedy
 from tpcompile.distributed import Axes, collectives
 from tpcompile.ops import loss
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, shape
-from tpcompile.runtime import fingerprints
+from tpcompile.runtime.in_step import fingerprints
 
 _FIRST_CALLS = 2
 

@@ -16,7 +16,7 @@ from tpcompile.distributed import collectives
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad
 from tpcompile.passes.ir.graph import is_view, readers_past
 from tpcompile.passes.schedule.checkpoints import is_in_added_checkpoint
-from tpcompile.runtime import fingerprints
+from tpcompile.runtime.in_step import fingerprints
 from tpcompile.tensors.deferred import DeferredTensor
 
 #: Bytes in a row of a checksum. It is odd, so that equal changes to all elements do not add up to zero.

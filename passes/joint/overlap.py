@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from torch._inductor import comms
-from torch._inductor.utils import contains_collective, contains_wait
+from tpcompile.compat.inductor import contains_collective, contains_wait, raise_collectives, sink_waits
 
 
 def beside_products(nodes: list[Any]) -> list[Any]:
@@ -13,7 +12,7 @@ def beside_products(nodes: list[Any]) -> list[Any]:
     beside the input gradient's all-reduce or reduce-scatter. That leaves none for the all-gather that follows under
     sequence parallelism, so a collective with no product takes the latest that an earlier one can spare.
     """
-    order = comms.sink_waits(comms.raise_comms(nodes))
+    order = sink_waits(raise_collectives(nodes))
     earlier: list[list[Any]] = []
     for wait in [node for node in order if contains_wait(node)]:
         start = max(at for at, node in enumerate(order) if contains_collective(node) and _precedes(node, wait))

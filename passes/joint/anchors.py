@@ -4,26 +4,27 @@ A rank that holds none of some elements sends zeros, which depend on nothing. AO
 from backward to forward, run it in both, or merge it with its twin, and do so on that rank alone.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tpcompile.compat.dispatch import as_op
+from tpcompile.compat.distributed import functional
+from tpcompile.compat.inductor import CustomGraphPass
+from tpcompile.ops import ordering
+from tpcompile.ops.recomputing import is_costly
+
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
-_COSTLY = re.compile(
-    r"(add|b|badd|_grouped_|_scaled_)?mm|baddbmm|(looped|quantized)_product|convolution|topk|sort|attention_by_tiles"
-    r"|_scaled_dot_product_\w+|flex_attention"
-)
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
+_AFTER: Any = as_op(ordering.after)
 _SEEDED = torch.Tag.nondeterministic_seeded
-_GATHER = torch.ops._c10d_functional.all_gather_into_tensor.default
-_WAIT = torch.ops._c10d_functional.wait_tensor.default
+_GATHER = functional.all_gather_into_tensor.default
+_WAIT = functional.wait_tensor.default
 
 
 @dataclass(frozen=True)
@@ -45,23 +46,6 @@ class Recompute:
         return {"aggressive_recomputation": True} if self.ops == "cheap" else {}
 
 
-def is_costly(op: Any) -> bool:
-    """Whether the kernel is a matrix product, attention or a collective, or chooses, as a router's top-k."""
-    name = getattr(op, "__name__", "").partition(".")[0]
-    return getattr(op, "namespace", None) == "_c10d_functional" or bool(_COSTLY.fullmatch(name))
-
-
-@torch.library.custom_op("tpcompile::after", mutates_args=())
-def _after(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
-    """Return a copy that a compiler cannot make before `others` exist, or take for another."""
-    return tensor.clone()
-
-
-@_after.register_fake
-def _(tensor: Tensor, others: list[Tensor], serial: int) -> Tensor:
-    return torch.empty_like(tensor)
-
-
 def _is_collective(node: Node) -> bool:
     is_functional = getattr(node.target, "namespace", None) == "_c10d_functional"
     return is_functional and node.target is not _WAIT
@@ -69,7 +53,7 @@ def _is_collective(node: Node) -> bool:
 
 def _held_back(source: Node, reader: Node, others: list[Node], serial: int) -> Node:
     with reader.graph.inserting_before(reader):
-        held = reader.graph.call_function(torch.ops.tpcompile.after.default, (source, others, serial))
+        held = reader.graph.call_function(_AFTER, (source, others, serial))
     held.meta = {**reader.meta, "val": torch.empty_like(source.meta["val"])}
     held.meta.pop("eager_input_vals", None)  # Inductor would give our operands the strides of the reader's
     return held

@@ -12,7 +12,7 @@ from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.checkpoints import in_checkpoint
 from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.distributed import Axes, context
-from tpcompile.runtime import logits
+from tpcompile.runtime.losses import logits
 from tpcompile.tensors import provenance
 
 

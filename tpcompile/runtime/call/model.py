@@ -20,12 +20,15 @@ from tpcompile.compat.versions import HAS_TWINS
 from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.turns import Turns
-from tpcompile.runtime import buffers, generators, means, methods, progress, schedules
-from tpcompile.runtime.calls import Runtime
-from tpcompile.runtime.compiler import Backend
-from tpcompile.runtime.planning import Plan
-from tpcompile.runtime.refusals import require_filled
-from tpcompile.runtime.serving import serve
+from tpcompile.runtime.call import progress
+from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.compiler import Backend
+from tpcompile.runtime.in_step import buffers, generators
+from tpcompile.runtime.in_step.serving import serve
+from tpcompile.runtime.losses import means
+from tpcompile.runtime.setup import conversion
+from tpcompile.runtime.setup.planning import Plan
+from tpcompile.runtime.setup.refusals import require_filled
 from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
 
 if HAS_TWINS:
@@ -34,6 +37,9 @@ if HAS_TWINS:
 
 class ModelRuntime(Runtime):
     """What the modules of one parallelized model share. With no `backend`, compiling is left to the user."""
+
+    #: Set by whoever installs it.
+    before_first_calls: Callable[[], None]
 
     def __init__(self, model: nn.Module, plan: Plan, backend: Backend | None) -> None:
         super().__init__(plan.setting)
@@ -69,7 +75,7 @@ class ModelRuntime(Runtime):
         blocks = repeated(self.model) if HAS_TWINS else set()
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
-                methods.install(module, self.setting)
+                conversion.install(module)
                 if type(module).forward is not nn.Module.forward and not isinstance(module.forward, Forward):
                     module.forward = Forward(self, module, module in blocks)
 
@@ -108,7 +114,7 @@ class ModelRuntime(Runtime):
         setting = self.setting
         if self.batches.is_early:
             require_filled(self.model)
-            schedules.correct()
+            self.before_first_calls()
             self.with_generators = generators.holders(self.model) if setting.axes.peers else []
         if needs_peers := self.needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)

@@ -1,0 +1,1 @@
+"""Losses that are taken outside a rewritten graph."""

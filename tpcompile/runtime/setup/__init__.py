@@ -1,0 +1,1 @@
+"""What `parallelize` does once: refusing what cannot be trained, planning, and sharding the weights."""
