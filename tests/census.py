@@ -48,7 +48,9 @@ def _work_and_notes(mesh, name, dtype, rows, tolerance):
     if sum(each.numel() for each in batch.values()) > MOST_INPUTS:
         batch = shrunk.batch(dense, name)
     batch = {key: each.to(dtype) if each.is_floating_point() else each for key, each in batch.items()}
-    return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, list(runtime_of(model).reported)
+    return parity.compare_step(mesh, dense, model, batch, tolerance).work_share, [
+        each.what for each in runtime_of(model).reported
+    ]
 
 
 def _why_no_files(name, folder):

@@ -19,7 +19,7 @@ try:
     from tpcompile.checkpoint.weights import load_weights
     from tpcompile.distributed import VocabLayout, layout
     from tpcompile.distributed.collectives import CollectiveError
-    from tpcompile.distributed.context import FallbackError, FallbackWarning
+    from tpcompile.distributed.fallbacks import FallbackError, FallbackWarning
     from tpcompile.distributed.mesh import init_mesh, sampler
     from tpcompile.inspection.estimate import Suggestion
     from tpcompile.inspection.explain import explain

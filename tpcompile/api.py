@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.capture.inputs import as_arguments, default_inputs
+from tpcompile.capture.snapshot import can_undo
 from tpcompile.capture.trace import Trace, trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.modules import uncompiled
@@ -17,7 +17,7 @@ from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations.installed import install
-from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
+from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.call import progress
@@ -32,6 +32,7 @@ from tpcompile.tensors.sharded import ShardedTensor, stored_bytes
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@taking_options
 def parallelize(
     model: Model,
     mesh: DeviceMesh,
@@ -39,16 +40,7 @@ def parallelize(
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
     backend: Literal["inductor", "eager"] | None = "inductor",
     overrides: Mapping[str, Override] | None = None,
-    param_dtype: torch.dtype | None = None,
-    sequence_parallel: bool = False,
-    expert_parallel: bool = False,
-    recompute: RecomputeMode = None,
-    keep_weights: bool = False,
-    keep_logits: bool = False,
-    strict: bool = False,
-    check_batches: bool = False,
-    joined_loss: bool = True,
-    same_path: bool = False,
+    **options: Any,
 ) -> Model:
     """Split a dense model over `mesh` and compile it, in place. Every rank of the mesh must call this.
 
@@ -60,39 +52,16 @@ def parallelize(
             config, or else the plan waits for the first call.
         backend: `"eager"` runs the rewritten graph as it is. `None` only shards, and you call `torch.compile`.
         overrides: name patterns, each with `"column"`, `"row"`, `"replicate"` or a `VocabLayout`.
-        param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
-        sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
-        expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
-        recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
-            `"selective"` also the results of matrix products, attention and collectives.
-        keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
-        keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
-            the model is the rank's own, as under DDP.
-        strict: make it an error to gather a weight that is split over tp.
-        check_batches: compare tp peers wholly on every call, as on the first two, and not by a sample.
-        joined_loss: take a mean cross-entropy over all dp ranks' batches. `False` leaves it each rank's, as in DDP.
-        same_path: promise that all dp ranks run the same modules, which spares two exchanges between hosts in a call.
     """
-    axes, device = axes_of(mesh), device_of(mesh)
-    options = {"backend": backend, "overrides": overrides, "param_dtype": param_dtype}
-    flags: dict[str, Any] = {
-        "sequence_parallel": sequence_parallel,
-        "expert_parallel": expert_parallel,
-        "recompute": recompute,
-        "keep_weights": keep_weights,
-        "keep_logits": keep_logits,
-        "strict": strict,
-        "check_batches": check_batches,
-        "joined_loss": joined_loss,
-        "same_path": same_path,
-    }
+    axes, device, chosen = axes_of(mesh), device_of(mesh), Options(**options)
+    given = {"backend": backend, "overrides": overrides} | vars(chosen)
     with quantized.standing_in(model) as in_4_bits:
-        together(axes, "parallelize", lambda: refusals.check(model, backend, param_dtype, device))
+        together(axes, "parallelize", lambda: refusals.check(model, backend, chosen.param_dtype, device))
         blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
-        require_agreement(options | flags | refusals.description(model) | blank, axes)
+        require_agreement(given | refusals.description(model) | blank, axes)
         compile_region = region_compiler(axes.peers) if backend == "inductor" else None
-        setting = Setting(axes, device, param_dtype=as_half(param_dtype), compile_region=compile_region, **flags)
-        plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, options | flags)
+        setting = Setting(axes, device, compile_region=compile_region, **options)
+        plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, given)
         with progress.doing("planning how to split the model"):
             plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
@@ -155,7 +124,7 @@ def _early_traces(model: nn.Module, example_inputs: Any, setting: Setting) -> li
     with dynamo.settings(limit_is_error=False):
         try:
             call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
-            return None if call is None else trace(model, call, setting)
+            return None if call is None or not can_undo(model) else trace(model, call, setting)
         except Exception as error:
             if example_inputs is None:  # the inputs were our guess, so the first call gets its turn
                 return None

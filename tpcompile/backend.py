@@ -9,13 +9,11 @@ from torch.fx import GraphModule
 from tpcompile.compat import inductor
 from tpcompile.distributed import context
 from tpcompile.distributed.mesh import axes_of, device_of
-from tpcompile.passes.ir import Setting
+from tpcompile.passes.ir.setting import FOR_A_GRAPH, Setting
 from tpcompile.runtime.call.compiler import Backend
 from tpcompile.runtime.call.program import region_compiler
 from tpcompile.runtime.setup import planning
 from tpcompile.tensors import ShardedTensor
-
-_FLAGS = ("sequence_parallel", "recompute", "keep_weights", "keep_logits", "strict", "check_batches", "joined_loss")
 
 
 def inductor_backend(module: GraphModule, inputs: Sequence[Any], **keywords: Any) -> Callable[..., Any]:
@@ -32,7 +30,7 @@ def _from_options(
     inputs: Sequence[Any], compiles: bool, options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Backend:
     options = dict(options or {})
-    mesh, own = options.pop("mesh", None), {key: options.pop(key) for key in _FLAGS if key in options}
+    mesh, own = options.pop("mesh", None), {key: options.pop(key) for key in FOR_A_GRAPH if key in options}
     if plan := planning.plan_among(inputs):
         setting = plan.setting
         if mesh is not None and axes_of(mesh) != setting.axes:

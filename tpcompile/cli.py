@@ -21,6 +21,7 @@ from tpcompile.inspection import models, terminal
 from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.inspection.timing import DEVICES, Device
+from tpcompile.passes.ir.setting import Options
 from tpcompile.passes.pipeline import SHOWN
 
 #: Each rank of `verify` is a process that holds the model twice.
@@ -61,6 +62,11 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 
     return decorate
+
+
+def _taken_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take the options of `parallelize` out of a command's flags."""
+    return {each.name: flags.pop(each.name) for each in dataclasses.fields(Options) if each.name in flags}
 
 
 def _one_line(error: BaseException) -> str:
@@ -106,20 +112,16 @@ def main() -> None:
 @click.option("--html", type=click.Path(path_type=Path), help="Also write a page with both graphs.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 def diff(
-    model: str, tp: int, dp: int, cp: int, dtype: str | None, param_dtype: str | None, sequence_parallel: bool,
-    keep_weights: bool, checkpointing: bool, after: str | None, backward: bool, full: bool, html: Path | None,
-    json: bool, joined_loss: bool, expert_parallel: bool, recompute: Any, **sizes: Any,
+    model: str, tp: int, dp: int, cp: int, dtype: str | None, param_dtype: str | None, checkpointing: bool,
+    after: str | None, backward: bool, full: bool, html: Path | None, json: bool, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
+    options = _taken_options(sizes) | {"param_dtype": getattr(torch, param_dtype) if param_dtype else None}
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:
             built.gradient_checkpointing_enable()
-        report = tpcompile.explain(
-            built, tp, dp, inputs, param_dtype=getattr(torch, param_dtype) if param_dtype else None,
-            sequence_parallel=sequence_parallel, keep_weights=keep_weights, joined_loss=joined_loss, after=after,
-            expert_parallel=expert_parallel, recompute=recompute, cp=cp,
-        )  # fmt: skip
+        report = tpcompile.explain(built, tp, dp, inputs, cp=cp, after=after, **options)
         if sizes["layers"]:
             report.model += f", cut to {sizes['layers']} layer{'s' * (sizes['layers'] > 1)},"
         if html:
@@ -170,14 +172,10 @@ def suggest(
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
-def verify(
-    model: str, tp: int, dp: int, cp: int, backend: str, expert_parallel: bool, recompute: Any, **sizes: Any
-) -> None:
+def verify(model: str, tp: int, dp: int, cp: int, backend: str, **sizes: Any) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
-    spec, options = (
-        ModelSpec(model, **sizes),
-        {"backend": backend, "expert_parallel": expert_parallel, "recompute": recompute},
-    )
+    options = _taken_options(sizes) | {"backend": backend}
+    spec = ModelSpec(model, **sizes)
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
         if (axes := axes_like(dp, cp, tp)).size > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {axes.size:,}.")

@@ -12,6 +12,7 @@ from torch import SymInt, Tensor
 from torch.fx import Node
 
 from tpcompile.distributed import Axis, Layout, Placement, Split
+from tpcompile.distributed.fallbacks import Fallback
 
 Size = int | SymInt
 
@@ -71,7 +72,7 @@ class NodeFacts:
     #: Its segment's number, which rises along the graph.
     segment: int | None = None
     #: What the user is told, if the node gathers a value that could have stayed split.
-    fallbacks: tuple[str, ...] = ()
+    fallbacks: tuple[Fallback, ...] = ()
 
 
 def facts(node: Node) -> NodeFacts:

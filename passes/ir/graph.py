@@ -11,6 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload, schema, written_arguments
 from tpcompile.distributed import Axis, name_of
+from tpcompile.distributed.fallbacks import Fallback
 from tpcompile.ops import pairs, recomputing
 from tpcompile.ops.pairs import Pair
 from tpcompile.passes.ir import kernels
@@ -143,8 +144,8 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
-def fallbacks(graph: Graph) -> list[str]:
-    return [note for node in graph.nodes for note in facts(node).fallbacks]
+def fallbacks(graph: Graph) -> list[Fallback]:
+    return [each for node in graph.nodes for each in facts(node).fallbacks]
 
 
 def has_policy(node: Node) -> bool:

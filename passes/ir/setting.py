@@ -1,8 +1,9 @@
-"""What a pass is given beside the graph."""
+"""The options that the user chooses, and what a pass is given beside the graph."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -10,25 +11,61 @@ from torch.fx import GraphModule
 from tpcompile.distributed import Axes
 from tpcompile.passes.joint.anchors import Recompute
 
+P = ParamSpec("P")
+Result = TypeVar("Result")
 RecomputeMode = Literal["selective", "full"] | None
+_FOR_THE_MODEL = {"is_for_the_model": True}
 
 
-@dataclass(frozen=True)
-class Setting:
-    axes: Axes
-    device: torch.device
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of `parallelize`, which `explain`, the backends and the integrations take too.
+
+    Args:
+        param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
+        sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
+        expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
+        recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
+            `"selective"` also the results of matrix products, attention and collectives.
+        keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
+        keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
+            the model is the rank's own, as under DDP.
+        strict: make it an error to gather a weight that is split over tp.
+        check_batches: compare tp peers wholly on every call, as on the first two, and not by a sample.
+        joined_loss: take a mean cross-entropy over all dp ranks' batches. `False` leaves it each rank's, as in DDP.
+        same_path: promise that all dp ranks run the same modules, which spares two exchanges between hosts in a call.
+    """
+
+    param_dtype: torch.dtype | None = field(default=None, metadata=_FOR_THE_MODEL)
+    sequence_parallel: bool = False
+    expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
+    recompute: RecomputeMode = None
+    keep_weights: bool = False
+    keep_logits: bool = False
     strict: bool = False
     check_batches: bool = False
     joined_loss: bool = True
-    keep_logits: bool = False
-    keep_weights: bool = False
-    sequence_parallel: bool = False
-    expert_parallel: bool = False
-    recompute: RecomputeMode = None
-    #: Whether the data ranks always run the same modules, and so need not compare their graphs.
-    same_path: bool = False
-    #: The two-byte dtype in which the model is to be gathered and multiplied, if any.
-    param_dtype: torch.dtype | None = None
+    same_path: bool = field(default=False, metadata=_FOR_THE_MODEL)
+
+    def __post_init__(self) -> None:
+        if self.recompute not in (None, "selective", "full"):
+            raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The options that do not have their defaults."""
+        values = ((each, getattr(self, each.name)) for each in fields(Options))
+        return {each.name: value for each, value in values if value != each.default}
+
+
+#: The options that a backend may set for one graph. The others shape the model, and only `parallelize` takes them.
+FOR_A_GRAPH = [each.name for each in fields(Options) if not each.metadata]
+
+
+@dataclass(frozen=True)
+class Setting(Options):
+    axes: Axes
+    device: torch.device
     #: Whether code of ours receives the results, so that every split one may stay split.
     results_stay_split: bool = True
     #: Whether plain weights have their gradients averaged over dp.
@@ -40,8 +77,9 @@ class Setting:
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
 
     def __post_init__(self) -> None:
-        if self.recompute not in (None, "selective", "full"):
-            raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
+        super().__post_init__()
+        if self.param_dtype not in (torch.bfloat16, torch.float16):  # it names the weights' own dtype
+            object.__setattr__(self, "param_dtype", None)
 
     @property
     def deals_experts(self) -> bool:
@@ -53,6 +91,10 @@ class Setting:
         return self.axes.data if self.joined_loss else Axes()
 
 
-def as_half(param_dtype: torch.dtype | None) -> torch.dtype | None:
-    """Return `Setting.param_dtype` for the user's option, which may also name the weights' own dtype."""
-    return param_dtype if param_dtype in (torch.bfloat16, torch.float16) else None
+def taking_options(function: Callable[P, Result]) -> Callable[P, Result]:
+    """Show `Options` in the signature and the docstring of a function that takes them as `**options`."""
+    *own, _ = inspect.signature(function).parameters.values()
+    signature = inspect.signature(function).replace(parameters=[*own, *inspect.signature(Options).parameters.values()])
+    described = inspect.cleandoc(Options.__doc__ or "").partition("Args:")[2]
+    function.__doc__, vars(function)["__signature__"] = inspect.cleandoc(function.__doc__ or "") + described, signature
+    return function

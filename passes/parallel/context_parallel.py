@@ -16,6 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import rng
+from tpcompile.distributed.fallbacks import Fallback
 from tpcompile.ops import loss, pairs
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
@@ -257,8 +258,9 @@ class _Rewrite(Splitter):
             self.emit.like = like
         is_expected = reader is None or is_result(reader) or extends_cache(reader)
         if reader and not is_expected and self._is_activation(source):
-            note = f"Gathered an activation over cp, because {describe(reader)} needs all its tokens."
-            facts(self.wholes[source]).fallbacks = (note,)
+            what = f"Gathered an activation over cp, because {describe(reader)} needs all its tokens."
+            advice = "Nothing, unless it is large. With a rule from tpcompile.register_rule, a custom op runs on parts."
+            facts(self.wholes[source]).fallbacks = (Fallback(what, advice),)
         return self.wholes[source]
 
     def _is_activation(self, source: Node) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat.dispatch import OpOverload, schema
-from tpcompile.distributed import Pattern, Split, context
+from tpcompile.distributed import Pattern, Split
+from tpcompile.distributed.fallbacks import KEEP_IT_WHOLE, Fallback, FallbackError
 from tpcompile.ops import pairs
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, with_operands
@@ -88,21 +89,22 @@ class RankGraph:
     def owners(self, node: Node) -> Marks | None:
         return self.value(node).owners
 
-    def whole(self, node: Node, why: str | None = None) -> Node:
+    def whole(self, node: Node, why: str | None = None, advice: str = KEEP_IT_WHOLE) -> Node:
         value = self.value(node)
         if value.owners is None:
             return value.node
         if node not in self.wholes:
             self.wholes[node] = self.move.gathered(value)
             if why is not None and value.owners.dims:
-                facts(self.wholes[node]).fallbacks = (self._fallback(node, why),)
+                facts(self.wholes[node]).fallbacks = (Fallback(self._gathering(node, why), advice),)
         return self.wholes[node]
 
-    def _fallback(self, node: Node, why: str) -> str:
+    def _gathering(self, node: Node, why: str) -> str:
+        """Say what is gathered and why or, under `strict`, refuse to gather a weight."""
         weights = [input_of(w).name for w in self.cut_weights.get(node, []) if input_of(w).sharded]
         what = f"the weight {weights[0]}" if weights else "a split activation"
         if weights and self.setting.strict:
-            raise context.FallbackError(
+            raise FallbackError(
                 f"strict=True, but {what} would be gathered, because {why}. "
                 f"Keep it whole with overrides={{{weights[0]!r}: 'replicate'}}, or register a rule for the op."
             )

@@ -12,6 +12,7 @@ import numpy as np
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import rng
+from tpcompile.distributed.fallbacks import KEEP_IT_WHOLE, how_to_add_a_rule
 from tpcompile.distributed.layout import Pattern, ranges_of
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
@@ -66,9 +67,12 @@ class _Rewrite(RankGraph):
             rule = rule_for(node)
             value = self._split(node, rule)
         if value is None:
-            why = f"{describe(node)} " + ("needs it whole" if rule or is_mutated(node) else "has no rule")
+            lacks_rule = not (rule or is_mutated(node))
+            why = f"{describe(node)} " + ("has no rule" if lacks_rule else "needs it whole")
+            advice = how_to_add_a_rule(node.target) if lacks_rule else KEEP_IT_WHOLE
             is_expected = written(node) and len(shape(node)) == 1  # a statistic for each channel goes into a buffer
-            value = Value(self.call(node, [self.whole(source, None if is_expected else why) for source in sources]))
+            wholes = [self.whole(source, None if is_expected else why, advice) for source in sources]
+            value = Value(self.call(node, wholes))
             if node in self.steering:
                 arguments = (value.node, self.setting.axes, self.setting.device)
                 value = Value(self.emit.eager(val(value.node), rng.agreed_on_mesh, *arguments))

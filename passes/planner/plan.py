@@ -34,6 +34,8 @@ class Decision:
     padded: tuple[int, ...] | None = None
     #: Whether dp ranks store whole experts of it.
     by_experts: bool = False
+    #: Whether it is not split because an op needs all the features of its result.
+    is_read_whole: bool = False
 
     def layout(self, shape: Sequence[int], axes: Axes) -> Layout:
         return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern, by_experts=self.by_experts)
@@ -108,6 +110,7 @@ class _Planner:
         self.decisions = {name: decision for name, decision in fixed.items() if name in matches.shapes}
         #: Why a weight has not been split so far.
         self.reasons: dict[str, str] = {}
+        self.read_whole: set[str] = set()
         self.adapters: set[str] = set()
 
     def run(self) -> dict[str, Decision]:
@@ -125,7 +128,9 @@ class _Planner:
         self.reasons = dict.fromkeys(uncut, "its scale blocks cannot be cut") | self.reasons
         decisions = {}
         for name in self.matches.shapes:
-            decision = self.decisions.get(name) or Decision(self.reasons.get(name, default))
+            decision = self.decisions.get(name) or Decision(
+                self.reasons.get(name, default), is_read_whole=name in self.read_whole
+            )
             if name in self.adapters and decision.pattern is not Pattern.VOCABULARY:
                 decision = Decision("an adapter follows its base layer", decision.cut, Pattern.LORA, decision.role)
             decisions[name] = decision
@@ -180,6 +185,7 @@ class _Planner:
     def _accept(self, component: Component) -> None:
         if not any(product.ends for product in component):
             blocks = [op for product in component for op, _ in product.blocks]
+            self.read_whole.update(_weights(component, "column") if blocks else ())
             raise Refused(f"{blocks[0]} needs all its features" if blocks else "no later product ends its features")
         inner = {product.number for product in inner_products(component)}
         if _loops(component) and _passes([product for product in component if product.number not in inner], "norm"):

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import Axis
+from tpcompile.distributed.fallbacks import Fallback
 from tpcompile.distributed.layout import experts_to_a_rank
 from tpcompile.ops import routing
 from tpcompile.ops.grouped import grouped_product
@@ -37,7 +38,8 @@ def expert_parallel(graph: Graph, setting: Setting) -> Graph:
         try:
             span, rows = _span(layers[offsets], weights)
         except _Stays as reason:
-            facts(layers[offsets][0]).fallbacks += (f"Gathered {name} over dp, because {reason}.",)
+            advice = "Between its grouped products, an expert must treat each row by itself."
+            facts(layers[offsets][0]).fallbacks += (Fallback(f"Gathered {name} over dp, because {reason}.", advice),)
         else:
             _move(Emitter(graph, span[-1]), span, rows, offsets, name, setting.axes.storage.dp)
     return remove_dead(graph) if names else graph

@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import name_of
+from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback
 from tpcompile.ops.quantized import dequantize, quantized_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import facts, input_of, layout_of, shape, val
@@ -36,10 +37,10 @@ def _from_codes(weight: Node) -> list[Node]:
     return chain
 
 
-def _left_whole(stored: Node, chain: list[Node]) -> tuple[str, ...]:
+def _left_whole(stored: Node, chain: list[Node]) -> tuple[Fallback, ...]:
     """Report a weight of which this rank uses a part, but stores all."""
     if stored.target is not local_of or layout_of(weight := operands(stored)[0]).cut:
         return ()
     uses_a_part = op_name(chain[-1]) == "slice" and val(chain[-1]).numel() < val(operands(chain[-1])[0]).numel()
-    note = f"{input_of(weight).name} stays whole over tp, because its scale blocks cannot be cut. Its work is split."
-    return (note,) * uses_a_part
+    what = f"{input_of(weight).name} stays whole over tp, because its scale blocks cannot be cut. Its work is split."
+    return (Fallback(what, STILL_SHARDED),) * uses_a_part

@@ -277,3 +277,36 @@ def test_copied_blocks_of_a_llama_are_split(ranks):
 
 def test_copied_checkpoints_are_gathered_one_by_one(ranks):
     assert ranks.run(_llama, DP2, True)[0]["all_gather"] >= DEPTH + 2
+
+
+def _growing(mesh):
+    dense, model = pair(
+        lambda: _stack(lambda block, x, shared: block.mlp(x) + block.memory.sum(0) / len(block.memory)), mesh
+    )
+    for lengths in ([3] * DEPTH, [5] * DEPTH, [5] * (DEPTH - 1) + [9]):
+        for ours, theirs, length in zip(model.blocks, dense.blocks, lengths, strict=True):
+            ours.memory = theirs.memory = torch.ones(length, plain.WIDTH)
+        _compare(dense, model)
+
+
+def test_block_whose_tensor_has_changed_its_size_is_traced(ranks):
+    ranks.run(_growing, ONE)
+
+
+def _from_an_iterator(mesh):
+    def forward(m, x):
+        scales = m.make([1.0, 1.0, 2.0, 3.0, 4.0])
+        for block in m.blocks:
+            x = block(x, scales)
+        return x
+
+    def build(make):
+        blocks = nn.ModuleList(Block(lambda block, x, scales: block.mlp(x) * next(scales), at) for at in range(DEPTH))
+        return plain.Function(forward, blocks=blocks, make=make)
+
+    for make in (lambda values: (each for each in values), iter, lambda values: map(abs, values), reversed):
+        _compare(*pair(lambda: build(make), mesh, strict=False))  # noqa: B023
+
+
+def test_block_that_advances_an_iterator_is_traced(ranks):
+    ranks.run(_from_an_iterator, ONE)

@@ -63,6 +63,8 @@ class Guessing(Recorder):
             return result, result[..., 0].float(), result[..., 0].float()
 
     def run_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if dispatch.is_mutable(op) and type(args[0]) in (Tensor, torch.nn.Parameter):
+            return args[0]  # a tensor attribute or a global, which torch would really write to
         is_known = all(self._value(each) is not None for each in _tensors((args, kwargs)))
         try:
             result = op(*args, **kwargs)

@@ -7,6 +7,7 @@ runs plain Python across what would be graph breaks, and guesses at data-depende
 import contextlib
 import copy
 import inspect
+import io
 import logging
 import traceback
 import warnings
@@ -20,7 +21,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from tpcompile.capture import buffers
+from tpcompile.capture import buffers, snapshot
 from tpcompile.capture.guessing import Guessing
 from tpcompile.capture.recorder import stand_in
 from tpcompile.compat import dispatch, dynamo
@@ -87,29 +88,30 @@ class _Locating(Guessing):
 
 @contextlib.contextmanager
 def _unchanged(model: nn.Module, setting: Setting) -> Iterator[None]:
-    """Give every module containers of its own and no hooks, so that nothing of the trace stays behind."""
-    states = [(module, vars(module).copy()) for module in model.modules()]
-    for module, state in states:
-        for name, value in state.items():
-            if isinstance(value, dict | list | set) or name.endswith("_hooks_installed"):
-                vars(module)[name] = type(value)() if "_hooks" in name else copy.copy(value)
-    unpin = pin_grouped_experts(model, every=setting.deals_experts)
-    try:
-        yield
-    finally:
-        unpin()
-        for module, state in states:
-            vars(module).clear()
-            vars(module).update(state)
+    """Take the modules' hooks off for a block, and afterwards undo all that it has done to the model."""
+    with snapshot.undoing(model):
+        for attributes in map(vars, model.modules()):
+            for name, value in list(attributes.items()):
+                if isinstance(value, dict | list | set) or name.endswith("_hooks_installed"):
+                    attributes[name] = type(value)() if "_hooks" in name else copy.copy(value)
+        unpin = pin_grouped_experts(model, every=setting.deals_experts)
+        try:
+            yield
+        finally:
+            unpin()
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Silence warnings and logs. The real call will repeat those that matter."""
+    """Silence warnings, logs and prints. The real call will repeat those that matter, with real values."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
             yield
     finally:
         logging.disable(level)

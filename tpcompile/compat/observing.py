@@ -35,6 +35,11 @@ class Observer:
         self._had_changed = any(isinstance(each.mutation_type, _EXISTING) for each in changed)
         self._before(base.MutationType, "__init__", self._made)
         self._before(side_effects.SideEffects, "check_allowed_side_effect", self._changed)
+        generator = functions.LocalGeneratorObjectVariable
+        self._before(generator, "__init__", self._made)
+        self._before(
+            generator, "gen_send_ex2" if hasattr(generator, "gen_send_ex2") else "next_variable", self._advanced
+        )
         self._before(builder.VariableBuilder, "__call__", self._reached)
         self._before(functions, "invoke_and_store_as_constant", self._ran_outside)
 
@@ -59,6 +64,9 @@ class Observer:
         made = BEFORE_TRACE if isinstance(mutation, _EXISTING) else getattr(mutation, "made_at", BEFORE_OBSERVER)
         is_iterator = isinstance(variable, variables.IteratorVariable | variables.ListIteratorVariable)
         self.changes.append((made, is_iterator and made != BEFORE_TRACE))
+
+    def _advanced(self, generator: Any, *others: Any) -> None:
+        self.changes.append((vars(generator).get("made_at", BEFORE_OBSERVER), True))
 
     def _reached(self, building: Any, value: Any) -> None:
         if isinstance(value, Tensor):

@@ -174,6 +174,7 @@ class _Twins:
             and all(made >= call.time for made, _ in self.observer.changes[call.changes :])
             and (not others or (None not in others and others.isdisjoint(call.forward.value.runtime.model.modules())))
             and not any(guard.originating_source in own for guard in identities)
+            and all(map(_has_fixed_sizes, call.weights))
             and not any(guard.name.endswith(".grad") for guard in guards)  # no part of a block's state
             and all(metadata(node.meta["example_value"]) == before for node, before in call.metadata.items())
             and not (call.returned.objects or _any_changed(tx, call.returned.leaves))
@@ -192,6 +193,8 @@ class _Twins:
             if like and not source:
                 return None
             call.weights.append(like and VariableBuilder(tx, source)(tensor))
+        if not all(map(_has_fixed_sizes, call.weights)):
+            return None
         if any(a is b is not c for a, b, c in zip(first.inputs, second.inputs, call.inputs, strict=True)):
             return None  # the twins shared it, so they may have reached it in another way
         given = [*call.given.leaves, *call.weights]
@@ -266,6 +269,11 @@ def _nodes_after(last: Node | None, graph: Graph) -> list[Node]:
             break
         found.append(node)
     return found[::-1]
+
+
+def _has_fixed_sizes(tensor: Any) -> bool:
+    """Whether Dynamo guards the exact sizes of a block's tensor. A copy would read the twins' symbol for any other."""
+    return tensor is None or all(type(size) is int for size in example(tensor.as_proxy()).shape)
 
 
 def _is_visible(proxy: Proxy, tracer: Any) -> bool:

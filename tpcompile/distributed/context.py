@@ -1,4 +1,4 @@
-"""The context in which a model runs, and the one warning in which a call reports its fallbacks."""
+"""The context in which a model runs."""
 
 import contextlib
 import inspect
@@ -22,14 +22,6 @@ LIBRARIES = (
 )  # fmt: skip
 
 
-class FallbackWarning(UserWarning):
-    """Part of the model ran without being split or compiled. The numbers are right; time and memory are lost."""
-
-
-class FallbackError(RuntimeError):
-    """With `strict=True`, a weight that is split over tp had to be gathered."""
-
-
 @dataclass
 class Call:
     """One outermost call: of a parallelized module, or of a graph under the user's own `torch.compile`."""
@@ -43,7 +35,8 @@ class Call:
     before_graph: Callable[[Any], None]
     #: The `Turns` of its data ranks, if they may run different modules.
     turns: Any = None
-    notes: list[str] = field(default_factory=list)
+    #: The `Fallback`s to warn of at its end.
+    fallbacks: list[Any] = field(default_factory=list)
     #: Parameters that uncompiled code has gathered.
     gathered: dict[str, None] = field(default_factory=dict)
     #: Those that it has picked an expert from since the last block began, by name, with their counts of writes.
@@ -130,38 +123,8 @@ def listed(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def warn(notes: list[str], most: int = 8) -> None:
-    if notes:
-        lines = notes[:most] + ([f"{len(notes) - most} more like these."] if len(notes) > most else [])
-        heading = "tpcompile fell back to slower code. The numbers are still the dense model's."
-        warn_user("\n- ".join([heading, *lines]), FallbackWarning)
-
-
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the innermost line that is neither ours nor torch's."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     level = next((at for at, file in enumerate(files, start=1) if not file.startswith(LIBRARIES)), 1)
     warnings.warn(message, category, stacklevel=level)
-
-
-def graph_break(where: str) -> str:
-    return f"A graph break {where}. Weights and split values are gathered where code that is not compiled reads them."
-
-
-def note(notes: list[str]) -> None:
-    """Report fallbacks: at the end of the call in progress, or else now."""
-    if current.call is None:
-        warn(list(dict.fromkeys(notes)))
-    else:
-        current.call.notes += notes
-
-
-def note_gathered(name: str, split_over_tp: bool) -> None:
-    if current.call is None:
-        return
-    if current.call.strict and split_over_tp:
-        raise FallbackError(
-            f"strict=True, but code that is not compiled reads {name}, which is split over tp. Remove the graph break "
-            f"around that code, or keep the weight whole with overrides={{{name!r}: 'replicate'}}."
-        )
-    current.call.gathered[name] = None

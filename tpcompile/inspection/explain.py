@@ -11,12 +11,13 @@ from tpcompile.capture.inputs import as_arguments, default_inputs
 from tpcompile.capture.trace import trace, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
+from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
 from tpcompile.inspection.dry_run import axes_like, rewrite
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.graph import fallbacks
-from tpcompile.passes.ir.setting import RecomputeMode, Setting, as_half
+from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.call.model import runtime_of
@@ -25,6 +26,7 @@ from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors import provenance
 
 
+@taking_options
 def explain(
     model: nn.Module,
     tp: int | None = None,
@@ -33,30 +35,21 @@ def explain(
     *,
     cp: int | None = None,
     overrides: Mapping[str, Override] | None = None,
-    param_dtype: torch.dtype | None = None,
-    sequence_parallel: bool = False,
-    expert_parallel: bool = False,
-    recompute: RecomputeMode = None,
-    keep_weights: bool = False,
-    joined_loss: bool = True,
     after: str | None = None,
+    **options: Any,
 ) -> Report:
     """Report what `parallelize` does with a model, for one training step of the mesh's first rank.
 
-    A dense model may be on the meta device, and is not changed. `example_inputs` is one dp rank's batch; a transformers
-    model gets one row of 512 tokens with labels by default. `after` names a pass whose change alone is to be shown.
+    A dense model may be on the meta device, and is not changed. For a parallelized model, give nothing else: the
+    report is of the graphs that its last call ran, on this rank.
 
-    For a parallelized model, give nothing else: the report is of the graphs that its last call ran, on this rank.
+    Args:
+        example_inputs: one dp rank's batch. A transformers model gets one row of 512 tokens with labels by default.
+        after: the name of a pass whose change alone is to be shown.
     """
-    flags: dict[str, Any] = {
-        "sequence_parallel": sequence_parallel,
-        "expert_parallel": expert_parallel,
-        "recompute": recompute,
-        "keep_weights": keep_weights,
-    }
+    changed = Options(**options).changed
     if (runtime := runtime_of(model)) is not None:
-        options = (tp, dp, cp, example_inputs, overrides, param_dtype, after)
-        if any(option is not None for option in options) or any(flags.values()) or not joined_loss:
+        if changed or any(each is not None for each in (tp, dp, cp, example_inputs, overrides, after)):
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
             )
@@ -68,9 +61,8 @@ def explain(
         )
 
     with quantized.standing_in(model):
-        flags |= {"joined_loss": joined_loss, "param_dtype": as_half(param_dtype)}
         return _of_dense(
-            model, Setting(axes_like(dp, cp, tp), torch.device("cpu"), **flags), example_inputs, overrides, after
+            model, Setting(axes_like(dp, cp, tp), torch.device("cpu"), **options), example_inputs, overrides, after
         )
 
 
@@ -92,5 +84,6 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
             plan.adopt(trace(model, call, setting) if step.branches else [step])
         rewrite(graph, plan, history)
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
-    guess = [f"The model {reads}. A real run has a graph break there."] * step.reads_data
+    advice = "Call explain on the parallelized model after a real step." if step.branches else REMOVE_THE_BREAK
+    guess = [Fallback(f"The model {reads}. A real run has a graph break there.", advice)] * step.reads_data
     return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after, True)))

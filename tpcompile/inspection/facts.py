@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft
 from tpcompile.distributed import Pattern, rng
+from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback, how_to_add_a_rule
 from tpcompile.inspection import costs
 from tpcompile.inspection.accounts import accounts_of
 from tpcompile.inspection.diff import Section, diff, short_path
@@ -31,16 +32,7 @@ LEFT_OUT = (
     "fragmentation. Dense activations are those of uncompiled code."
 )
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
-_OPTIONS = ("param_dtype", "sequence_parallel", "expert_parallel", "recompute", "keep_weights")
 _SUMS = ("work", "saved")
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that stayed whole or is gathered."""
-
-    what: str
-    advice: str
 
 
 @dataclass
@@ -73,7 +65,8 @@ class Facts:
     dp: int
     #: What the two sides of `sections` are.
     sides: tuple[str, str]
-    findings: list[Finding]
+    #: What stayed whole or is gathered.
+    findings: list[Fallback]
     parameters: list[ParameterRow]
     #: Those of one forward and backward.
     collectives: list[Collective]
@@ -110,7 +103,12 @@ def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str],
 
 
 def build(
-    model: nn.Module, plan: Plan, histories: Sequence[History], notes: Sequence[str], after: str | None, fuses: bool
+    model: nn.Module,
+    plan: Plan,
+    histories: Sequence[History],
+    fallbacks: Sequence[Fallback],
+    after: str | None,
+    fuses: bool,
 ) -> Facts:
     """`fuses` says whether the rank's graph is compiled."""
     axes, watched, effects = plan.setting.axes, dict[Any, Any](), dict[Any, Any]()
@@ -139,8 +137,8 @@ def build(
     if axes.storage.dp.size > 1:
         memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered weights")] for each in moments))
     uncounted = Counter(op for own in ours for op in own.uncounted)
-    findings = [Finding(note, _advice(note)) for note in dict.fromkeys(notes)] + _whole_weights(model, plan, histories)
-    findings += [Finding(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
+    findings = list(dict.fromkeys(fallbacks)) + _whole_weights(model, plan, histories)
+    findings += [Fallback(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
     return Facts(
         _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
         _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
@@ -160,9 +158,7 @@ def _about(model: nn.Module, plan: Plan, history: History) -> dict[str, str]:
     given = (val(node) for node in history.dense.find_nodes(op="placeholder") if input_of(node).kind == "data")
     shapes = dict.fromkeys(" × ".join(map(str, costs.sizes(each))) for each in given if getattr(each, "ndim", 0))
     dtypes = dict.fromkeys("4-bit" if p.dtype == torch.uint8 else spelled(p.dtype) for p in model.parameters())
-    values = {name: getattr(plan.setting, name) for name in _OPTIONS}
-    options = [name if value is True else f"{name}={spelled(value)}" for name, value in values.items() if value]
-    options += ["joined_loss=False"] * (not plan.setting.joined_loss)
+    options = [name if value is True else f"{name}={spelled(value)}" for name, value in plan.setting.changed.items()]
     return {"batch": ", ".join(shapes), "weights": ", ".join(dtypes), "options": ", ".join(options) or "none"}
 
 
@@ -184,29 +180,7 @@ def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
     return list(rows.values())
 
 
-def _how_to_add_a_rule(op: str) -> str:
-    if "." not in op:
-        return "It is a function that is kept whole. Make it a torch.library.custom_op, for tpcompile.register_rule."
-    return f"Name its dimensions, as in tpcompile.register_rule(torch.ops.{op}, '...f,f->...f')."
-
-
-def _advice(note: str) -> str:
-    if found := re.search(r"because (\S+).* has no rule", note):
-        return _how_to_add_a_rule(found[1])
-    if "graph break" in note or "not compiled" in note:
-        return "Remove the break. TORCH_LOGS=graph_breaks says more."
-    if " over dp, because " in note:
-        return "Between its grouped products, an expert must treat each row by itself."
-    if " over cp, because " in note:
-        return "Nothing, unless it is large. With a rule from tpcompile.register_rule, a custom op runs on parts."
-    if "scale blocks" in note:
-        return "Nothing, unless it is large. It is still sharded over dp."
-    if "guessed" in note:
-        return "Call explain on the parallelized model after a real step."
-    return "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."
-
-
-def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -> list[Finding]:
+def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -> list[Fallback]:
     if plan.setting.axes.tp.size == 1:
         return []
     inputs: Mapping[str, Node] = {
@@ -228,17 +202,17 @@ def _whole_weights(model: nn.Module, plan: Plan, histories: Sequence[History]) -
         reader, reason = min(readers or inputs[name].users), plan.decisions[name].reason
         rule = rule_for(reader)
         if rule is None:
-            reason, advice = "that op has no rule", _how_to_add_a_rule(str(reader.target))
-        elif reason.endswith("needs all its features"):
+            reason, advice = "that op has no rule", how_to_add_a_rule(reader.target)
+        elif plan.decisions[name].is_read_whole:
             advice = "Nothing. Split, its result would be gathered at once."
         elif isinstance(rule, Dims) and rule.product:
             advice = f"If it is large, force a split: overrides={{{folded!r}: 'column'}}."
         else:
-            reason, advice = "it is in no product", "Nothing, unless it is large. It is still sharded over dp."
+            reason, advice = "it is in no product", STILL_SHARDED
         where = f" at {origin(reader).source}" if origin(reader).source else ""
         size = human(math.prod(parameter.shape) * parameter.itemsize * len(members))
         findings.append(
-            Finding(f"{folded}{count} ({size}), read by {reader.target}{where}, stays whole: {reason}.", advice)
+            Fallback(f"{folded}{count} ({size}), read by {reader.target}{where}, stays whole: {reason}.", advice)
         )
     return findings
 

@@ -15,7 +15,7 @@ from torch import Tensor, is_tensor
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
-from tpcompile.distributed import Layout, collectives, context, turns
+from tpcompile.distributed import Layout, collectives, context, fallbacks, turns
 from tpcompile.tensors import blockwise, pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
@@ -56,7 +56,7 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     shards = {id(tensor.shard): tensor.shard for tensor in operands}
     for shard in shards.values():
         if shard.name and not tracing and (shard.layout.cut or shard.layout.axes.dp.size > 1):
-            context.note_gathered(shard.name, shard.layout.cut is not None)
+            fallbacks.report_gathered(shard.name, shard.layout.cut is not None)
     written = _written(op, args, kwargs)
     views = (each for each in operands if isinstance(each, ShardedView) and not written)
     dense = {id(view.shard): view.held[0] for view in views if view.held and view.held[1] == view.shard.writes}

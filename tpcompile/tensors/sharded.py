@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import assert_async, is_fake
 from tpcompile.compat.subclasses import make_wrapper
-from tpcompile.distributed import Layout, context, identifiers, name_of, turns
+from tpcompile.distributed import Layout, context, fallbacks, identifiers, name_of, turns
 from tpcompile.tensors import boxes, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
@@ -217,7 +217,7 @@ def _lent(shard: Shard) -> Tensor | None:
     if not shard.is_lent:
         return None
     if shard.layout.cut or shard.layout.axes.dp.size > 1:
-        context.note_gathered(shard.name, shard.layout.cut is not None)
+        fallbacks.report_gathered(shard.name, shard.layout.cut is not None)
     lent = context.current.lent
     if id(shard) not in lent or lent[id(shard)][1] != shard.writes:
         lent[id(shard)] = shard, shard.writes, shard.dense()

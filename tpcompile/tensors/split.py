@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import Split, collectives, context
+from tpcompile.distributed.fallbacks import KEEP_IT_WHOLE, Fallback, report
 from tpcompile.tensors.backward import with_backward
 from tpcompile.tensors.wrapper import Wrapper
 
@@ -83,7 +84,8 @@ class SplitTensor(Wrapper):
 
     def for_kernel(self) -> Tensor:
         if context.current.call is not None and not self.part.is_dense:
-            context.note(["Gathered a split activation, because a custom kernel reads it outside a graph."])
+            what = "Gathered a split activation, because a custom kernel reads it outside a graph."
+            report(Fallback(what, KEEP_IT_WHOLE))
         return self.part.dense(keep=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

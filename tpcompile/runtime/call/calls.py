@@ -10,7 +10,8 @@ import torch
 from tpcompile.compat import dynamo, subclasses
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import tree_leaves
-from tpcompile.distributed import context
+from tpcompile.distributed import context, fallbacks
+from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
 from tpcompile.distributed.turns import Turns
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.pipeline import History
@@ -28,7 +29,7 @@ class Runtime:
         subclasses.register(Wrapper, ShardedTensor)
         self.setting, self.batches = setting, BatchCheck(setting.axes.peers, setting.device, setting.check_batches)
         #: The fallbacks that it has warned of.
-        self.reported: dict[str, None] = {}
+        self.reported: dict[Fallback, None] = {}
         self.last_graphs: list[History] = []
         #: With gradients and without, which are counted apart, since generating alone needs several graphs.
         self.compiling_calls: Counter[bool] = Counter()
@@ -85,17 +86,18 @@ class Runtime:
         self.batches.end()
         require_lent_unchanged()
         if axes:
-            call.notes[:0] = map(context.graph_break, dynamo.breaks_since(breaks))
+            call.fallbacks[:0] = map(fallbacks.graph_break, dynamo.breaks_since(breaks))
         if by_user:
             self.last_graphs = call.graphs
             self.compiling_calls[torch.is_grad_enabled()] += call.compiled
         if self.compiling_calls[torch.is_grad_enabled()] > limit:
-            call.notes.append(dynamo.recompile_limit_note(limit))
+            call.fallbacks.append(fallbacks.recompile_limit(dynamo.recompile_limit_note(limit)))
         if names := context.listed(list(call.gathered), 3):
-            call.notes.append(f"Gathered {names}, because code that is not compiled reads them.")
-        fresh = dict.fromkeys(note for note in call.notes if note not in self.reported)
+            what = f"Gathered {names}, because code that is not compiled reads them."
+            call.fallbacks.append(Fallback(what, REMOVE_THE_BREAK))
+        fresh = dict.fromkeys(each for each in call.fallbacks if each not in self.reported)
         self.reported |= fresh
-        context.warn(list(fresh))
+        fallbacks.warn(fresh)
 
     @property
     def logits_stay_split(self) -> bool:

@@ -14,6 +14,7 @@ from tpcompile.capture.recorder import CannotCapture
 from tpcompile.compat import dynamo
 from tpcompile.compat.tracing import example_value, restart
 from tpcompile.distributed import Axes, context
+from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback, graph_break, recompile_limit, report
 from tpcompile.distributed.mesh import require_native
 from tpcompile.ops import loss
 from tpcompile.passes import pipeline
@@ -46,17 +47,7 @@ class Backend:
         masked_losses.rewrite(module)
         call, broken = context.current.call, dynamo.ends_in_break(module)
         setting = replace(self.setting, results_stay_split=bool(call) or broken, average_plain_weights=not call)
-        notes = []
-        if setting.axes and call is None:  # a call reports its own
-            notes = list(map(context.graph_break, dynamo.breaks_since(-1) if broken else ()))
-            if notes and setting.mean_axes:
-                notes.append(
-                    "One number may differ: a mean loss that is not compiled is each dp rank's own, as under DDP. "
-                    "Inside a model given to parallelize it would be joined."
-                )
-            limit = dynamo.recompile_limit()
-            if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
-                context.warn([dynamo.recompile_limit_note(limit)])
+        found = _under_users_compile(setting, broken) if setting.axes and call is None else []  # a call has its own
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
@@ -70,7 +61,8 @@ class Backend:
         except CannotCapture as reason:
             if call is None:
                 plain_weights.adopt(values, setting.axes, graph_averages=False)
-            context.note([*notes, f"A graph runs as it is and gathers its weights, because {reason}."])
+            what = f"A graph runs as it is and gathers its weights, because {reason}."
+            report(*found, Fallback(what, "Move that code out of the model, or behind torch.compiler.disable."))
             return as_it_is(module, setting)
         if planning.settle(graph, values):
             restart()
@@ -93,13 +85,27 @@ class Backend:
         with dynamo.fake_mode(), dynamo.running_passes():
             program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
         if setting.compile_region and torch.is_grad_enabled() and any(map(has_policy, history.rewritten.nodes)):
-            notes.append("A checkpoint with a context_fn is split but not compiled, so that its policy sees each op.")
-        context.note(notes + fallbacks(history.rewritten))
+            what = "A checkpoint with a context_fn is split but not compiled, so that its policy sees each op."
+            found.append(Fallback(what, "Use recompute='selective' in its place."))
+        report(*found, *fallbacks(history.rewritten))
         watched = None if broken else vocabularies
         return Program(
             program.forward, Runtime(setting), history, inputs, changed, statistics, has_random_ops, watched, steps,
             lineage,
         )  # fmt: skip
+
+
+def _under_users_compile(setting: Setting, ends_in_break: bool) -> list[Fallback]:
+    """Return the fallbacks of a graph outside any call of ours. Raise the recompile limit if it is reached."""
+    limit = dynamo.recompile_limit()
+    if dynamo.raise_limits_if_reached(limit_is_error=bool(setting.axes.data)):
+        report(recompile_limit(dynamo.recompile_limit_note(limit)))
+    found = list(map(graph_break, dynamo.breaks_since(-1) if ends_in_break else ()))
+    what = (
+        "One number may differ: a mean loss that is not compiled is each dp rank's own, as under DDP. "
+        "Inside a model given to parallelize it would be joined."
+    )
+    return [*found, Fallback(what, REMOVE_THE_BREAK)] if found and setting.mean_axes else found
 
 
 def _kept_in_step(graph: Graph) -> list[Node]:

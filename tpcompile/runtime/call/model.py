@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tpcompile.capture.block_state import BlockState, repeated
+from tpcompile.capture.snapshot import can_undo
 from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
@@ -19,6 +20,7 @@ from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
 from tpcompile.compat.versions import HAS_TWINS
 from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
+from tpcompile.distributed.fallbacks import FallbackError
 from tpcompile.distributed.turns import Turns
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
@@ -100,7 +102,7 @@ class ModelRuntime(Runtime):
         self.tracing = True
         try:
             with progress.doing("planning how to split the model"):
-                traces = trace(self.model, call, self.setting)
+                traces = trace(self.model, call, self.setting) if can_undo(self.model) else None
         except Exception:  # a model that cannot run on fake tensors, on any rank, is planned graph by graph instead
             traces = None
         finally:
@@ -153,7 +155,7 @@ class AddedParameterError(RuntimeError):
 
 #: Errors that the user may want to catch, and that Dynamo would wrap if they strike while it compiles.
 _RAISED_AS_THEY_ARE = (
-    context.FallbackError, AddedParameterError, ValueError, CollectiveError, torch.OutOfMemoryError,
+    FallbackError, AddedParameterError, ValueError, CollectiveError, torch.OutOfMemoryError,
     torch.AcceleratorError,
 )  # fmt: skip
 

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, is_fake, is_mutable, run_composite, tree_leaves, tree_map_only
 from tpcompile.distributed import context
+from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback, report
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import NodeFacts, is_tensor, val
 from tpcompile.passes.ir.graph import aten
@@ -38,7 +39,8 @@ def on_parts_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if _may_stay_split(op, first, tensors, args) and (result := _on_parts(op, first, args, kwargs)) is not None:
         return result
     if context.current.call is not None:
-        context.note([f"Gathered a split activation, because {op} reads it in code that is not compiled."])
+        what = f"Gathered a split activation, because {op} reads it in code that is not compiled."
+        report(Fallback(what, REMOVE_THE_BREAK))
     keep = op.is_view or is_mutable(op)
     plain_args, plain_kwargs = tree_map_only(SplitTensor, lambda tensor: tensor.part.dense(keep), (args, kwargs))
     result = op(*plain_args, **plain_kwargs)

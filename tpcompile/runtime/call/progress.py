@@ -20,9 +20,11 @@ def doing(what: str) -> Iterator[None]:
         yield
         return
 
+    stderr = sys.stderr  # planning redirects it
+
     def show() -> None:
         if _stack[-1:] == [timer]:
-            print(f"tpcompile: {what}", file=sys.stderr, flush=True)
+            print(f"tpcompile: {what}", file=stderr, flush=True)
 
     _stack.append(timer := threading.Timer(_PATIENCE_S, show))
     timer.start()
