@@ -70,7 +70,8 @@ class _Rewrite(RankGraph):
             lacks_rule = not (rule or is_mutated(node))
             why = f"{describe(node)} " + ("has no rule" if lacks_rule else "needs it whole")
             advice = how_to_add_a_rule(node.target) if lacks_rule else KEEP_IT_WHOLE
-            is_expected = written(node) and len(shape(node)) == 1  # a statistic for each channel goes into a buffer
+            # A statistic for each channel goes into a buffer.
+            is_expected = written(node) and len(shape(written(node)[0] if val(node) is None else node)) == 1
             wholes = [self.whole(source, None if is_expected else why, advice) for source in sources]
             value = Value(self.call(node, wholes))
             if node in self.steering:

@@ -26,6 +26,23 @@ WHOLE = {
 }
 
 
+def _written(change):
+    def written(x):
+        before, view = x * 1, (own := x.clone())[-1:]
+        change(own)
+        return torch.cat([before, own, view])
+
+    return written
+
+
+WHOLE |= {
+    "write to a row": _written(lambda x: x[-1].zero_()),
+    "set an item": _written(lambda x: x.transpose(0, -1).__setitem__(0, 7)),
+    "write through data": _written(lambda x: x.data.view(-1).mul_(2) if isinstance(x, Lazy) else x.mul_(2)),
+    "set data": _written(lambda x: setattr(x, "data", x + 1)),
+}
+
+
 def _counting(real, reads):
     return Lazy(real.shape, real.dtype, lambda index: reads.append(real[index].numel()) or real[index])
 

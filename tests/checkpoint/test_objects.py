@@ -128,6 +128,21 @@ def test_equal_extras_are_stored_once_and_none_stands_for_the_first_ranks(ranks,
     ranks.run(_shared, BOTH, tmp_path)
 
 
+def _in_any_order(mesh, folder):
+    model = _parallel(mesh)
+    averages = {name: torch.full_like(model.up.weight.detach(), value) for name, value in (("fast", 1), ("slow", 2))}
+    tpcompile.save(folder, model, extra=dict(sorted(averages.items(), reverse=bool(dist.get_rank()))))
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(
+            stored := {f"tpcompile.sharded.extra['{k}']": torch.zeros(4, 3) for k in averages}, checkpoint_id=folder
+        )
+    assert [each.unique().tolist() for each in stored.values()] == [[1], [2]]
+
+
+def test_ranks_may_order_the_sharded_tensors_differently(two_ranks, tmp_path):
+    two_ranks.run(_in_any_order, DP2, tmp_path)
+
+
 class _Touches:
     """Unpickling it makes a folder."""
 

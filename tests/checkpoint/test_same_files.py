@@ -76,10 +76,11 @@ def test_files_decide_the_dtype_and_whether_the_head_is_tied(ranks, tmp_path):
     ranks.run(_refused_into_a_tied_model, TP2, tmp_path / "untied.safetensors")
 
 
-def test_pickled_weights(ranks, tmp_path):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_weights(ranks, tmp_path, is_zip):
     state = _published(tmp_path, zoo.build("gpt2", layers=1))
     (tmp_path / "source" / "model.safetensors").unlink()
-    torch.save(state, tmp_path / "source" / "pytorch_model.bin")
+    torch.save(state, tmp_path / "source" / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
     ranks.run(_loaded_alike, TP2, hf.GPT2LMHeadModel, tmp_path)
 
 
@@ -151,6 +152,37 @@ def _own_adapter(mesh, folder):
 
 def test_adapter_from_transformers_add_adapter(ranks, tmp_path):
     ranks.run(_own_adapter, BOTH, tmp_path)
+
+
+def _adapters_folders(mesh, folder):
+    for source in (folder / "adapter", folder / "source"):
+        dense, model = same_files.assert_same_load(mesh, hf.AutoModelForCausalLM, source)
+        assert any("lora_B" in key for key in dense.state_dict())
+    same_files.assert_same_export(mesh, dense, model, folder)
+
+
+def test_adapters_folder_with_and_without_its_base(ranks, tmp_path):
+    randomized(zoo.build("llama", layers=1)).save_pretrained(tmp_path / "base")
+    base = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.save_pretrained(tmp_path / "source")
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+    for name in ("adapter", "source"):
+        tuned.save_pretrained(tmp_path / name)
+    ranks.run(_adapters_folders, TP2, tmp_path)
+
+
+def _other_methods(mesh, folder):
+    prompts = peft.MultitaskPromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, num_tasks=2)
+    dense, model = pair(lambda: peft.get_peft_model(zoo.build("llama", layers=1), prompts), mesh)
+    same_files.assert_same_export(mesh, dense, model, folder)
+    shared = peft.VeraConfig(r=2, target_modules=["q_proj"])
+    _, model = pair(lambda: peft.get_peft_model(zoo.build("llama", layers=1), shared), mesh)
+    tpcompile.export(folder / "merged", model, merge_lora=True)
+    assert load_file(folder / "merged" / "model.safetensors").keys() == zoo.build("llama", layers=1).state_dict().keys()
+
+
+def test_adapters_with_weights_outside_the_layers(ranks, tmp_path):
+    ranks.run(_other_methods, TP2, tmp_path)
 
 
 def _pruned(mesh, folder):

@@ -230,6 +230,8 @@ def _twin_models(mesh, copied):
     with pytest.raises(tpcompile.CollectiveError, match=r"first calls of different models.*example_inputs"):
         [pair(_Towers, mesh)[1] for _ in range(2)][rank](**batches[rank])
     (first, ours), (second, other) = (pair(_Towers, mesh, strict=False, example_inputs=batches[0]) for _ in range(2))
+    if rank == 0:
+        copy.deepcopy(ours)  # a snapshot
     other = copy.deepcopy(ours) if copied else other
     other.load_state_dict(parity.randomized(second, seed=1).state_dict())
     expected = (first(**batches[0]) + second(**batches[1])) / ranks

@@ -95,7 +95,8 @@ def _trained(run, named, folder, rows, adapt=lambda cls: cls):
     arguments = getattr(module, f"{name}Config")(str(folder), per_device_train_batch_size=rows, **OPTIONS | config)
     data, tokenizer = words.dataset(columns, 32), words.tokenizer()
     tokenizer.chat_template = "{% for each in messages %}{{ each.content }} end{% endfor %}"
-    given = {"model": named, "train_dataset": data.map(change, with_indices=True) if change else data} | own()
+    data = data.map(change, with_indices=True, remove_columns=columns * (run == "gkd")) if change else data
+    given = {"model": named, "train_dataset": data} | own()
     trainer = adapt(getattr(module, f"{name}Trainer"))(args=arguments, processing_class=tokenizer, **given)
     trainer.remove_callback(transformers.PrinterCallback)
     before = {key: value.clone() for key, value in tpcompile.full_state_dict(trainer.model).items()}

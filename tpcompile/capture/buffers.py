@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated
-from tpcompile.passes.ir.graph import arg, written
+from tpcompile.passes.ir.graph import arg
 
 
 def _buffers(graph: Graph) -> list[Node]:
@@ -23,16 +23,9 @@ def changed_in(graph: Graph) -> list[Node]:
     return [node for node in _buffers(graph) if is_mutated(node) or input_of(node).replaced or _is_statistic(node)]
 
 
-def read_in(graph: Graph, stored: Collection[Node] = ()) -> list[Node]:
-    """Return the buffers on which a result depends, and all statistics of norms.
-
-    Outputs that are writes into a buffer are no results, and nor are the `stored` ones, which replace a buffer.
-    """
-    memories = {facts(node).mutated for node in _buffers(graph) if is_mutated(node)}
-    outputs = graph.output_node().all_input_nodes
-    waiting = [
-        node for node in outputs if node not in stored and not (written(node) and facts(node).mutated in memories)
-    ]
+def read_in(graph: Graph, results: Collection[Node]) -> list[Node]:
+    """Return the buffers on which these results depend, and all statistics of norms."""
+    waiting = list(results)
     aliases: dict[int | None, list[Node]] = {}
     for node in filter(is_mutated, graph.nodes):
         aliases.setdefault(facts(node).mutated, []).append(node)

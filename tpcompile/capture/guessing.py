@@ -15,7 +15,7 @@ from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import dispatch
 from tpcompile.compat.dispatch import FakeTensor, HigherOrderOperator, OpOverload, tree_leaves, tree_map_only
 from tpcompile.passes.ir.facts import Input, facts, val, with_value
-from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name, operands, written
+from tpcompile.passes.ir.graph import CROSS_ENTROPIES, aten, op_name, operands
 
 _MOST_KNOWN_ELEMENTS = 2**20
 _ANSWERS = (aten.is_nonzero.default, aten.equal.default, aten.allclose.default)
@@ -35,6 +35,8 @@ class Guessing(Recorder):
         #: The nodes that are `x[mask]`.
         self._picks: set[Node] = set()
         self._last_read: Any = ()
+        #: The values that the model has turned into Python's numbers.
+        self.steering: list[Node] = []
 
     def know(self, fake: Tensor, real: Tensor) -> None:
         if type(real) is Tensor and not real.is_meta and real.numel() <= _MOST_KNOWN_ELEMENTS:
@@ -72,10 +74,9 @@ class Guessing(Recorder):
             if op is aten.item.default and op_name(self.node_of(args[0])) == "_is_all_true":
                 return True  # `torch._check_tensor_all`, which a real run leaves to the device
             self.reads += 1
-            for node in map(self.node_of, _tensors(args)):
-                if node.op == "placeholder" or written(node):  # the graph must show that a buffer steers the model
-                    self._node(aten.clone.default, (node,), {})
             self._last_read = self._read(op, args, kwargs, is_known)
+            if not _tensors(self._last_read):  # such a read leaves no node
+                self.steering += [self._node(aten.clone.default, (self.node_of(each),), {}) for each in _tensors(args)]
             return self._last_read
         is_small = all(each.numel() <= _MOST_KNOWN_ELEMENTS for each in _tensors(result))
         if is_known and is_small and op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:

@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from tpcompile.distributed import rng
+
 #: A larger container or array is data, which no forward rewrites. It is neither saved nor searched.
 _MOST_ITEMS = 2**14
 #: Packages whose modules are written to be traced, and keep no state outside themselves.
@@ -33,6 +35,11 @@ _ABSENT = object()
 def can_undo(model: nn.Module) -> bool:
     """Whether the model's code reaches no iterator, which a trace would use up."""
     return not _Snapshot(model).reaches_an_iterator
+
+
+def python_generators(model: nn.Module) -> list[Any]:
+    """Return the generators of `random` and NumPy that the model's code reaches."""
+    return [each for each in _Snapshot(model).generators if not isinstance(each, torch.Generator)]
 
 
 @contextlib.contextmanager
@@ -59,6 +66,7 @@ def _names_in(code: CodeType, *kinds: str) -> list[str]:
 class _Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self.undos: list[Callable[[], Any]] = []
+        self.generators: list[Any] = []
         self.reaches_an_iterator = False
         classes = (cls for kind in set(map(type, model.modules())) for cls in kind.__mro__[:-1])
         self._packages = {_package(cls.__module__) for cls in classes} - set(_TRACEABLE)
@@ -162,12 +170,9 @@ class _Snapshot:
         """Save the state of an array or a random generator. An iterator's cannot be."""
         if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS and value.flags.writeable:
             self.undos.append(functools.partial(np.copyto, value, value.copy()))
-        elif isinstance(value, np.random.Generator):
-            self.undos.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            self.undos.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-        elif type(value) is random.Random:
-            self.undos.append(functools.partial(value.setstate, value.getstate()))
+        elif type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random):
+            self.undos.append(functools.partial(rng.set_state, value, rng.state_of(value)))
+            self.generators.append(value)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.reaches_an_iterator = True
 

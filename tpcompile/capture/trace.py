@@ -51,8 +51,8 @@ class Trace:
     branches: bool
     #: Whether the model used the generators of `random` or NumPy.
     uses_python_rng: bool
-    #: The values that take the place of buffers.
-    stored: list[Node]
+    #: The values that the model returns, also inside objects, and those that steer it.
+    results: list[Node]
     #: The buffers that the model changes, if a result depends on them, in training or in evaluation.
     changed_buffers: set[str] = field(default_factory=set)
 
@@ -140,7 +140,7 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
 
 
 def _read_buffers(traces: list[Trace]) -> set[str]:
-    return {input_of(node).name for each in traces for node in buffers.read_in(each.graph, each.stored)}
+    return {input_of(node).name for each in traces for node in buffers.read_in(each.graph, each.results)}
 
 
 def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting, training: bool = True) -> Trace:
@@ -150,12 +150,12 @@ def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: S
         graph = traced.graph
         # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
         unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
-        outputs = [*graph.output_node().all_input_nodes, *unused]
+        outputs = list(dict.fromkeys([*graph.output_node().all_input_nodes, *unused, *traced.results]))
         graph.output_node().args = (outputs,)
-        places = [at for at, node in enumerate(outputs) if node in traced.stored and node in unused]
+        places = list(map(outputs.index, traced.results))
         with dispatch.without_autocast():
             graph = pipeline.run(pipeline.PREPARE, graph, setting)
-        return replace(traced, graph=graph, stored=[tree_leaves(graph.output_node().args)[at] for at in places])
+        return replace(traced, graph=graph, results=[tree_leaves(graph.output_node().args)[at] for at in places])
 
 
 def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
@@ -187,7 +187,6 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
     with dispatch.without_modes():  # an argument such as a cache is changed by the call
         args, kwargs = copy.deepcopy(call, dict(fakes))
     inputs = {name: (fakes[id(buffer)], recorder.node_of(fakes[id(buffer)])) for name, buffer in model.named_buffers()}
-    stored = []
     with _unchanged(model, setting):
         for module in model.modules():
             module.training = training
@@ -199,9 +198,18 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
             with dispatch.reading_lists(), without_kernel_packages():
                 results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
+        returned = list(map(recorder.node_of, _tensors_within(results)))
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
                 facts(inputs[name][1]).input = Input(name, "buffer", replaced=True)
-                stored.append(recorder.node_of(buffer))
     graph = recorder.finish([leaf for leaf in tree_leaves(results) if isinstance(leaf, Tensor)])
-    return Trace(graph, recorder.reads > 0, recorder.branched, uses_python_rng, stored)
+    return Trace(graph, recorder.reads > 0, recorder.branched, uses_python_rng, returned + recorder.steering)
+
+
+def _tensors_within(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    """Give the fake tensors in containers, and in the attributes of objects such as a cache."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, dispatch.FakeTensor):
+            yield leaf
+        elif depth and not isinstance(leaf, Tensor | nn.Module | type):
+            yield from _tensors_within(list(getattr(leaf, "__dict__", {}).values()), depth - 1)

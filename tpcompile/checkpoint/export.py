@@ -17,7 +17,7 @@ from tpcompile.checkpoint import gathering, lazy, merging, publish
 from tpcompile.checkpoint.huggingface import base_of, has_adapters, is_peft, is_transformers
 from tpcompile.compat import saved_models
 from tpcompile.compat.libraries import replaced
-from tpcompile.compat.modules import uncompiled
+from tpcompile.compat.modules import swapped, uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import together
 from tpcompile.runtime.setup import planning
@@ -65,7 +65,12 @@ def _prompts(model: Any) -> dict[str, Tensor]:
 
 def _write_adapters(model: Any, prompts: Mapping[str, Tensor], staging: Path, state: dict[str, Tensor]) -> None:
     write = functools.partial(_write_weights, {})
-    with replaced(model, get_prompt_embedding_to_save=prompts.__getitem__), saved_models.writing_by(write, True):
+    weights = {name: state[name] for name, _ in model.named_parameters() if name in state}
+    with (
+        replaced(model, get_prompt_embedding_to_save=prompts.__getitem__),
+        swapped(model, weights),  # PEFT takes some from the model, and not from the state
+        saved_models.writing_by(write, True),
+    ):
         type(model).save_pretrained(model, str(staging), state_dict=state)
 
 

@@ -5,7 +5,6 @@ import json
 import os
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -44,7 +43,9 @@ def tensors_in(model: nn.Module, files: list[Path]) -> dict[str, Tensor]:
 
 def _opened(file: Path) -> dict[str, Lazy]:
     if file.suffix == ".bin":
-        return {key: lazy.of(tensor) for key, tensor in torch.load(file, "cpu", mmap=True, weights_only=True).items()}
+        from transformers.modeling_utils import load_state_dict
+
+        return {key: lazy.of(tensor) for key, tensor in load_state_dict(str(file)).items()}
     try:
         with safe_open(file, "pt") as opened:
             parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118

@@ -57,10 +57,15 @@ def download(name: str, **options: Any) -> Path:
 
 
 def config_of(name: str | os.PathLike[str], model_class: Any = None, **options: Any) -> Any:
-    """Read a model's config as `model_class` would."""
+    """Read a model's config as `model_class` would. An adapter's folder stands for its base, unless it has its own."""
     import transformers
+    from transformers.utils import find_adapter_config_file
 
     try:
+        hub = {key: value for key, value in options.items() if key != "trust_remote_code"}
+        if not Path(name, "config.json").exists() and (adapter := find_adapter_config_file(str(name), **hub)):
+            name = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+            options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
         return (getattr(model_class, "config_class", None) or transformers.AutoConfig).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]

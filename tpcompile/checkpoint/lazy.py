@@ -4,14 +4,17 @@ transformers and PEFT load and save these in place of real ones. So their own co
 weights, and ours only moves the parts that a rank needs.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpcompile.compat.dispatch import OpOverload, is_mutable, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from tpcompile.compat import dispatch
+from tpcompile.compat.dispatch import OpOverload, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from tpcompile.compat.subclasses import NO_TORCH_FUNCTION, over_one_element
 
 aten = torch.ops.aten
@@ -20,26 +23,48 @@ Index = tuple[slice, ...]
 Read = Callable[[Index], Tensor]
 
 
-class Lazy(Tensor):
-    """A CPU tensor whose values `read` gives."""
+@dataclass
+class _Memory:
+    """What a lazy tensor shares with its views."""
 
-    read: Read
+    #: Their storage, of one element, by which libraries see which tensors are tied.
+    cell: Tensor
+    read_all: Callable[[], Tensor]
+    #: The real values, once an op has written to them.
+    written: Tensor | None = None
+
+
+class Lazy(Tensor):
+    """A CPU tensor whose values `read` gives. A write to it, or to a view of it, makes it whole."""
+
+    #: It gives the values from before any write.
+    first_read: Read
     #: Whether reading a part costs less than reading all.
     in_parts: bool
     #: What it was made of, as long as ops have only cast it.
     origin: Any
-    #: Its storage, of one element. Views share that, so that libraries see which tensors are tied.
-    cell: Tensor
+    memory: _Memory
+    #: It returns this view of the memory's values.
+    view_in: Callable[[Tensor], Tensor]
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(
         cls, shape: Sequence[int], dtype: torch.dtype, read: Read, in_parts: bool = True, origin: Any = None,
-        cell: Tensor | None = None,
+        base: "Lazy | None" = None,
     ) -> "Lazy":  # fmt: skip
-        self, cell = over_one_element(cls, shape, dtype, cell)
-        self.read, self.in_parts, self.origin, self.cell = read, in_parts, origin, cell
+        """With a `base` it is a view of that, and its maker sets `view_in`."""
+        self, cell = over_one_element(cls, shape, dtype, base.memory.cell if base is not None else None)
+        self.first_read, self.in_parts, self.origin, self.view_in = read, in_parts, origin, lambda values: values
+        self.memory = base.memory if base is not None else _Memory(cell, functools.partial(read, everything(shape)))
         return self
+
+    def settled(self) -> Tensor:
+        """Return the real tensor if it has been written to, and else itself."""
+        return self if self.memory.written is None else self.view_in(self.memory.written)
+
+    def read(self, index: Index) -> Tensor:
+        return self.first_read(index) if self.memory.written is None else self.settled()[index]
 
     def whole(self) -> Tensor:
         return self.read(everything(self.shape)).contiguous()
@@ -47,19 +72,44 @@ class Lazy(Tensor):
     def tolist(self) -> Any:
         return self.whole().tolist()
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, other := of(value.detach()))  # type: ignore[attr-defined]
+        vars(self).update(vars(other))
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op in _IN_PARTS and (result := _IN_PARTS[op](*args, **kwargs)) is not None:
-            return result
-        if is_mutable(op) and isinstance(args[0], Lazy):
-            changed = op(real(args[0]).clone(), *real(args[1:]), **real(kwargs))
-            args[0].read, args[0].origin = changed.__getitem__, None
-            return args[0]
-        return _deferred_whole(op, args, kwargs)
+        if written := tree_leaves(dispatch.written_arguments(op, args, kwargs)):
+            for memory in (each.memory for each in written if isinstance(each, Lazy) and each.memory.written is None):
+                memory.written = memory.read_all().clone(memory_format=torch.contiguous_format)
+            result = _run(op, *tree_map_only(Lazy, Lazy.settled, (args, kwargs)))
+            return written[0] if isinstance(result, Tensor) else result
+        if not op.is_view and any(isinstance(x, Lazy) and x.memory.written is not None for x in tree_leaves(args)):
+            return _run(op, args, kwargs)
+        if op not in _IN_PARTS or (result := _IN_PARTS[op](*args, **kwargs)) is None:
+            result = _deferred_whole(op, args, kwargs)
+        for at, view in enumerate(tree_leaves(result)) if op.is_view else ():
+            view.view_in = functools.partial(_view_again, args[0].view_in, op, args[1:], kwargs, at)
+        return result
+
+
+def _run(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op(*real(args), **real(kwargs))
+
+
+def _view_again(
+    outer: Callable[[Tensor], Tensor], op: OpOverload, args: Any, kwargs: Any, at: int, values: Tensor
+) -> Any:
+    viewing = aten.reshape.default if op is aten.view.default else op  # a lazy tensor's strides allow any view
+    return tree_leaves(viewing(outer(values), *args, **kwargs))[at]
 
 
 def everything(shape: Sequence[int]) -> Index:
@@ -76,29 +126,25 @@ def real(values: Any) -> Any:
 
 def _deferred_whole(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Put off an op that needs its whole operands. One whose result's shape depends on their values runs now."""
-    operands = tree_map_only(Lazy, aten.alias.default, (args, kwargs))  # a later write to one must not show
-
-    def run() -> Any:
-        given, options = real(operands)
-        return op(*given, **options)
-
+    operands = tree_map_only(Lazy, _copy, (args, kwargs))  # a later write to one must not show
+    run = functools.partial(_run, op, *operands)
     given, options = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), operands)
     try:
-        blanks, structure = tree_flatten(None if is_mutable(op) else op(*given, **options))
+        blanks, structure = tree_flatten(op(*given, **options))
     except RuntimeError:
         return run()
     if not all(isinstance(blank, Tensor) and blank.is_meta for blank in blanks):
         return run()
 
     def result(at: int, blank: Tensor) -> Lazy:
-        cell = args[0].cell if op.is_view and blank.dtype == args[0].dtype else None
-        return Lazy(blank.shape, blank.dtype, lambda index: tree_leaves(run())[at][index], False, cell=cell)
+        base = args[0] if op.is_view else None
+        return Lazy(blank.shape, blank.dtype, lambda index: tree_leaves(run())[at][index], False, base=base)
 
     return tree_unflatten(list(itertools.starmap(result, enumerate(blanks))), structure)
 
 
 def _view(x: Lazy, shape: Sequence[int], read: Read) -> Lazy:
-    return Lazy(shape, x.dtype, read, x.in_parts, cell=x.cell)
+    return Lazy(shape, x.dtype, read, x.in_parts, base=x)
 
 
 def _changed(values: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
@@ -106,18 +152,18 @@ def _changed(values: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
 
 
 def _alias(x: Lazy) -> Lazy:
-    return Lazy(x.shape, x.dtype, x.read, x.in_parts, x.origin, x.cell)
+    return Lazy(x.shape, x.dtype, x.first_read, x.in_parts, x.origin, x)
 
 
 def _copy(x: Lazy, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Lazy | None:
     if device is not None and device.type != "cpu":
         return None
-    read, dtype = x.read, dtype or x.dtype
+    read, dtype = x.first_read, dtype or x.dtype
     return Lazy(x.shape, dtype, lambda index: read(index).to(dtype), x.in_parts, x.origin)
 
 
 def _permute(x: Lazy, dims: Sequence[int]) -> Lazy:
-    read, dims = x.read, [dim % x.ndim for dim in dims]
+    read, dims = x.first_read, [dim % x.ndim for dim in dims]
     back = [dims.index(dim) for dim in range(x.ndim)]
     return _view(x, [x.shape[dim] for dim in dims], lambda index: read(tuple(index[at] for at in back)).permute(dims))
 
@@ -129,7 +175,7 @@ def _transpose(x: Lazy, first: int, second: int) -> Lazy:
 
 
 def _slice(x: Lazy, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> Lazy | None:
-    read, dim, taken = x.read, dim % x.ndim, range(x.shape[dim])[start:stop]
+    read, dim, taken = x.first_read, dim % x.ndim, range(x.shape[dim])[start:stop]
 
     def read_part(index: Index) -> Tensor:
         return read(_changed(index, dim, slice(taken.start + index[dim].start, taken.start + index[dim].stop)))
@@ -143,19 +189,19 @@ def _split(x: Lazy, sizes: int | Sequence[int], dim: int = 0) -> list[Lazy | Non
 
 
 def _select(x: Lazy, dim: int, at: int) -> Lazy:
-    read, dim, at = x.read, dim % x.ndim, at % x.shape[dim]
+    read, dim, at = x.first_read, dim % x.ndim, at % x.shape[dim]
     return _view(
         x, _changed(x.shape, dim), lambda index: read((*index[:dim], slice(at, at + 1), *index[dim:])).squeeze(dim)
     )
 
 
 def _unsqueeze(x: Lazy, dim: int) -> Lazy:
-    read, dim = x.read, dim % (x.ndim + 1)
+    read, dim = x.first_read, dim % (x.ndim + 1)
     return _view(x, (*x.shape[:dim], 1, *x.shape[dim:]), lambda index: read(_changed(index, dim)).unsqueeze(dim))
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
-    parts = [_alias(of(each)) for each in tensors]
+    parts = list(map(of, tensors))
     first, dim = parts[0], dim % parts[0].ndim
     if len({(part.dtype, _changed(part.shape, dim)) for part in parts}) > 1:
         return None
@@ -165,7 +211,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
         wanted, result = index[dim], torch.empty([span.stop - span.start for span in index], dtype=first.dtype)
         for part, (start, stop) in zip(parts, itertools.pairwise(ends), strict=True):
             if (low := max(start, wanted.start)) < (high := min(stop, wanted.stop)):
-                values = part.read(_changed(index, dim, slice(low - start, high - start)))
+                values = part.first_read(_changed(index, dim, slice(low - start, high - start)))
                 result.narrow(dim, low - wanted.start, high - low).copy_(values)
         return result
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tpcompile.checkpoint import quantized
 from tpcompile.checkpoint.gathering import Source, sources_of
-from tpcompile.checkpoint.huggingface import active_adapters, plain_key
+from tpcompile.checkpoint.huggingface import active_adapters, is_peft, plain_key
 from tpcompile.compat import adapters
 from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import boxes
@@ -58,7 +58,8 @@ def merged(model: Any) -> dict[str, Source]:
     for key, source in unmerged(model).items():
         inactive = ".modules_to_save." in key and not any(f".modules_to_save.{name}." in key for name in active)
         is_replaced = inactive or (".original_module." in key and plain_key(key) in sources)
-        if not (".lora_" in key or key.startswith(adapting) or is_replaced):
+        is_shared_by_adapters = is_peft(model) and not key.startswith("base_model.model.")
+        if not (".lora_" in key or key.startswith(adapting) or is_replaced or is_shared_by_adapters):
             sources[plain_key(key)] = source
 
     def value(key: str, stored: Source) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tpcompile.checkpoint import pickles
 from tpcompile.checkpoint.storage import Reader
-from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.compat.dispatch import keystr, tree_flatten_with_path, tree_map_only, tree_unflatten
 from tpcompile.distributed import Axes, Layout
 from tpcompile.tensors import Shard, ShardedTensor
 
@@ -43,16 +43,18 @@ class Note:
 
 def pack(name: str, value: Any, model: nn.Module) -> tuple[Note, dict[str, Tensor]]:
     """Return the note of a value, and the tensors to store: its archive as bytes, and the sharded ones in it."""
-    found = {id(leaf): leaf for leaf in tree_leaves(value) if isinstance(leaf, ShardedTensor)}
-    keys = {identity: f"{_SHARDED}{name}.{number}" for number, identity in enumerate(found)}
+    leaves, structure = tree_flatten_with_path(value)
+    keys = [f"{_SHARDED}{name}{keystr(path)}" if isinstance(leaf, ShardedTensor) else None for path, leaf in leaves]
+    found = {key: leaf.detach() for key, (_, leaf) in zip(keys, leaves, strict=True) if key}
+    if found:
+        value = tree_unflatten([key or leaf for key, (_, leaf) in zip(keys, leaves, strict=True)], structure)
     alike = {p.shard.layout: path for path, p in model.named_parameters() if found and isinstance(p, ShardedTensor)}
-    data = pickles.archive_of(tree_map_only(ShardedTensor, lambda leaf: keys[id(leaf)], value) if found else value)
+    data = pickles.archive_of(value)
     note = Note(
         f"tpcompile.{name}.{hashlib.sha256(data).hexdigest()[:32]}",
-        {keys[identity]: alike.get(leaf.shard.layout) for identity, leaf in found.items()},
+        {key: alike.get(tensor.shard.layout) for key, tensor in found.items()},
     )
-    tensors = {keys[identity]: leaf.detach() for identity, leaf in found.items()}
-    return note, tensors | {note.key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+    return note, found | {note.key: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
 
 
 def unpack(note: Note, reader: Reader, model: nn.Module, axes: Axes) -> Any:

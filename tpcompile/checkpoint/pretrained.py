@@ -67,10 +67,12 @@ def from_pretrained(
             load = (model_class or huggingface.class_for(settings)).from_pretrained
             model = load(name, config=settings, use_kernels=False, **hub, **theirs)
         sources = _take_lazy_weights(model)
-        if (folder := Path(name, hub.get("subfolder") or "")).exists():
+        if (folder := Path(name, hub.get("subfolder") or "")).joinpath("config.json").exists():
             model.name_or_path = model.config.name_or_path = str(folder)  # by which adapters know their base
         if in_4_bits is not None:
             quantized.with_4_bit_linears(model, in_4_bits, model.config.dtype, quantized.staying_dense(model, sources))
+        if huggingface.has_adapters(model):
+            sources = {huggingface.plain_key(key): source for key, source in sources.items()}
         # DoRA reads the weight as it starts, which bitsandbytes cannot do on the meta device.
         with standing_in(model if getattr(lora, "use_dora", False) else None):
             model = model if lora is None else huggingface.with_adapters(model, lora)

@@ -151,7 +151,7 @@ class _Codes:
 
 
 def _codes_of(source: Tensor) -> _Codes | None:
-    return source.origin if isinstance(source, Lazy) else None
+    return source.origin if isinstance(source, Lazy) and source.settled() is source else None
 
 
 def _transposed_keys(model: nn.Module) -> list[str]:

@@ -21,7 +21,7 @@ from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.distributed import flattened
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import Axes, collectives, context, rng
-from tpcompile.distributed.agreement import Gather, require_agreement, together
+from tpcompile.distributed.agreement import Gather, together
 from tpcompile.distributed.mailbox import Mailbox
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.setup import planning, quantized
@@ -84,13 +84,17 @@ def _state_of_rank(model: nn.Module, stepping: list[Optimizer], extra: Any, sett
     state, packed = together(axes, "Saving", collect)
     tensors = {key: tensor for _, stored in packed.values() for key, tensor in stored.items()}
     shapes = {key: tuple(each.shape) for key, each in tensors.items() if isinstance(each, ShardedTensor)}
-    require_agreement({"the sharded tensors in extra and in the modules' extra state": shapes}, axes)
     own = {
         "place": (axes.data.rank, axes.peers.rank),
         "random": {kind: each.get_state().numpy().tobytes() for kind, each in rng.generators(setting.device).items()},
         "notes": {name: vars(note) for name, (note, _) in packed.items()},
     }
-    ranks = collectives.gather_objects(own, axes)
+    ranks, every_shapes = zip(*collectives.gather_objects((own, shapes), axes), strict=True)
+    if odd := {key for theirs in every_shapes for key, _ in theirs.items() ^ every_shapes[0].items()}:
+        raise ValueError(
+            f"Ranks disagree on the sharded tensors in extra, or in a module's extra state: {min(odd)}. Each rank "
+            "holds a part of such a tensor, so all must pass it, in the same place."
+        )
     stored_elsewhere = {note["key"] for lower in ranks[: axes.rank] for note in lower["notes"].values()}
     stored_elsewhere.add(ranks[0]["notes"]["buffers"]["key"])  # they are under "model"
     state = tree_map_only(ShardedTensor, _writable, state | {key: tensors[key] for key in shapes})

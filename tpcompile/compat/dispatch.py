@@ -26,6 +26,7 @@ without_autocast, without_torch_function = torch._C._DisableAutocast, torch._C.D
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_flatten_with_path = _pytree.tree_flatten_with_path
 tree_leaves_with_path, keystr = _pytree.tree_leaves_with_path, _pytree.keystr
 
 assert_async, chunk_cat = torch._assert_async, torch._chunk_cat

@@ -26,9 +26,11 @@ def reading_by(
 
     stock = PreTrainedModel._load_pretrained_model
 
-    def load(model: Any, state: Any, files: list[str], *others: Any, **options: Any) -> Any:
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, *others: Any, **options: Any) -> Any:
         with _without_progress_bar():
-            results = stock(model, read(model, list(map(Path, files))), files, *others, **options)
+            if has_own_adapters(model):  # which are small, and come last
+                return stock(model, state_dict, checkpoint_files, *others, **options)
+            results = stock(model, read(model, list(map(Path, checkpoint_files))), checkpoint_files, *others, **options)
         check(model, results[0])
         return results
 

@@ -23,7 +23,7 @@ def over_one_element(cls: Any, shape: Any, dtype: torch.dtype, cell: torch.Tenso
     Unlike a wrapper it has an address, by which libraries tell whether two tensors are one.
     """
     with without_modes():
-        cell = torch.empty((), dtype=dtype, device="cpu") if cell is None else cell
+        cell = torch.empty((), dtype=dtype, device="cpu") if cell is None or cell.dtype != dtype else cell
         return torch.Tensor._make_subclass(cls, cell.expand(tuple(shape))), cell
 
 

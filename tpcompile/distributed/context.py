@@ -1,6 +1,7 @@
 """The context in which a model runs."""
 
 import contextlib
+import copy
 import inspect
 import os
 import traceback
@@ -44,6 +45,8 @@ class Call:
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
     compiled: bool = False
+    #: Whether all peers make this call. One of them may call a module that is not split.
+    is_with_peers: bool = False
     #: Whether a backward can start from its results. Only a call that takes turns knows.
     is_differentiable: bool = True
 
@@ -70,9 +73,9 @@ class Context:
     calls: int = 0
     #: Whether the default generators hold the RNG state that peers share.
     rng_is_shared: bool = False
-    #: Whether a rewritten graph is running, and whether other code has its mean losses joined over dp.
+    #: Whether a rewritten graph is running, and whether `call_watched` watches other code.
     in_graph: bool = False
-    joins_means: bool = False
+    is_watched: bool = False
     #: Whether `split_logits` is in force.
     splits_logits: bool = False
     #: The plans of the models for which `no_sync` is in force.
@@ -121,6 +124,15 @@ def reading() -> contextlib.AbstractContextManager[None]:
 
 def listed(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def users_line() -> str:
+    """Return the function and the line of the innermost code that is neither ours, torch's nor the `copy` module's."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    own = (
+        (frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith((*LIBRARIES, copy.__file__))
+    )
+    return next((f"{frame.f_code.co_name}:{line}" for frame, line in own), "")
 
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:

@@ -145,18 +145,61 @@ def python_fixed() -> Iterator[Callable[[], bool]]:
 
 def share_python(peers: Axes, device: torch.device) -> None:
     """Give peers the first one's state of `random` and NumPy, which a forward may use for masks or LayerDrop."""
-    state = torch.frombuffer(bytearray(_python_state().ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
-    _restore_python(collectives.broadcast_from_host(state, peers, device).numpy().tobytes())
+    _restore_python(_of_first_peer(_python_state(), peers, device))
 
 
-def share_generators(own: list[torch.Generator], peers: Axes, device: torch.device) -> None:
-    """Give each generator the state that it has on the first peer."""
-    for generator in own:
+def _of_first_peer(pickled: bytes, peers: Axes, device: torch.device) -> bytes:
+    state = torch.frombuffer(bytearray(pickled.ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
+    return collectives.broadcast_from_host(state, peers, device).numpy().tobytes()
+
+
+def state_of(generator: Any) -> Any:
+    """Return the state of a generator of torch, NumPy or `random`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def share(generator: Any, peers: Axes, device: torch.device) -> None:
+    """Give a generator the state that it has on the first peer."""
+    if isinstance(generator, torch.Generator):
         generator.set_state(collectives.broadcast_from_host(generator.get_state(), peers, device))
+    else:
+        set_state(generator, pickle.loads(_of_first_peer(pickle.dumps(state_of(generator)), peers, device)))
+
+
+class ShareGenerators(UncompiledMode):
+    """Before each draw from a `torch.Generator` that an op is given, peers take the first one's state of it."""
+
+    def __init__(self, peers: Axes, device: torch.device) -> None:
+        super().__init__()
+        self.peers, self.device = peers, device
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling() and torch.Generator in map(type, (*args, *(kwargs or {}).values())):
+            self._share(*args, *(kwargs or {}).values())
+        return function(*args, **(kwargs or {}))
+
+    @torch.compiler.disable
+    def _share(self, *operands: Any) -> None:
+        for generator in (each for each in operands if type(each) is torch.Generator):
+            share(generator, self.peers, self.device)
+
+
+never_compile_frame(ShareGenerators.__torch_function__)
 
 
 def share_host(peers: Axes, device: torch.device) -> None:
     """Give peers the first one's state of all the host's global generators, which shuffle and augment data."""
     if peers:
         share_python(peers, device)
-        share_generators([torch.default_generator], peers, device)
+        share(torch.default_generator, peers, device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,8 +40,8 @@ class Shard:
     gradient_of: str = ""
     #: It tells the parameter's model from others that have the same names. All ranks have the same.
     model_id: str = ""
-    #: How many deep copies have been made of it, each of which is another model's weight.
-    copies: int = 0
+    #: How many deep copies each of the user's lines has made of it. Each is another model's weight.
+    copies: Counter[str] | None = None
 
     @property
     def key(self) -> str:
@@ -155,9 +156,11 @@ class ShardedTensor(Wrapper):
         return f"{over_tp} over tp={layout.axes.tp.size}, {layout.piece_numel} elements over dp={layout.axes.dp.size}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        self.shard.copies += 1
-        model_id = f"{self.shard.model_id}.{self.shard.copies}"
-        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone(), model_id=model_id, copies=0))
+        # Copies are counted line by line, so that a snapshot which one rank takes does not rename the later ones.
+        line = context.users_line()
+        self.shard.copies = (self.shard.copies or Counter()) + Counter([line])
+        model_id = f"{self.shard.model_id}, copy {self.shard.copies[line]} of {line}"
+        twin: Any = ShardedTensor(replace(self.shard, piece=self.piece.clone(), model_id=model_id, copies=None))
         if isinstance(self, torch.nn.Parameter):
             twin = torch.nn.Parameter(twin, self.requires_grad)
             twin.grad = copy.deepcopy(self.grad, memo)

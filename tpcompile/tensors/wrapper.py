@@ -55,7 +55,8 @@ class Wrapper(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(
             f"Cannot pickle {self!r}, of which this rank holds only a part. On every rank, call .full_tensor() or, "
-            "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict." + remedy()
+            "for a model, tpcompile.save, tpcompile.export or tpcompile.full_state_dict. In save's extra it may "
+            "stand in a dict, a list or a tuple." + remedy()
         )
 
     @classmethod

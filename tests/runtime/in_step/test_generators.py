@@ -1,8 +1,10 @@
 """Peers draw the same numbers from a generator that the model holds."""
 
-import types
+import functools
+import random
 import warnings
 
+import numpy as np
 import plain_models as plain
 import pytest
 import torch
@@ -16,21 +18,32 @@ import tpcompile
 class _Noisy(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.generator = plain.gated(), torch.Generator()
-        self.sampler = types.SimpleNamespace(generators=[torch.Generator()])
+        self.layer, self.generator, self.draw = plain.gated(), None, None
+        self.others = {"on the host": [np.random.default_rng(), random.Random()]}
 
     def seed(self, number):
         self.generator = torch.Generator().manual_seed(number)
-        self.sampler.generators[0].manual_seed(number + 100)
+        self.draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(number + 100))
+        numpy, python = self.others["on the host"]
+        numpy.bit_generator.state = np.random.default_rng(number).bit_generator.state
+        python.seed(number)
+
+    @torch.compiler.disable
+    def scale(self):
+        return sum(each.random() for each in self.others["on the host"])
 
     def forward(self, x):
+        if self.generator is None:
+            return self.layer(x).sum()
         noise = torch.randn(x.shape, generator=self.generator)
-        return (self.layer(x + noise) * torch.rand(x.shape, generator=self.sampler.generators[0])).sum()
+        return (self.layer(x + noise) * self.draw(x.shape)).sum() * self.scale()
 
 
 def _own_generators(mesh):
     (dense, model), x = pair(_Noisy, mesh, strict=False), plain.batch()["x"]
-    for step in range(4):
+    for _ in range(3):  # it gets its generators late
+        model(x)
+    for step in range(2):
         model.seed(step + dist.get_rank())
         dense.seed(step + dist.get_rank() // peers(mesh) * peers(mesh))
         with warnings.catch_warnings(action="ignore", category=tpcompile.FallbackWarning):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from parity import BOTH, DP2, TP2, assert_close, measure, mesh_id, own_rows, pair
+from parity import BOTH, DP2, DP_CP, TP2, assert_close, measure, mesh_id, own_rows, pair
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -227,7 +227,7 @@ class _Counting(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = plain.gated()
-        for name in ("seen", "rows", "mean", "steps"):
+        for name in ("seen", "rows", "calls", "mean", "steps"):
             self.register_buffer(name, torch.zeros(()))
 
     def forward(self, x):
@@ -236,6 +236,8 @@ class _Counting(nn.Module):
         with torch.no_grad():
             self.seen += (x > 0).sum()
             self.rows = self.rows + (x[..., 0] > 0).sum()
+            self.share = self.seen / self.rows  # for a log
+            torch._foreach_add_([self.calls], [x.flatten()[0].abs().ceil()])
             self.mean.lerp_(x.mean(), 0.5)
             self.steps += x.sum()
         return self.layer(x) * (2 if self.steps.item() > 1e9 else 1)
@@ -254,9 +256,28 @@ def _counters(mesh, backend):
     torch.distributed.all_gather_object(every, dict(model.named_buffers()), group=mesh.get_group("dp"))
     first, second = every
     assert all(first[name] + second[name] == getattr(dense, name) for name in ("seen", "rows"))
+    assert first["calls"] > 0 and second["calls"] > 0
     assert all(first[name] == second[name] for name in ("mean", "steps"))
 
 
-@pytest.mark.parametrize("backend", ["eager", None])
-def test_buffer_that_no_result_depends_on_stays_each_ranks_own(ranks, backend):
-    ranks.run(_counters, BOTH, backend)
+@pytest.mark.parametrize(("shape", "backend"), [(BOTH, "eager"), (DP_CP, None)], ids=mesh_id)
+def test_buffer_that_no_result_depends_on_stays_each_ranks_own(ranks, shape, backend):
+    ranks.run(_counters, shape, backend)
+
+
+def _counter_of_a_plain_model(mesh):
+    def forward(m, x):
+        m.seen += (x > 0).sum()
+        return m.layer(x)
+
+    model, seen = plain.Function(forward, layer=plain.gated()), 0
+    model.register_buffer("seen", torch.zeros(()))
+    run = torch.compile(model, backend="tpcompile_eager", options={"mesh": mesh})
+    for seed in range(3):
+        run(x := own_rows(plain.batch(seed), mesh)["x"]).sum().backward()
+        seen += (x > 0).sum()
+    assert model.seen == seen
+
+
+def test_so_does_one_under_the_backend(ranks):
+    ranks.run(_counter_of_a_plain_model, DP2)

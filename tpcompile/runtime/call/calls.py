@@ -71,6 +71,7 @@ class Runtime:
                 context.current.calls += 1
                 context.current.lent.clear()
                 prepare()
+                call.is_with_peers = self.batches.is_whole is not None
                 call.turns = context.current.among_models or (self.turns() if self.may_take_other_paths() else None)
                 if self.is_training():
                     context.current.trained = context.current.among_models or self.turns()

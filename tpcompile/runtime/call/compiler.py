@@ -20,7 +20,7 @@ from tpcompile.ops import loss
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
-from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random
+from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random, written
 from tpcompile.passes.ir.module import as_module
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
@@ -110,7 +110,9 @@ def _under_users_compile(setting: Setting, ends_in_break: bool) -> list[Fallback
 
 def _kept_in_step(graph: Graph) -> list[Node]:
     changed = buffers.changed_in(graph)
-    read = buffers.read_in(graph) if changed else []
+    # Dynamo also returns what `self.count += 1` has written, in order to assign it.
+    results = [node for node in graph.output_node().all_input_nodes if not written(node)]
+    read = buffers.read_in(graph, results) if changed else []
     return [node for node in changed if node in read]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tpcompile.capture.block_state import BlockState, repeated
-from tpcompile.capture.snapshot import can_undo
+from tpcompile.capture.snapshot import can_undo, python_generators
 from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
@@ -25,9 +25,9 @@ from tpcompile.distributed.turns import Turns
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.compiler import Backend
-from tpcompile.runtime.in_step import buffers, generators
+from tpcompile.runtime.call.uncompiled import call_watched
+from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.serving import serve
-from tpcompile.runtime.losses import means
 from tpcompile.runtime.setup import conversion
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.refusals import require_filled
@@ -49,8 +49,8 @@ class ModelRuntime(Runtime):
         #: By module class, so that the layers of a loop that is not captured share their compiled code.
         self.entry_points: dict[tuple[type, bool], Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = False
-        #: The attributes that hold random generators of the model's own.
-        self.with_generators: list[tuple[nn.Module, str]] = []
+        #: The generators of `random` and NumPy that the model holds.
+        self.generators: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -117,15 +117,15 @@ class ModelRuntime(Runtime):
         if self.batches.is_early:
             require_filled(self.model)
             self.before_first_calls()
-            self.with_generators = generators.holders(self.model) if setting.axes.peers else []
+            self.generators = python_generators(self.model) if setting.axes.peers else []
         if needs_peers := self.needs_peers(module):
             self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
             rng.share_python(setting.axes.peers, setting.device)
-        if self.with_generators and needs_peers:
-            rng.share_generators(generators.held_by(self.with_generators), setting.axes.peers, setting.device)
+        for generator in self.generators if needs_peers else ():
+            rng.share(generator, setting.axes.peers, setting.device)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
@@ -199,9 +199,7 @@ class Forward:
         # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
         stack, by_user = self._enter(args, kwargs)
         try:
-            if axes := self.runtime.setting.mean_axes:
-                return self._finished(means.call_joining(axes, self.inner, args, kwargs), by_user)
-            return self._finished(self.inner(*args, **kwargs), by_user)
+            return self._finished(call_watched(self.runtime.setting, self.inner, args, kwargs), by_user)
         except BaseException as error:
             _close(stack, error)
             raise
@@ -213,11 +211,8 @@ class Forward:
         stack, by_user = self._enter(args, kwargs)
         with stack:
             try:
-                run, axes = self.runtime.entry_point(self.module), self.runtime.setting.mean_axes
-                call = (
-                    (means.call_joining, (axes, self.inner, args, kwargs), {}) if axes else (self.inner, args, kwargs)
-                )
-                result = run(*call)
+                run = self.runtime.entry_point(self.module)
+                result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
                     raise cause from None

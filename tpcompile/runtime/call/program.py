@@ -25,9 +25,9 @@ from tpcompile.passes.joint import pipeline as joint
 from tpcompile.passes.joint.anchors import Recompute
 from tpcompile.runtime.call import progress, recomputed
 from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.batches import Steps
-from tpcompile.runtime.losses import means
 from tpcompile.tensors import ShardedTensor
 
 _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
@@ -106,13 +106,13 @@ class Program:
 def as_it_is(module: GraphModule, setting: Setting) -> Callable[..., Any]:
     """Return what runs Dynamo's own graph, with its means joined over dp. Sharded weights gather themselves."""
     restore_checkpoints(module)
-    axes, is_random = setting.mean_axes, dynamo.may_draw(module)
+    is_random = dynamo.may_draw(module)
 
     def run(*values: Any) -> Any:
         had_gradients = torch.is_grad_enabled()
         try:
             with rng.shared(setting.axes, setting.device) if is_random else contextlib.nullcontext():
-                return means.call_joining(axes, module.forward, values, {}) if axes else module.forward(*values)
+                return call_watched(setting, module.forward, values, {})
         except BaseException:  # the graph has switches where the code had `with` blocks
             torch.set_grad_enabled(had_gradients)
             raise

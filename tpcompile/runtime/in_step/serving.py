@@ -14,6 +14,8 @@ from tpcompile.tensors import Shard, ShardedTensor, pieces
 def serve(wish: turns.Wish) -> None:
     """Start the collectives that the wishing rank starts."""
     keys, *others = wish.arguments
+    if not all(key in turns.weights for key in keys):
+        raise RuntimeError(f"Another data rank {wish.doing} of a model that this rank does not have.")
     _SERVICES[wish.service]([turns.weights[key] for key in keys], *others)
 
 

@@ -1,7 +1,6 @@
 """Mean losses in the parts of a call that are not compiled, as behind a graph break. They follow the graphs' rule."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,16 +15,18 @@ from tpcompile.runtime.losses import logits
 from tpcompile.tensors import provenance
 
 
-class _JoinMeans(dynamo.UncompiledMode):
-    def __init__(self, axes: Axes) -> None:
+class JoinMeans(dynamo.UncompiledMode):
+    """`entry` is the code that enters this mode. A checkpoint that begins after it is recomputed without the mode."""
+
+    def __init__(self, axes: Axes, entry: CodeType) -> None:
         super().__init__()
-        self.axes = axes
+        self.axes, self.entry = axes, entry
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or context.current.in_graph:  # a graph's losses are the passes' to find
             return function(*args, **(kwargs or {}))
         if function in (F.cross_entropy, F.nll_loss):
-            return _loss(function, self.axes, *args, **(kwargs or {}))
+            return _loss(function, self.axes, self.entry, *args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
         _follow(function, args, kwargs or {}, result)
         return result
@@ -38,9 +39,9 @@ def _follow(function: Any, args: Any, kwargs: Any, result: Any) -> None:
 
 
 @torch.compiler.disable
-def _loss(function: Any, axes: Axes, input: Any, target: Any, **options: Any) -> Any:
+def _loss(function: Any, axes: Axes, entry: CodeType, input: Any, target: Any, **options: Any) -> Any:
     is_joined = logits.is_mean(options) and not provenance.is_picked(target)
-    if is_joined and in_checkpoint(since=call_joining.__code__):  # recomputation would begin that call again
+    if is_joined and in_checkpoint(since=entry):
         raise ValueError(
             "A mean cross-entropy stands in a checkpointed function that is not compiled, so its recomputation could "
             "not be joined over dp. Take the loss outside the checkpoint, or use joined_loss=False."
@@ -51,35 +52,4 @@ def _loss(function: Any, axes: Axes, input: Any, target: Any, **options: Any) ->
         )
 
 
-@contextlib.contextmanager
-def _joining(axes: Axes) -> Iterator[None]:
-    with _JoinMeans(axes), context.changed("joins_means", True):
-        yield
-
-
-@torch.compiler.disable
-def _begin(axes: Axes) -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    if not context.current.joins_means:
-        stack.enter_context(_joining(axes))
-    return stack
-
-
-@torch.compiler.disable
-def _end(stack: contextlib.ExitStack) -> None:
-    stack.close()
-
-
-def call_joining(axes: Axes, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call a function. Where Dynamo captures it whole, this is not there, and costs nothing."""
-    if torch.compiler.is_dynamo_compiling():
-        return function(*args, **kwargs)
-    stack = _begin(axes)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _end(stack)
-
-
-dynamo.never_compile_frame(call_joining)
-dynamo.never_compile_frame(_JoinMeans.__torch_function__)
+dynamo.never_compile_frame(JoinMeans.__torch_function__)
