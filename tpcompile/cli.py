@@ -1,7 +1,9 @@
 """The `tpcompile` command."""
 
+import atexit
 import contextlib
 import dataclasses
+import gc
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -93,6 +95,7 @@ def main() -> None:
     MODEL is a hub name, a folder with a config.json, or file.py:factory, where the factory returns a model or
     (model, example inputs). No weights are read. Set TPCOMPILE_TRACEBACK=1 to see where an error came from.
     """
+    atexit.register(gc.freeze)  # or Python spends seconds on a large model's graphs before it exits
 
 
 @main.command()

@@ -4,6 +4,7 @@ Each output feature of a product with a weight gets an id. Ids that meet are mer
 ends the *component*, and the classes of ids that remain are its *units*: neurons or heads. No names are read.
 """
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -92,6 +93,14 @@ def match(graph: Graph) -> Matches:
     return Matches(walk.products, list(groups.values()), walk.units, walk.tables, walk.shapes, walk.classes, quantized)
 
 
+@functools.lru_cache(maxsize=64)
+def _positions(size: int) -> np.ndarray:
+    """Return the indices of a dimension as `[1, size]`. All weights of that size share them."""
+    indices = np.arange(size)[None]
+    indices.flags.writeable = False
+    return indices
+
+
 def _distinct(ids: np.ndarray) -> int:
     """Count the distinct ids. `np.unique` hashes them, which is many times slower."""
     return 1 + int(np.count_nonzero(np.diff(np.sort(ids, None))))
@@ -137,7 +146,7 @@ class _Walk:
             self.shapes[given.name] = sizes = tuple(int(size) for size in value.shape)
             for dim, size in enumerate(sizes):
                 if size > 1:
-                    self.positions[node][given.name, dim] = Marks.along(dim, np.arange(size)[None], sizes)
+                    self.positions[node][given.name, dim] = Marks.along(dim, _positions(size), sizes)
         elif given.kind == "data" and hasattr(value, "dtype") and not value.is_floating_point():
             self.ids_of[node] = len(self.upstream)
 

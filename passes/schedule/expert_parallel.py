@@ -41,7 +41,7 @@ def expert_parallel(graph: Graph, setting: Setting) -> Graph:
             advice = "Between its grouped products, an expert must treat each row by itself."
             facts(layers[offsets][0]).fallbacks += (Fallback(f"Gathered {name} over dp, because {reason}.", advice),)
         else:
-            _move(Emitter(graph, span[-1]), span, rows, offsets, name, setting.axes.storage.dp)
+            _move(Emitter(graph, span[-1]), span, rows, offsets, setting.axes.storage.dp)
     return remove_dead(graph) if names else graph
 
 
@@ -108,14 +108,15 @@ def _looks_up(node: Node, weights: set[Node]) -> bool:
     return _is_lookup(node, weights) or (is_unary and _looks_up(operands(node)[0], weights))
 
 
-def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, name: str, axis: Axis) -> None:
+def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, axis: Axis) -> None:
     graph, inside, end = emit.graph, set(span), span[-1].next
     products = [node for node in span if node.target is grouped_product]
     own = experts_to_a_rank(len(val(offsets)), axis.size)
+    stack = operands(experts.stack_of(max(products, key=_name_of_stack))[0])[0]
     working = [node for node in span if isinstance(rule := rule_for(node), Dims) and not rule.sized]
     numbers = [each for node in working for each in (*node.args, *node.kwargs.values()) if isinstance(each, _NUMBERS)]
     with graph.inserting_before(end):
-        route = emit.eager(None, routing.Route, offsets, shape(products[0])[0], name, numbers, axis)
+        route = emit.eager(None, routing.Route, offsets, shape(products[0])[0], stack, numbers, axis)
         arrived = {source: emit.eager(val(source), routing.dispatch, source, route) for source in rows}
         arrived[offsets] = emit.eager(val(offsets).new_empty(own, dtype=torch.int32), routing.own_offsets, route)
         for node in span:

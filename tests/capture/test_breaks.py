@@ -1,7 +1,9 @@
 """Code at which Dynamo would break the graph, and kernels that run behind a break."""
 
 import ctypes
+import warnings
 
+import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
@@ -185,3 +187,23 @@ def _written_by_address(mesh):
 
 def test_kernel_that_writes_to_a_gathered_weight_is_refused(ranks):
     ranks.run(_written_by_address, TP2)
+
+
+def _layers_around_breaks(mesh):
+    def forward(m, x):
+        for block in m.blocks:
+            x = block(x).tanh()
+            torch._dynamo.graph_break()
+        return x.square().mean()
+
+    def build():
+        return plain.Function(forward, blocks=torch.nn.ModuleList(plain.gated() for _ in range(6)))
+
+    dense, model = pair(build, mesh, strict=False)
+    with warnings.catch_warnings(action="ignore"):
+        assert compare_step(mesh, dense, model, {"x": plain.batch()["x"]}).work_share < 0.6
+    return len(graphs := runtime_of(model).last_graphs), len(set(graphs))
+
+
+def test_layers_that_are_called_one_by_one_share_one_graph(ranks):
+    assert ranks.run(_layers_around_breaks, TP2)[0] == (6, 2)  # the first layer's input has no gradient

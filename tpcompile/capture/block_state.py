@@ -81,6 +81,8 @@ class BlockState:
             return None if name.isidentifier() else value  # a guard's words would not show that it was read
         if kind is tuple:
             return [self._described(item, name) for item in value]
+        if kind is MethodType and type(value.__self__) is self._wrapper:
+            return self._described(value.__self__, name)
         if kind is MethodType:
             return "method", self._described((value.__func__, value.__self__), name)
         if id(value) in self._seen:

@@ -22,8 +22,8 @@ from tpcompile.runtime.setup.quantized import standing_in
 from tpcompile.runtime.setup.refusals import require_same_tensors
 
 _OF_THE_HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "trust_remote_code")
-#: transformers' keywords that say which files to read, and under which names.
-_OF_THE_FILES = ("variant", "use_safetensors", "key_mapping")
+#: The keywords that only transformers reads.
+_THEIRS = ("variant", "use_safetensors", "key_mapping", "generation_config", "experts_implementation")
 #: Those that ask for what is done anyway.
 _ALWAYS = ("low_cpu_mem_usage", "weights_only")
 
@@ -53,7 +53,7 @@ def from_pretrained(
     def taken(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names if name in options}
 
-    ours, hub, theirs = taken(*inspect.signature(parallelize).parameters), taken(*_OF_THE_HUB), taken(*_OF_THE_FILES)
+    ours, hub, theirs = taken(*inspect.signature(parallelize).parameters), taken(*_OF_THE_HUB), taken(*_THEIRS)
     theirs["dtype"] = taken("torch_dtype", *_ALWAYS).get("torch_dtype") or dtype
     theirs |= {"attn_implementation": attn_implementation} if attn_implementation else {}
     name = str(Path(name_or_folder).expanduser()) if Path(name_or_folder).expanduser().exists() else str(name_or_folder)

@@ -48,7 +48,8 @@ def experts_to_a_rank(experts: int, ranks: int) -> int:
 
 def ranges_of(mask: np.ndarray) -> Ranges:
     """Return the runs of true values in a vector."""
-    edges = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0, append=0)).tolist()
+    bordered = np.concatenate([[False], mask, [False]])
+    edges = np.flatnonzero(bordered[1:] != bordered[:-1]).tolist()
     return tuple(zip(edges[::2], edges[1::2], strict=True))
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from tpcompile.distributed.agreement import require_agreement
 from tpcompile.integrations.installed import install
-from tpcompile.runtime.call.model import Forward, runtime_of
+from tpcompile.runtime.call.model import forward_of, runtime_of
 from tpcompile.runtime.setup import refusals
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.sharding import shard_parameters
@@ -31,7 +31,7 @@ def adopt_changes(model: nn.Module) -> None:
         shard_parameters(model, plan)
         runtime.forget_graphs()
     for module in model.modules():
-        if isinstance(forward := module.forward, Forward):
+        if (forward := forward_of(module)) is not None:
             forward.runtime, forward.is_root = runtime, module is model
     runtime.model = model
     install(runtime)

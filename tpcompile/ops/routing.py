@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from tpcompile.distributed import Axis, collectives, turns
 from tpcompile.distributed.layout import experts_to_a_rank
-from tpcompile.tensors import require_first_order
+from tpcompile.tensors import ShardedTensor, require_first_order
 
 
 def on_host(*counts: Tensor) -> list[list[list[int]]]:
@@ -24,13 +24,17 @@ def on_host(*counts: Tensor) -> list[list[list[int]]]:
 class Route:
     """Where one layer's rows go. Making it takes an all-to-all of the counts, for which the host waits."""
 
-    def __init__(self, offsets: Tensor, rows: int, name: str, numbers: Sequence[float], axis: Axis) -> None:
-        """`numbers` are those that the experts compute with. Other ranks' rows meet this rank's."""
+    def __init__(self, offsets: Tensor, rows: int, stack: ShardedTensor, numbers: Sequence[float], axis: Axis) -> None:
+        """Exchange the counts, and check that all ranks are at the experts of this `stack`.
+
+        `numbers` are those that the experts compute with. They must agree too, since other ranks' rows meet them.
+        """
+        name = stack.shard.name
         self.axis, self.name, self.rows = axis, name, rows
         own, device = experts_to_a_rank(len(offsets), axis.size), offsets.device
         counts = F.pad(offsets.long(), (1, 0)).diff()
         counts = F.pad(counts, (0, own * axis.size - len(counts))).view(axis.size, own)
-        digests = [zlib.crc32(repr(each).encode()) for each in (name, list(map(float, numbers)))]
+        digests = [zlib.crc32(repr(each).encode()) for each in (stack.shard.key, list(map(float, numbers)))]
         sent, each = F.pad(F.pad(counts, (0, 1), value=digests[0]), (0, 1), value=digests[1]), [1] * axis.size
         arrived = torch.empty_like(sent)
         turns.take(f"routes to {name}")

@@ -227,3 +227,14 @@ def test_mixture_loads_trains_resumes_on_other_meshes_and_exports(ranks, tmp_pat
     parity.randomized(zoo.build("mixtral", layers=1, num_local_experts=5)).save_pretrained(tmp_path / "start")
     for steps, (shape, expert_parallel) in enumerate([(BOTH, True), (TP2, False), (DP4, True)], start=1):
         ranks.run(_resumed, shape, tmp_path, steps, expert_parallel)
+
+
+def _other_models_experts(mesh):
+    batch = own_rows(plain.batch(), mesh)
+    models = [pair(_mixture(), mesh, expert_parallel=True, example_inputs=batch)[1] for _ in range(2)]
+    with pytest.raises(tpcompile.CollectiveError, match="different block, as this one routes to"):
+        models[dist.get_rank()](**batch)
+
+
+def test_tokens_do_not_travel_to_another_models_experts(ranks):
+    ranks.run(_other_models_experts, DP2)

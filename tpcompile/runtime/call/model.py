@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -78,8 +79,8 @@ class ModelRuntime(Runtime):
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 conversion.install(module)
-                if type(module).forward is not nn.Module.forward and not isinstance(module.forward, Forward):
-                    module.forward = Forward(self, module, module in blocks)
+                if type(module).forward is not nn.Module.forward and forward_of(module) is None:
+                    Forward(self, module, module in blocks).install()
 
     def check_parameters(self) -> None:
         for name, parameter in self.model.named_parameters():
@@ -145,8 +146,13 @@ class ModelRuntime(Runtime):
 
 
 def runtime_of(model: nn.Module) -> ModelRuntime | None:
-    forwards = (vars(module).get("forward") for module in model.modules())
-    return next((forward.runtime for forward in forwards if isinstance(forward, Forward)), None)
+    return next((forward.runtime for forward in map(forward_of, model.modules()) if forward is not None), None)
+
+
+def forward_of(module: nn.Module) -> "Forward | None":
+    installed = vars(module).get("forward")
+    found = installed.__self__ if isinstance(installed, MethodType) else installed
+    return found if isinstance(found, Forward) else None
 
 
 class AddedParameterError(RuntimeError):
@@ -164,7 +170,6 @@ class Forward:
     """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
 
     def __init__(self, runtime: ModelRuntime, module: nn.Module, is_repeated: bool) -> None:
-        functools.update_wrapper(self, module.forward, updated=())
         self.runtime, self.module, self.inner = runtime, module, traceable_forward(module) or module.forward
         self.is_root, self.is_repeated = module is runtime.model, is_repeated
         self._state: BlockState | None = None
@@ -176,13 +181,28 @@ class Forward:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_state": None, "pinned": {}}
 
+    def install(self) -> None:
+        """Become the module's `forward`, with the signature of the one that it has.
+
+        A submodule gets a bound method, which Dynamo guards by its code. It guards any other callable by identity, so
+        layers that are called one by one, as around a graph break, could not share their compiled code. The root
+        gets no method, because accelerate would bind that to the model.
+        """
+        own = self.module.forward
+        if self.is_root or not isinstance(own, MethodType):
+            self.module.forward = functools.update_wrapper(self, own, updated=())
+        else:
+            function = FunctionType(Forward.__call__.__code__, globals())
+            functools.update_wrapper(function, own.__func__, assigned=("__name__", "__doc__"), updated=())
+            self.module.forward = MethodType(function, self)
+
     @property
     def state(self) -> BlockState:
         if self._state is None or not self._state.is_current():
             self._state = BlockState(self.module, Forward)
         return self._state
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
             setting = self.runtime.setting

@@ -52,13 +52,15 @@ class Program:
 
     @functools.cached_property
     def schedule(self) -> str:
-        """A digest of its collectives over the data axes. It is the same for batches of any size."""
+        """A digest of its collectives over the data axes. It is the same for any batch, and names no layer."""
+        names = sorted(each.name for each in self.inputs if each.sharded)
+        places = {name: at for at, name in enumerate(names)}
 
         def step(node: Node) -> Any:
             if node.target is not flat.Block:
                 return getattr(node.target, "__name__", "")
             spec, weights = args_of(node)[0], [each for each in operands(node) if each.op == "placeholder"]
-            return [(input_of(each).name, needs_grad(each)) for each in weights], spec.dtypes, spec.regathered
+            return [(places[input_of(each).name], needs_grad(each)) for each in weights], spec.dtypes, spec.regathered
 
         steps = [step(node) for node in self.history.rewritten.nodes if node.target in _OVER_DATA]
         return hashlib.sha256(repr(steps).encode()).hexdigest()
@@ -80,8 +82,9 @@ class Program:
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
         if turns.current():
-            models = dict.fromkeys(value.shard.model_id for value in values if type(value) is ShardedTensor)
-            turns.are_in_step("starts a graph", self.schedule, *models)
+            # One graph may serve several layers, or several models.
+            weights = [value.shard.key for value in values if type(value) is ShardedTensor]
+            turns.are_in_step("starts a graph", self.schedule, *sorted(weights))
         with (
             context.changed("in_graph", True),
             self.runtime.calling(lambda: self._prepare(values)) as by_user,
