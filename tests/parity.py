@@ -11,10 +11,10 @@ from ranks import names_of
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
-from tpcompile.compat import inductor
 from tpcompile.distributed import collectives
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
+from tpcompile.passes.joint import pipeline as joint
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.in_step import fingerprints
 from tpcompile.tensors.sharded import stored_bytes
@@ -50,7 +50,7 @@ def randomized(model, seed=0):
 
 def outlined():
     """With `backend="inductor"`, runs all the passes, and then each region as they leave it."""
-    return mock.patch.object(inductor, "compile_region", lambda module, *rest: module.forward)
+    return mock.patch.object(joint, "compile_region", lambda module, *rest: module.forward)
 
 
 def pair(build, mesh, **options):

@@ -13,12 +13,12 @@ from parity import BOTH, DP2, TP2, assert_close, compare_step, compare_training,
 from torch._dynamo.utils import counters
 
 import tpcompile
-from tpcompile.compat import inductor
+from tpcompile.passes.joint import pipeline as joint
 
 
 def _through_inductor(mesh):
     dense, model = pair(lambda: zoo.build("llama-tied", layers=3), mesh, backend="inductor")
-    with mock.patch.object(inductor, "compile_region", wraps=inductor.compile_region) as compiler:
+    with mock.patch.object(joint, "compile_region", wraps=joint.compile_region) as compiler:
         compare_training(mesh, dense, model, [zoo.batch(seed=seed) for seed in range(3)])
     graphs = [call.args[0].code for call in compiler.call_args_list]
     assert sum("sparse_attention" in code for code in graphs) == 1  # three layers, one compile

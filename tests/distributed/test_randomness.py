@@ -19,8 +19,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
-from tpcompile.compat import inductor
 from tpcompile.passes.ir.graph import is_random
+from tpcompile.passes.joint import pipeline as joint
 
 
 def _masks(mesh):
@@ -174,7 +174,7 @@ def _nested(mesh):
     model = _block(forward)
     model.register_buffer("count", torch.zeros(()))
     model = tpcompile.parallelize(model, mesh)
-    with mock.patch.object(inductor, "compile_region", _drawing_by_graph), warnings.catch_warnings(action="ignore"):
+    with mock.patch.object(joint, "compile_region", _drawing_by_graph), warnings.catch_warnings(action="ignore"):
         for kinds in [True], [False], [True, False], [False, True]:
             model.zero_grad()
             _assert_backward_has_forwards_masks(calling(plain.batch()["x"].requires_grad_(), *kinds).sum(), model.down)
