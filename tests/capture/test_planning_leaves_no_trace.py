@@ -14,6 +14,7 @@ from parity import TP2, assert_close
 from torch import nn
 
 import tpcompile
+from tpcompile.capture import snapshot
 
 CALLS, MASKS = 0, {}
 
@@ -97,7 +98,7 @@ def _first_calls(mesh, early):
         assert model.layer.up.weight.shard.layout.cut, kind
 
 
-@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("early", [False, pytest.param(True, marks=pytest.mark.wide)])
 def test_no_counter_moves(ranks, early):
     ranks.run(_first_calls, TP2, early)
 
@@ -127,3 +128,16 @@ def test_no_cache_keeps_a_fake_tensor_and_nothing_is_printed(capsys):
     tpcompile.explain(model := Caching(), 2, 1, (x := plain.batch()["x"],))
     assert not MASKS and not _ramp.cache_info().currsize and not capsys.readouterr().out
     assert type(model(x)) is torch.Tensor
+
+
+def test_a_trainer_that_holds_the_model_is_not_searched():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        pass
+
+    (module := Module()).trainer = lightning.Trainer(logger=False, accelerator="cpu")
+    module.trainer.batches = iter([1])
+    assert snapshot.can_undo(module)
+    module.batches = module.trainer.batches
+    assert not snapshot.can_undo(module)

@@ -17,6 +17,8 @@ from torch import nn
 
 import tpcompile
 
+pytestmark = pytest.mark.slow
+
 
 def _architecture(mesh, name, folder):
     torch.manual_seed(0)

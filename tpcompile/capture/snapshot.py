@@ -26,8 +26,8 @@ from tpcompile.distributed import rng
 
 #: A larger container or array is data, which no forward rewrites. It is neither saved nor searched.
 _MOST_ITEMS = 2**14
-#: Packages whose modules are written to be traced, and keep no state outside themselves.
-_TRACEABLE = ("torch", "transformers", "peft", "tpcompile")
+#: Packages that keep a layer's state in the layer. Their other objects, such as a trainer, are not the model's.
+_FRAMEWORKS = ("torch", "transformers", "peft", "lightning", "pytorch_lightning", "tpcompile")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ABSENT = object()
 
@@ -68,8 +68,8 @@ class _Snapshot:
         self.undos: list[Callable[[], Any]] = []
         self.generators: list[Any] = []
         self.reaches_an_iterator = False
-        classes = (cls for kind in set(map(type, model.modules())) for cls in kind.__mro__[:-1])
-        self._packages = {_package(cls.__module__) for cls in classes} - set(_TRACEABLE)
+        forwards = (type(module).forward for module in model.modules())
+        self._packages = {_package(getattr(each, "__module__", None)) for each in forwards} - {"", *_FRAMEWORKS}
         # transformers' warnings that show once would otherwise be spent on the trace, which is silent.
         self._waiting: list[Any] = [
             *model.modules(),
@@ -85,7 +85,7 @@ class _Snapshot:
         """Whether code of this module belongs to the model: it defines one of its layers, or is not installed."""
         file = getattr(sys.modules.get(module_name or ""), "__file__", None)
         is_local = module_name == "__main__" or (file is not None and not file.startswith(_INSTALLED))
-        return _package(module_name) in self._packages or (is_local and _package(module_name) not in _TRACEABLE)
+        return _package(module_name) in self._packages or (is_local and _package(module_name) not in _FRAMEWORKS)
 
     def _save(self, value: Any) -> None:
         if isinstance(value, dict | list | set | deque | tuple):
@@ -104,8 +104,7 @@ class _Snapshot:
             parts = ("__func__", "__self__", "func", "args", "keywords", "fget")
             self._waiting += [getattr(value, name, None) for name in parts]
         elif isinstance(value, nn.Module | SimpleNamespace) or self._is_own(type(value).__module__):
-            slots = _slots(type(value))
-            self._save_attributes(value, slots)
+            self._save_attributes(value, _slots(type(value)))
             self._waiting += [getattr(value, "__dict__", None), type(value)]
         elif hasattr(type(value), "cache_clear"):  # `functools.cache`, from which no single entry can be taken
             misses = value.cache_info().misses
@@ -135,11 +134,9 @@ class _Snapshot:
         """Save some attributes of a class, a Python module or an object with slots."""
 
         def read(name: str) -> Any:
-            return (
-                vars(owner).get(name, _ABSENT)
-                if isinstance(owner, type | ModuleType)
-                else getattr(owner, name, _ABSENT)
-            )
+            if isinstance(owner, type | ModuleType):
+                return vars(owner).get(name, _ABSENT)
+            return getattr(owner, name, _ABSENT)
 
         saved, known = {name: read(name) for name in names}, set(vars(owner)) if and_new_ones else set()
         self._waiting += saved.values()

@@ -132,10 +132,9 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
         raise errors[0]
     changed = {input_of(node).name for each in traces for node in buffers.changed_in(each.graph)}
     if unread := changed - _read_buffers(traces):
-        with contextlib.suppress(Exception):  # evaluation may read any of them, then
-            changed -= unread - _read_buffers(
-                [trace_with(Guessing(False, setting.device), model, call, setting, False)]
-            )
+        with contextlib.suppress(Exception):  # without that trace, evaluation may read any of them
+            evaluation = trace_with(Guessing(False, setting.device), model, call, setting, training=False)
+            changed -= unread - _read_buffers([evaluation])
     return [replace(each, changed_buffers=changed) for each in traces]
 
 

@@ -36,12 +36,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizers, weights_only: bool) -> None:
         setting = planning.plan_of(model, "load").setting
-        self.model, self.stepping, self.axes, self.device = (
-            model,
-            optimizers.as_list(optimizer),
-            setting.axes,
-            setting.device,
-        )
+        self.model, self.stepping = model, optimizers.as_list(optimizer)
+        self.axes, self.device = setting.axes, setting.device
         finish_saving()
         own_damage = together(self.axes, "Loading", lambda: self._open(Reader(folder, weights_only, self.device)))
         if damage := next(filter(None, collectives.gather_objects(own_damage, self.axes)), None):

@@ -102,9 +102,9 @@ def _require_fit(name: str, saved_as: list[str] | None, is_quantized: bool, mode
     A model for another task than the saved one may have new weights, such as a head, if most are there.
     """
     state, absent = model.state_dict(), report.missing_keys
-    ties = model.all_tied_weights_keys.items()
-    loaded = {source for target, source in ties if not {target, source} <= absent}
-    missing = [key for key in state if key in absent and dict(ties).get(key, key) not in loaded]
+    ties = model.all_tied_weights_keys
+    loaded = {source for target, source in ties.items() if not {target, source} <= absent}
+    missing = [key for key in state if key in absent and ties.get(key, key) not in loaded]
     missing, extra = saved_models.not_ignorable(model, missing, sorted(report.unexpected_keys))
     is_most = 2 * sum(state[key].numel() for key in missing) > sum(tensor.numel() for tensor in state.values())
     may_be_new = saved_as and type(model).__name__ not in saved_as and not is_most

@@ -67,8 +67,9 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
     """Return the stored tensor for each key that has one. Raise unless the files fit the model."""
     base, names, state = base_of(model), _plain_keys(model), model.state_dict(keep_vars=True)
     stored = files.tensors_in(model, files.find(name_or_folder))
-    entries = {key: stored.pop(key) for key in objects.entries_of(state) if key in stored}
-    wanted = {key: tensor for key, tensor in state.items() if key not in objects.entries_of({key: tensor})}
+    no_weights = objects.entries_of(state)
+    entries = {key: stored.pop(key) for key in no_weights if key in stored}
+    wanted = {key: tensor for key, tensor in state.items() if key not in no_weights}
     blanks = {key: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for key, tensor in wanted.items()}
     blanks |= {key: quantized.dense_blank(layer) for key, layer in layers_of(model).items()}
     shapes: dict[str, Any] = {}
@@ -80,7 +81,7 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
         found, extra = by_own_keys(model, plain), huggingface.unexpected(base, sorted(report.unexpected_keys))
         shapes = {key: shape for name, shape, _ in report.mismatched_keys for key in wanted if names[key] == name}
     else:
-        found, extra = by_own_keys(model, stored), [key for key in stored if key not in set(names.values())]
+        found, extra = by_own_keys(model, stored), sorted(stored.keys() - names.values())
     shapes |= {key: tensor.shape for key, tensor in found.items() if key in wanted}
     adapters = {key for key in wanted if has_adapters(model) and ".lora_" in key and key not in found}
     if adapters:
@@ -92,9 +93,8 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
         for key, shape in shapes.items()
         if shape != blanks[key].shape
     ]
-    require_same_tensors(
-        str(name_or_folder), missing, [key for key in extra if not quantized.is_unused(key)], misshapen
-    )
+    extra = [key for key in extra if not quantized.is_unused(key)]
+    require_same_tensors(str(name_or_folder), missing, extra, misshapen)
     return {**found, **entries}
 
 

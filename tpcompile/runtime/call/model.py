@@ -95,10 +95,8 @@ class ModelRuntime(Runtime):
             return
         turns.take("plans a model")
         shards = [p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)]
-        if (
-            len(set(collectives.gather_objects(tuple(each.key for each in shards[:1]), data := self.setting.axes.data)))
-            > 1
-        ):
+        data, which = self.setting.axes.data, tuple(each.key for each in shards[:1])
+        if len(set(collectives.gather_objects(which, data))) > 1:
             raise CollectiveError(data, "ranks make the first calls of different models, which needs example_inputs")
         self.tracing = True
         try:
