@@ -7,6 +7,7 @@ import sys
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -15,7 +16,7 @@ from commands import ROOT, TORCHRUN, run
 from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, traced
 
 import tpcompile
-from tpcompile.checkpoint import pretrained
+from tpcompile.checkpoint import lazy
 
 
 def _succeeded(result):
@@ -79,13 +80,17 @@ class _TraceThirdStep(transformers.TrainerCallback):
 
 def recipe_step(folder, flags):
     """The recipe on 8 GPUs with an 8B's shape. Only its weight files are neither read nor written."""
-    llama(LLAMA_8B).config.save_pretrained(folder)
+    shapes = llama(LLAMA_8B)
+    shapes.config.save_pretrained(folder)
+    safetensors.torch.save_file({}, folder / "model.safetensors", {"format": "pt"})
+    stored = {key: lazy.of(each) for key, each in shapes.state_dict().items()}
     files, watcher = _recipe_files(folder, 128 * 4096), _TraceThirdStep()
     command = ["recipe.py", *files, "--max_steps", 3, "--save_strategy", "no", "--disable_tqdm", True, *flags]
     with (
         as_first_rank(8),
         mock.patch.object(sys, "argv", list(map(str, command))),
-        mock.patch.object(pretrained, "load_weights", lambda model, name: tpcompile.init_weights(model)),
+        mock.patch("tpcompile.checkpoint.files.tensors_in", return_value=stored),
+        mock.patch("tpcompile.checkpoint.weights.fill", lambda model, *_: tpcompile.init_weights(model)),
         mock.patch.object(tpcompile, "export"),
         mock.patch.object(tpcompile.hf.Trainer, "save_model"),
         mock.patch.object(

@@ -37,8 +37,8 @@ def on_first(work: Callable[[dict[str, Tensor]], Result], sources: Mapping[str, 
     made = functools.lru_cache(1)(lambda key: sources[key].make())
 
     def read(key: str, index: Index) -> Tensor:
-        if failure := next(filter(None, collectives.gather_objects((key, index), axes)[1:]), None):
-            raise RuntimeError(f"Exporting failed on another rank: {failure}")
+        if failures := [each for each in collectives.gather_objects((key, index), axes) if isinstance(each, str)]:
+            raise RuntimeError(f"Exporting failed on another rank: {failures[0]}")
         return part_on_first(made(key), index, axes).to(sources[key].dtype)
 
     def serve(report: None, axes: Axes) -> list[Any]:
