@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
+from tpcompile.passes.schedule.prefetch import prefetch
 from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
@@ -47,7 +49,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
         own = replace(setting, compile_region=None, results_stay_split=True)
         rewritten = run(REWRITE, computation.graph, own)
         facts(node).fallbacks = tuple(fallbacks(rewritten))
-        computation.run = as_module(rewritten).forward
+        computation.run = as_module(prefetch(rewritten)).forward
     return graph
 
 
@@ -89,23 +91,29 @@ class History:
     """Copies of a graph on its way through the passes: the first and the last, or else all."""
 
     every_pass: bool = False
-    graphs: dict[str, Graph] = field(default_factory=dict)
+    #: Given the graph of a folded model, it returns a function that builds the whole model's.
+    unfolding: Callable[[Graph], Callable[[], Graph]] = lambda graph: lambda: graph
+    _graphs: dict[str, Callable[[], Graph]] = field(default_factory=dict)
+    #: As the passes have seen it, so with no repeats of a folded model's blocks.
+    last: Graph = field(default_factory=Graph)
 
     @property
     def dense(self) -> Graph:
-        return self.graphs[normalize.__name__]
+        return self._graphs[normalize.__name__]()
 
     @property
     def rewritten(self) -> Graph:
-        return self.graphs[flat_shard.__name__]
+        return self._graphs[flat_shard.__name__]()
 
     def around(self, name: str) -> tuple[Graph, Graph]:
-        names = list(self.graphs)
-        return self.graphs[names[names.index(name) - 1]], self.graphs[name]
+        names = list(self._graphs)
+        return self._graphs[names[names.index(name) - 1]](), self._graphs[name]()
 
     def record(self, done: Pass, graph: Graph) -> None:
         if self.every_pass or done in (normalize, flat_shard):
-            self.graphs[done.__name__] = subgraph({}, graph.nodes)
+            self.last = subgraph({}, graph.nodes)
+            whole = self.unfolding(self.last)
+            self._graphs[done.__name__] = functools.cache(lambda: prefetch(whole()))
 
 
 def run(passes: Sequence[Pass], graph: Graph, setting: Setting, history: History | None = None) -> Graph:

@@ -1,7 +1,7 @@
 """Shard over dp as FSDP and ZeRO-3 do: each segment gathers its weights just before it runs, and frees them after.
 
-One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. The next
-segment's gather starts early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
+One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. `prefetch`
+then starts each gather early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
 """
 
 import operator
@@ -32,9 +32,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
     gathered = [segment for segment, uses in weighted if not all(weight.kwargs for weight in uses)]
     blocks: dict[Axes, Node] = {}
-    last_prefetch = last_gather = None
     for segment, all_uses in weighted:
-        making, starting = last_prefetch or segment[0], last_gather.next if last_gather else segment[0]
         # A rank's own experts form a block of their own, which dp neither gathers nor averages.
         for own, over in (False, axes), (True, Axes(axes.tp, *axes.replicas)):
             if not (uses := {weight: users for weight, users in all_uses.items() if bool(weight.kwargs) == own}):
@@ -46,17 +44,11 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
             alone, is_last = (None, False) if own else (_alone(layouts), segment is gathered[-1])
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, is_last, setting.axes.cp.size)
-            # One segment earlier for each collective that its gradients take. Each then has a backward to run beside.
-            with graph.inserting_before(making):
-                block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
-            with graph.inserting_before(starting):
-                prefetch = emit.eager(None, flat.Block.prefetch, block)
-            making = prefetch if making is segment[0] else making
-            last_prefetch = prefetch if not own or not last_prefetch else last_prefetch
             with graph.inserting_before(segment[0]):
+                block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
+                emit.eager(None, flat.Block.prefetch, block)
                 slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)
-            last_gather = slices[-1]
-            _place_with(operands(last_gather)[0], segment[0])
+            _place_with(operands(slices[-1])[0], segment[0])
             for (weight, users), local in zip(uses.items(), slices, strict=True):
                 for user in users:
                     user.replace_input_with(weight, local)

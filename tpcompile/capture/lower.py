@@ -16,6 +16,7 @@ from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture, Recorder, stand_in
 from tpcompile.compat import attention, dispatch
 from tpcompile.compat.autograd import version
+from tpcompile.compat.blocks.bodies import THE_BLOCK, call_block
 from tpcompile.compat.checkpoints import checkpoints_in
 from tpcompile.compat.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, tree_leaves, tree_map_only
 from tpcompile.compat.dynamo import checkpoint_contexts, may_draw
@@ -107,17 +108,26 @@ def _is_torch(target: Any) -> bool:
 
 class _Lowering(Interpreter):
     def __init__(
-        self, module: GraphModule, recorder: Recorder, differentiable: list[tuple[Node, str]], checkpoints: Any
-    ) -> None:
+        self, module: GraphModule, recorder: Recorder, differentiable: list[tuple[Node, str]], checkpoints: Any,
+        around: tuple[ModuleCall, ...] = (),
+    ) -> None:  # fmt: skip
         super().__init__(module)
         self.extra_traceback = False
         self.recorder, self.differentiable, self.checkpoints = recorder, differentiable, checkpoints
+        #: Inside a block's body, the calls of modules down to that block's.
+        self.around = around
 
     def run_node(self, node: Node) -> Any:
         if node.op in ("placeholder", "output", "get_attr"):
             return super().run_node(node)
         modules, stack_trace = place_of(node)
         calls = tuple(ModuleCall(key, *call) for key, call in modules.items())
+        if block := self.around and self.around[-1]:
+            inner = (ModuleCall(f"{block.key}/{key}", at.replace(THE_BLOCK, block.path), cls) for key, at, cls in calls)
+            calls = (*self.around, *inner)
+        if node.target is call_block:
+            body, *operands = self.fetch_args_kwargs_from_env(node)[0]
+            return _Lowering(body, self.recorder, self.differentiable, self.checkpoints, calls).run(*operands)
         source = next(_users_frames(stack_trace), ("",))[0]
         self.recorder.origin = replace(self.recorder.origin, modules=calls, source=source)
         name, example = getattr(node.target, "__name__", str(node.target)), example_value(node)
@@ -165,7 +175,7 @@ class _Lowering(Interpreter):
             self.recorder.origin = replace(outer, checkpoint=next(self.checkpoints), contexts=contexts)
         elif contexts is not None:
             raise CannotCapture("it has a checkpoint with a context_fn inside another checkpoint")
-        results = _Lowering(body, self.recorder, self.differentiable, self.checkpoints).run(*args)
+        results = _Lowering(body, self.recorder, self.differentiable, self.checkpoints, self.around).run(*args)
         self.recorder.origin = outer
         return results
 

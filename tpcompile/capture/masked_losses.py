@@ -93,7 +93,7 @@ def _may_write(node: Node, end: Node) -> bool:
             value is example_value(each) for each in node.all_input_nodes
         )
         is_in_place = name.endswith("_") or "out" in node.kwargs or (gives_operand and name not in _KEEP_ROWS)
-        if node.op != "placeholder" and (is_effect or is_in_place or "autocast" in name):
+        if node.op != "placeholder" and (is_effect or is_in_place or "autocast" in name or name == "call_block"):
             return True
         node = node.next
     return False

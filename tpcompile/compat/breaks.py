@@ -72,13 +72,13 @@ _originals: dict[str, Any] = {
 }
 
 
-def _is_for_us() -> bool:
+def is_for_us() -> bool:
     """Whether Dynamo is tracing for our backend."""
     tracer = getattr(tls, "current_tx", None)
     return tracer is not None and getattr(tracer.output.compiler_fn, "__name__", None) == "tpcompile"
 
 
-def _trace_again() -> NoReturn:
+def trace_again() -> NoReturn:
     """Have Dynamo start the frame anew, and forget where it meant to break."""
     InstructionTranslator.current_tx().speculation_log.clear()
     restart()
@@ -91,7 +91,7 @@ def _requires_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
     """
     value = example_value(self.as_proxy().node)
     flags = [each.as_python_constant() for each in (*args, *kwargs.values()) if isinstance(each, VariableTracker)]
-    if not _is_for_us() or self.source or value.requires_grad or not value.is_floating_point() or not all(flags):
+    if not is_for_us() or self.source or value.requires_grad or not value.is_floating_point() or not all(flags):
         return _originals["requires_grad"](self, *args, **kwargs)
     InstructionTranslator.current_tx().output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
     value.requires_grad = self.requires_grad = True
@@ -100,7 +100,7 @@ def _requires_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _call_torch(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
     """Leave `torch._check_tensor_all` to the device. torch reads the answer on the host."""
-    if self.value is not torch._check_tensor_all or len(args) != 1 or kwargs or not _is_for_us():
+    if self.value is not torch._check_tensor_all or len(args) != 1 or kwargs or not is_for_us():
         return _originals["torch"](self, tracer, args, kwargs)
     holds = args[0].call_method(tracer, "all", [], {})
     tracer.output.create_proxy("call_function", torch._assert_async, (holds.as_proxy(),), {})
@@ -113,7 +113,7 @@ def _item(self: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
     value = example_value(self.as_proxy().node)
     compares_alike = not value.ndim and value.dtype in (torch.int64, torch.bool)
     may_be_caught = tracer.current_instruction.exn_tab_entry is not None
-    if _is_for_us() and _ONLY_ASSERTS.match(ahead) and compares_alike and not may_be_caught:
+    if is_for_us() and _ONLY_ASSERTS.match(ahead) and compares_alike and not may_be_caught:
         return self
     return _originals["item"](self, tracer, *args, **kwargs)
 
@@ -137,7 +137,7 @@ def _install_output_hooks(model: torch.nn.Module) -> None:
 
 def _install_now(frame: Any) -> None:
     _originals["install_hooks"](frame.get_local("model")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
-    _trace_again()
+    trace_again()
 
 
 def picked_by(node: Node) -> Node | None:
@@ -153,7 +153,7 @@ def _allows_picking(shapes: Any) -> bool:
         return bool(shapes.settings.allow_dynamic_output_shape_ops)
     source = example_value(node.all_input_nodes[0])
     extra_dims = source.ndim - example_value(mask).ndim
-    if not _is_for_us() or _place(node) in _must_break or node.graph is not tls.current_tx.output.tracers[0].graph:
+    if not is_for_us() or _place(node) in _must_break or node.graph is not tls.current_tx.output.tracers[0].graph:
         return False
     if source.is_floating_point():
         return extra_dims == 1 and _follows_linear(node.all_input_nodes[0])
@@ -182,7 +182,7 @@ def break_at(picks: list[Node]) -> None:
     places = set(map(_place, picks))
     if not config.capture_dynamic_output_shape_ops and not places <= _must_break:
         _must_break.update(places)
-        _trace_again()
+        trace_again()
 
 
 def _convert_frame(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:

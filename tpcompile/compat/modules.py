@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -19,6 +19,10 @@ from tpcompile.compat import adapters, packed_attention
 legacy_reduction = _reduction.legacy_get_string
 #: `(model, tensors by name)`: a block in which the model has other tensors. Ties and shared modules are followed.
 swapped = functools.partial(stateless._reparametrize_module, tie_weights=True, stack_weights=True)
+
+
+#: The fewest blocks for which one trace pays for sharing it.
+_FEWEST_BLOCKS = 3
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,6 +92,23 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def called_in(frame: FrameType) -> nn.Module | None:
     """Return the module whose call this frame is, if it is one."""
     return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+
+
+def repeated_blocks(model: nn.Module, prefix: str = "") -> Iterator[dict[str, nn.Module]]:
+    """Give the model's *blocks* by their paths, in groups that have one class and weights of the same shapes.
+
+    A block is the outermost module with submodules that stands in a list beside at least two others of its group.
+    """
+    groups: dict[Any, dict[str, nn.Module]] = defaultdict(dict)
+    is_list = isinstance(model, nn.ModuleList | nn.Sequential)
+    for name, child in model.named_children():
+        shapes = tuple((name, each.shape) for name, each in child.named_parameters()) if is_list else ()
+        groups[(type(child), shapes) if shapes and child._modules else name][prefix + name] = child
+    for group in groups.values():
+        if len(group) >= _FEWEST_BLOCKS:
+            yield group
+        else:
+            yield from (inner for path, child in group.items() for inner in repeated_blocks(child, f"{path}."))
 
 
 @contextlib.contextmanager

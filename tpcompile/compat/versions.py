@@ -10,8 +10,6 @@ import torch
 
 #: The newest release on which the tests run. requirements-newest.txt names it for them.
 NEWEST_TESTED = "2.16"
-#: Copying blocks rests on much of Dynamo's inside, so a torch on which it has not been tested traces every block.
-HAS_TWINS = torch.__version__ < "2.15"
 
 
 def is_untested() -> bool:

@@ -1,16 +1,20 @@
 """From one Dynamo graph to one rank's program."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from tpcompile.capture import buffers, lower, masked_losses
+from tpcompile.capture.folding import Fold, fold
 from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
+from tpcompile.capture.unfolding import DoesNotRepeat, Unfolding
 from tpcompile.compat import dynamo
 from tpcompile.compat.tracing import example_value, restart
 from tpcompile.distributed import Axes, context
@@ -22,6 +26,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random, written
 from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.schedule.prefetch import prefetch
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.program import Program, as_it_is
@@ -51,19 +56,56 @@ class Backend:
         inputs = [
             _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
-        history, lineage = pipeline.History(), Lineage.of(values, call is None) if setting.mean_axes else Lineage()
+        lineage = Lineage.of(values, call is None) if setting.mean_axes else Lineage()
+        job = _Job(setting, values, inputs, lineage, broken, found)
         try:
-            with dynamo.fake_mode():
-                graph, differentiable = lower.lower(module, inputs, lineage)
-                with dynamo.running_passes():
-                    graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
-            lower.check(graph, differentiable)
+            if short := _folded(module, inputs, lineage):
+                with contextlib.suppress(DoesNotRepeat):
+                    return job.program(short)
+            return job.program(Fold.nothing(module))
         except CannotCapture as reason:
             if call is None:
                 plain_weights.adopt(values, setting.axes, graph_averages=False)
             what = f"A graph runs as it is and gathers its weights, because {reason}."
             report(*found, Fallback(what, "Move that code out of the model, or behind torch.compiler.disable."))
             return as_it_is(module, setting)
+
+
+def _folded(module: GraphModule, inputs: list[Input], lineage: Lineage) -> Fold | None:
+    """Fold the graph, unless it must decide how a weight is split, for which the plan must see every block."""
+    if any(each.kind == "weight" and (not each.layout or each.layout.provisional) for each in inputs):
+        return None
+    known = zip_longest((replace(each, name="") for each in inputs), lineage.inputs)
+    numbers: dict[Any, int] = {}
+    return fold(module, [numbers.setdefault(each, len(numbers)) for each in known])
+
+
+@dataclass
+class _Job:
+    """What is known of a graph before it is lowered."""
+
+    setting: Setting
+    values: Sequence[Any]
+    inputs: list[Input]
+    lineage: Lineage
+    ends_in_break: bool
+    fallbacks: list[Fallback]
+
+    def program(self, short: Fold) -> Program:
+        setting, values, call = self.setting, self.values, context.current.call
+
+        def unfolding(graph: Graph) -> Callable[[], Graph]:
+            return Unfolding(short, self.inputs, graph) if short.runs else lambda: graph
+
+        history = pipeline.History(unfolding=unfolding)
+        lineage = Lineage([self.lineage.inputs[at] for at in short.inputs] if self.lineage.inputs else [])
+        with dynamo.fake_mode():
+            graph, differentiable = lower.lower(short.module, [self.inputs[at] for at in short.inputs], lineage)
+            with dynamo.running_passes():
+                graph = pipeline.run(pipeline.PREPARE, graph, setting, history)
+        lower.check(graph, differentiable)
+        results = short.with_repeats("results", range(len(lineage.results))).values()
+        lineage = Lineage(self.lineage.inputs, [lineage.results[at] for at in results])
         if planning.settle(graph, values):
             restart()
         if call is not None:
@@ -71,27 +113,28 @@ class Backend:
             call.compiled = True
         elif setting.axes:
             plain_weights.refuse_writes_from_the_batch(graph, setting.axes)
-            plain_weights.adopt(values, setting.axes, graph_averages=not broken)
+            plain_weights.adopt(values, setting.axes, graph_averages=not self.ends_in_break)
             plain_weights.plan_slices(graph, setting.axes)
         if lineage.inputs and any(node.target in (loss.global_mean, loss.mean_of_rows) for node in graph.nodes):
             lineage.note_mean(values)
-        steps = Steps(graph, setting.axes)
+        steps = Steps(unfolding(graph)() if setting.axes.peers else Graph(), setting.axes)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
-        changed = [placeholders.index(node) for node in _kept_in_step(graph)]
-        statistics = [at for at in changed if not is_mutated(placeholders[at])]
+        changed = short.with_repeats("inputs", [placeholders.index(node) for node in _kept_in_step(graph)])
+        statistics = [at for at, own in changed.items() if not is_mutated(placeholders[own])]
         plan = planning.plan_among(values)
         vocabularies = plan.vocabularies if plan else set()
         vocabularies.update(planning.vocabularies_of(graph))
         with dynamo.fake_mode(), dynamo.running_passes():
-            program = as_module(pipeline.run(pipeline.REWRITE, graph, setting, history))
-        if setting.compile_region and torch.is_grad_enabled() and any(map(has_policy, history.rewritten.nodes)):
+            program = as_module(prefetch(unfolding(pipeline.run(pipeline.REWRITE, graph, setting, history))()))
+        found = [*self.fallbacks]
+        if setting.compile_region and torch.is_grad_enabled() and any(map(has_policy, history.last.nodes)):
             what = "A checkpoint with a context_fn is split but not compiled, so that its policy sees each op."
             found.append(Fallback(what, "Use recompute='selective' in its place."))
-        report(*found, *fallbacks(history.rewritten))
-        watched = None if broken else vocabularies
+        report(*found, *fallbacks(history.last))
+        watched = None if self.ends_in_break else vocabularies
         return Program(
-            program.forward, Runtime(setting), history, inputs, changed, statistics, has_random_ops, watched, steps,
-            lineage,
+            program.forward, Runtime(setting), history, self.inputs, list(changed), statistics, has_random_ops, watched,
+            steps, lineage,
         )  # fmt: skip
 
 

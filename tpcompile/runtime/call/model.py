@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.capture.block_state import BlockState, repeated
 from tpcompile.capture.snapshot import can_undo, python_generators
 from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
-from tpcompile.compat.modules import pin_grouped_experts, traceable_forward
-from tpcompile.compat.versions import HAS_TWINS
+from tpcompile.compat.modules import pin_grouped_experts, repeated_blocks, traceable_forward
+from tpcompile.compat.versions import is_untested
 from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.fallbacks import FallbackError
@@ -34,8 +33,9 @@ from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.refusals import require_filled
 from tpcompile.tensors import ShardedTensor, SplitTensor, provenance
 
-if HAS_TWINS:
-    from tpcompile.compat import twins
+# Sharing a block's trace rests on much of Dynamo's inside, so a torch that has not been tested traces every block.
+if not is_untested():
+    from tpcompile.compat.blocks import patches
 
 
 class ModelRuntime(Runtime):
@@ -75,7 +75,9 @@ class ModelRuntime(Runtime):
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
-        blocks = repeated(self.model) if HAS_TWINS else set()
+        blocks = {block for kind in repeated_blocks(self.model) for block in kind.values()}
+        if blocks and not is_untested():
+            patches.install(_is_block)
         for module in self.model.modules():
             if next(module.parameters(), None) is not None:
                 conversion.install(module)
@@ -153,6 +155,10 @@ def forward_of(module: nn.Module) -> "Forward | None":
     return found if isinstance(found, Forward) else None
 
 
+def _is_block(module: nn.Module) -> bool:
+    return (forward := forward_of(module)) is not None and forward.is_block
+
+
 class AddedParameterError(RuntimeError):
     pass
 
@@ -167,17 +173,11 @@ _RAISED_AS_THEY_ARE = (
 class Forward:
     """Stands in for a module's `forward`. Inside a graph it is not there; anywhere else it starts one."""
 
-    def __init__(self, runtime: ModelRuntime, module: nn.Module, is_repeated: bool) -> None:
+    def __init__(self, runtime: ModelRuntime, module: nn.Module, is_block: bool) -> None:
         self.runtime, self.module, self.inner = runtime, module, traceable_forward(module) or module.forward
-        self.is_root, self.is_repeated = module is runtime.model, is_repeated
-        self._state: BlockState | None = None
-        #: The objects whose ids Dynamo's guards on `state` hold.
-        self.pinned: dict[int, Any] = {}
+        self.is_root, self.is_block = module is runtime.model, is_block
         #: Whether the model has seeded the shared RNG state itself. Recomputation cannot then tell it by its seed.
         self.found_reseeded = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_state": None, "pinned": {}}
 
     def install(self) -> None:
         """Become the module's `forward`, with the signature of the one that it has.
@@ -194,18 +194,10 @@ class Forward:
             functools.update_wrapper(function, own.__func__, assigned=("__name__", "__doc__"), updated=())
             self.module.forward = MethodType(function, self)
 
-    @property
-    def state(self) -> BlockState:
-        if self._state is None or not self._state.is_current():
-            self._state = BlockState(self.module, Forward)
-        return self._state
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not `is_compiling`, which is also true while a backend runs.
         if torch.compiler.is_dynamo_compiling():
             setting = self.runtime.setting
-            if self.is_repeated:
-                return twins.call(self, args, kwargs)
             if not self.is_root or setting.param_dtype is None:  # the model may turn autocast off inside
                 return self.inner(*args, **kwargs)
             with torch.autocast(setting.device.type, setting.param_dtype):

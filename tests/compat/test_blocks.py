@@ -1,6 +1,5 @@
 """Dynamo traces two blocks of a kind, and the others are copies. A block that could differ is traced."""
 
-import contextlib
 from unittest import mock
 
 import parity
@@ -13,18 +12,13 @@ from parity import DP2, ONE, TP2, assert_close, compare_step, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tpcompile.compat.versions import HAS_TWINS
+from tpcompile.compat.blocks.reusing import Reuse
 
 DEPTH = 5
-pytestmark = pytest.mark.skipif(not HAS_TWINS, reason="this torch traces every block")
 
 
-@contextlib.contextmanager
 def _copies():
-    from tpcompile.compat import twins
-
-    with mock.patch.object(twins, "_copy_nodes", wraps=twins._copy_nodes) as copying:
-        yield copying
+    return mock.patch.object(Reuse, "run", autospec=True, side_effect=Reuse.run)
 
 
 class Block(nn.Module):
@@ -97,12 +91,12 @@ def _tagged(block, x, shared):
 
 #: A block's function, what happens between blocks, and how many are copied.
 KINDS = {
-    "plain": (lambda block, x, shared: block.mlp(x) + shared["bias"], None, DEPTH - 2),
-    "checkpoint": (lambda block, x, shared: checkpoint(block.mlp, x, use_reentrant=False), None, DEPTH - 2),
-    "scope that is restored": (_in_a_scope, None, DEPTH - 2),
+    "plain": (lambda block, x, shared: block.mlp(x) + shared["bias"], None, DEPTH - 1),
+    "checkpoint": (lambda block, x, shared: checkpoint(block.mlp, x, use_reentrant=False), None, DEPTH - 1),
+    "scope that is restored": (_in_a_scope, None, DEPTH - 1),
     "reads its index": (lambda block, x, shared: block.mlp(x) * (2 if block.index == 3 else 1), None, 0),
     "reads it by name": (lambda block, x, shared: block.mlp(x) * (2 if vars(block)["index"] == 3 else 1), None, 0),
-    "custom function": (lambda block, x, shared: _Halved.apply(block.mlp(x)), lambda _, x: _Halved.apply(x), DEPTH - 2),
+    "custom function": (lambda block, x, shared: _Halved.apply(block.mlp(x)), lambda _, x: _Halved.apply(x), DEPTH - 1),
     "tags its result": (_tagged, None, 0),
     "counts": (_counting, None, 0),
     "count changes outside": (
@@ -111,7 +105,7 @@ KINDS = {
         0,
     ),
     "tensor changes outside": (
-        lambda block, x, shared: block.mlp(x) + shared["bias"], lambda shared, x: shared.update(bias=x.cos()), DEPTH - 3
+        lambda block, x, shared: block.mlp(x) + shared["bias"], lambda shared, x: shared.update(bias=x.cos()), DEPTH - 2
     ),
 }  # fmt: skip
 
@@ -229,7 +223,7 @@ def _changed_later(mesh):
         dense, model = pair(_stack, mesh)
         with _copies() as copying:
             _compare(dense, model)
-        assert copying.call_count == DEPTH - 2
+        assert copying.call_count == DEPTH - 1
         for each in (dense, model):
             change(each.blocks[3])
         _compare(dense, model)
@@ -267,7 +261,7 @@ def _llama(mesh, checkpointing):
     dense, model = pair(build, mesh)
     with _copies() as copying:
         step = compare_step(mesh, dense, model, zoo.batch())
-    assert copying.call_count == DEPTH - 2
+    assert copying.call_count == DEPTH - 1, copying.call_count
     return step.forward.counts
 
 

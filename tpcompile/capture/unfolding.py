@@ -1,0 +1,165 @@
+"""Put the repeats that `folding` has dropped back into a graph that the passes have made of the short one."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from tpcompile.capture.folding import Fold, Period, Run
+from tpcompile.passes.ir.facts import Input, ModuleCall, NodeFacts, facts, input_of, origin, val, with_value
+from tpcompile.passes.ir.graph import Opaque, operands
+
+#: Segments, checkpoints and serial numbers of a repeat are the period's, and a multiple of this.
+_APART = 10**6
+
+
+class DoesNotRepeat(Exception):
+    """The passes have not rewritten two periods alike, so the whole graph must go through them."""
+
+
+class Unfolding:
+    """Making it checks that the graph repeats, which is quick. Calling it builds the whole graph."""
+
+    def __init__(self, fold: Fold, inputs: Sequence[Input], graph: Graph) -> None:
+        self.fold, self.inputs, self.graph = fold, inputs, graph
+        self.given = dict(zip(fold.inputs, graph.find_nodes(op="placeholder"), strict=True))
+        self.results: dict[int, Node] = dict(zip(fold.results, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+        self.loops = [_Loop(run, graph, self.given, self.results) for run in fold.runs]
+
+    def __call__(self) -> Graph:
+        graph, inputs, results = Graph(), dict[int, Node](), dict[int, Node]()
+        for place, short in self.fold.with_repeats("inputs", range(len(self.given))).items():
+            like = self.given[self.fold.inputs[short]]
+            known = replace(facts(like), input=replace(input_of(like), name=self.inputs[place].name))
+            inputs[place] = with_value(graph.placeholder(f"input_{place}"), val(like), known)
+        # What each node is in the whole graph, and for each loop what it is in each repeat.
+        copies = {node: inputs[place] for place, node in self.given.items()}
+        repeats = {loop: [_Repeat(loop, at, inputs, copies) for at in range(len(loop.periods))] for loop in self.loops}
+        for node in (each for each in self.graph.nodes if each.op == "call_function"):
+            if (loop := next((loop for loop in self.loops if node in loop.members), None)) is None:
+                copies[node] = _copy(graph, node, copies.__getitem__, replace(facts(node)))
+            elif node not in loop.earlier:
+                for repeat in repeats[loop]:
+                    repeat.add(graph, [node])
+            elif node is loop.period[-1]:
+                carried = {each: copies[each] for each in loop.earlier.values()}
+                for repeat in repeats[loop]:
+                    repeat.copies |= carried
+                    repeat.add(graph, loop.period)
+                    carried = {earlier: repeat.copies[each] for each, earlier in loop.earlier.items()}
+                copies |= {each: repeats[loop][-1].copies[each] for each in loop.period}
+        for loop in self.loops:
+            for repeat, period in zip(repeats[loop], loop.periods, strict=True):
+                own = (repeat.find(self.results[place]) for place in loop.run.kept.results)
+                results |= zip(period.results, own, strict=True)
+        results |= {place: copies[node] for place, node in self.results.items() if place not in results}
+        graph.output(tuple(results[place] for place in sorted(results)))
+        return graph
+
+
+class _Loop:
+    """The nodes that one run's kept period has become."""
+
+    def __init__(self, run: Run, graph: Graph, given: dict[int, Node], results: dict[int, Node]) -> None:
+        self.run, self.periods = run, [run.kept, *run.dropped]
+        nodes = [node for node in graph.nodes if node.op == "call_function"]
+        first, second = (_start(period, nodes, given) for period in (run.before, run.kept))
+        self.period = nodes[second : 2 * second - first]
+        _require(0 < len(self.period) == second - first)
+        #: For each of its nodes, the same one in the period before.
+        self.earlier = dict(zip(self.period, nodes[first:second], strict=True))
+        self.inputs = [given[place] for place in run.kept.inputs]
+        # Passes may unwrap an input at the start of the graph, and wrap a result at its end.
+        own = set(self.inputs)
+        for node in nodes[:first]:
+            own.update([node] if own.intersection(node.all_input_nodes) else [])
+        after = set(nodes[2 * second - first :])
+        wrapping = _sources((results[place] for place in run.kept.results), after.__contains__) & after
+        self.members = {*self.period, *own, *wrapping}
+        _require(all(user in self.members or user.op == "output" for node in own | wrapping for user in node.users))
+        _require(all(results[place] in self.members for place in run.kept.results))
+        _require(self.members.isdisjoint(_sources(map(results.__getitem__, run.earlier_results), after.__contains__)))
+        before = set(self.earlier.values())
+        for node, other in self.earlier.items():
+            _require(_spelled(node) == _spelled(other))
+            for ours, theirs in zip(operands(node), operands(other), strict=True):
+                is_own = ours in own or ours in before
+                _require(theirs not in before if is_own else self.earlier.get(ours, ours) is theirs)
+                # The passes work out integers, as of masks, and might find something else a few blocks on.
+                _require(ours not in before or not isinstance(val(ours), Tensor) or val(ours).is_floating_point())
+        names = [input_of(node).name for node in self.inputs]  # the user should read of each block's own
+        _require(not any(name in each.what for node in self.period for each in facts(node).fallbacks for name in names))
+
+
+class _Repeat:
+    """One copy of a loop's nodes. The first stands for the kept period itself."""
+
+    def __init__(self, loop: _Loop, number: int, inputs: dict[int, Node], outside: dict[Node, Node]) -> None:
+        self.number, self.outside = number, outside
+        self.copies = dict(zip(loop.inputs, map(inputs.__getitem__, loop.periods[number].inputs), strict=True))
+        calls = [call for period in (loop.run.before, *loop.periods) for call in period.calls]
+        length = len(loop.run.kept.calls)
+        self.calls = dict(zip(calls[: 2 * length], calls[number * length :], strict=False))
+        self.moved = functools.cache(self._moved)
+
+    def find(self, node: Node) -> Node:
+        return self.copies.get(node) or self.outside[node]
+
+    def add(self, graph: Graph, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.copies[node] = _copy(graph, node, self.find, self._facts(facts(node)))
+
+    def _facts(self, known: NodeFacts) -> NodeFacts:
+        def apart(number: Any) -> Any:
+            return number if number is None else number + self.number * _APART * (-1 if number < 0 else 1)
+
+        at = known.origin
+        at = replace(at, modules=self.moved(at.modules), checkpoint=apart(at.checkpoint), serial=apart(at.serial))
+        return replace(known, origin=at, segment=apart(known.segment))
+
+    def _moved(self, modules: tuple[ModuleCall, ...]) -> tuple[ModuleCall, ...]:
+        """Return the calls of modules with this repeat's block in place of the kept one."""
+        if (depth := next((at for at, call in enumerate(modules) if call in self.calls), None)) is None:
+            return modules
+        old, new = modules[depth], self.calls[modules[depth]]
+        inner = modules[depth + 1 :]
+        moved = (ModuleCall(f"{new.key}/{key}", path.replace(old.path, new.path), cls) for key, path, cls in inner)
+        return (*modules[:depth], new, *moved)
+
+
+def _require(holds: bool) -> None:
+    if not holds:
+        raise DoesNotRepeat
+
+
+def _start(period: Period, nodes: list[Node], given: dict[int, Node]) -> int:
+    """Return the place of the period's first node, which is in its first block or gathers its weights."""
+    weights = {given[place] for place in period.inputs if input_of(given[place]).sharded}
+    inside = (period.calls[0] in origin(node).modules or weights.intersection(node.all_input_nodes) for node in nodes)
+    return next((at for at, is_inside in enumerate(inside) if is_inside), len(nodes))
+
+
+def _sources(nodes: Iterable[Node], goes_on: Callable[[Node], bool]) -> set[Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes if goes_on(node) else []
+    return found
+
+
+def _spelled(node: Node) -> Any:
+    """Return all that two nodes must share but their operands."""
+    target = (node.target.code, node.target.numbering) if isinstance(node.target, Opaque) else node.target
+    values = val(node) if isinstance(val(node), tuple | list) else [val(node)]
+    tensors = [(each.shape, each.dtype, each.requires_grad) for each in values if isinstance(each, Tensor)]
+    return target, repr((map_arg((node.args, node.kwargs), lambda _: None), tensors)), dict(facts(node).placements)
+
+
+def _copy(graph: Graph, node: Node, find: Callable[[Node], Node], known: NodeFacts) -> Node:
+    copy = graph.create_node("call_function", node.target, name=f"node_{len(graph.nodes)}")
+    copy.args, copy.kwargs = map_arg((node.args, node.kwargs), find)
+    return with_value(copy, val(node), known)
