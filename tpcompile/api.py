@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.capture.inputs import as_arguments, default_inputs
 from tpcompile.capture.snapshot import can_undo
-from tpcompile.capture.trace import Trace, trace
+from tpcompile.capture.trace import Trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
@@ -63,7 +63,7 @@ def parallelize(
         setting = Setting(axes, device, compile_region=compile_region, **options)
         plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, given)
         with progress.doing("planning how to split the model"):
-            plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, setting)))
+            plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, plan)))
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
         if plan.traced and setting.deals_experts and not any(each.by_experts for each in plan.decisions.values()):
             context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
@@ -120,11 +120,11 @@ def summary(model: nn.Module) -> str:
     return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
 
 
-def _early_traces(model: nn.Module, example_inputs: Any, setting: Setting) -> list[Trace] | None:
+def _early_traces(model: nn.Module, example_inputs: Any, plan: Plan) -> list[Trace] | None:
     with dynamo.settings(limit_is_error=False):
         try:
             call = default_inputs(model) if example_inputs is None else as_arguments(example_inputs)
-            return None if call is None or not can_undo(model) else trace(model, call, setting)
+            return None if call is None or not can_undo(model) else plan.traces_of(model, call)
         except Exception as error:
             if example_inputs is None:  # the inputs were our guess, so the first call gets its turn
                 return None

@@ -1,4 +1,4 @@
-"""The last pass: hand each distinct run of nodes to the compiler once, and wrap checkpointed segments."""
+"""The last pass: make each distinct run of nodes one function, compile it once, and wrap checkpointed segments."""
 
 import itertools
 from collections import Counter
@@ -60,26 +60,30 @@ _JOINS = ("cat", "constant_pad_nd")
 def regions(graph: Graph, setting: Setting) -> Graph:
     symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
     distinct: dict[Any, _Region] = {}
-    if setting.compile_region is not None:
-        for node in filter(is_random, graph.nodes) if setting.eager_draws else ():
-            for each in (node, *(() if is_tensor(node) else node.users)):
-                facts(each).eager = True
-        recomputed = _take_over_checkpoints(graph)
-        for nodes in _runs(graph, _place):
-            if _is_worth_compiling(nodes):
-                recompute = _with_gathers(recomputed.get(facts(nodes[0]).segment), nodes)
-                call, inner = _outline(graph, nodes, symbols)
-                varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
-                key = spelled(inner, _identity), recompute, varying
-                call.target = distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute, varying))
+
+    def shared(inner: Graph, recompute: Recompute | None = None, varying: tuple[int, ...] = ()) -> _Region:
+        key = spelled(inner, _identity), recompute, varying
+        return distinct.get(key) or distinct.setdefault(key, _Region(inner, recompute, varying))
+
+    compiles = setting.compile_region is not None
+    for node in filter(is_random, graph.nodes) if setting.eager_draws else ():
+        for each in (node, *(() if is_tensor(node) else node.users)):
+            facts(each).eager = True
+    recomputed = _take_over_checkpoints(graph) if compiles else {}
+    for nodes in filter(_is_worth_compiling, _runs(graph, _place)):
+        recompute = _with_gathers(recomputed.get(facts(nodes[0]).segment), nodes)
+        call, inner = _outline(graph, nodes, symbols)
+        varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
+        call.target = shared(inner, recompute, varying)
+    to_compile = list(distinct.values()) if compiles else []
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
-        functions: Any = as_module(inner).forward, origin(call).contexts or noop_context_fn
-        functions += ([at for at, source in enumerate(call.all_input_nodes) if _is_written_buffer(source)],)
+        buffers = [at for at, source in enumerate(call.all_input_nodes) if _is_written_buffer(source)]
+        functions: Any = shared(inner), origin(call).contexts or noop_context_fn, buffers
         call.args = (*functions, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
-    for region in distinct.values():
+    for region in to_compile:
         if region.varying:
             backend = _after_dynamo(region.recompute, setting)
             region.run = any_rows.compile_for_any_rows(region.module, region.varying, backend)

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tpcompile.compat.blocks import bodies
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.dynamo import checkpoint_contexts
-from tpcompile.compat.tracing import example_value, place_of
+from tpcompile.compat.tracing import example_value, place_of, put_at
 from tpcompile.passes.ir.facts import ModuleCall
 
 #: In steps. Gemma 3's sliding and full attention repeat after 6.
@@ -69,6 +69,7 @@ def fold(module: GraphModule, known: Sequence[Any]) -> Fold | None:
     """Return the short graph, unless nothing repeats. `known` is what the passes are told of each input."""
     if not (steps := _steps(module)):
         return None
+    _take_in_constants(module.graph, steps)
     spelling = _Spelling(module, steps, known)
     found = list(_repeats(spelling.texts, spelling.targets, 0, len(steps)))
     if not found:
@@ -107,6 +108,16 @@ def _steps(module: GraphModule) -> list[_Step]:
             steps[-1].nodes.append(node)
     is_flat = all(isinstance(each, Node) for each in module.graph.output_node().args[0])  # type: ignore[union-attr]
     return steps if is_flat else []
+
+
+def _take_in_constants(graph: Graph, steps: list[_Step]) -> None:
+    """Move a literal tensor into the one step that reads it, as a cache's window is made before the first block."""
+    places = {node: step for step in steps for node in step.nodes}
+    for node in graph.find_nodes(op="call_function", target=torch.tensor):
+        users = sorted(user for user in node.users if user.op != "output")
+        if not (node in places or node.all_input_nodes) and users and (step := places.get(users[0])):
+            users[0].prepend(put_at(node, users[0]))
+            step.nodes.insert(step.nodes.index(users[0]), node)
 
 
 def _block_called(module: GraphModule, node: Node) -> ModuleCall | None:

@@ -24,6 +24,7 @@ from torch.fx import Graph, Node
 from tpcompile.capture import buffers, snapshot
 from tpcompile.capture.guessing import Guessing
 from tpcompile.capture.recorder import stand_in
+from tpcompile.capture.skipping import Skipping
 from tpcompile.compat import dispatch, dynamo
 from tpcompile.compat.autograd import in_custom_function
 from tpcompile.compat.dispatch import tree_leaves
@@ -55,6 +56,8 @@ class Trace:
     results: list[Node]
     #: The buffers that the model changes, if a result depends on them, in training or in evaluation.
     changed_buffers: set[str] = field(default_factory=set)
+    #: For each weight of a block that the trace has skipped, the one that stands for it.
+    like: dict[str, str] = field(default_factory=dict)
 
 
 class _Locating(Guessing):
@@ -117,14 +120,26 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
-    """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data."""
+def trace(model: nn.Module, call: Arguments, setting: Setting, skips: bool = False) -> list[Trace]:
+    """Return prepared, dense graphs of the model in training mode: one, or two if it branches on data.
+
+    With `skips`, they have only a few of each group of equal blocks, unless the model cannot run without the others.
+    """
+    if skips:
+        with contextlib.suppress(Exception):
+            return _traces(model, call, setting, Skipping(model))
+    return _traces(model, call, setting, None)
+
+
+def _traces(model: nn.Module, call: Arguments, setting: Setting, skipping: Skipping | None) -> list[Trace]:
     traces, errors = [], []
     for contrary in (False, True):
         recorder = Guessing(contrary, setting.device)
         try:
-            traces.append(trace_with(recorder, model, call, setting))
+            traces.append(trace_with(recorder, model, call, setting, skipping))
         except Exception as error:
+            if skipping and skipping.like:
+                raise
             errors.append(error)
         if not recorder.branched:
             break
@@ -133,19 +148,24 @@ def trace(model: nn.Module, call: Arguments, setting: Setting) -> list[Trace]:
     changed = {input_of(node).name for each in traces for node in buffers.changed_in(each.graph)}
     if unread := changed - _read_buffers(traces):
         with contextlib.suppress(Exception):  # without that trace, evaluation may read any of them
-            evaluation = trace_with(Guessing(False, setting.device), model, call, setting, training=False)
+            evaluation = trace_with(Guessing(False, setting.device), model, call, setting, skipping, training=False)
             changed -= unread - _read_buffers([evaluation])
-    return [replace(each, changed_buffers=changed) for each in traces]
+    like = skipping.like if skipping else {}
+    changed |= {name for name in like if like[name] in changed}
+    return [replace(each, changed_buffers=changed, like=like) for each in traces]
 
 
 def _read_buffers(traces: list[Trace]) -> set[str]:
     return {input_of(node).name for each in traces for node in buffers.read_in(each.graph, each.results)}
 
 
-def trace_with(recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting, training: bool = True) -> Trace:
+def trace_with(
+    recorder: Guessing, model: nn.Module, call: Arguments, setting: Setting, skipping: Skipping | None = None,
+    training: bool = True,
+) -> Trace:  # fmt: skip
     with _quiet(), torch.inference_mode(False), torch.no_grad(), dispatch.FakeTensorMode(allow_non_fake_inputs=True):
         recorder.grad_at_start = False
-        traced = _record(model, call, recorder, setting, training)
+        traced = _record(model, call, recorder, setting, skipping, training)
         graph = traced.graph
         # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
         unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
@@ -163,7 +183,10 @@ def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
         return _record(model, call, _Locating(model, setting.device), setting)
 
 
-def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Setting, training: bool = True) -> Trace:
+def _record(
+    model: nn.Module, call: Arguments, recorder: Guessing, setting: Setting, skipping: Skipping | None = None,
+    training: bool = True,
+) -> Trace:  # fmt: skip
     fakes: dict[int, Any] = {}
 
     def fake(tensor: Tensor, given: Input) -> Tensor:
@@ -193,11 +216,12 @@ def _record(model: nn.Module, call: Arguments, recorder: Guessing, setting: Sett
                 module.forward = forward
             for table in tensor_tables(module):
                 table.update({name: fakes[id(tensor)] for name, tensor in table.items() if tensor is not None})
+        unread = skipping.install() if skipping else []
         with dynamo.as_if_compiling(), rng.python_fixed() as was_used, recorder.recording():
             with dispatch.reading_lists(), without_kernel_packages():
                 results = model.forward(*args, **kwargs)
             uses_python_rng = was_used()
-        returned = list(map(recorder.node_of, _tensors_within(results)))
+        returned = list(map(recorder.node_of, _tensors_within([results, unread])))
         for name, buffer in model.named_buffers():
             if name in inputs and buffer is not inputs[name][0]:
                 facts(inputs[name][1]).input = Input(name, "buffer", replaced=True)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from tpcompile.compat import breaks, trl_head
+from tpcompile.compat import breaks, shortcuts, trl_head
 from tpcompile.compat.versions import patched_if_present
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
@@ -115,6 +115,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
             _without_config_log(),
             _without_aliasing_log(),
             breaks.avoided(),
+            shortcuts.taken(),
             trl_head.replaced(),
         ):
             yield

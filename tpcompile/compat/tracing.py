@@ -1,14 +1,27 @@
 """The frame that Dynamo is tracing, and the nodes of its graph."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch._dynamo
+from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch.fx import Node
 
 
 def restart() -> NoReturn:
     """Have Dynamo trace the frame again, because its inputs have changed. No other restart passes through a backend."""
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
+
+
+def guard_by(holds: Callable[..., bool], sources: list[Any]) -> None:
+    """Run the frame's compiled code only while `holds` accepts the objects at `sources`, which may still grow."""
+    install_guard(sources[0].make_guard(functools.partial(_python_guard, holds=holds, sources=sources)))
+
+
+def _python_guard(builder: Any, guard: Any, holds: Callable[..., bool], sources: list[Any]) -> None:
+    code = [f"___holds({', '.join(each.name for each in sources)})"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code, _get_closure_vars() | {"___holds": holds})
 
 
 def example_value(node: Node) -> Any:

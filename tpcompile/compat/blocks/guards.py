@@ -5,11 +5,12 @@ import functools
 from typing import Any
 
 from torch import nn
-from torch._dynamo.guards import CheckFunctionManager, GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraphCommon
 from torch._guards import GuardsSet
 
 from tpcompile.compat.blocks.sources import BLOCK, FIRST, is_under, reader, rebased, with_bases
+from tpcompile.compat.tracing import guard_by
 
 
 class BlockGuards:
@@ -50,16 +51,19 @@ class BlockGuards:
         self._manager = CheckFunctionManager((lambda block, first: None).__code__, graph).guard_manager
         # Before torch 2.13, the source of a guard on `hasattr` is the attribute, which may not be there.
         read = (list(with_bases(each.originating_source))[each.create_fn is GuardBuilder.HASATTR :] for each in guards)
+        self._sources = [root]
         sources = {each.name: each for chain in read for each in chain}
         #: Returns the objects of a block that the trace has read.
         self.parts = reader(list(sources.values()))
 
-    def accept(self, first: nn.Module, block: nn.Module) -> bool:
-        return bool(self._manager.check({BLOCK.local_name: block, FIRST.local_name: first}))
+    def accept(self, first: nn.Module, *blocks: nn.Module) -> bool:
+        return all(self._manager.check({BLOCK.local_name: block, FIRST.local_name: first}) for block in blocks)
 
-    def require_of(self, first: Any, block: Any) -> None:
-        """Make the frame's own guards repeat `accept` before each run, for the blocks at these sources."""
-        install_guard(block.make_guard(functools.partial(_accepted, guards=self, first=first)))
+    def require_of(self, block: Any) -> None:
+        """Make the frame's own guards repeat `accept` before each run, for the block at this source too."""
+        if len(self._sources) == 1:
+            guard_by(self.accept, self._sources)
+        self._sources.append(block)
 
 
 def require_value(source: Any) -> None:
@@ -73,8 +77,3 @@ def _own_value(builder: Any, guard: Any) -> None:
 
 def _same_as(other: Any) -> Any:
     return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=other)
-
-
-def _accepted(builder: Any, guard: Any, guards: BlockGuards, first: Any) -> None:
-    code = [f"___is_of_one_kind({first.name}, {guard.name})"]
-    builder.add_python_lambda_leaf_guard_to_root(code, code, _get_closure_vars() | {"___is_of_one_kind": guards.accept})

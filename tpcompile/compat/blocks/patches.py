@@ -30,7 +30,9 @@ def install(is_block: Callable[[nn.Module], bool]) -> None:
             return call_module(module, tx, args, kwargs)
         if not hasattr(tx.output, "block_kinds"):
             tx.output.block_kinds = _Kinds(tx.output)
-        return tx.output.block_kinds.call(tx, module, packed(args, kwargs), lambda: call_module(module, tx, args, kwargs))
+        return tx.output.block_kinds.call(
+            tx, module, packed(args, kwargs), lambda: call_module(module, tx, args, kwargs)
+        )
 
     variables.UnspecializedNNModuleVariable.call_function = call  # type: ignore[method-assign, assignment]
 
@@ -54,7 +56,9 @@ class _Kinds:
             for kind in self.kinds[cls]:
                 if (reuse := Reuse(tx, kind, block)).is_right(Tree(*arguments)):
                     self.misses[cls] = 0
-                    with record_nn_module_stack(str(id(block.value)), block.get_nn_module_stack_source(), tx, block.value):
+                    with record_nn_module_stack(
+                        str(id(block.value)), block.get_nn_module_stack_source(), tx, block.value
+                    ):
                         return reuse.run()
             self.misses[cls] += 1
             return trace() if self.misses[cls] > _MOST_MISSES else self._recorded(tx, block, arguments, trace)

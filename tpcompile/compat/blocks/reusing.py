@@ -94,7 +94,7 @@ class Reuse:
         return all(self._paired(node, proxy) for node, proxy in self._shared(kind.given).items())
 
     def run(self) -> Any:
-        self.kind.guards.require_of(self.kind.root, self.root)
+        self.kind.guards.require_of(self.root)
         for step in self.kind.steps:
             if isinstance(step, Body):
                 self._call_body(step)

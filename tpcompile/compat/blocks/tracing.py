@@ -115,7 +115,9 @@ class Kind:
     def finish(self, tx: Any, result: Any) -> bool:
         """Return whether other blocks can be of this kind."""
         self.given, self.returned = Tree(*self.arguments), Tree(result)  # Dynamo has read more of the arguments by now
-        if not (self.is_reusable and self.reads.finish(self.given, self.output.side_effects) and self._leaves_only_nodes(tx)):
+        if not (
+            self.is_reusable and self.reads.finish(self.given, self.output.side_effects) and self._leaves_only_nodes(tx)
+        ):
             return False
         self.metadata = [Metadata(example(each)) for each in proxies(self.given.leaves)]
         #: The proxies that the bodies read and that were there before, or are the block's own tensors.

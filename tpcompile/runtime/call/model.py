@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from tpcompile.capture.snapshot import can_undo, python_generators
-from tpcompile.capture.trace import trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
@@ -103,7 +102,7 @@ class ModelRuntime(Runtime):
         self.tracing = True
         try:
             with progress.doing("planning how to split the model"):
-                traces = trace(self.model, call, self.setting) if can_undo(self.model) else None
+                traces = self.plan.traces_of(self.model, call) if can_undo(self.model) else None
         except Exception:  # a model that cannot run on fake tensors, on any rank, is planned graph by graph instead
             traces = None
         finally:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from tpcompile.capture.trace import Trace
+from tpcompile.capture.trace import Arguments, Trace, trace
 from tpcompile.distributed import Cut, Layout, Pattern, collectives, turns
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.passes.ir import Setting
@@ -59,11 +59,16 @@ class Plan:
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
 
+    def traces_of(self, model: nn.Module, call: Arguments) -> list[Trace]:
+        return trace(model, call, self.setting, skips=not self.overrides)  # which may tell equal blocks apart
+
     def adopt(self, traces: list[Trace]) -> None:
         """Plan on traces of the whole model."""
         self.traced, graphs = True, [each.graph for each in traces]
         for graph in graphs:
             self.extend(graph)
+        like = {name: other for each in traces for name, other in each.like.items() if other in self.decisions}
+        self.decisions |= {name: self.decisions[other] for name, other in like.items() if name not in self.decisions}
         self.changed_buffers = set().union(*(each.changed_buffers for each in traces))
         random_ops = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.random_in_training = bool(random_ops)
