@@ -242,7 +242,7 @@ class Step(nn.Module):
         return self.mix(a, b, c)
 
 
-class _Twin(nn.Module):
+class _Block(nn.Module):
     def __init__(self, seed, stream):
         super().__init__()
         self.step = Step(random.Random(f"twin {seed}"), stream, stream, [])
@@ -300,10 +300,10 @@ class RandomModel(TextModel):
             parameter.requires_grad_(parameter is self.out.bias or rng.random() > 0.15)
         share = rng.choice([0, 0, 0.7])
         self.checkpointed = [rng.random() < share for _ in self.steps]
-        #: Equal blocks, of which Dynamo traces only the first ones. One may be frozen.
-        self.twins = nn.ModuleList(_Twin(seed, stream) for _ in range(rng.choice([0, 0, 0, 4])))
-        if self.twins and rng.random() < 0.3:
-            rng.choice(self.twins).requires_grad_(False)
+        #: Equal blocks, of which Dynamo traces one and the passes see four. One may be frozen.
+        self.blocks = nn.ModuleList(_Block(seed, stream) for _ in range(rng.choice([0, 0, 0, 6])))
+        if self.blocks and rng.random() < 0.3:
+            rng.choice(self.blocks).requires_grad_(False)
         self.picks_rows = rng.random() < 0.2
         for step in self.steps:
             step.scores_scale = rng.choice([None, None, 0.0, -0.5])
@@ -316,6 +316,6 @@ class RandomModel(TextModel):
             inputs = values[a], values[b], values[c]
             values.append(checkpoint(step, *inputs, use_reentrant=False) if self.checkpointed[index] else step(*inputs))
         hidden = self.out(values[-1])
-        for twin in self.twins:
-            hidden = twin(hidden)
+        for block in self.blocks:
+            hidden = block(hidden)
         return hidden, values[self.returned]

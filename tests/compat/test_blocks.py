@@ -1,4 +1,4 @@
-"""Dynamo traces two blocks of a kind, and the others are copies. A block that could differ is traced."""
+"""Dynamo traces one block of a kind, and the others call its nodes. A block that could differ is traced."""
 
 from unittest import mock
 
@@ -304,3 +304,123 @@ def _from_an_iterator(mesh):
 
 def test_block_that_advances_an_iterator_is_traced(ranks):
     ranks.run(_from_an_iterator, ONE)
+
+
+class _Store:
+    """As a KV cache does, it keeps something for each index."""
+
+    def __init__(self, odd=None):
+        self.slots, self.odd, self.total = [[] for _ in range(DEPTH)], odd, 0
+
+    def put(self, value, index):
+        self.slots[index].append(value)
+        return value[:, :1] if index == self.odd else value * (index + 1)
+
+    def count(self, value):
+        self.total += 1
+        return value
+
+
+def _with_a_store(function, odd=None):
+    def forward(m, x):
+        x, store = x * m.gain, _Store(odd)
+        for block in m.blocks:
+            x = block(x, store)
+        return x + sum(each for slot in store.slots for each in slot)
+
+    model = _stack(function)
+    model.function = forward
+    return model
+
+
+def _put(block, x, store):
+    return x + store.put(block.mlp(x), block.index).tanh()
+
+
+#: A block's function, the index for which the store answers with another shape, and how many are copied.
+CALLBACKS = {
+    "index is passed on": (_put, None, DEPTH - 1),
+    "index is also read": (lambda block, x, store: _put(block, x, store) * (1 + (block.index == 3)), None, 0),
+    "one answer differs": (_put, 3, 3),
+    "reads what it changed": (lambda block, x, store: store.count(block.mlp(x)) / store.total, None, 0),
+}
+
+
+def _callback(mesh, name):
+    function, odd, expected = CALLBACKS[name]
+    dense, model = pair(lambda: _with_a_store(function, odd), mesh)
+    with _copies() as copying:
+        _compare(dense, model)
+    assert copying.call_count == expected, copying.call_count
+    for each in dense, model:
+        each.blocks[2].index = 4
+    _compare(dense, model)
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_methods_of_arguments_are_traced_for_each_block(ranks, name):
+    ranks.run(_callback, ONE, name)
+
+
+def _first_input_is_kept(mesh):
+    def forward(m, x):
+        store = _Store()
+        x = store.first = x * m.gain
+        for block in m.blocks:
+            x = block(x, store)
+        return x
+
+    def build():
+        model = _stack(lambda block, x, store: block.mlp(x) + store.first)
+        model.function = forward
+        return model
+
+    with _copies() as copying:
+        _compare(*pair(build, mesh))
+    assert copying.call_count == DEPTH - 2, copying.call_count
+
+
+def test_argument_that_is_also_reached_in_another_way(ranks):
+    ranks.run(_first_input_is_kept, ONE)
+
+
+SETTINGS = [_Scope(), _Scope()]
+
+
+def _global_settings(mesh):
+    def build():
+        model = _stack(lambda block, x, _: block.mlp(x) * block.options.value, lambda _, x: SETTINGS[0].value)
+        for block in model.blocks:
+            block.options = SETTINGS[block.index == 3]
+        return model
+
+    SETTINGS[0].value, SETTINGS[1].value = 1.0, 2.0
+    _compare(*pair(build, mesh))
+
+
+def test_objects_that_dynamo_knows_as_globals(ranks):
+    ranks.run(_global_settings, ONE)
+
+
+def _window_changes(mesh):
+    dense, model = pair(lambda: zoo.build("mistral", layers=3), mesh)
+    for window in (6, 3):
+        dense.config.sliding_window = model.config.sliding_window = window
+        ours, theirs = (each(**zoo.batch()).past_key_values.layers[1] for each in (model, dense))
+        assert ours.sliding_window == window
+        assert_close(ours.keys.detach(), theirs.keys.detach())
+
+
+def test_new_cache_follows_a_changed_config(ranks):
+    ranks.run(_window_changes, ONE)
+
+
+def _under_own_compile(mesh):
+    dense, model = pair(_stack, mesh, backend=None)
+    with _copies() as copying:
+        _compare(dense, torch.compile(model, backend="tpcompile_eager"))
+    assert copying.call_count == DEPTH - 1, copying.call_count
+
+
+def test_blocks_are_shared_under_the_users_own_compile(ranks):
+    ranks.run(_under_own_compile, TP2)

@@ -14,7 +14,7 @@ from torch._dynamo import guards, symbolic_convert, variables
 torch.__version__ = type(torch.__version__)("2.99.0+cpu")
 del torch.optim._muon._zeropower_via_newtonschulz, variables.TensorVariable.method_item
 del symbolic_convert.InstructionTranslatorBase._format_value, guards.recompilation_reason_for_no_tensor_aliasing_guard
-sys.modules["tpcompile.compat.twins"] = None
+sys.modules["tpcompile.compat.blocks.patches"] = None
 with warnings.catch_warnings(record=True, action="always") as caught:
     import tpcompile
     mesh = tpcompile.init_mesh()

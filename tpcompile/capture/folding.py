@@ -71,7 +71,7 @@ def fold(module: GraphModule, known: Sequence[Any]) -> Fold | None:
         return None
     _take_in_constants(module.graph, steps)
     spelling = _Spelling(module, steps, known)
-    found = list(_repeats(spelling.texts, spelling.targets, 0, len(steps)))
+    found = list(_repeats(spelling.texts, spelling.targets, 0, len(steps) - 1))  # the last gather of a graph is special
     if not found:
         return None
     runs, stand_ins = [], dict[Node, Node]()
@@ -193,7 +193,7 @@ def _is_result(node: Node) -> bool:
 
 def _storage(node: Node) -> int | None:
     """Tell apart the memory of plain inputs. One that shares it is no step's own, since a write would reach both."""
-    value = example_value(node) if node.op == "placeholder" else None
+    value: Any = example_value(node) if node.op == "placeholder" else None
     return StorageWeakRef(value.untyped_storage()).cdata if bodies.is_plain_fake(value) else None
 
 

@@ -21,7 +21,7 @@ class Skipping:
         self._unread: list[Tensor] = []
 
     def install(self) -> list[Tensor]:
-        """Replace the blocks' `forward` until the trace's snapshot is restored. The list gets skipped blocks' inputs."""
+        """Replace the blocks' `forward` until the snapshot is restored. The list gets the skipped blocks' inputs."""
         self._unread = []
         for group in self.groups:
             latest: dict[str, tuple[str, Any]] = {}

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.capture.folding import Fold, Period, Run
-from tpcompile.passes.ir.facts import Input, ModuleCall, NodeFacts, facts, input_of, origin, val, with_value
+from tpcompile.passes.ir.facts import Input, ModuleCall, NodeFacts, Origin, facts, input_of, origin, val, with_value
 from tpcompile.passes.ir.graph import Opaque, operands
 
-#: Segments, checkpoints and serial numbers of a repeat are the period's, and a multiple of this.
+#: The numbers of a repeat's segments and checkpoints are the period's, and a multiple of this.
 _APART = 10**6
 
 
@@ -37,10 +37,17 @@ class Unfolding:
             inputs[place] = with_value(graph.placeholder(f"input_{place}"), val(like), known)
         # What each node is in the whole graph, and for each loop what it is in each repeat.
         copies = {node: inputs[place] for place, node in self.given.items()}
-        repeats = {loop: [_Repeat(loop, at, inputs, copies) for at in range(len(loop.periods))] for loop in self.loops}
+        repeats, shift = dict[_Loop, list[_Repeat]](), 0
+        for loop in self.loops:
+            numbers = range(len(loop.periods))
+            repeats[loop] = [_Repeat(loop, at, shift + at * loop.serials, inputs, copies) for at in numbers]
+            shift = repeats[loop][-1].shift
+        latest: _Repeat | None = None
         for node in (each for each in self.graph.nodes if each.op == "call_function"):
             if (loop := next((loop for loop in self.loops if node in loop.members), None)) is None:
-                copies[node] = _copy(graph, node, copies.__getitem__, replace(facts(node)))
+                # What follows a loop may have the end of its last block.
+                known = replace(facts(node), origin=latest.moved(origin(node)) if latest else origin(node))
+                copies[node] = _copy(graph, node, copies.__getitem__, known)
             elif node not in loop.earlier:
                 for repeat in repeats[loop]:
                     repeat.add(graph, [node])
@@ -51,6 +58,7 @@ class Unfolding:
                     repeat.add(graph, loop.period)
                     carried = {earlier: repeat.copies[each] for each, earlier in loop.earlier.items()}
                 copies |= {each: repeats[loop][-1].copies[each] for each in loop.period}
+                latest = repeats[loop][-1]
         for loop in self.loops:
             for repeat, period in zip(repeats[loop], loop.periods, strict=True):
                 own = (repeat.find(self.results[place]) for place in loop.run.kept.results)
@@ -71,6 +79,8 @@ class _Loop:
         _require(0 < len(self.period) == second - first)
         #: For each of its nodes, the same one in the period before.
         self.earlier = dict(zip(self.period, nodes[first:second], strict=True))
+        #: How many captured ops a period has.
+        self.serials = max(origin(node).serial - origin(other).serial for node, other in self.earlier.items())
         self.inputs = [given[place] for place in run.kept.inputs]
         # Passes may unwrap an input at the start of the graph, and wrap a result at its end.
         own = set(self.inputs)
@@ -97,13 +107,13 @@ class _Loop:
 class _Repeat:
     """One copy of a loop's nodes. The first stands for the kept period itself."""
 
-    def __init__(self, loop: _Loop, number: int, inputs: dict[int, Node], outside: dict[Node, Node]) -> None:
-        self.number, self.outside = number, outside
+    def __init__(self, loop: _Loop, number: int, shift: int, inputs: dict[int, Node], outside: Any) -> None:
+        self.number, self.shift, self.outside = number, shift, outside
         self.copies = dict(zip(loop.inputs, map(inputs.__getitem__, loop.periods[number].inputs), strict=True))
         calls = [call for period in (loop.run.before, *loop.periods) for call in period.calls]
         length = len(loop.run.kept.calls)
         self.calls = dict(zip(calls[: 2 * length], calls[number * length :], strict=False))
-        self.moved = functools.cache(self._moved)
+        self._modules = functools.cache(self._modules_for)
 
     def find(self, node: Node) -> Node:
         return self.copies.get(node) or self.outside[node]
@@ -116,11 +126,13 @@ class _Repeat:
         def apart(number: Any) -> Any:
             return number if number is None else number + self.number * _APART * (-1 if number < 0 else 1)
 
-        at = known.origin
-        at = replace(at, modules=self.moved(at.modules), checkpoint=apart(at.checkpoint), serial=apart(at.serial))
+        at = replace(self.moved(known.origin), checkpoint=apart(known.origin.checkpoint))
         return replace(known, origin=at, segment=apart(known.segment))
 
-    def _moved(self, modules: tuple[ModuleCall, ...]) -> tuple[ModuleCall, ...]:
+    def moved(self, at: Origin) -> Origin:
+        return replace(at, modules=self._modules(at.modules), serial=at.serial + self.shift * (at.serial >= 0))
+
+    def _modules_for(self, modules: tuple[ModuleCall, ...]) -> tuple[ModuleCall, ...]:
         """Return the calls of modules with this repeat's block in place of the kept one."""
         if (depth := next((at for at, call in enumerate(modules) if call in self.calls), None)) is None:
             return modules

@@ -6,7 +6,7 @@ import operator
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 import torch
@@ -26,7 +26,7 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tpcompile.compat.tracing import example_value, place_of, restart
+from tpcompile.compat.tracing import example_value, place_of, trace_again
 from tpcompile.compat.versions import patched_if_present
 
 #: Where a boolean mask picks rows for something other than a loss.
@@ -75,13 +75,7 @@ _originals: dict[str, Any] = {
 def is_for_us() -> bool:
     """Whether Dynamo is tracing for our backend."""
     tracer = getattr(tls, "current_tx", None)
-    return tracer is not None and getattr(tracer.output.compiler_fn, "__name__", None) == "tpcompile"
-
-
-def trace_again() -> NoReturn:
-    """Have Dynamo start the frame anew, and forget where it meant to break."""
-    InstructionTranslator.current_tx().speculation_log.clear()
-    restart()
+    return tracer is not None and getattr(tracer.output.compiler_fn, "__name__", "").startswith("tpcompile")
 
 
 def _requires_grad(self: Any, *args: Any, **kwargs: Any) -> Any:

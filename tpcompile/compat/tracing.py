@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 
 import torch._dynamo
 from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Node
 
 
-def restart() -> NoReturn:
-    """Have Dynamo trace the frame again, because its inputs have changed. No other restart passes through a backend."""
+def trace_again() -> NoReturn:
+    """Have Dynamo start the frame anew, and forget the way that it took. No other restart passes through a backend."""
+    InstructionTranslator.current_tx().speculation_log.clear()
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
 
 

@@ -15,6 +15,7 @@ from tpcompile.compat.blocks.observing import Observer
 from tpcompile.compat.blocks.reusing import Differs, Reuse
 from tpcompile.compat.blocks.tracing import Kind, packed, unpacked
 from tpcompile.compat.blocks.values import Tree
+from tpcompile.compat.tracing import trace_again
 
 #: After so many traced blocks of a class in a row, its blocks are taken to be all different.
 _MOST_MISSES = 4
@@ -64,7 +65,7 @@ class _Kinds:
             return trace() if self.misses[cls] > _MOST_MISSES else self._recorded(tx, block, arguments, trace)
         except Differs:
             self.refused.add(cls)
-            breaks.trace_again()
+            trace_again()
         finally:
             self.is_busy = False
 

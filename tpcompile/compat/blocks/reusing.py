@@ -147,7 +147,7 @@ class Reuse:
             raise Differs
 
 
-def _weight_input(output: Any, source: Any, weight: torch.Tensor, like: torch.Tensor) -> Proxy:
+def _weight_input(output: Any, source: Any, weight: Any, like: Any) -> Proxy:
     """Make a sharded weight an input of the graph. The kind's guards cover it, so it needs none of its own."""
     known = vars(output).setdefault("block_weights", {})
     if source.name not in known:

@@ -16,7 +16,7 @@ from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
 from tpcompile.capture.unfolding import DoesNotRepeat, Unfolding
 from tpcompile.compat import dynamo
-from tpcompile.compat.tracing import example_value, restart
+from tpcompile.compat.tracing import example_value, trace_again
 from tpcompile.distributed import Axes, context
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback, graph_break, recompile_limit, report
 from tpcompile.distributed.mesh import require_native
@@ -107,7 +107,7 @@ class _Job:
         results = short.with_repeats("results", range(len(lineage.results))).values()
         lineage = Lineage(self.lineage.inputs, [lineage.results[at] for at in results])
         if planning.settle(graph, values):
-            restart()
+            trace_again()
         if call is not None:
             call.check_parameters()
             call.compiled = True
