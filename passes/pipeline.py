@@ -31,10 +31,10 @@ from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
-from tpcompile.passes.schedule.prefetch import prefetch
 from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
+from tpcompile.passes.schedule.steps import prefetch
 from tpcompile.tensors import deferred
 
 #: A pass may change the graph that it is given. It runs in the fake mode of the graph's values, and reports

@@ -84,9 +84,10 @@ def _serve(rank, world, device, store, pipe):
         try:
             mesh, result = _mesh(device, shape), None
             if rank < math.prod(shape):
-                import tpcompile
+                import tpcompile.distributed.turns
 
                 torch.compiler.reset()
+                tpcompile.distributed.turns._turns.clear()  # a test that ends in an error may leave the ranks parted
                 torch.manual_seed(1000 + rank)
                 with warnings.catch_warnings():
                     warnings.simplefilter("error", tpcompile.FallbackWarning)  # a test that expects one must catch it

@@ -79,6 +79,7 @@ def _case(mesh, name):
     assert counts[0] >= DEPTH and folded == _listing(model)
     assert str(report) == str(tpcompile.explain(model))
     shown = {row.after.module for section in report.sections for row in section.rows if row.after}
+    shown = {path for path in shown if not path.startswith("G.")}  # a module that is a global
     assert len(shown) > 10 and shown <= dict(model.named_modules()).keys(), shown
 
 

@@ -42,13 +42,14 @@ class Unfolding:
             numbers = range(len(loop.periods))
             repeats[loop] = [_Repeat(loop, at, shift + at * loop.serials, inputs, copies) for at in numbers]
             shift = repeats[loop][-1].shift
+        loops = {node: loop for loop in self.loops for node in loop.members}
         latest: _Repeat | None = None
         for node in (each for each in self.graph.nodes if each.op == "call_function"):
-            if (loop := next((loop for loop in self.loops if node in loop.members), None)) is None:
+            if node not in loops:
                 # What follows a loop may have the end of its last block.
                 known = replace(facts(node), origin=latest.moved(origin(node)) if latest else origin(node))
                 copies[node] = _copy(graph, node, copies.__getitem__, known)
-            elif node not in loop.earlier:
+            elif node not in (loop := loops[node]).earlier:
                 for repeat in repeats[loop]:
                     repeat.add(graph, [node])
             elif node is loop.period[-1]:

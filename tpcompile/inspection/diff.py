@@ -90,7 +90,7 @@ class Section:
 def short_path(path: str) -> str:
     """Spell Dynamo's `L['self'].layers[0]` or `._modules['0']` as `named_modules` does."""
     path = re.sub(r"^L\['args'\]\[\d\]|^L\['\w+'\]|(\.forward)?(\.__self__)?\.inner(?=\.__self__)", "", path)
-    path = re.sub(r"\._modules(?=\[)|\.__self__", "", path)
+    path = re.sub(r"(\.__dict__\[._modules.\]|\._modules)(?=\[)|\.__self__", "", path)
     return re.sub(r"\['?([^]']+)'?\]", r".\1", path).lstrip(".")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tpcompile.capture.inputs import as_arguments, default_inputs
-from tpcompile.capture.trace import trace, trace_step
+from tpcompile.capture.trace import trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, without_modes
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
@@ -79,9 +79,10 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
         with autocast, provenance.Following() if setting.mean_axes else contextlib.nullcontext():
             step = trace_step(model, call, setting)
         step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
-        # A step's trace follows one side of each branch, where the plan sees both.
         with without_modes():
-            plan.adopt(trace(model, call, setting) if step.branches else [step])
+            plan.adopt(plan.traces_of(model, call))
+            if not plan.decisions.keys() >= dict(model.named_parameters()).keys():
+                plan.extend(graph)  # as a real graph would, for weights that the plan has not seen
         rewrite(graph, plan, history)
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
     advice = "Call explain on the parallelized model after a real step." if step.branches else REMOVE_THE_BREAK

@@ -1,10 +1,12 @@
-"""A rank's memory over one step, from the accounts of its segments and the schedule that `flat_shard` gives them."""
+"""A rank's memory over one step, from the accounts of its segments and the steps of its schedule."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tpcompile.inspection.accounts import Account
+from tpcompile.passes.schedule import steps
+from tpcompile.passes.schedule.steps import Action
 
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
@@ -33,27 +35,29 @@ def timeline(accounts: Sequence[Account], state: int, gradients: int, keeps: boo
         accumulates: whether an earlier micro-batch has left its gradients.
     """
     saved = list(itertools.accumulate(each.saved + each.gathered * keeps for each in accounts))
-    weighted = [each for each in accounts if each.gathered or each.gradients]
-    none, moments = Account("", []), []
-    before = dict(zip(map(id, weighted), [none, *weighted], strict=False))
-    after = dict(zip(map(id, weighted), [*weighted[1:], none], strict=False))
-    for own, held in zip(accounts, saved, strict=True):
-        gathered = own.gathered * (not keeps) + after.get(id(own), none).gathered  # the next block's is on its way
+    moments, done = [], 0
+    for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: each.gathered):
+        gathered -= own.gathered * keeps  # those count as saved
         kinds = state, gradients * accumulates, held, gathered, own.scratch + 3 * own.largest
         moments.append(Moment("forward", own.block, kinds))
-    done = 0
-    for own, held in zip(reversed(accounts), reversed(saved), strict=True):
-        # The later block's gradients are still being sent.
-        sending, coming = after.get(id(own), none).sent_gradients, before.get(id(own), none).regathered
+    for own, held, gathered, sending in _runs(steps.backward, accounts, saved, lambda each: each.regathered):
         summed = max(min(done, gradients), gradients * accumulates)
-        at_first = (
-            held + own.recomputed,
-            sending + own.full_gradients // 2 + own.scratch * (not own.saved) + own.largest,
-        )
-        at_last = held - own.saved, sending + own.full_gradients + (own.sent_gradients or own.gradients)
+        at_first = held + own.recomputed, own.full_gradients // 2 + own.scratch * (not own.saved) + own.largest
+        at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
-        moments.append(
-            Moment("backward", own.block, (state, summed, activations, own.regathered + coming, temporaries))
-        )
+        moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))
         done += own.gradients
     return moments
+
+
+def _runs(
+    schedule: Callable[..., Iterator[steps.Step]], accounts: Sequence[Account], saved: list[int],
+    weights: Callable[[Account], int],
+) -> Iterator[tuple[Account, int, int, int]]:  # fmt: skip
+    """Give each segment as it runs, with the bytes that are saved, gathered, and on their way as gradients."""
+    gathered = sending = 0
+    for action, at in schedule(accounts, lambda each: each.gathered or each.gradients):
+        gathered += weights(accounts[at]) * {Action.START_GATHER: 1, Action.FREE: -1}.get(action, 0)
+        sending += accounts[at].sent_gradients * {Action.START_REDUCE: 1, Action.WAIT_FOR_REDUCE: -1}.get(action, 0)
+        if action is Action.RUN:
+            yield accounts[at], saved[at], gathered, sending

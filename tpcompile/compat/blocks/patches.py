@@ -77,6 +77,6 @@ class _Kinds:
 
         with self.observer.noting(kind.reads), mock.patch.object(variables.UserMethodVariable, "call_function", call):
             result = trace()
-        if kind.finish(tx, result):
+        if not tx.output.should_exit and kind.finish(tx, result):  # it may have ended the graph inside the block
             self.kinds[type(block.value)].insert(0, kind)
         return result

@@ -13,7 +13,7 @@ from tpcompile.compat.blocks.bodies import call_block
 from tpcompile.compat.blocks.observing import lasting
 from tpcompile.compat.blocks.sources import BLOCK, rebased
 from tpcompile.compat.blocks.tracing import Body, Callback, Kind, fresh, own_constant, unpacked
-from tpcompile.compat.blocks.values import Metadata, Tree, example, have_attributes, modes, proxies
+from tpcompile.compat.blocks.values import Metadata, Tree, example, have_attributes, modes
 
 
 class Differs(Exception):
@@ -45,7 +45,7 @@ class Reuse:
 
     def _shared(self, given: Tree) -> dict[Node, Proxy]:
         """Return the operands that all blocks of the kind read."""
-        arguments = {each.node for each in proxies(self.kind.given.leaves)}
+        arguments = {each.node for each in self.kind.given.proxies}
         return {node: each for node, each in self.kind.operands.items() if node not in (*arguments, *self.kind.own)}
 
     def _reads_are_unchanged(self) -> bool:
@@ -63,9 +63,7 @@ class Reuse:
 
     def _bind(self, first: Tree, metadata: list[Metadata], own: Tree) -> bool:
         """Pair the first block's tensors with this one's, if they are alike and the same ones are repeated."""
-        for theirs, known, ours, value in zip(
-            proxies(first.leaves), metadata, proxies(own.leaves), own.leaves, strict=True
-        ):
+        for theirs, known, ours, value in zip(first.proxies, metadata, own.proxies, own.leaves, strict=True):
             nodes = theirs.node, ours.node
             is_told_apart = any(id(node) in self.kind.reads.exposed or node.op == "placeholder" for node in nodes)
             if (nodes[0] is not nodes[1] and is_told_apart) or not self._paired(theirs.node, ours):
@@ -100,7 +98,7 @@ class Reuse:
                 self._call_body(step)
             else:
                 self._call_back(step)
-        return self.kind.returned.with_leaves(map(self._value, self.kind.returned.leaves))[0]
+        return self._own(self.kind.returned)[0]
 
     def _node(self, op: str, target: Any, *args: Any) -> Node:
         node = self.tracer.graph.create_node(op, target, args)
@@ -119,19 +117,17 @@ class Reuse:
                 node.meta["example_value"] = fakes[key] if key in fakes else fakes.setdefault(key, fresh(like))
             self.proxies[result] = Proxy(node, self.tracer)
 
-    def _value(self, leaf: Any) -> Any:
-        """Return what this block has in place of one of the first block's leaves."""
-        node = proxies([leaf])[0].node
-        if node not in self.values and self.proxies[node].node is node:
-            return leaf
-        if node not in self.values:
-            proxy = self.proxies[node]
-            fake = proxy.node.meta.pop("example_value")
-            self.values[node] = handle_traced_output(fake, self.tx, proxy, {}, None, variables.TensorVariable)
-        return self.values[node]
+    def _own(self, first: Tree) -> list[Any]:
+        """Return what this block has in place of the first block's values."""
+        for leaf, node in zip(first.leaves, (each.node for each in first.proxies), strict=True):
+            if node not in self.values and (proxy := self.proxies[node]).node is not node:
+                fake = proxy.node.meta.pop("example_value")
+                self.values[node] = handle_traced_output(fake, self.tx, proxy, {}, None, variables.TensorVariable)
+            self.values.setdefault(node, leaf)
+        return first.with_leaves(self.values[each.node] for each in first.proxies)
 
     def _call_back(self, callback: Callback) -> None:
-        passed = callback.given.with_leaves(map(self._value, callback.given.leaves))
+        passed = self._own(callback.given)
         for (at, source), value in zip(callback.constants.items(), callback.read_constants(self.block), strict=True):
             if type(value) is not type(passed[at].value):
                 raise Differs

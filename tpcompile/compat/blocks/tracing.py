@@ -17,7 +17,7 @@ from torch.fx import Node, Proxy
 from tpcompile.compat.blocks import bodies, guards
 from tpcompile.compat.blocks.observing import Observer, Reads
 from tpcompile.compat.blocks.sources import BLOCK, is_under, reader, rebased
-from tpcompile.compat.blocks.values import Metadata, Tree, example, have_attributes, modes, outermost, proxies
+from tpcompile.compat.blocks.values import Metadata, Tree, example, have_attributes, modes, outermost
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Callback:
     span: tuple[Node | None, Node | None]
 
     def __post_init__(self) -> None:
-        self.metadata = [Metadata(example(each)) for each in proxies(self.result.leaves)]
+        self.metadata = [Metadata(example(each)) for each in self.result.proxies]
         self.read_constants = reader(list(self.constants.values()))
 
 
@@ -68,7 +68,7 @@ class Kind:
         self.output, self.tracer, self.observer = tx.output, tx.output.current_tracer, observer
         self.block, self.root, self.arguments = block.value, block.source, arguments
         self.given, self.modes, self.effects = Tree(*arguments), modes(tx), self._effects()
-        self.before = [(each, Metadata(example(each))) for each in proxies(self.given.leaves)]
+        self.before = [(each, Metadata(example(each))) for each in self.given.proxies]
         self.reads, self.start = Reads(self.root), self._last_node()
         self.time, self.changes = observer.now, len(observer.changes)
         #: How many calls of modules are open inside it, its own included.
@@ -119,7 +119,7 @@ class Kind:
             self.is_reusable and self.reads.finish(self.given, self.output.side_effects) and self._leaves_only_nodes(tx)
         ):
             return False
-        self.metadata = [Metadata(example(each)) for each in proxies(self.given.leaves)]
+        self.metadata = [Metadata(example(each)) for each in self.given.proxies]
         #: The proxies that the bodies read and that were there before, or are the block's own tensors.
         self.operands: dict[Node, Proxy] = {}
         #: The fake values that the bodies give.
@@ -128,9 +128,8 @@ class Kind:
         runs = self._runs()
         made = {node for run in runs for node in run}
         inside = set(_nodes_between(self.tracer.graph, self.start, self._last_node()))
-        made.update(proxy.node for each in self.callbacks for proxy in proxies(each.result.leaves))
-        handed = [each for callback in self.callbacks for each in callback.given.leaves]
-        needed = proxies([*self.returned.leaves, *handed])
+        made.update(proxy.node for each in self.callbacks for proxy in each.result.proxies)
+        needed = self.returned.proxies + [each for callback in self.callbacks for each in callback.given.proxies]
         read = [outermost(Proxy(each, self.tracer)) for run in runs for node in run for each in node.all_input_nodes]
         self.operands = {each.node: each for each in (*read, *needed) if each.node not in made}
         if not inside.isdisjoint(self.operands) or any("unbacked_bindings" in node.meta for node in inside):

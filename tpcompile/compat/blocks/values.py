@@ -29,6 +29,8 @@ class Tree:
         self.containers: list[Any] = []
         self._values, self._kept = values, dict[Any, Any]()
         self.shape = tuple(map(self._shape, values))
+        #: The leaves' nodes. Dynamo gives a value another one when it leaves a checkpoint.
+        self.proxies = [outermost(leaf.as_proxy()) for leaf in self.leaves]
 
     def _shape(self, value: Any) -> Any:
         value = value.unwrap()  # not `realize`, which would guard an argument that nothing reads
@@ -111,10 +113,6 @@ def outermost(proxy: Proxy) -> Proxy:
             break
         proxy = outer
     return proxy
-
-
-def proxies(leaves: list[Any]) -> list[Proxy]:
-    return [outermost(leaf.as_proxy()) for leaf in leaves]
 
 
 def have_attributes(tx: Any, leaves: list[Any]) -> bool:

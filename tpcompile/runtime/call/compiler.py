@@ -26,7 +26,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random, written
 from tpcompile.passes.ir.module import as_module
-from tpcompile.passes.schedule.prefetch import prefetch
+from tpcompile.passes.schedule.steps import prefetch
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.program import Program, as_it_is
