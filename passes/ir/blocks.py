@@ -16,7 +16,7 @@ def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
 
 
 def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
-    """Return the calls that are members of a list or have a twin, unless they hold such a run themselves.
+    """Return the calls that are members of a list or have a sibling of their class, unless they hold such a run themselves.
 
     Each maps to whether it has submodules.
     """
@@ -28,20 +28,20 @@ def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
     def is_listed(call: Path) -> bool:
         return re.search(r"(^|\W)\d+\W*$", call[-1].path) is not None
 
-    def twins(calls: list[Path]) -> list[Path]:
+    def of_one_class(calls: list[Path]) -> list[Path]:
         counts = Counter(call[-1].cls for call in calls)
         return [call for call in calls if counts[call[-1].cls] > 1 and call in children]
 
     def holds_run(call: Path) -> bool:
         inner = list(children.get(call, ()))
-        return bool(twins([each for each in inner if is_listed(each)])) or any(map(holds_run, inner))
+        return bool(of_one_class([each for each in inner if is_listed(each)])) or any(map(holds_run, inner))
 
     def holds_list(call: Path) -> bool:
         return any((is_listed(each) and each in children) or holds_list(each) for each in children.get(call, ()))
 
     blocks = {}
     for calls in map(list, children.values()):
-        repeated = twins(calls)
+        repeated = of_one_class(calls)
         for call in calls:
             if not holds_run(call) if is_listed(call) else call in repeated and not holds_list(call):
                 blocks[call] = call in children

@@ -102,7 +102,9 @@ def repeated_blocks(model: nn.Module, prefix: str = "") -> Iterator[dict[str, nn
     groups: dict[Any, dict[str, nn.Module]] = defaultdict(dict)
     is_list = isinstance(model, nn.ModuleList | nn.Sequential)
     for name, child in model.named_children():
-        shapes = tuple((name, each.shape) for name, each in child.named_parameters()) if is_list else ()
+        shapes = (
+            tuple((name, each.shape, each.requires_grad) for name, each in child.named_parameters()) if is_list else ()
+        )
         groups[(type(child), shapes) if shapes and child._modules else name][prefix + name] = child
     for group in groups.values():
         if len(group) >= _FEWEST_BLOCKS:
@@ -114,17 +116,16 @@ def repeated_blocks(model: nn.Module, prefix: str = "") -> Iterator[dict[str, nn
 @contextlib.contextmanager
 def shortened(model: nn.Module) -> Iterator[Counter[str]]:
     """Cut each list of blocks after the first of its last kind. Gives how many blocks each of those left stands for."""
+    firsts = {path: next(iter(group)) for group in repeated_blocks(model) for path in group}
     stands_for: Counter[str] = Counter()
     with contextlib.ExitStack() as stack:
-        for path, blocks in model.named_modules():
-            is_inner = any(path.startswith(f"{each}.") for each in stands_for)
-            if is_inner or not isinstance(blocks, nn.ModuleList) or any(not each._modules for each in blocks):
+        for parent in dict.fromkeys(path.rpartition(".")[0] for path in firsts):
+            blocks = model.get_submodule(parent)
+            paths = [f"{parent}.{name}".lstrip(".") for name in blocks._modules]
+            if len(set(blocks._modules.values())) < len(paths):  # shared weights must count once
                 continue
-            if len(set(blocks)) < len(blocks):  # shared weights must count once
-                continue
-            kinds = [repr((type(each), [(p.shape, p.requires_grad) for p in each.parameters()])) for each in blocks]
-            kept = max(map(kinds.index, kinds), default=-1) + 1
-            stands_for.update(f"{path}.{at if at < kept else kinds.index(kind)}" for at, kind in enumerate(kinds))
+            kept = max(at for at, path in enumerate(paths) if firsts.get(path, path) == path) + 1
+            stands_for.update(paths[:kept] + [firsts[path] for path in paths[kept:]])
             stack.enter_context(mock.patch.object(blocks, "_modules", dict(list(blocks._modules.items())[:kept])))
         yield stands_for
 

@@ -24,7 +24,7 @@ _order = itertools.count()
 
 
 class Block:
-    """One run of one block. Making it, and then `prefetch`, each make one of the waits of its `Averaging`."""
+    """Gathers one block's weights before it runs, and reduces their gradients after its backward."""
 
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
         if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on

@@ -18,6 +18,7 @@ DEPTH = 5
 
 
 def _copies():
+    """Counts the blocks that are not traced."""
     return mock.patch.object(Reuse, "run", autospec=True, side_effect=Reuse.run)
 
 
