@@ -16,7 +16,7 @@ def block_of(node: Node, blocks: dict[Path, bool]) -> Path | None:
 
 
 def find_blocks(nodes: list[Node]) -> dict[Path, bool]:
-    """Return the calls that are members of a list or have a sibling of their class, unless they hold such a run themselves.
+    """Return the calls that are in a list or have a sibling of their class, unless they hold such a run themselves.
 
     Each maps to whether it has submodules.
     """
