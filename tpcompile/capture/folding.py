@@ -71,7 +71,7 @@ def fold(module: GraphModule, known: Sequence[Any]) -> Fold | None:
         return None
     _take_in_constants(module.graph, steps)
     spelling = _Spelling(module, steps, known)
-    found = list(_repeats(spelling.texts, spelling.targets, 0, len(steps) - 1))  # the last gather of a graph is special
+    found = list(_repeats(spelling, 0, len(steps) - 1))  # the last gather of a graph is special
     if not found:
         return None
     runs, stand_ins = [], dict[Node, Node]()
@@ -131,7 +131,7 @@ def _block_called(module: GraphModule, node: Node) -> ModuleCall | None:
 
 
 class _Spelling:
-    """For each step, texts that are equal if two steps do the same, and if they only call the same ops."""
+    """For each step, a text that is equal if two steps do the same."""
 
     def __init__(self, module: GraphModule, steps: list[_Step], known: Sequence[Any]) -> None:
         self.module, self.steps, self.known = module, steps, known
@@ -145,6 +145,15 @@ class _Spelling:
         self.own: list[dict[Node, None]] = [{} for _ in steps]
         self.targets = [repr([self._target(module, node) for node in step.nodes]) for step in steps]
         self.texts = list(map(self._text, range(len(steps))))
+
+    def can_precede(self, first: int, second: int) -> bool:
+        """Whether the steps do the same, but that the first may follow a block which Dynamo has traced."""
+        ours, theirs = (
+            [each for node in self.steps[at].nodes for each in node.all_input_nodes] for at in (first, second)
+        )
+        shared = (pair for pair in zip(ours, theirs, strict=False) if pair[1] not in self.own[second])
+        near = {node for step in self.steps[second - 1 : second + 1] for node in step.nodes}
+        return self.targets[first] == self.targets[second] and all(a is b or b in near for a, b in shared)
 
     def period(self, steps: range) -> Period:
         nodes = [node for at in steps for node in (*self.steps[at].nodes, *self.own[at])]
@@ -203,17 +212,17 @@ def _metadata(node: Node) -> str:
     return str((value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.is_leaf))
 
 
-def _repeats(texts: list[str], targets: list[str], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def _repeats(spelling: _Spelling, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Give, in order, the first step of each period that stays, its length, and how many repeats follow it."""
-    best = 0, 0, 0, 0
+    texts, best = spelling.texts, (0, 0, 0, 0)
     for length in range(1, _LONGEST_PERIOD + 1):
         equal = 0  # how many steps from `at` on are the same a period later
         for at in reversed(range(start + length, stop - length)):
             equal = equal + 1 if texts[at] == texts[at + length] else 0
-            if equal >= length and targets[at - length : at] == targets[at : at + length]:
+            if equal >= length and all(spelling.can_precede(each - length, each) for each in range(at, at + length)):
                 best = max(best, (equal // length * length, -length, -at, equal // length))
     dropped, length, at, count = best[0], -best[1], -best[2], best[3]
     if dropped:
-        yield from _repeats(texts, targets, start, at - length)
+        yield from _repeats(spelling, start, at - length)
         yield at, length, count
-        yield from _repeats(texts, targets, at + length + dropped, stop)
+        yield from _repeats(spelling, at + length + dropped, stop)

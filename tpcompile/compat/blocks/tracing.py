@@ -93,6 +93,9 @@ class Kind:
         if self.is_in_callback or id(owner) not in known or isinstance(owner, variables.UnspecializedNNModuleVariable):
             return trace(arguments)
         own = {at: each for at, each in enumerate(arguments) if self._is_own_constant(each)}
+        for each in Tree(*(each for at, each in enumerate(arguments) if at not in own)).objects:
+            if id(each) not in known:  # such as a keyword's default, which is a constant once it is read
+                each.realize()
         others = Tree(*(each for at, each in enumerate(arguments) if at not in own))
         is_as_at_start = (tx.output.current_tracer, modes(tx)) == (self.tracer, self.modes)
         if not (is_as_at_start and known.issuperset(map(id, others.objects))) or have_attributes(tx, others.leaves):
