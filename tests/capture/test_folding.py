@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import parity
@@ -104,6 +106,21 @@ def _decoding(mesh):
 
 def test_decoding_is_folded_too(ranks):
     ranks.run(_decoding, TP2)
+
+
+def _deleted(mesh, layers):
+    model = tpcompile.parallelize(zoo.build("llama", layers=layers), mesh, backend="eager", strict=True)
+    model(**parity.own_rows(zoo.batch(), mesh)).loss.backward()
+    weights = list(map(weakref.ref, model.parameters()))
+    del model
+    while gc.collect():
+        pass
+    assert [each() for each in weights] == [None] * len(weights)
+
+
+@pytest.mark.parametrize(("shape", "layers"), [(TP2, 2), (DP2, DEPTH)])
+def test_compiled_code_keeps_no_weight_of_a_deleted_model(ranks, shape, layers):
+    ranks.run(_deleted, shape, layers)
 
 
 class _Block(nn.Module):

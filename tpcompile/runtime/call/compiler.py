@@ -1,6 +1,7 @@
 """From one Dynamo graph to one rank's program."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -93,10 +94,7 @@ class _Job:
 
     def program(self, short: Fold) -> Program:
         setting, values, call = self.setting, self.values, context.current.call
-
-        def unfolding(graph: Graph) -> Callable[[], Graph]:
-            return Unfolding(short, self.inputs, graph) if short.runs else lambda: graph
-
+        unfolding = functools.partial(_unfolding, short, self.inputs)  # Dynamo keeps it for good, so it holds no value
         history = pipeline.History(unfolding=unfolding)
         lineage = Lineage([self.lineage.inputs[at] for at in short.inputs] if self.lineage.inputs else [])
         with dynamo.fake_mode():
@@ -136,6 +134,10 @@ class _Job:
             program.forward, Runtime(setting), history, self.inputs, list(changed), statistics, has_random_ops, watched,
             steps, lineage,
         )  # fmt: skip
+
+
+def _unfolding(short: Fold, inputs: list[Input], graph: Graph) -> Callable[[], Graph]:
+    return Unfolding(short, inputs, graph) if short.runs else lambda: graph
 
 
 def _under_users_compile(setting: Setting, ends_in_break: bool) -> list[Fallback]:
