@@ -22,7 +22,8 @@ class Options:
     """The options of `parallelize`, which `explain`, the backends and the integrations take too.
 
     Args:
-        param_dtype: gather and multiply weights in this dtype. They are stored, reduced and stepped in their own.
+        param_dtype: gather and multiply weights in this dtype. They are stored and stepped in their own.
+        reduce_dtype: average gradients over the data axes in this dtype.
         sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
@@ -37,6 +38,7 @@ class Options:
     """
 
     param_dtype: torch.dtype | None = field(default=None, metadata=_FOR_THE_MODEL)
+    reduce_dtype: torch.dtype = field(default=torch.float32, metadata=_FOR_THE_MODEL)
     sequence_parallel: bool = False
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
@@ -50,6 +52,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.recompute not in (None, "selective", "full"):
             raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
+        if self.reduce_dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"reduce_dtype must be torch.float32 or torch.bfloat16, but is {self.reduce_dtype!r}.")
 
     @property
     def changed(self) -> dict[str, Any]:

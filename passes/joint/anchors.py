@@ -18,6 +18,7 @@ from tpcompile.compat.distributed import functional
 from tpcompile.compat.inductor import CustomGraphPass
 from tpcompile.ops import ordering
 from tpcompile.ops.recomputing import is_costly
+from tpcompile.passes.joint.wide_products import widen_products
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
@@ -168,6 +169,7 @@ class AnchorCollectives(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
+        widen_products(graph)
         _pick_rows_again(graph)
         for node in graph.nodes if self.recompute and self.recompute.ops == "cheap" else ():
             # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.

@@ -5,24 +5,24 @@ then starts each gather early, so two segments' weights are alive. With dp=1 the
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
-from tpcompile.distributed import Axes, Layout
-from tpcompile.ops import averaging, flat, head_loss, pairs
+from tpcompile.distributed import Axes
+from tpcompile.ops import averaging, flat, head_loss, pairs, wide
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import Origin, facts, input_of, is_tensor, layout_of, needs_grad, origin, val
 from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of
-from tpcompile.passes.schedule.narrow_weights import narrow_dtype, read_narrow
+from tpcompile.passes.schedule.narrow_weights import can_give_wide, give_wide, narrow_dtype, read_narrow
 from tpcompile.passes.schedule.segments import by_segment
 from tpcompile.tensors import deferred
 
-#: From this many elements on, copying a piece takes longer than starting a collective for it.
-_LARGE_PIECE = 2**21
+#: From this many elements on, copying a weight takes longer than one more collective in the block's launch.
+_LARGE = 2**22
 
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
@@ -42,18 +42,32 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
             parameters = [operands(weight)[0] for weight in uses]
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
-            alone, is_last = (None, False) if own else (_alone(layouts), segment is gathered[-1])
-            spec = BlockSpec(over, layouts, dtypes, regathered, alone, is_last, setting.axes.cp.size)
+            alone = tuple(at for at, value in enumerate(values) if over.dp.size > 1 and value.numel() >= _LARGE)
+            received = tuple(
+                at
+                for at, (weight, users) in enumerate(uses.items())
+                if at in alone and dtypes[at].itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users)
+            )
+            is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
+            spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
+            for at in received:
+                values.append(wide.receiver(values[at].shape, spec.reduce_dtype, values[at].device).requires_grad_())
+            weights = list(uses)
             with graph.inserting_before(segment[0]):
                 block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
                 emit.eager(None, flat.Block.prefetch, block)
-                slices = emit.items(emit.eager(values, flat.flat_gather, block, *parameters), replacing=uses)
-            _place_with(operands(slices[-1])[0], segment[0])
+                gather = emit.eager(values, flat.flat_gather, block, *parameters)
+                items = emit.items(gather, replacing=[*weights, *map(weights.__getitem__, received)])
+            _place_with(gather, segment[0])
+            slices = items[: len(weights)]
             for (weight, users), local in zip(uses.items(), slices, strict=True):
                 for user in users:
                     user.replace_input_with(weight, local)
                 if narrow.get(weight):
                     read_narrow(users)
+            for at, receiver in zip(received, items[len(weights) :], strict=True):
+                for added in give_wide(slices[at], receiver):
+                    segment.insert(segment.index(added.next), added)
             if over.dp.size > 1:
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
@@ -83,12 +97,6 @@ def _is_saved(weight: Node, users: Iterable[Node]) -> bool:
         return node.target not in (head_loss.head_loss, aten.embedding.default)
 
     return any(map(saves, users))
-
-
-def _alone(layouts: Sequence[Layout]) -> int | None:
-    sizes = [layout.piece_numel for layout in layouts]
-    largest = max(sizes)
-    return sizes.index(largest) if largest >= max(_LARGE_PIECE, 0.9 * sum(sizes)) else None
 
 
 def _may_alias(node: Node) -> bool:

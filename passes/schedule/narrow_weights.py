@@ -1,15 +1,17 @@
 """Which weights are gathered over dp in a narrower dtype than they are stored in, and the graph that reads them so.
 
 That halves the traffic. It also keeps autocast's copy of the weight from being saved for backward, where nothing could
-free it.
+free it. A large one's gradient still comes in the dtype in which it is averaged, with no pass to cast it.
 """
 
 import torch
 from torch.fx import Node, map_arg
 
 from tpcompile.ops import pairs
-from tpcompile.ops.embedding import wide_embedding
-from tpcompile.passes.ir.facts import is_mutated, val, with_value
+from tpcompile.ops.head_loss import head_loss
+from tpcompile.ops.wide import wide_embedding, wide_gradient
+from tpcompile.passes.ir import Emitter
+from tpcompile.passes.ir.facts import is_mutated, needs_grad, val, with_value
 from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, operands, readers_past
 from tpcompile.passes.rules.table import Trait, has_trait
 
@@ -46,6 +48,34 @@ def read_narrow(users: list[Node]) -> None:
     for reader in readers:
         if reader.target is aten.embedding.default:
             options = (arg(reader, name) for name in ("weight", "indices", "padding_idx", "scale_grad_by_freq"))
-            reader.args, reader.kwargs, reader.target = (*options, val(reader).dtype), {}, wide_embedding
+            reader.args, reader.kwargs, reader.target = (*options, val(reader).dtype, None), {}, wide_embedding
         else:
             reader.replace_all_uses_with(operands(reader)[0])
+
+
+def can_give_wide(weight: Node, users: list[Node]) -> bool:
+    """Whether every reader of a weight that trains can give its gradient to a receiver."""
+
+    def can(source: Node, reader: Node) -> bool:
+        if is_cast(reader) and source is weight and val(reader).itemsize < val(weight).itemsize:
+            return all(can(reader, each) for each in reader.users)
+        if reader.target is aten.embedding.default:
+            return val(weight).dtype == torch.float32  # so that it becomes a `wide_embedding`
+        return reader.target in (aten.linear.default, head_loss) and operands(reader).index(source) == 1
+
+    return needs_grad(weight) and all(can(weight, user) for user in users)
+
+
+def give_wide(weight: Node, receiver: Node) -> list[Node]:
+    """Have the weight's readers give their gradients to `receiver`. Return the nodes that this adds."""
+    added = []
+    for reader in [user for user in weight.users if user.users]:
+        if reader.target is wide_embedding:
+            reader.update_arg(len(reader.args) - 1, receiver)
+        elif reader.target is head_loss:
+            reader.args = (*reader.args, receiver)
+        else:
+            with reader.graph.inserting_before(reader):
+                added.append(Emitter(reader.graph, reader)(wide_gradient, weight, receiver))
+            reader.update_arg(1, added[-1])
+    return added

@@ -5,7 +5,6 @@ asynchronous collective fills its result with NaN, and runs only when it is wait
 """
 
 import contextlib
-import functools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,54 +14,54 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import zoo
 from parity import BOTH, CP3, DP2, mesh_id, own_rows, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tpcompile
 from tpcompile.distributed import collectives, identifiers
-from tpcompile.ops import chunks
+from tpcompile.ops import chunks, flat
 from tpcompile.passes.schedule import flat_shard
 
 
 class _Late:
-    """Stands for the `Work` of `run(output, source)`."""
+    """Stands for the `Work` of `run(outputs, sources)`."""
 
-    def __init__(self, started, run, output, source):
-        self.run, self.output, self.source, self.sent, self.done = run, output, source, source.clone(), False
-        output.view(torch.uint8).fill_(255)  # NaN in every dtype
-        self.expected = source.clone().view(torch.uint8)
+    def __init__(self, started, run, outputs, sources):
+        self.run, self.outputs, self.sources, self.done = run, outputs, sources, False
+        self.sent = [source.clone() for source in sources]
+        for output in outputs:
+            output.view(torch.uint8).fill_(255)  # NaN in every dtype
+        self.expected = [source.clone().view(torch.uint8) for source in sources]
         started.append(self)
 
     def wait(self):
-        assert self.source.untyped_storage().nbytes() and self.output.untyped_storage().nbytes(), "freed in flight"
-        assert torch.equal(self.source.view(torch.uint8), self.expected), "written in flight"
-        self.run(self.output, self.sent)
+        assert all(each.untyped_storage().nbytes() for each in (*self.sources, *self.outputs)), "freed in flight"
+        for source, expected in zip(self.sources, self.expected, strict=True):
+            assert torch.equal(source.view(torch.uint8), expected), "written in flight"
+        self.run(self.outputs, self.sent)
         self.done = True
 
 
 @contextlib.contextmanager
 def _as_on_a_gpu():
     """Gives the list of the asynchronous collectives."""
-    started, gather, all_reduce = [], dist.ProcessGroup._allgather_base, dist.all_reduce
-    scatter = collectives.reduce_scatter
+    started, all_reduce = [], dist.all_reduce
 
-    def late_gather(group, output, part):
-        return _Late(started, lambda output, sent: gather(group, output, sent).wait(), output, part)
-
-    def late_scatter(output, rows, op, group, async_op):
-        return _Late(started, functools.partial(scatter, op=op, group=group), output, rows)
+    def late(start):
+        return lambda outputs, given, group: _Late(started, lambda *both: start(*both, group).wait(), outputs, given)
 
     def late_all_reduce(tensor, op, group, async_op):
-        return _Late(started, lambda output, sent: all_reduce(output.copy_(sent), op, group), tensor, tensor)
+        return _Late(started, lambda out, sent: all_reduce(out[0].copy_(sent[0]), op, group), [tensor], [tensor])
 
+    launches = {name: late(getattr(collectives, name)) for name in ("start_all_gathers", "start_averaging_scatters")}
     with (
-        mock.patch.object(dist.ProcessGroup, "_allgather_base", late_gather),
         mock.patch.object(dist, "all_reduce", late_all_reduce),
-        mock.patch.multiple(collectives, reduce_scatter=late_scatter, _is_gloo=lambda tensor, axis: False),
+        mock.patch.multiple(collectives, **launches, _is_gloo=lambda tensor, axis: False),
         mock.patch.object(identifiers, "_is_free_to_check", lambda tensor: False),
         mock.patch.object(chunks, "_width_multiple", lambda device: 8),
-        mock.patch.object(flat_shard, "_LARGE_PIECE", 1),  # a table goes straight into the buffer that is resized
+        mock.patch.object(flat_shard, "_LARGE", 100),  # matrices go straight into the buffer that is resized
     ):
         yield started
 
@@ -144,3 +143,17 @@ def _one_block_of_four_differs(mesh, phase):
 @pytest.mark.parametrize(("shape", "phase"), [(DP2, "forward"), ((2, 1, 1), "backward")], ids=mesh_id)
 def test_identifiers_that_are_compared_together_stop_the_same_call(ranks, shape, phase):
     ranks.run(_one_block_of_four_differs, shape, phase)
+
+
+def _mixed_precision(mesh, recomputes):
+    with _as_on_a_gpu() as started:
+        dense, model = pair(lambda: zoo.build("llama", layers=6), mesh, param_dtype=torch.bfloat16, recompute=recomputes)
+        parity.assert_as_close_as_autocast(mesh, dense, model, zoo.batch(), torch.bfloat16)
+    assert all(each.done for each in started)
+    gathers = [node.args[0] for node in parity.rewritten_nodes(model) if node.target is flat.Block]
+    assert [len(spec.received) for spec in gathers if spec.alone] == [1, *[7] * 6, 1]
+
+
+@pytest.mark.parametrize(("shape", "recomputes"), [(DP2, None), (BOTH, "full")], ids=mesh_id)
+def test_large_gradients_are_sent_from_where_they_are_made(ranks, shape, recomputes):
+    ranks.run(_mixed_precision, shape, recomputes)

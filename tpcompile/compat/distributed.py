@@ -14,9 +14,8 @@ from torch.distributed.checkpoint import StorageWriter, _nested_dict, filesystem
 functional = torch.ops._c10d_functional
 group_named: Any = c10d._resolve_process_group
 store_of, store_of_world = c10d._get_process_group_store, c10d._get_default_store
-#: torch 2.14 has the first name of each pair, and deprecates the second.
+#: torch 2.14 has the first name, and deprecates the second.
 set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 #: Where a checkpoint's item lies in its file.
 StorageInfo = filesystem._StorageInfo
 #: From nested dicts to a checkpoint's flat keys with their paths, and back.
@@ -25,6 +24,20 @@ flattened, unflattened = _nested_dict.flatten_state_dict, _nested_dict.unflatten
 
 def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
     return group._allgather_base(output, part)
+
+
+def start_all_gathers(outputs: list[torch.Tensor], parts: list[torch.Tensor], group: Any) -> dist.Work:
+    """Start several all-gathers as one launch."""
+    start = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    return start(outputs, parts, c10d.AllgatherOptions())
+
+
+def start_averaging_scatters(outputs: list[torch.Tensor], wholes: list[torch.Tensor], group: Any) -> dist.Work:
+    """Start several reduce-scatters to the mean as one launch."""
+    options = c10d.ReduceScatterOptions()
+    options.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
+    start = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    return start(outputs, wholes, options)
 
 
 def timeout_of_world(device: torch.device) -> timedelta | None:

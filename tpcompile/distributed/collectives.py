@@ -13,7 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tpcompile.compat.dispatch import is_fake
-from tpcompile.compat.distributed import functional, group_named, reduce_scatter, start_all_gather
+from tpcompile.compat.distributed import (
+    functional,
+    group_named,
+    start_all_gather,
+    start_all_gathers,
+    start_averaging_scatters,
+)
 from tpcompile.distributed import context, ledger
 from tpcompile.distributed.axes import ROLES, Axes, Axis, Role
 from tpcompile.distributed.layout import Cut, Ranges
@@ -96,10 +102,10 @@ def announce(signature: str, axis: Axis, doing: str = "", always: bool = False) 
             raise CollectiveError(axis, note)
 
 
-def _announce(kind: str, tensor: Tensor, axis: Axis, doing: str) -> bool:
+def _announce(kind: str, tensors: list[Tensor], axis: Axis, doing: str) -> bool:
     """Announce a collective over data ranks. gloo needs each one entered; the result says whether it carries this."""
-    on_gloo = _is_gloo(tensor, axis) and _has_backend(axis, tensor.device.type, "gloo")
-    announce(f"{kind}:{tensor.nbytes}", axis, doing, on_gloo)
+    on_gloo = _is_gloo(tensors[0], axis) and _has_backend(axis, tensors[0].device.type, "gloo")
+    announce(":".join([kind, *(str(tensor.nbytes) for tensor in tensors)]), axis, doing, on_gloo)
     return on_gloo
 
 
@@ -191,48 +197,62 @@ def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
     return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
 
 
-def start_gather(part: Tensor, rows: Tensor, axis: Axis, name: str) -> Pending:
-    """Fill `rows`, which is `[ranks, n]`, with every rank's vector. Errors give `name`, a weight's."""
-    announced = _announce("gather", part, axis, f"gathers {name or 'a tensor'}")
+def start_gather(parts: list[Tensor], rows: list[Tensor], axis: Axis, name: str) -> Pending:
+    """Fill each of `rows`, which is `[ranks, n]`, with every rank's vector of `parts`. The result is the last one.
+
+    A vector may be this rank's own row. Errors give `name`, a weight's.
+    """
+    announced = _announce("gather", parts, axis, f"gathers {name or 'a tensor'}")
     with on_axis(axis):
-        if part.nbytes >= _LARGE_BYTES and _is_gloo(part, axis):
-            works = [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
-            rows[axis.rank] = part
+        if _is_gloo(parts[0], axis):
+            works = [work for pair in zip(parts, rows, strict=True) for work in _gather_on_gloo(*pair, axis)]
         else:
-            works = [start_all_gather(rows.view(-1), part, process_group(axis))]
-    return _awaiting(axis, works, announced, lambda: rows)
+            works = [start_all_gathers([each.view(-1) for each in rows], parts, process_group(axis))]
+    return _awaiting(axis, works, announced, lambda: rows[-1])
 
 
-def start_average_scatter(rows: Tensor, axis: Axis, name: str) -> Pending:
-    """Start reduce-scattering `rows`, which is `[ranks, n]`, into the mean of this rank's row."""
-    if axis.size == 1:
-        return lambda: rows[0]
-    announced = _announce("scatter", rows, axis, f"averages the gradient of {name or 'a weight'}")
-    rows, group = rows.contiguous(), process_group(axis)
+def _gather_on_gloo(part: Tensor, rows: Tensor, axis: Axis) -> list[Any]:
+    if part.nbytes < _LARGE_BYTES:
+        return [start_all_gather(rows.view(-1), part, process_group(axis))]
+    rows[axis.rank] = part
+    return [_shifted(part, rows[axis.rank - step], axis, step) for step in range(1, axis.size)]
+
+
+def start_average_scatter(wholes: list[Tensor], axis: Axis, name: str) -> Pending:
+    """Start reduce-scattering tensors of `[ranks, n]`. The result has the means of this rank's rows, end to end."""
+    announced = _announce("scatter", wholes, axis, f"averages the gradient of {name or 'a weight'}")
+    wholes, widths = [rows.contiguous() for rows in wholes], [rows.shape[1] for rows in wholes]
+    means = (joined := wholes[0].new_empty(sum(widths))).split_with_sizes(widths)
     with on_axis(axis):
-        if not _is_gloo(rows, axis):
-            mean = torch.empty_like(rows[0])
-            work = reduce_scatter(mean, rows.view(-1), dist.ReduceOp.AVG, group, async_op=True)
-            return _awaiting(axis, [work], announced, lambda: mean)
-        if rows[0].nbytes < _LARGE_BYTES:
-            received = torch.empty_like(rows)
-            work = dist.all_to_all_single(received, rows, group=group, async_op=True)
-            return _awaiting(axis, [work], announced, lambda: received.mean(0))
-        terms = {step: torch.empty_like(rows[0]) for step in range(1, axis.size)}
-        works = [_shifted(rows[(axis.rank + step) % axis.size], term, axis, step) for step, term in terms.items()]
-    return _awaiting(
-        axis,
-        works,
-        announced,
-        lambda: functools.reduce(Tensor.add_, [*terms.values(), rows[axis.rank]]).div_(axis.size),
-    )
+        if not _is_gloo(joined, axis):
+            work = start_averaging_scatters(list(means), [rows.view(-1) for rows in wholes], process_group(axis))
+            return _awaiting(axis, [work], announced, lambda: joined)
+        started = [_scatter_on_gloo(*pair, axis) for pair in zip(wholes, means, strict=True)]
+
+    def added() -> Tensor:
+        for _, add in started:
+            add()
+        return joined.div_(axis.size)
+
+    return _awaiting(axis, [work for works, _ in started for work in works], announced, added)
+
+
+def _scatter_on_gloo(rows: Tensor, total: Tensor, axis: Axis) -> tuple[list[Any], Pending]:
+    """Start sending each rank its row. Return the works, and what then adds up the rows that have come, in `total`."""
+    if total.nbytes < _LARGE_BYTES:
+        received = torch.empty_like(rows)
+        work = dist.all_to_all_single(received, rows, group=process_group(axis), async_op=True)
+        return [work], lambda: torch.sum(received, 0, out=total)
+    terms = [total, *(torch.empty_like(total) for _ in range(2, axis.size))]
+    works = [_shifted(rows[(axis.rank + at) % axis.size], term, axis, at) for at, term in enumerate(terms, 1)]
+    return works, lambda: functools.reduce(Tensor.add_, [*terms, rows[axis.rank]])
 
 
 def start_average(tensor: Tensor, axis: Axis, name: str) -> Pending:
     """Overwrite a contiguous tensor with its mean over the ranks."""
     if axis.size == 1:
         return lambda: tensor
-    announced = _announce("reduce", tensor, axis, f"averages the gradient of {name or 'a weight'}")
+    announced = _announce("reduce", [tensor], axis, f"averages the gradient of {name or 'a weight'}")
     sums = _is_gloo(tensor, axis)
     with on_axis(axis):
         op = dist.ReduceOp.SUM if sums else dist.ReduceOp.AVG
@@ -242,7 +262,7 @@ def start_average(tensor: Tensor, axis: Axis, name: str) -> Pending:
 
 def exchange(sent: Tensor, received: Tensor, to: list[int], by: list[int], axis: Axis, doing: str) -> None:
     """Run an all-to-all in which `to` rows go to each rank, and `by` come from each."""
-    announced = _announce("exchange", sent[:0], axis, doing)
+    announced = _announce("exchange", [sent[:0]], axis, doing)
     with on_axis(axis):
         work = dist.all_to_all_single(received, sent, by, to, process_group(axis), async_op=True)
     _awaiting(axis, [work], announced, lambda: received)()
@@ -251,7 +271,7 @@ def exchange(sent: Tensor, received: Tensor, to: list[int], by: list[int], axis:
 def total(tensor: Tensor, axes: Axes, doing: str) -> Tensor:
     """Return the sum over data axes, at a point that their ranks may fail to reach together."""
     for axis in axes:
-        if is_fake(tensor) or not _announce("total", tensor, axis, doing):
+        if is_fake(tensor) or not _announce("total", [tensor], axis, doing):
             tensor = all_reduce(tensor, axis)
         else:
             with on_axis(axis):

@@ -52,11 +52,11 @@ class Checks:
 
     def __init__(self, axis: Axis, at_once: bool = False) -> None:
         self.axis, self.at_once = axis, at_once
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, object] = {}
         #: What arrived, what should have, and what this rank was doing.
         self._waiting: list[tuple[Tensor, Tensor, str]] = []
 
-    def before(self, kind: str, size: int) -> None:
+    def before(self, kind: str, size: object) -> None:
         """End the run of equal collectives, if the one that is about to start has another size."""
         if self._sizes.get(kind) != size:
             self.run()

@@ -22,6 +22,7 @@ from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.quantized import quantized_product
+from tpcompile.ops.wide import wide_gradient
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin, tensor_val, val
 from tpcompile.passes.ir.graph import (
@@ -40,6 +41,7 @@ from tpcompile.passes.ir.graph import (
 )
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
+from tpcompile.tensors import pieces
 
 _GPU = torch.device("cuda")
 
@@ -161,6 +163,8 @@ class _Ledger:
                 self._gather(node)
             elif node.target in (head_loss, head_scores):
                 self._head(node, given)
+        elif node.target is wide_gradient:
+            self.memories[node] = given[:1]
         elif (pair := pair_of(node)) and pair.aliases:  # on fake tensors it would copy
             self.memories[node] = [memory for source in operands(node) for memory in self.memories[source]]
         else:
@@ -234,10 +238,12 @@ class _Ledger:
         own, (block, *parameters) = self.own, operands(node)
         spec = args_of(block)[0]
         ranks = spec.axes.dp.size
-        for parameter, weight, layout, again in zip(parameters, val(node), spec.layouts, spec.regathered, strict=True):
-            size, piece = nbytes(weight) * (ranks > 1), layout.piece_numel * val(parameter).itemsize
-            own.gathered, own.regathered = own.gathered + size, own.regathered + size * again
+        for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
+            size = nbytes(weight) * (ranks > 1)
+            own.gathered, own.regathered = own.gathered + size, own.regathered + size * spec.regathered[at]
             if needs_grad(parameter):
-                own.full_gradients += nbytes(weight)
-                own.sent_gradients += piece * ranks * (ranks > 1)
-                own.gradients += piece
+                sent = pieces.summed_in(val(parameter).dtype, spec.reduce_dtype)
+                is_sent_as_made = at in spec.received or (at in spec.alone and weight.dtype == sent)
+                own.full_gradients += nbytes(weight) * (not is_sent_as_made)
+                own.sent_gradients += layout.piece_numel * sent.itemsize * ranks * (ranks > 1)
+                own.gradients += layout.piece_numel * val(parameter).itemsize

@@ -15,6 +15,7 @@ from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
 from tpcompile.ops import flat, pairs
 from tpcompile.ops.quantized import dequantize
+from tpcompile.ops.wide import wide_gradient
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, tensor_val, val
 from tpcompile.passes.ir.graph import args_of, is_cast, is_view, local_of, operands
@@ -95,14 +96,20 @@ def short_path(path: str) -> str:
 
 
 def _is_shown(node: Node) -> bool:
-    hidden = (operator.getitem, flat.Block, flat.Block.prefetch, local_of)
+    hidden = (operator.getitem, flat.Block, flat.Block.prefetch, local_of, wide_gradient)
     return node.op == "call_function" and node.target not in hidden
 
 
 def _shown_inputs(node: Node) -> list[Node]:
     found = []
     for source in node.all_input_nodes:
-        found += [source] if _is_shown(source) else _shown_inputs(source) if source.target is operator.getitem else []
+        found += (
+            [source]
+            if _is_shown(source)
+            else _shown_inputs(source)
+            if source.target in (operator.getitem, wide_gradient)
+            else []
+        )
     return found
 
 
@@ -111,8 +118,11 @@ def _weight_in(node: Node) -> str | None:
     if node.op == "placeholder":
         return input_of(node).name if input_of(node).kind == "weight" else None
     if node.target is operator.getitem and (maker := operands(node)[0]).target in (flat.flat_gather, pairs.copy_bucket):
-        return _weight_in(operands(maker)[args_of(node)[1] + (maker.target is flat.flat_gather)])
-    keeps = is_view(node) or is_cast(node) or node.target in (local_of, pairs.copy, pairs.leave, dequantize)
+        given = operands(maker)[args_of(node)[1] + (maker.target is flat.flat_gather) :]
+        return _weight_in(given[0]) if given else None  # a receiver is no weight
+    keeps = (
+        is_view(node) or is_cast(node) or node.target in (local_of, pairs.copy, pairs.leave, dequantize, wide_gradient)
+    )
     return _weight_in(operands(node)[0]) if keeps else None
 
 

@@ -111,5 +111,6 @@ def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterat
         spec, is_gather = args_of(block)[0], node.target is flat.flat_gather
         for size in spec.sent_bytes(again=not is_gather) if is_gather or visited.intersection(tensors) else ():
             yield Collective("forward" if is_gather else "backward", "all-gather", axes.dp.name, size)
-        for kind, axis, size in averaging.sent(spec, {index: val(tensors[index]).dtype for index in used}):
+        weights = [[*range(len(tensors)), *spec.received][index] for index in used]
+        for kind, axis, size in averaging.sent(spec, {index: val(tensors[index]).dtype for index in weights}):
             yield Collective("backward", kind, axis.name, size)

@@ -28,7 +28,7 @@ class Averaging:
         self, parameters: Sequence[ShardedTensor], spec: BlockSpec, checks: Mapping[Axis, identifiers.Checks]
     ) -> None:
         """Make the wait for the last collective."""
-        self.parameters, self.alone, self.axes, self.terms = parameters, spec.alone, spec.axes, spec.terms
+        self.parameters, self.spec, self.axes, self.terms = parameters, spec, spec.axes, spec.terms
         #: Whether the gradients are of this rank's own experts, and so are sums over the rows of all dp ranks.
         self.is_summed = spec.axes != parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
@@ -54,10 +54,9 @@ class Averaging:
         if at_once and self.checks and (used := tuple(at for at, grad in enumerate(grads) if grad is not None)):
             keys = tuple(parameter.shard.key for parameter in self.parameters)
             service = "" if self.is_summed else "average"
-            turns.take(
-                f"averages the gradient of {self.name}", service, self.parameters[0].shard, keys, used, self.alone
-            )
-        together: dict[tuple[torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
+            fields = keys, used, self.spec.alone, self.spec.reduce_dtype, self.terms
+            turns.take(f"averages the gradient of {self.name}", service, self.parameters[0].shard, *fields)
+        together: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
             if grad is None:
                 continue
@@ -76,39 +75,39 @@ class Averaging:
                 )
             else:
                 flat = flat if self.is_summed else _with_earlier_terms(flat, parameter, self.terms)
-                together[shard.piece.dtype, index == self.alone][index] = flat
+                together[pieces.summed_in(shard.piece.dtype, self.spec.reduce_dtype)][index] = flat
         if together:
-            self._send(sorted(((*key, parts) for key, parts in together.items()), key=lambda group: group[1]))
+            self._send(together)
             if at_once and len(self.checks) > 1:
                 self._pass_on()
 
-    def _weighted(self, grad: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
+    def _weighted(self, grad: Tensor, dtype: torch.dtype) -> Tensor:
         """Scale a gradient so that the mean over the ranks adds up its terms."""
-        return grad.to(dtype, copy=copy) if self.terms == 1 else grad.to(dtype) * self.terms
+        return grad.to(dtype) if self.terms == 1 else grad.to(dtype) * self.terms
 
-    def _send(self, groups: list[tuple[torch.dtype, bool, dict[int, Tensor]]]) -> None:
-        """Start the collectives. The first carries the identifier, and is no lone weight's, which would be copied."""
-        keys = tuple(self.parameters[index].shard.key for *_, parts in groups for index in parts)
+    def _send(self, by_dtype: dict[torch.dtype, dict[int, Tensor]]) -> None:
+        """Start one launch for each dtype. Large gradients go from where they are, and the rest are packed.
+
+        The first launch ends in the identifier.
+        """
+        keys = tuple(self.parameters[index].shard.key for parts in by_dtype.values() for index in parts)
         axis, device = self.axes.dp, self.parameters[0].device
-        for dtype, alone, parts in [(groups[0][0], False, {}), *groups] if groups[0][1] else groups:
-            vectors = list(parts.values())
+        for dtype, parts in by_dtype.items():
+            alone = [index for index in parts if index in self.spec.alone]
+            packed = [index for index in parts if index not in alone]
+            wholes = [pieces.padded_rows(parts[at].to(dtype), self.parameters[at].shard.layout) for at in alone]
+            vectors = [parts[index] for index in packed]
             if keys:
                 narrow = max(vectors, key=Tensor.numel).dtype if vectors else dtype
                 vectors.append(identifiers.as_bits(keys, axis.size, narrow, device))
-            if alone:  # replicas average in place, and the gradient is autograd's
-                layout = self.parameters[next(iter(parts))].shard.layout
-                rows = self._weighted(pieces.padded_rows(vectors[0], layout), dtype, copy=axis.size == 1)
-            else:
-                rows = pieces.packed_rows(vectors, axis.size, dtype)
-                if self.terms > 1:  # once for the block, and in place
-                    rows.mul_(self.terms)
+            wholes += [pieces.packed_rows(vectors, axis.size, dtype)] if vectors else []
             if keys:
-                self.checks[0].before("average", rows.nbytes)
+                self.checks[0].before("average", tuple(rows.nbytes for rows in wholes))
             if axis.size > 1:
-                pending = collectives.start_average_scatter(rows, axis, self.name)
+                pending = collectives.start_average_scatter(wholes, axis, self.name)
             else:
-                pending = collectives.start_average(rows[0], self.axes.dp_replicate, self.name)
-            self.pending.append((list(parts), keys, pending))
+                pending = collectives.start_average(wholes[0][0], self.axes.dp_replicate, self.name)
+            self.pending.append((alone + packed, keys, pending))
             keys = ()
 
     def _arrived(self, stage: int) -> Iterator[tuple[list[int], identifiers.Keys, Tensor]]:
@@ -136,23 +135,29 @@ class Averaging:
     def finish(self) -> list[Tensor | None]:
         """Wait for the last collective, and return each parameter's gradient."""
         shards, self.shards = self.shards, {}
-        for indices, keys, mean in self._arrived(-1):
-            layouts = [self.parameters[index].shard.layout for index in indices]
-            parts = mean.split_with_sizes([*(layout.piece_numel for layout in layouts), identifiers.BITS * bool(keys)])
-            shards.update(zip(indices, map(Shard, parts, layouts), strict=True))
+        for indices, _, mean in self._arrived(-1):
+            own = [self.parameters[index].shard for index in indices]
+            mean = mean if self.terms == 1 else mean.mul_(self.terms)  # the mean over cp peers is to be their sum
+            typed = {dtype: mean.to(dtype) for dtype in {shard.piece.dtype for shard in own}}
+            starts = itertools.accumulate((shard.layout.piece_numel for shard in own), initial=0)
+            for index, shard, (start, stop) in zip(indices, own, itertools.pairwise(starts), strict=True):
+                shards[index] = Shard(typed[shard.piece.dtype][start:stop], shard.layout)
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
 
 
 def sent(spec: BlockSpec, dtypes: Mapping[int, torch.dtype]) -> Iterator[tuple[str, Axis, int]]:
     """Give the kind, axis and bytes of each collective that averages the gradients with these indices and dtypes."""
-    counts: Counter[tuple[torch.dtype, bool]] = Counter()
-    for index, dtype in dtypes.items():
-        counts[dtype, index == spec.alone] += spec.layouts[index].piece_numel
-    if counts:
-        counts[min(counts, key=lambda group: group[1])[0], False] += identifiers.BITS
-    for ((dtype, _), count), axis in itertools.product(counts.items(), spec.axes.averaging):
-        kind, parts = ("reduce-scatter", axis.size) if axis == spec.axes.dp else ("all-reduce", 1)
-        yield kind, axis, parts * count * dtype.itemsize
+    counts: dict[torch.dtype, Counter[int]] = defaultdict(Counter)
+    for index, dtype in sorted(dtypes.items(), key=lambda item: (item[0] not in spec.alone, item[0])):
+        own = counts[pieces.summed_in(dtype, spec.reduce_dtype)]
+        own[index if index in spec.alone else -1] += spec.layouts[index].piece_numel
+    if dtypes:
+        counts[pieces.summed_in(dtypes[min(dtypes)], spec.reduce_dtype)][-1] += identifiers.BITS
+    for (dtype, own), axis in itertools.product(counts.items(), spec.axes.averaging):
+        if axis == spec.axes.dp:
+            yield from (("reduce-scatter", axis, axis.size * count * dtype.itemsize) for count in own.values())
+        else:
+            yield "all-reduce", axis, own.total() * dtype.itemsize
 
 
 def _with_earlier_terms(flat: Tensor, parameter: ShardedTensor, terms: int) -> Tensor:

@@ -15,6 +15,7 @@ from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import Axis, collectives, context, identifiers, turns
+from tpcompile.ops import wide
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
 from tpcompile.tensors import ShardedTensor
@@ -44,7 +45,7 @@ class Block:
         self.link: Tensor | None = None
         #: Those that this block frees and refills, once forward is over.
         self.buffers: list[Buffer] = []
-        self.pending: list[collectives.Pending] = []
+        self.pending: collectives.Pending | None = None
         self.filled = self.has_backward = False
 
     def prefetch(self) -> None:
@@ -62,8 +63,8 @@ class Block:
         self.pending = start_filling(self.buffers, pieces, self.keys, self.spec, self.checks[axis])
 
     def _finish(self) -> None:
-        pending, self.pending = self.pending, []
-        for finish in pending:
+        finish, self.pending = self.pending, None
+        if finish is not None:
             finish()
         self.filled = True
 
@@ -148,7 +149,8 @@ class _Gather(Function):
         ctx.set_materialize_grads(False)
         slices = block.slices()
         ctx.mark_non_differentiable(*(t for t, trains in zip(slices, trainable, strict=True) if not trains))
-        return tuple(slices)
+        spec = block.spec
+        return *slices, *(wide.receiver(spec.shapes[at], spec.reduce_dtype, link.device) for at in spec.received)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -157,7 +159,9 @@ class _Gather(Function):
         _free_from(ctx.block.order)
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
-        trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=True)]
+        trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=False)]
+        for at, grad in zip(ctx.block.spec.received, grads[len(trained) :], strict=True):
+            trained[at] = grad
         is_in_step = turns.are_in_step(f"ends the backward of {ctx.block.name}", ctx.block.keys[0])
         ctx.block.averaging.start(trained, at_once=not is_in_step)
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread

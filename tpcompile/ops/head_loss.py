@@ -106,8 +106,10 @@ def _(operands: list[Tensor], needed: list[bool], target: Tensor, weight: Tensor
 
 class _HeadLoss(Function):
     @staticmethod
-    def forward(ctx: Any, needed: list[bool], options: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, Tensor]:
-        total, count, *ctx.gradients = _loss_and_gradients(list(operands), needed, *options)
+    def forward(ctx: Any, needed: list[bool], given: Any, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        """It computes on the first of `given`. The gradients go to `operands`, which are the same or receivers."""
+        values, options = given
+        total, count, *ctx.gradients = _loss_and_gradients(values, needed, *options)
         ctx.needed, ctx.dtypes, ctx.valid = needed, [operand.dtype for operand in operands], options[2]
         ctx.mark_non_differentiable(count)
         return total, count
@@ -133,16 +135,18 @@ class _HeadLoss(Function):
 
 def _head_loss(operands: list[Tensor], target: Tensor, weight: Tensor | None, valid: Tensor, *options: Any) -> Any:
     loss.check_labels(target, valid, classes=options[3])
+    settings, receiver = options[:7], next(iter(options[7:]), None)
+    receivers = operands if receiver is None else [operands[0], receiver, *operands[2:]]
     needed = [operand.requires_grad and torch.is_grad_enabled() for operand in operands]
     with torch.autocast(target.device.type, enabled=False):
-        return _HeadLoss.apply(needed, (target, weight, valid, *options), *operands)
+        return _HeadLoss.apply(needed, (operands, (target, weight, valid, *settings)), *receivers)
 
 
 #: The summed loss and its normalizer, of the operands of a `chunks.Head`. The hidden states' gradients are this
-#: rank's terms, so they come through `copy`.
+#: rank's terms, so they come through `copy`. The first head's goes to a `wide.receiver`, if there is one.
 head_loss = define(
     "head_loss(Tensor[] operands, Tensor target, Tensor? weight, Tensor valid, float[] tail, float smoothing, "
-    "int[] widths, int classes, int rank, str group, bool compile) -> (Tensor, Tensor)",
+    "int[] widths, int classes, int rank, str group, bool compile, Tensor? receiver=None) -> (Tensor, Tensor)",
     _head_loss,
 )
 

@@ -1,4 +1,5 @@
-"""A block's all-gather over dp: its pieces are packed into one message, and the ranks' messages unpacked into weights.
+"""A block's all-gather over dp. Large weights arrive in the memory from which products read them. The pieces of small
+ones are packed into one message, and the ranks' messages unpacked into weights.
 
 What does not change between steps is worked out once, and each copy is one kernel for all the weights. The host pays
 for every call here three times in each block.
@@ -40,8 +41,11 @@ class BlockSpec:
     dtypes: tuple[torch.dtype, ...]
     #: Whether each is freed after forward and gathered again. The others live as long as autograd holds them.
     regathered: tuple[bool, ...]
-    #: A weight that is most of the block, such as a table. It travels by itself, and so needs no staging copies.
-    alone: int | None = None
+    #: The large weights. Each is a collective of its own within the block's launch, and so needs no staging copies.
+    alone: tuple[int, ...] = ()
+    reduce_dtype: torch.dtype = torch.float32
+    #: The weights whose gradients come to a `wide.receiver`.
+    received: tuple[int, ...] = ()
     #: Whether it is the last block of its graph.
     is_last: bool = False
     #: How many of the ranks along dp have terms of one gradient, as cp peers do. Those are summed, and not averaged.
@@ -62,9 +66,9 @@ class BlockSpec:
 
     @cached_property
     def groups(self) -> list[Group]:
-        members: dict[tuple[bool, bool], list[int]] = defaultdict(list)
+        members: dict[tuple[bool, int], list[int]] = defaultdict(list)
         for index, regathered in enumerate(self.regathered):
-            members[regathered, index == self.alone].append(index)
+            members[regathered, index if index in self.alone and not regathered else -1].append(index)
         groups = []
         for (regathered, _), indices in members.items():
             sizes = (-(-self.axes.dp.size * self.piece_bytes[at] // _ALIGNMENT) * _ALIGNMENT for at in indices)
@@ -74,8 +78,8 @@ class BlockSpec:
     def sent_bytes(self, again: bool) -> list[int]:
         """Return what a rank puts into each all-gather of forward or, with `again`, of backward."""
         sent = {at: size for at, size in enumerate(self.piece_bytes) if self.regathered[at] or not again}
-        alone = [size for at, size in sent.items() if at == self.alone]
-        return [identifiers.BYTES + sum(sent.values()) - sum(alone), *alone] if sent and self.axes.dp.size > 1 else []
+        alone = [size for at, size in sent.items() if at in self.alone]
+        return [*alone, identifiers.BYTES + sum(sent.values()) - sum(alone)] if sent and self.axes.dp.size > 1 else []
 
 
 class Buffer:
@@ -114,31 +118,31 @@ class Buffer:
 def start_filling(
     buffers: Sequence[Buffer], pieces: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec,
     checks: identifiers.Checks,
-) -> list[collectives.Pending]:  # fmt: skip
-    """Start the all-gathers that fill `buffers`. Waiting for all of them completes the weights."""
+) -> collectives.Pending:  # fmt: skip
+    """Start the all-gathers that fill `buffers`."""
     axis = spec.axes.dp
     rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
-    order, message = _packed([index for index in rows if index != spec.alone], pieces, keys, spec)
-    checks.before("gather", message.numel())
-    arrive = collectives.start_gather(
-        message, message.new_empty(axis.size, message.numel()), axis, identifiers.name_in(keys[0])
-    )
+    alone = [index for index in spec.alone if index in rows]
+    order, message = _packed([index for index in rows if index not in alone], pieces, keys, spec)
+    for buffer in buffers:
+        buffer.allocate()
+    # A piece that must be cast is written to its own place among the ranks', and gathered from there.
+    cast = {at: rows[at][axis.rank] for at in alone if pieces[at].dtype != spec.dtypes[at]}
+    if cast:
+        foreach_copy([row.view(spec.dtypes[at]) for at, row in cast.items()], [pieces[at] for at in cast])
+    parts = [*(cast[at] if at in cast else pieces[at].view(torch.uint8) for at in alone), message]
+    checks.before("gather", tuple(map(len, parts)))
+    received = [*map(rows.__getitem__, alone), message.new_empty(axis.size, len(message))]
+    arrive = collectives.start_gather(parts, received, axis, identifiers.name_in(keys[0]))
 
     def unpack() -> Tensor:
-        received = arrive()
-        for buffer in buffers:
-            buffer.allocate()
-        senders = received.new_empty(axis.size, identifiers.BYTES)
+        senders = message.new_empty(axis.size, identifiers.BYTES)
         widths = [*(spec.piece_bytes[index] for index in order), identifiers.BYTES]
-        torch.split_with_sizes_copy(received, widths, dim=1, out=[*(rows[index] for index in order), senders])
+        torch.split_with_sizes_copy(arrive(), widths, dim=1, out=[*(rows[index] for index in order), senders])
         checks.gathered(senders, keys)
-        return received
+        return senders
 
-    if spec.alone not in rows:
-        return [unpack]
-    next(buffer for buffer in buffers if spec.alone in buffer.rows).allocate()
-    piece = pieces[spec.alone].to(spec.dtypes[spec.alone]).view(torch.uint8)
-    return [unpack, collectives.start_gather(piece, rows[spec.alone], axis, identifiers.name_in(keys[spec.alone]))]
+    return unpack
 
 
 def _packed(

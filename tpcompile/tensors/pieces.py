@@ -52,18 +52,25 @@ def packed_rows(vectors: Sequence[Tensor], ranks: int, dtype: torch.dtype) -> Te
     return rows
 
 
+def summed_in(stored: torch.dtype, reduce_dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a weight's gradient is averaged. A wider or complex one keeps its own."""
+    return reduce_dtype if stored in (torch.float32, torch.bfloat16, torch.float16) else stored
+
+
 def averaged(rows: Tensor, axes: Axes, key: str) -> Tensor:
     """Return the mean of one weight's gradient over the data axes, at once.
 
     From `[dp, piece]` that is this rank's piece, and from a single row the whole.
     """
-    bits = identifiers.as_bits((key,), len(rows), rows.dtype, rows.device).view(len(rows), -1)
-    mean = torch.cat([rows, bits], 1)
+    dtype, name = summed_in(rows.dtype, torch.float32), identifiers.name_in(key)
+    mean = torch.cat([rows, identifiers.as_bits((key,), len(rows), dtype, rows.device).view(len(rows), -1)], 1)
     for axis in axes.averaging:
-        start = collectives.start_average_scatter if len(mean) > 1 else collectives.start_average
-        mean = start(mean, axis, identifiers.name_in(key))().view(1, -1)
+        if len(mean) > 1:
+            mean = collectives.start_average_scatter([mean], axis, name)()[None]
+        else:
+            mean = collectives.start_average(mean, axis, name)()
         identifiers.Checks(axis, at_once=True).averaged(mean[0], (key,))
-    return mean[0, : rows.shape[1]]
+    return mean[0, : rows.shape[1]].to(rows.dtype)
 
 
 def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
@@ -115,7 +122,9 @@ def dense_of(piece: Tensor, layout_name: str, key: str) -> Tensor:
     shape, axis = layout.slice_shape(padding=False), layout.axes.dp
     if axis.size > 1:
         sent = torch.cat([identifiers.as_bytes((key,), piece.device), collectives.bytes_of(piece)])
-        rows = collectives.start_gather(sent, sent.new_empty(axis.size, len(sent)), axis, identifiers.name_in(key))()
+        rows = collectives.start_gather(
+            [sent], [sent.new_empty(axis.size, len(sent))], axis, identifiers.name_in(key)
+        )()
         identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (key,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
     part = piece[: math.prod(shape)].view(shape)

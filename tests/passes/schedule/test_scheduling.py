@@ -100,7 +100,7 @@ def test_inductor_keeps_no_gathered_weight_for_backward(ranks):
 
 def _large_table(mesh):
     ranks = mesh["dp"].size()
-    with mock.patch.object(flat_shard, "_LARGE_PIECE", 1), mock.patch.object(collectives, "_LARGE_BYTES", 2**10):
+    with mock.patch.object(flat_shard, "_LARGE", 131 * 24), mock.patch.object(collectives, "_LARGE_BYTES", 2**10):
         dense, model = pair(lambda: nn.Sequential(nn.Embedding(131, 24), plain.gated(), nn.Linear(24, 131)), mesh)
         x = plain.text_batch(rows=6)["x"]
         for each, rows in ((dense, x), (model, own_rows(x, mesh))):
@@ -196,3 +196,18 @@ def test_wide_shares_are_multiples_of_eight_and_nearly_equal(total, parts):
     assert sum(widths) + last == total and len(widths) == parts - 1
     assert max([*widths, last]) - min([*widths, last]) <= (8 if wide else 1)
     assert not wide or all(width % 8 == 0 for width in widths)
+
+
+def _averaged_in(mesh, **options):
+    """Three ranks' gradients are 1, 2⁻⁸ and -1. In bf16 the first two add up to 1."""
+    with mock.patch.object(collectives, "_LARGE_BYTES", 0):  # so that gloo's terms are added one by one
+        model = tpcompile.parallelize(nn.Linear(3, 1, bias=False).bfloat16(), mesh, backend="eager", **options)
+        sent = measure(model(torch.full((1, 3), [1, 2**-8, -1][mesh.get_rank()]).bfloat16()).sum().backward)
+    return model.weight.grad.full_tensor().flatten().tolist(), sent.bytes[-1]
+
+
+def test_gradients_of_bf16_weights_are_averaged_in_fp32(ranks):
+    wide, wide_bytes = ranks.run(_averaged_in, (3, 1))[0]
+    narrow, narrow_bytes = ranks.run(_averaged_in, (3, 1), reduce_dtype=torch.bfloat16)[0]
+    assert wide == [torch.tensor(2**-8 / 3).bfloat16().item()] * 3
+    assert 0 in narrow and wide_bytes == 2 * narrow_bytes

@@ -1,5 +1,6 @@
 """What a data rank does for another that runs a module which it does not. See `distributed.turns`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,12 +29,11 @@ def _gather(parameters: list[ShardedTensor], again: bool, *fields: Any) -> None:
     shards, spec = [parameter.shard for parameter in parameters], _spec(parameters, *fields)
     buffers = [Buffer(spec, group, parameters[0].device) for group in spec.groups if group.regathered or not again]
     keys, checks = tuple(shard.key for shard in shards), identifiers.Checks(spec.axes.dp, at_once=True)
-    for finish in start_filling(buffers, [shard.piece for shard in shards], keys, spec, checks):
-        finish()
+    start_filling(buffers, [shard.piece for shard in shards], keys, spec, checks)()
 
 
-def _average(parameters: list[ShardedTensor], used: tuple[int, ...], alone: int | None) -> None:
-    spec = _spec(parameters, (), (), alone)
+def _average(parameters: list[ShardedTensor], used: tuple[int, ...], alone: Any, dtype: Any, terms: int) -> None:
+    spec = replace(_spec(parameters, (), (), alone, dtype), terms=terms)
     averaging = Averaging(
         parameters, spec, {axis: identifiers.Checks(axis, at_once=True) for axis in spec.axes.averaging}
     )
