@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import random
 import weakref
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch
 import zoo
 from parity import BOTH, CP2, DP2, ONE, TP2, TP3, assert_close, compare_step, pair
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tpcompile
 from tpcompile.capture import folding, lower, trace
@@ -92,6 +94,27 @@ def test_short_model_gives_the_whole_models_program(ranks, name):
     ranks.run(_case, CASES[name][1], name)
 
 
+def _changing_lengths(mesh, model_type, layers):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        model_type, num_hidden_layers=layers, vocab_size=zoo.VOCABULARY, pad_token_id=0, **sizes
+    )
+    dense, model = pair(lambda: AutoModelForCausalLM.from_config(config), mesh)
+    with _blocks_lowered() as counts:
+        for tokens in (7, 9):
+            ids = torch.arange(4 * tokens).view(4, tokens) % zoo.VOCABULARY
+            compare_step(mesh, dense, model, {"input_ids": ids, "labels": ids})
+    assert len(counts) > 1 and max(counts) < layers, counts
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layers"),
+    [pytest.param("mistral", DEPTH, id="sizes among the results"), pytest.param("smollm3", 16, id="several runs")],
+)
+def test_cache_at_changing_lengths(ranks, model_type, layers):
+    ranks.run(_changing_lengths, ONE, model_type, layers)
+
+
 def _decoding(mesh):
     dense, model = pair(lambda: zoo.build("llama", layers=DEPTH).eval(), mesh)
     ids = zoo.batch()["input_ids"][:2, 2:]
@@ -126,7 +149,8 @@ def test_compiled_code_keeps_no_weight_of_a_deleted_model(ranks, shape, layers):
 class _Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.norm, self.down = nn.Linear(plain.WIDTH, 8), nn.BatchNorm1d(8), nn.Linear(8, plain.WIDTH)
+        self.up, self.norm = nn.Linear(plain.WIDTH, 8, bias=False), nn.BatchNorm1d(8)
+        self.down = nn.Linear(8, plain.WIDTH)
 
     def forward(self, x):
         return x + self.down(self.norm(self.up(x).flatten(0, 1)).tanh()).view_as(x)
@@ -146,6 +170,15 @@ def _each_result(m, x):
 def _skip_connection(m, x):
     states = _each_result(m, x)
     return [states[-1] + states[4]]
+
+
+def _delayed(m, x):
+    x = x * m.gain
+    queue = [x] * 4
+    for block in m.blocks:
+        x = block(x)
+        queue = [each * 0.5 for each in (x, *queue[:-1])]
+    return [x + queue[-1]]
 
 
 def _with_a_penalty(m, x):
@@ -178,7 +211,13 @@ def _plain(mesh, forward, expected):
 
 @pytest.mark.parametrize(
     ("forward", "expected"),
-    [(_each_result, 4), (_skip_connection, DEPTH - 1), (_with_a_penalty, 4), (_shrinking_window, DEPTH)],
+    [
+        (_each_result, 4),
+        (_skip_connection, DEPTH - 1),
+        (_with_a_penalty, 4),
+        (_shrinking_window, DEPTH),
+        (_delayed, DEPTH),
+    ],
 )
 def test_values_that_leave_a_block(ranks, forward, expected):
     ranks.run(_plain, ONE, forward, expected)
@@ -209,3 +248,42 @@ def _planned(mesh):
 
 def test_plan_of_three_blocks_is_that_of_all(ranks):
     ranks.run(_planned, TP2)
+
+
+class _Odd(nn.Module):
+    """The fifth of these does something more."""
+
+    def __init__(self, index, more, has_buffer):
+        super().__init__()
+        self.index, self.more, self.linear = index, more, nn.Linear(plain.WIDTH, plain.WIDTH)
+        self.register_buffer("mean", torch.zeros(plain.WIDTH) if has_buffer else None)
+
+    def forward(self, x):
+        x = x + self.linear(x).tanh()
+        return self.more(self, x) if self.index == 4 else x
+
+
+def _drawing(block, x):
+    return x * random.uniform(0, 1)
+
+
+def _averaging(block, x):
+    if block.training:
+        block.mean.lerp_(x.detach().mean((0, 1)), 0.5)
+    return x - block.mean
+
+
+def _in_a_middle_block(mesh, axis, more):
+    _, model = pair(lambda: nn.Sequential(*(_Odd(at, more, more is _averaging) for at in range(DEPTH))), mesh)
+    x = plain.batch(tokens=5)["x"]
+    for training in (True, True, False):
+        random.seed(mesh.get_rank())
+        result = model.train(training)(x + mesh.get_rank() * (training and more is _averaging))
+        if more is _drawing or not training:
+            torch.distributed.broadcast(first := result.detach().clone(), 0, mesh.get_group(axis))
+            assert first.equal(result)
+
+
+@pytest.mark.parametrize(("shape", "axis", "more"), [(TP2, "tp", _drawing), (DP2, "dp", _averaging)])
+def test_ranks_share_the_state_that_only_a_middle_block_uses(ranks, shape, axis, more):
+    ranks.run(_in_a_middle_block, shape, axis, more)

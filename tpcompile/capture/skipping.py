@@ -12,11 +12,14 @@ from tpcompile.compat.modules import repeated_blocks
 
 
 class Skipping:
-    """The first two blocks of a group run, and so does the last, in which a rising rate of dropout is not zero."""
+    """The first two blocks of a group run, and so does the last, in which a rising rate of dropout is not zero.
+
+    A block that has buffers always runs, because the trace must find those that it changes.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.groups = [group for blocks in repeated_blocks(model) for group in _by_settings(blocks)]
-        #: For each weight and buffer of a block that was skipped, the name of the one that stands for it.
+        #: For each weight of a block that was skipped, the name of the one that stands for it.
         self.like: dict[str, str] = {}
         self._unread: list[Tensor] = []
 
@@ -26,7 +29,7 @@ class Skipping:
         for group in self.groups:
             latest: dict[str, tuple[str, Any]] = {}
             for at, (path, block) in enumerate(group.items()):
-                may_skip = 2 <= at < len(group) - 1
+                may_skip = 2 <= at < len(group) - 1 and next(block.buffers(), None) is None
                 block.forward = functools.partial(self._call, block.forward, block, path, may_skip, latest)
         return self._unread
 
@@ -38,8 +41,7 @@ class Skipping:
         if not (may_skip and key in latest):
             latest[key] = path, forward(*args, **kwargs)
         else:
-            names = (name for name, _ in (*block.named_parameters(), *block.named_buffers()))
-            self.like |= {f"{path}.{name}": f"{latest[key][0]}.{name}" for name in names}
+            self.like |= {f"{path}.{name}": f"{latest[key][0]}.{name}" for name, _ in block.named_parameters()}
             self._unread += tensors
         return latest[key][1]
 

@@ -151,7 +151,6 @@ def _traces(model: nn.Module, call: Arguments, setting: Setting, skipping: Skipp
             evaluation = trace_with(Guessing(False, setting.device), model, call, setting, skipping, training=False)
             changed -= unread - _read_buffers([evaluation])
     like = skipping.like if skipping else {}
-    changed |= {name for name in like if like[name] in changed}
     return [replace(each, changed_buffers=changed, like=like) for each in traces]
 
 

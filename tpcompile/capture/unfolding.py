@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.capture.folding import Fold, Period, Run
 from tpcompile.passes.ir.facts import Input, ModuleCall, NodeFacts, Origin, facts, input_of, origin, val, with_value
-from tpcompile.passes.ir.graph import Opaque, operands
+from tpcompile.passes.ir.graph import Opaque, args_of, operands
 
 #: The numbers of a repeat's segments and checkpoints are the period's, and a multiple of this.
 _APART = 10**6
@@ -26,11 +26,12 @@ class Unfolding:
     def __init__(self, fold: Fold, inputs: Sequence[Input], graph: Graph) -> None:
         self.fold, self.inputs, self.graph = fold, inputs, graph
         self.given = dict(zip(fold.inputs, graph.find_nodes(op="placeholder"), strict=True))
-        self.results: dict[int, Node] = dict(zip(fold.results, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+        #: A result is a node, or a symbolic size.
+        self.results: dict[int, Any] = dict(zip(fold.results, args_of(graph.output_node())[0], strict=True))
         self.loops = [_Loop(run, graph, self.given, self.results) for run in fold.runs]
 
     def __call__(self) -> Graph:
-        graph, inputs, results = Graph(), dict[int, Node](), dict[int, Node]()
+        graph, inputs, results = Graph(), dict[int, Node](), dict[int, Any]()
         for place, short in self.fold.with_repeats("inputs", range(len(self.given))).items():
             like = self.given[self.fold.inputs[short]]
             known = replace(facts(like), input=replace(input_of(like), name=self.inputs[place].name))
@@ -62,9 +63,9 @@ class Unfolding:
                 latest = repeats[loop][-1]
         for loop in self.loops:
             for repeat, period in zip(repeats[loop], loop.periods, strict=True):
-                own = (repeat.find(self.results[place]) for place in loop.run.kept.results)
+                own = (map_arg(self.results[place], repeat.find) for place in loop.run.kept.results)
                 results |= zip(period.results, own, strict=True)
-        results |= {place: copies[node] for place, node in self.results.items() if place not in results}
+        results |= {place: map_arg(self.results[place], copies.__getitem__) for place in self.results.keys() - results}
         graph.output(tuple(results[place] for place in sorted(results)))
         return graph
 
@@ -72,7 +73,7 @@ class Unfolding:
 class _Loop:
     """The nodes that one run's kept period has become."""
 
-    def __init__(self, run: Run, graph: Graph, given: dict[int, Node], results: dict[int, Node]) -> None:
+    def __init__(self, run: Run, graph: Graph, given: dict[int, Node], results: dict[int, Any]) -> None:
         self.run, self.periods = run, [run.kept, *run.dropped]
         nodes = [node for node in graph.nodes if node.op == "call_function"]
         first, second = (_start(period, nodes, given) for period in (run.before, run.kept))
@@ -82,17 +83,24 @@ class _Loop:
         self.earlier = dict(zip(self.period, nodes[first:second], strict=True))
         #: How many captured ops a period has.
         self.serials = max(origin(node).serial - origin(other).serial for node, other in self.earlier.items())
+        # Two nodes may look alike and stem from different ops, if each period has lost others as unused.
+        pairs = ((origin(node).serial, origin(other).serial) for node, other in self.earlier.items())
+        _require(all(ours - theirs in (0, self.serials) for ours, theirs in pairs))
         self.inputs = [given[place] for place in run.kept.inputs]
         # Passes may unwrap an input at the start of the graph, and wrap a result at its end.
         own = set(self.inputs)
         for node in nodes[:first]:
             own.update([node] if own.intersection(node.all_input_nodes) else [])
         after = set(nodes[2 * second - first :])
-        wrapping = _sources((results[place] for place in run.kept.results), after.__contains__) & after
+        kept, earlier = (_nodes_at(places, results) for places in (run.kept.results, run.earlier_results))
+        wrapping = _sources(kept, after.__contains__) & after
         self.members = {*self.period, *own, *wrapping}
         _require(all(user in self.members or user.op == "output" for node in own | wrapping for user in node.users))
-        _require(all(results[place] in self.members for place in run.kept.results))
-        _require(self.members.isdisjoint(_sources(map(results.__getitem__, run.earlier_results), after.__contains__)))
+        _require(self.members.issuperset(kept) and self.members.isdisjoint(_sources(earlier, after.__contains__)))
+        # A size that grows from period to period has no node that could be repeated.
+        for ours, theirs in zip(run.kept.results, run.before.results, strict=False):
+            _require(isinstance(results[ours], Node) or str(results[ours]) == str(results.get(theirs)))
+        _require(len(kept) == len(run.kept.results) or len(run.kept.results) == len(run.before.results))
         before = set(self.earlier.values())
         for node, other in self.earlier.items():
             _require(_spelled(node) == _spelled(other))
@@ -153,6 +161,11 @@ def _start(period: Period, nodes: list[Node], given: dict[int, Node]) -> int:
     weights = {given[place] for place in period.inputs if input_of(given[place]).sharded}
     inside = (period.calls[0] in origin(node).modules or weights.intersection(node.all_input_nodes) for node in nodes)
     return next((at for at, is_inside in enumerate(inside) if is_inside), len(nodes))
+
+
+def _nodes_at(places: list[int], results: dict[int, Any]) -> list[Node]:
+    """Return the nodes among these results. Those that an earlier run has dropped are not in the short graph."""
+    return [node for place in places if isinstance(node := results.get(place), Node)]
 
 
 def _sources(nodes: Iterable[Node], goes_on: Callable[[Node], bool]) -> set[Node]:

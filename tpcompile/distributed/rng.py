@@ -148,6 +148,18 @@ def share_python(peers: Axes, device: torch.device) -> None:
     _restore_python(_of_first_peer(_python_state(), peers, device))
 
 
+@contextlib.contextmanager
+def python_shared_if_used(peers: Axes, device: torch.device, note: Callable[[bool], None]) -> Iterator[None]:
+    """`share_python`, for a call that is not expected to draw. `note` is told whether it has, on any peer."""
+    before = _python_state()
+    share_python(peers, device)
+    start = _python_state()
+    yield
+    note(was_used := any(collectives.gather_objects(_python_state() != start, peers)))
+    if not was_used:
+        _restore_python(before)
+
+
 def _of_first_peer(pickled: bytes, peers: Axes, device: torch.device) -> bytes:
     state = torch.frombuffer(bytearray(pickled.ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
     return collectives.broadcast_from_host(state, peers, device).numpy().tobytes()

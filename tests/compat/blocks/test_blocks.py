@@ -143,7 +143,19 @@ def _differing_out_of_sight(mesh):
             setattr(block, "my-gain", 1.0 + (block.index == 3))
         return model
 
-    for build in (under_two_names, odd_name, lambda: plain.Function(_sets_a_block, stack=_stack())):
+    def method_of_tensors():
+        model = _stack(lambda block, x, shared: block.method(block.mlp(x)))
+        for block in model.blocks:
+            block.method = torch.Tensor.sin if block.index == 3 else torch.Tensor.tanh
+        return model
+
+    def one_more_attribute():
+        model = _stack(lambda block, x, shared: block.mlp(x) * (2 if "extra" in block.__dict__ else 1))
+        model.blocks[3].extra = 1
+        return model
+
+    builds = [under_two_names, odd_name, method_of_tensors, one_more_attribute]
+    for build in (*builds, lambda: plain.Function(_sets_a_block, stack=_stack())):
         torch.compiler.reset()
         torch.manual_seed(0)
         dense, model = pair(build, mesh)

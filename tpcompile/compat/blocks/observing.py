@@ -5,6 +5,7 @@ whether two objects that the code compares are one. Those are noted here.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -63,6 +64,8 @@ class Reads:
         #: The generators, and the records of mutation, that the block has made itself.
         self.made: dict[int, Any] = {}
         self.changes: list[Change] = []
+        #: The sources of values such as `Tensor.sin`, on which Dynamo puts no guard.
+        self.unguarded: list[Any] = []
         #: Whether a function that Dynamo does not trace was given a module.
         self.has_unseen_reads = False
 
@@ -178,6 +181,8 @@ class Observer:
         if value.source is not None and value.source is not building.source:
             self.aliases.append((building.source, value.source))
         if self._reads:
+            is_builtin = inspect.ismethoddescriptor(real) or inspect.isgetsetdescriptor(real)
+            self._reads.unguarded += [building.source] if is_builtin else []
             self._reads.values[id(value)] = value
             self._reads.from_outside += [] if is_under(building.source, self._reads.root) else [value]
 

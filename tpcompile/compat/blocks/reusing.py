@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from tpcompile.compat.blocks.bodies import call_block
 from tpcompile.compat.blocks.observing import lasting
 from tpcompile.compat.blocks.sources import BLOCK, rebased
-from tpcompile.compat.blocks.tracing import Body, Callback, Kind, fresh, own_constant, unpacked
+from tpcompile.compat.blocks.tracing import Body, Callback, Kind, attribute_names, fresh, own_constant, unpacked
 from tpcompile.compat.blocks.values import Metadata, Tree, example, have_attributes, modes
 
 
@@ -36,6 +36,7 @@ class Reuse:
         return (
             (given.shape, modes(self.tx)) == (kind.given.shape, kind.modes)
             and kind.guards.accept(kind.block, self.block)
+            and attribute_names(self.block) == kind.names
             and self._reads_are_unchanged()
             and self._parts_are_private()
             and all(_is_visible(proxy, self.tracer) for proxy in self._shared(given).values())

@@ -143,7 +143,9 @@ class Kind:
             self.steps += [self._body(run, {each.node for each in needed})] if run else []
             self.steps += [callback] if callback else []
         shared = [way for way, first in self.observer.aliases if is_under(way, self.root) > is_under(first, self.root)]
+        shared += [source for source in self.reads.unguarded if is_under(source, self.root)]
         self.guards = guards.BlockGuards(self.output, self.block, self.root, shared)
+        self.names = attribute_names(self.block)
         self.parts = self.guards.parts(self.block)
         inputs = {node: node.meta["grapharg"].source for node in self.operands if "grapharg" in node.meta}
         #: The block's tensors among the operands.
@@ -178,6 +180,11 @@ class Kind:
         module = bodies.outlined(nodes, operands, results, self.output.nn_modules, self.depth)
         operands = [outermost(Proxy(node, self.tracer)).node for node in operands]
         return Body(self.output.install_subgraph("block", module), operands, results)
+
+
+def attribute_names(block: Any) -> list[set[str]]:
+    """Dynamo puts no guard on `name in vars(module)`, so the blocks of a kind must have the same attributes."""
+    return [set(vars(module)) for module in block.modules()]
 
 
 def fresh(value: Any) -> Any:

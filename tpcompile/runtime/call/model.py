@@ -245,6 +245,9 @@ class Forward:
             elif outermost and plan.random_in_training and setting.axes.peers and runtime.needs_peers(self.module):
                 # Some dropout may ignore the mode, or have another than this module.
                 stack.enter_context(rng.shared_if_used(setting.axes, setting.device))
+            if outermost and self.is_root and setting.axes.peers and self.module.training in plan.untried_modes:
+                note = functools.partial(plan.note_python_rng, self.module.training)
+                stack.enter_context(rng.python_shared_if_used(setting.axes.peers, setting.device, note))
             if outermost and plan.has_random_scalars and setting.axes.data:
                 stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device, Forward.__call__.__code__))
             if outermost and setting.param_dtype is not None:

@@ -31,7 +31,9 @@ from tpcompile.passes.planner.plan import Decision, Override, deal_experts, plan
 from tpcompile.tensors import Shard, ShardedTensor
 
 #: The fields of a plan that decide which collectives a call starts with.
-_NEEDS = ("random_in_training", "random_always", "has_random_scalars", "uses_python_rng", "changed_buffers")
+_NEEDS = (
+    "random_in_training", "random_always", "has_random_scalars", "uses_python_rng", "untried_modes", "changed_buffers",
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -51,6 +53,8 @@ class Plan:
     has_random_scalars: bool = False
     #: Whether it uses the generators of `random` or NumPy.
     uses_python_rng: bool = True
+    #: The values of `training` in which a block that the trace has skipped may yet turn out to use them.
+    untried_modes: set[bool] = field(default_factory=set)
     #: The buffers that forward changes and that results depend on; `None` until a trace has shown which.
     changed_buffers: set[str] | None = None
     #: The sizes of the model's vocabularies. What a weight of such a width gives is logits.
@@ -73,6 +77,7 @@ class Plan:
         random_ops = [node for graph in graphs for node in graph.nodes if is_random(node)]
         self.random_in_training = bool(random_ops)
         self.uses_python_rng = any(each.uses_python_rng for each in traces)
+        self.untried_modes = {False, True} if any(each.like for each in traces) else set()
         self.has_random_scalars = any(map(steering_numbers, graphs))
         self.random_always = any(
             op_name(node) not in ("dropout", "scaled_dot_product_attention") and not heads_of(node)
@@ -90,6 +95,10 @@ class Plan:
                 self.decisions = theirs | self.decisions
         every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
+
+    def note_python_rng(self, training: bool, was_used: bool) -> None:
+        self.untried_modes.discard(training)
+        self.uses_python_rng |= was_used
 
     def needs_shared_rng(self, training: bool) -> bool:
         return self.random_always or (self.random_in_training and training)
