@@ -4,7 +4,7 @@ A rank that holds none of some elements sends zeros, which depend on nothing. AO
 from backward to forward, run it in both, or merge it with its twin, and do so on that rank alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,10 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tpcompile.compat.dispatch import as_op
 from tpcompile.compat.distributed import functional
-from tpcompile.compat.inductor import CustomGraphPass
 from tpcompile.ops import ordering
 from tpcompile.ops.recomputing import is_costly
-from tpcompile.passes.joint.wide_products import widen_products
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
@@ -156,30 +154,13 @@ def _pick_rows_again(graph: Graph) -> None:
             each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-class AnchorCollectives(CustomGraphPass):
-    """Inductor has one place for a last joint pass. `earlier` is what the user had put there."""
-
-    def __init__(
-        self, earlier: Callable[[Graph], None] | list[Any] | None, recompute: Recompute | None, digest: str
-    ) -> None:
-        """`digest` is of our source. A backward that is compiled later has only this pass in its cache's key."""
-        self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
-        self.recompute, self.digest = recompute, digest
-
-    def __call__(self, graph: Graph) -> None:
-        for each in self.earlier:
-            each(graph)
-        widen_products(graph)
-        _pick_rows_again(graph)
-        for node in graph.nodes if self.recompute and self.recompute.ops == "cheap" else ():
-            # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.
-            tag, draws = node.meta.get("partitioner_tag"), _SEEDED in getattr(node.target, "tags", ())
-            if (tag == "is_forward" and is_costly(node.target)) or (tag != "is_backward" and draws):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        if self.recompute and self.recompute.gathers:
-            _gather_again(graph, self.recompute.gathers)
-        anchor_collectives(graph, self.recompute)
-
-    def uuid(self) -> str | None:
-        """Return the cache's key for this pass, or `None`, which turns the cache off, if the user's passes run too."""
-        return None if self.earlier else f"tpcompile {self.digest} {self.recompute}"
+def choose_what_is_saved(graph: Graph, recompute: Recompute | None) -> None:
+    """Tell the partitioner what forward must save, and what backward must make again."""
+    _pick_rows_again(graph)
+    for node in graph.nodes if recompute and recompute.ops == "cheap" else ():
+        # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.
+        tag, draws = node.meta.get("partitioner_tag"), _SEEDED in getattr(node.target, "tags", ())
+        if (tag == "is_forward" and is_costly(node.target)) or (tag != "is_backward" and draws):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if recompute and recompute.gathers:
+        _gather_again(graph, recompute.gathers)

@@ -147,7 +147,9 @@ def test_identifiers_that_are_compared_together_stop_the_same_call(ranks, shape,
 
 def _mixed_precision(mesh, recomputes):
     with _as_on_a_gpu() as started:
-        dense, model = pair(lambda: zoo.build("llama", layers=6), mesh, param_dtype=torch.bfloat16, recompute=recomputes)
+        dense, model = pair(
+            lambda: zoo.build("llama", layers=6), mesh, param_dtype=torch.bfloat16, recompute=recomputes
+        )
         parity.assert_as_close_as_autocast(mesh, dense, model, zoo.batch(), torch.bfloat16)
     assert all(each.done for each in started)
     gathers = [node.args[0] for node in parity.rewritten_nodes(model) if node.target is flat.Block]

@@ -81,11 +81,11 @@ class _Loop:
         _require(0 < len(self.period) == second - first)
         #: For each of its nodes, the same one in the period before.
         self.earlier = dict(zip(self.period, nodes[first:second], strict=True))
+        apart = {origin(node).serial - origin(other).serial for node, other in self.earlier.items()}
         #: How many captured ops a period has.
-        self.serials = max(origin(node).serial - origin(other).serial for node, other in self.earlier.items())
+        self.serials = max(apart)
         # Two nodes may look alike and stem from different ops, if each period has lost others as unused.
-        pairs = ((origin(node).serial, origin(other).serial) for node, other in self.earlier.items())
-        _require(all(ours - theirs in (0, self.serials) for ours, theirs in pairs))
+        _require(apart <= {0, self.serials})
         self.inputs = [given[place] for place in run.kept.inputs]
         # Passes may unwrap an input at the start of the graph, and wrap a result at its end.
         own = set(self.inputs)
@@ -98,9 +98,7 @@ class _Loop:
         _require(all(user in self.members or user.op == "output" for node in own | wrapping for user in node.users))
         _require(self.members.issuperset(kept) and self.members.isdisjoint(_sources(earlier, after.__contains__)))
         # A size that grows from period to period has no node that could be repeated.
-        for ours, theirs in zip(run.kept.results, run.before.results, strict=False):
-            _require(isinstance(results[ours], Node) or str(results[ours]) == str(results.get(theirs)))
-        _require(len(kept) == len(run.kept.results) or len(run.kept.results) == len(run.before.results))
+        _require(_sizes_at(run.kept.results, results) == _sizes_at(run.before.results, results))
         before = set(self.earlier.values())
         for node, other in self.earlier.items():
             _require(_spelled(node) == _spelled(other))
@@ -166,6 +164,10 @@ def _start(period: Period, nodes: list[Node], given: dict[int, Node]) -> int:
 def _nodes_at(places: list[int], results: dict[int, Any]) -> list[Node]:
     """Return the nodes among these results. Those that an earlier run has dropped are not in the short graph."""
     return [node for place in places if isinstance(node := results.get(place), Node)]
+
+
+def _sizes_at(places: list[int], results: dict[int, Any]) -> list[str]:
+    return [str(results[place]) for place in places if not isinstance(results[place], Node)]
 
 
 def _sources(nodes: Iterable[Node], goes_on: Callable[[Node], bool]) -> set[Node]:

@@ -19,6 +19,7 @@ FakeTensor, FakeTensorMode, is_fake = fake_tensor.FakeTensor, fake_tensor.FakeTe
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 #: The format that a kernel gives its result.
 memory_format_of = torch._prims_common.suggest_memory_format
+is_surely_contiguous = torch._prims_common.is_contiguous_or_false
 is_batched = torch._C._functorch.is_functorch_wrapped_tensor
 
 without_modes, without_top_mode = _python_dispatch._disable_current_modes, _python_dispatch._pop_mode_temporarily

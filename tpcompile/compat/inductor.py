@@ -67,6 +67,26 @@ def users_joint_pass(options: dict[str, Any]) -> Any:
     return options.get("joint_custom_post_pass", torch._inductor.config.joint_custom_post_pass)
 
 
+@functools.cache
+def run_in_place(op: Any, in_place: Any) -> None:
+    """Have Inductor call `in_place` for `op`, wherever nothing else reads the first operand afterwards."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.fx_passes import reinplace
+    from torch._inductor.virtualized import V
+
+    def lower(first: Any, *args: Any, **kwargs: Any) -> Any:
+        """Go on with the operand. Inductor would give its memory away while the kernel's result still uses it."""
+        first.realize()
+        V.graph.mark_buffer_mutated(first.get_name())
+        ir.FallbackKernel.create(in_place, first, *args, **kwargs)
+        return first
+
+    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0)
+    lowering.make_fallback(op, warn=False)  # by default, Inductor would copy transposed operands
+    lowering.add_needs_realized_inputs(in_place)
+    lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
+
+
 def compile_graph(
     module: GraphModule, inputs: list[Any], options: dict[str, Any], partitioning: dict[str, Any]
 ) -> Callable[..., Any]:

@@ -55,16 +55,17 @@ def compiled(
     return run
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    """Do `total += alpha * left @ right`, where `total` may be wider than the operands."""
+def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float, is_first: bool) -> None:
+    """Do `total += alpha * left @ right`, where `total` may be wider than the operands. The first term overwrites."""
+    beta = int(not is_first)
     if total.dtype == left.dtype:
-        total.addmm_(left, right, alpha=alpha)
+        total.addmm_(left, right, beta=beta, alpha=alpha)
     elif left.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=alpha, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=alpha, out=total)
     elif left.dtype == torch.float16:
-        total.addmm_(left.float(), right.float(), alpha=alpha)
+        total.addmm_(left.float(), right.float(), beta=beta, alpha=alpha)
     else:
-        total.add_(left @ right, alpha=alpha)
+        (total.zero_() if is_first else total).add_(left @ right, alpha=alpha)
 
 
 def _width_multiple(device: torch.device) -> int:
@@ -85,7 +86,7 @@ def _panels(head: Tensor, padded: int) -> list[tuple[slice, Tensor]]:
 
 
 def blank_gradient(operand: Tensor, length: int) -> Tensor:
-    return operand.new_zeros((length, *operand.shape[1:]), dtype=loss.work_dtype(operand))
+    return operand.new_empty((length, *operand.shape[1:]), dtype=loss.work_dtype(operand))
 
 
 class Head:
@@ -100,6 +101,10 @@ class Head:
             for index, operand in enumerate(operands)
             if needed[index]
         }
+        #: The heads' gradients are as large as the heads, so their first products write them in place of zeros.
+        self.unwritten = {index for index in self.totals if index - 1 in self.pairs}
+        for index in self.totals.keys() - self.unwritten:
+            self.totals[index].zero_()
         self.panels = {index: _panels(operands[index + 1].to(first.dtype), self.padded) for index in self.pairs}
         self.scratch = first.new_empty(min(chunk_rows(first.device), len(first)), self.padded)
         self.hiddens: dict[int, Tensor] = {}
@@ -126,16 +131,20 @@ class Head:
     def add_gradients(self, rows: Tensor, d_logits: Tensor, scale: float = 1.0) -> None:
         """Take the gradient of the last `logits` on to the operands."""
         for index in self.pairs:
-            if index in self.totals:
+            if index in self.totals and self.panels[index]:
                 d_hidden = blank_gradient(self.operands[index], len(rows))
                 for own, panel in self.panels[index]:
-                    _add_product(d_hidden, d_logits[:, own], panel, scale)
+                    _add_product(d_hidden, d_logits[:, own], panel, scale, is_first=not own.start)
                 self.totals[index].index_copy_(0, rows, d_hidden)
             for own, _ in self.panels[index] if index + 1 in self.totals else ():
-                _add_product(self.totals[index + 1][own], d_logits[:, own].T, self.hiddens[index], scale)
+                total, is_first = self.totals[index + 1][own], index + 1 in self.unwritten
+                _add_product(total, d_logits[:, own].T, self.hiddens[index], scale, is_first)
+        self.unwritten.clear()
         if len(self.operands) % 2 and (bias := self.totals.get(len(self.operands) - 1)) is not None:
             bias.add_(d_logits[:, : self.width].sum(0, dtype=bias.dtype), alpha=scale)
 
     def gradients(self) -> list[Tensor]:
         """Return those of the needed operands, in fp32 at least."""
+        for index in self.unwritten:  # no row counts
+            self.totals[index].zero_()
         return [total[: len(self.operands[index])] for index, total in self.totals.items()]
