@@ -104,6 +104,9 @@ def main() -> None:
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
 )
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
+@click.option(
+    "--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), default="float32", help="Average gradients in this."
+)
 @click.option("--quantize", type=click.Choice(["nf4", "fp4"]), help="Store the linear layers in 4 bits.")
 @click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
@@ -120,6 +123,7 @@ def diff(
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     options = _taken_options(sizes) | {"param_dtype": getattr(torch, param_dtype) if param_dtype else None}
+    options["reduce_dtype"] = getattr(torch, options["reduce_dtype"])
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:

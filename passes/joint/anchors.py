@@ -17,9 +17,11 @@ from tpcompile.compat.dispatch import as_op
 from tpcompile.compat.distributed import functional
 from tpcompile.ops import ordering
 from tpcompile.ops.recomputing import is_costly
+from tpcompile.passes.ir.graph import is_view, readers_past
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
+_WHERE, _INDEX = torch.ops.aten.where.self, torch.ops.aten.index.Tensor
 _AFTER: Any = as_op(ordering.after)
 _SEEDED = torch.Tag.nondeterministic_seeded
 _GATHER = functional.all_gather_into_tensor.default
@@ -134,12 +136,15 @@ def _gather_again(graph: Graph, chosen: tuple[bool, ...]) -> None:
 def _rearrangements(node: Node, end: Node) -> Iterator[Node]:
     """Return the waits, views and casts of a value, and theirs, that come before `end`."""
     for user in list(node.users):
-        if user < end and (user.target in (_WAIT, _CAST, _CLONE) or getattr(user.target, "is_view", False)):
+        if user < end and (user.target in (_WAIT, _CAST, _CLONE) or is_view(user)):
             yield from (user, *_rearrangements(user, end))
 
 
 def _pick_rows_again(graph: Graph) -> None:
-    """Have backward pick the experts' rows out of the tokens again. They are top-k times as many to save."""
+    """Have backward pick the experts' rows out of the tokens again, and mask and unsort the products' results again.
+
+    The rows are top-k times as many to save as the tokens, and each of the others would take a pass to write.
+    """
     for node in graph.nodes:
         if node.meta.get("partitioner_tag") != "is_forward" or str(node.target) not in _GROUPED_PRODUCTS:
             continue
@@ -150,8 +155,10 @@ def _pick_rows_again(graph: Graph) -> None:
             if len(sources) != 1:
                 break
             chain += sources
-        for each in chain if chain[-1].target is torch.ops.aten.index.Tensor else ():
-            each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        after, _ = readers_past(node.users, lambda user: is_view(user) or user.target in (_WHERE, _INDEX, _CLONE))
+        for each in (*(chain if chain[-1].target is _INDEX else ()), *after):
+            if each.meta.get("partitioner_tag") == "is_forward":
+                each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def choose_what_is_saved(graph: Graph, recompute: Recompute | None) -> None:

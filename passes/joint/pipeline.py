@@ -12,12 +12,13 @@ from tpcompile.passes.joint.anchors import Recompute, anchor_collectives, choose
 from tpcompile.passes.joint.nodes import aten, products, value
 from tpcompile.passes.joint.overlap import beside_products
 from tpcompile.passes.joint.sums import accumulate_products
+from tpcompile.passes.joint.unsorting import read_sorted_rows
 from tpcompile.passes.joint.wide_products import widen_products
 
 _OVERLAP = {"reorder_for_compute_comm_overlap": True, "reorder_for_compute_comm_overlap_passes": [beside_products]}
 #: Only CUDA has a product of bf16 operands with a result in fp32, and only there is bf16 always the faster.
 ON_A_GPU = (widen_products, thin_products.write_in_bf16, thin_products.read_in_bf16)
-EVERYWHERE = (accumulate_products, thin_products.move_scales)
+EVERYWHERE = (accumulate_products, thin_products.move_scales, read_sorted_rows)
 
 
 def compile_region(

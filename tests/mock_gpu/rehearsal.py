@@ -144,13 +144,19 @@ class Trace:
         """The sizes of the products that cuBLAS would run on its slow kernels."""
         return {tuple(map(int, call[2:5])) for call in self.calls if call[0] == "product" and int(call[5]) < 16}
 
-    def sent(self, kind=None, at_least=0):
+    def sent(self, kind=None, at_least=0, coalesced=False):
+        """With `coalesced`, collectives of one kind with no kernel between them count as one, as a block's do."""
         follows, events, sent, running = defaultdict(set), {}, [], set()
+        latest = None
         for name, stream, *rest in self.calls:
+            is_joined = coalesced and latest == (name, stream)
+            latest = latest if name in ("record", "wait") else (name, stream)
             if name == "record":
                 events[rest[0]] = set(follows[stream])
             elif name == "wait":
                 follows[stream] |= events.get(rest[0], set())
+            elif name in COLLECTIVES and is_joined:
+                sent[-1].bytes += int(rest[0])
             elif name in COLLECTIVES:
                 follows[stream].add(len(sent))
                 running.add(len(sent))

@@ -56,3 +56,16 @@ def test_expert_parallelism_waits_once_a_layer():
         with traced() as trace:
             step(text())
         assert trace.counts["sync"] == LAYERS and _count(step) == LAYERS * 2 * 3
+
+
+def test_sorted_rows_go_back_to_their_tokens_with_no_atomic_addition():
+    def scattered_widths(graph):
+        writes = graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default)
+        widths.extend(tuple(node.meta["val"].shape[1:]) for node in writes)
+
+    widths = []
+    with mesh_of() as mesh, torch._inductor.config.patch(post_grad_custom_post_pass=scattered_widths):
+        model = _mixture()
+        model.get_input_embeddings().requires_grad_(False)
+        training_step(parallelized(model, mesh))(text())
+    assert set(widths) == {()}  # the inverse of the order

@@ -2,9 +2,24 @@
 
 import gc
 
+import peft
 import pytest
 import torch
-from rehearsal import GIB, LLAMA_8B, SMALL, llama, mesh_of, parallelized, steady, text, traced, training_step
+import transformers
+from rehearsal import (
+    GIB,
+    LLAMA_8B,
+    SMALL,
+    as_if_loaded,
+    built,
+    llama,
+    mesh_of,
+    parallelized,
+    steady,
+    text,
+    traced,
+    training_step,
+)
 
 import tpcompile
 
@@ -31,11 +46,12 @@ def _overlapped(sent):
 def test_collectives_over_both_data_axes_run_beside_other_blocks():
     """Exposed is only what has no product before it in forward, or after it in backward."""
     trace = _trace(dp=8, dp_replicate=2)
-    table, *blocks, head = trace.sent("all_gather", MIB)[: LAYERS + 2]
-    assert table.bytes == head.bytes == TABLE
+    gathers, scatters = (trace.sent(kind, MIB, coalesced=True) for kind in ("all_gather", "reduce_scatter"))
+    table, *blocks, head = gathers[: LAYERS + 2]
+    assert TABLE < table.bytes < head.bytes < TABLE + 4096  # with an identifier, and the last norm
     assert _overlapped([*blocks, head]) == [False] + [True] * LAYERS
-    assert _overlapped(trace.sent("all_gather", MIB)[LAYERS + 2 :]) == [False] + [True] * (LAYERS - 1)
-    assert _overlapped(trace.sent("reduce_scatter", MIB)) == [True] * LAYERS + [False] * 2
+    assert _overlapped(gathers[LAYERS + 2 :]) == [False] + [True] * (LAYERS - 1)
+    assert _overlapped(scatters) == [True] * LAYERS + [False] * 2
     assert _overlapped(trace.sent("all_reduce", MIB)) == [True] * (LAYERS - 1) + [False] * 3
 
 
@@ -63,7 +79,7 @@ def test_sequence_parallel_backward_runs_beside_weight_gradients():
 def test_six_of_a_blocks_eight_all_to_alls_run_beside_products():
     trace = _trace(cp=8, tokens=32_768)
     assert _overlapped(trace.sent("all_to_all")) == [True, True, False, False] * LAYERS + [True] * 4 * LAYERS
-    assert _overlapped(trace.sent("all_gather", MIB)[1 : LAYERS + 2]) == [False] + [True] * LAYERS
+    assert _overlapped(trace.sent("all_gather", MIB, coalesced=True)[1 : LAYERS + 2]) == [False] + [True] * LAYERS
 
 
 def test_sequence_parallel_and_recompute_each_lower_the_peak():
@@ -136,3 +152,16 @@ def test_cp_saves_half_of_compiled_dense_and_grows_no_faster_than_the_length():
         short, long = (_held_and_added(model, tokens)[1] for tokens in (4096, 40_960))
     print(f"saved: {ours / MIB:.0f} MiB of {theirs / MIB:.0f}; added: {short / MIB:.0f} and {long / MIB:.0f} MiB")
     assert ours <= 0.55 * theirs and long <= 10 * short
+
+
+def test_fp32_adapters_with_dropout_make_no_fp32_product_and_no_copy():
+    lora = peft.LoraConfig(r=16, lora_alpha=24, lora_dropout=0.1, target_modules="all-linear")
+    with mesh_of(dp=8) as mesh:
+        model = built(transformers.LlamaConfig(**LLAMA_8B | {"num_hidden_layers": 1, "num_key_value_heads": 32}), lora)
+        step = training_step(as_if_loaded(tpcompile.parallelize(model, mesh, strict=True)))
+        steady(step, text(tokens=1024))
+        with torch.autograd.profiler.profile(use_kineto=False, record_shapes=True) as profile:
+            step(text(tokens=1024))
+    calls = [(event.name, *event.input_dtypes[:1]) for event in profile.function_events if "mm" in event.name]
+    assert calls.count(("aten::addmm_", "c10::BFloat16")) >= 7 and ("aten::mm", "float") not in calls, calls
+    assert not any("add_product" in event.name for event in profile.function_events)

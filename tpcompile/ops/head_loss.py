@@ -5,6 +5,7 @@ matrix products, as without fusion, or two with a frozen head. Backward only sca
 come first, and the others get no product.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,6 +105,13 @@ def _(operands: list[Tensor], needed: list[bool], target: Tensor, weight: Tensor
     return totals + [chunks.blank_gradient(t, t.shape[0]) for t, need in zip(operands, needed, strict=True) if need]
 
 
+def _scaled_in_one_pass(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """The head's gradient is as large as the head, so no second one is made in its own dtype."""
+    if dtype == gradient.dtype or gradient.is_cpu:  # where a product into another dtype makes a whole copy first
+        return gradient.mul_(scale).to(dtype)
+    return torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+
+
 class _HeadLoss(Function):
     @staticmethod
     def forward(ctx: Any, needed: list[bool], given: Any, *operands: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,11 +133,12 @@ class _HeadLoss(Function):
         by_row, whole = d_total.where(ctx.valid[:, None], 0), d_total.where(ctx.valid.any(), 0)
         hiddens = range(0, len(ctx.needed) - 1, 2)
         scales = (by_row if at in hiddens else whole for at, need in enumerate(ctx.needed) if need)
+        dtypes = list(itertools.compress(ctx.dtypes, ctx.needed))
         if type(d_total) is not Tensor or retains_graph():
-            scaled = iter(list(map(Tensor.mul, ctx.gradients, scales)))
-        else:  # the head's gradient is as large as the head, so no second one is made
-            scaled, ctx.gradients = iter(list(map(Tensor.mul_, ctx.gradients, scales))), None
-        grads = (next(scaled).to(dtype) if need else None for need, dtype in zip(ctx.needed, ctx.dtypes, strict=True))
+            scaled = list(map(Tensor.to, map(Tensor.mul, ctx.gradients, scales), dtypes))
+        else:
+            scaled, ctx.gradients = list(map(_scaled_in_one_pass, ctx.gradients, scales, dtypes)), None
+        grads = [scaled.pop(0) if need else None for need in ctx.needed]
         return None, None, *grads
 
 
