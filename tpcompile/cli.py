@@ -123,7 +123,7 @@ def diff(
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     options = _taken_options(sizes) | {"param_dtype": getattr(torch, param_dtype) if param_dtype else None}
-    options["reduce_dtype"] = getattr(torch, options["reduce_dtype"])
+    options["reduce_dtype"] = getattr(torch, str(options["reduce_dtype"]))
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:

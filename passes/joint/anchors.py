@@ -17,7 +17,6 @@ from tpcompile.compat.dispatch import as_op
 from tpcompile.compat.distributed import functional
 from tpcompile.ops import ordering
 from tpcompile.ops.recomputing import is_costly
-from tpcompile.passes.ir.graph import is_view, readers_past
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
@@ -118,7 +117,7 @@ def _gather_again(graph: Graph, chosen: tuple[bool, ...]) -> None:
         with graph.inserting_before(first):
             source = gather.all_input_nodes[0]
             copies = {source: _held_back(source, first, tangents[:1], -2 - serial)}
-            for node in (gather, *_rearrangements(gather, first)):
+            for node in (gather, *_rearrangements(gather, first, (_WAIT, _CAST, _CLONE))):
                 copies[node] = graph.node_copy(node, lambda each: copies.get(each, each))  # noqa: B023
             for copy in copies.values():
                 copy.meta |= {"partitioner_tag": "is_backward", "recompute": None}
@@ -133,11 +132,11 @@ def _gather_again(graph: Graph, chosen: tuple[bool, ...]) -> None:
             graph.output_node().replace_input_with(gradient, held)
 
 
-def _rearrangements(node: Node, end: Node) -> Iterator[Node]:
-    """Return the waits, views and casts of a value, and theirs, that come before `end`."""
+def _rearrangements(node: Node, end: Node, ops: tuple[Any, ...]) -> Iterator[Node]:
+    """Return the views of a value and these ops on it, and theirs, that come before `end`."""
     for user in list(node.users):
-        if user < end and (user.target in (_WAIT, _CAST, _CLONE) or is_view(user)):
-            yield from (user, *_rearrangements(user, end))
+        if user < end and (user.target in ops or getattr(user.target, "is_view", False)):
+            yield from (user, *_rearrangements(user, end, ops))
 
 
 def _pick_rows_again(graph: Graph) -> None:
@@ -155,7 +154,7 @@ def _pick_rows_again(graph: Graph) -> None:
             if len(sources) != 1:
                 break
             chain += sources
-        after, _ = readers_past(node.users, lambda user: is_view(user) or user.target in (_WHERE, _INDEX, _CLONE))
+        after = _rearrangements(node, graph.output_node(), (_WHERE, _INDEX, _CLONE))
         for each in (*(chain if chain[-1].target is _INDEX else ()), *after):
             if each.meta.get("partitioner_tag") == "is_forward":
                 each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.ops.quantized import quantized_product
-from tpcompile.passes.ir.graph import args_of, concrete
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
@@ -22,8 +22,19 @@ def value(node: Any) -> Any:
     return node.meta["val"]
 
 
+def arguments(node: Node) -> Any:
+    return node.args
+
+
 def is_thin(size: Any) -> bool:
-    return 0 < (concrete(size) or 0) <= _THIN
+    return isinstance(size, int) and 0 < size <= _THIN
+
+
+def has_shape(node: Node, shape: Any) -> bool:
+    """Whether that is so in every call. It adds no guard."""
+    return isinstance(value(node), torch.Tensor) and statically_known_true(
+        sym_eq(tuple(value(node).shape), tuple(shape))
+    )
 
 
 def products(graph: Graph) -> list[Node]:
@@ -56,7 +67,7 @@ class Before:
         return size if isinstance(size, int) else self(aten.sym_size.int, node, dim)
 
     def sizes_of_product(self, product: Node) -> list[Any]:
-        return [self.size(operand, dim) for dim, operand in enumerate(args_of(product))]
+        return [self.size(operand, dim) for dim, operand in enumerate(arguments(product))]
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value(node).dtype == dtype else self(CAST, node, dtype)

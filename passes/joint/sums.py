@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.compat.dispatch import is_surely_contiguous
 from tpcompile.ops.products import add_product
-from tpcompile.passes.ir.graph import concrete
-from tpcompile.passes.joint.nodes import CAST, PRODUCTS, RESHAPES, Before, aten, factor, value
+from tpcompile.passes.joint.nodes import CAST, PRODUCTS, RESHAPES, Before, aten, factor, has_shape, is_thin, value
 
 
 class _Term(NamedTuple):
@@ -38,11 +36,6 @@ def _is_plain(total: Any) -> bool:
     return isinstance(total, Tensor) and total.is_floating_point() and total.ndim > 1 and is_surely_contiguous(total)
 
 
-def _same_shape(first: Any, second: Any) -> bool:
-    are_tensors = all(isinstance(each, Node) and isinstance(value(each), Tensor) for each in (first, second))
-    return are_tensors and statically_known_true(sym_eq(tuple(value(first).shape), tuple(value(second).shape)))
-
-
 def _terms(root: Node, node: Node, scale: float) -> Iterator[_Term]:
     """Give the terms of `node`, as far as nothing but the sum at `root` reads them."""
     dtype, sources = value(root).dtype, node.all_input_nodes
@@ -54,28 +47,33 @@ def _terms(root: Node, node: Node, scale: float) -> Iterator[_Term]:
         yield _Term(node, scale)
     elif node.target in PRODUCTS:
         yield _Term(node, scale, is_product=value(node).dtype == dtype)
-    elif node.target is aten.add.Tensor and _same_shape(*node.args) and len(sources) == 2 and not node.kwargs:
+    elif (
+        node.target is aten.add.Tensor
+        and len(sources) == 2
+        and not node.kwargs
+        and all(has_shape(each, value(node).shape) for each in sources)
+    ):
         yield from (term for source in sources for term in _terms(root, source, scale))
     elif (node.target is CAST or factor(node)) and value(sources[0]).dtype in dtypes:
         yield from _terms(root, sources[0], scale * (factor(node) or 1))
     elif node.target in RESHAPES and len(inner := list(_terms(root, sources[0], scale))) == 1 and inner[0].is_product:
-        yield inner[0]._replace(view=node)
+        yield _Term(inner[0].node, inner[0].scale, node, is_product=True)
     else:
         yield _Term(node, scale)
 
 
 def _chain(terms: list[_Term]) -> list[_Term]:
-    """Return the products that can share a result. The thinnest starts, which spares it reading the result."""
+    """Return the products that can share a result. A thin one starts, which spares it reading the result."""
     plain = [term for term in terms if term.is_product and term.node.target is aten.mm.default]
-    plain = [term for term in plain if _same_shape(term.node, plain[0].node)]
+    plain = [term for term in plain if has_shape(term.node, value(plain[0].node).shape)]
     # One with a bias or a 4-bit weight cannot add to another's result.
     first = [term for term in terms if term.is_product and term.node.target is not aten.mm.default][:1]
-    return first + sorted(plain, key=lambda term: concrete(value(term.node.args[0]).shape[1]) or 0)
+    return first + sorted(plain, key=lambda term: not is_thin(value(term.node.args[0]).shape[1]))
 
 
 def _rewrite(root: Node, chain: list[_Term], others: list[_Term]) -> None:
     add, (total, beta, *_), last = Before(root), chain[0], chain[-1]
-    if not _same_shape(total, last.node):
+    if not has_shape(total, value(last.node).shape):
         total = add(aten.reshape.default, total, add.sizes_of_product(last.node))
     for term in chain[1:]:
         total, beta = add(add_product, total, *term.node.args, beta=beta, alpha=term.scale), 1.0

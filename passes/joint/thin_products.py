@@ -11,9 +11,20 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from tpcompile.compat.dispatch import is_surely_contiguous
 from tpcompile.ops.products import add_product
-from tpcompile.passes.ir.graph import args_of
-from tpcompile.passes.joint.nodes import CAST, PRODUCTS, RESHAPES, Before, aten, factor, is_thin, products, value
+from tpcompile.passes.joint.nodes import (
+    CAST,
+    PRODUCTS,
+    RESHAPES,
+    Before,
+    arguments,
+    aten,
+    factor,
+    is_thin,
+    products,
+    value,
+)
 
 _REARRANGING = (*RESHAPES, aten.permute.default)
 #: With fewer elements, an activation's copy in fp32 takes less time than launching the kernels that split the other.
@@ -25,10 +36,11 @@ _Maker = Callable[[Before], Node]
 def drop_round_trips(graph: Graph) -> None:
     """Remove casts to fp32 and back, as PEFT and autocast make of an adapter's input. Each would be a copy."""
     for back in graph.find_nodes(op="call_function", target=CAST):
-        source, dtype = args_of(back)
+        source, dtype = arguments(back)
         if source.target is CAST and source.args[1] == torch.float32:  # Inductor may have joined the two already
             source = source.args[0]
-        if value(source).dtype == dtype and dtype.itemsize == 2 and all(user.op != "output" for user in back.users):
+        is_same = value(source).dtype == dtype and all(is_surely_contiguous(value(each)) for each in (source, back))
+        if is_same and dtype.itemsize == 2 and all(user.op != "output" for user in back.users):
             Before(back).replace_by(source)
 
 
@@ -37,7 +49,7 @@ def move_scales(graph: Graph) -> None:
     for product in products(graph):
         if (large := _large_side(product)) is None:
             continue
-        make, scale = _unscaled(args_of(product)[large], value(product).dtype)
+        make, scale = _unscaled(arguments(product)[large], value(product).dtype)
         if make and scale != 1:
             add, operands = Before(product), list(product.args)
             operands[large] = make(add)
@@ -51,7 +63,7 @@ def read_in_bf16(graph: Graph) -> None:
     for product in products(graph):
         if value(product).dtype != torch.float32 or (large := _large_side(product)) is None:
             continue
-        operands, small = list(args_of(product)), 1 - large
+        operands, small = list(arguments(product)), 1 - large
         make, scale = _unscaled(operands[large], torch.bfloat16)
         if make and _is_large(operands[large]):
             add, width = Before(product), int(value(product).shape[small])
@@ -64,7 +76,7 @@ def read_in_bf16(graph: Graph) -> None:
 def write_in_bf16(graph: Graph) -> None:
     """Rewrite fp32 products over a thin dimension whose result is rounded to bf16. They keep 14 bits until then."""
     for product in products(graph):
-        left, right = args_of(product)
+        left, right = arguments(product)
         is_wide = value(product).dtype == torch.float32 and is_thin(value(left).shape[1])
         if is_wide and _is_large(product) and _is_rounded(product):
             add = Before(product)
@@ -92,7 +104,8 @@ def _unscaled(node: Node, dtype: torch.dtype) -> tuple[_Maker | None, float]:
         is_exact = value(first).dtype == value(node).dtype or value(node).dtype == torch.float32 != dtype
         make, scale = _unscaled(first, dtype) if is_exact else (None, 1.0)
         if make and node.target in _REARRANGING:
-            return lambda add: add(node.target, make(add), node.args[1]), scale
+            op = aten.reshape.default if node.target in RESHAPES else node.target  # a cast may have changed the strides
+            return lambda add: add(op, make(add), node.args[1]), scale
         if make:
             return make, scale * (factor(node) or 1)
     if value(node).dtype == dtype:

@@ -145,7 +145,7 @@ def _alive(mesh, training):
         with mock.patch.object(flat.Block, "_finish", counting):
             forward = parity.measure(lambda: model(**own_rows(zoo.batch(), mesh)).loss)
             backward = parity.measure(forward.result.backward).counts if training else None
-    assert max(peaks) == 1  # and the next one's bytes, on their way
+    assert max(peaks) == 1 + training  # the next one's bytes are on their way, in backward into a known buffer
     assert alive() == 0
     return forward.counts, backward
 

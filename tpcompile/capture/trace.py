@@ -9,6 +9,7 @@ import copy
 import inspect
 import io
 import logging
+import operator
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ from tpcompile.distributed import context, rng
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, ModuleCall, Origin, facts, input_of
-from tpcompile.passes.ir.graph import source_line
+from tpcompile.passes.ir.graph import args_of, heads_of, source_line
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -168,12 +169,18 @@ def trace_with(
         graph = traced.graph
         # Whatever nothing uses counts as a result, since results may be returned in objects of any class.
         unused = [node for node in graph.nodes if node.op == "call_function" and not node.users]
+        unused = [node for node in unused if not _is_extra_of_a_kernel(node)]
         outputs = list(dict.fromkeys([*graph.output_node().all_input_nodes, *unused, *traced.results]))
         graph.output_node().args = (outputs,)
         places = list(map(outputs.index, traced.results))
         with dispatch.without_autocast():
             graph = pipeline.run(pipeline.PREPARE, graph, setting)
         return replace(traced, graph=graph, results=[tree_leaves(graph.output_node().args)[at] for at in places])
+
+
+def _is_extra_of_a_kernel(node: Node) -> bool:
+    """Whether the node is a further result of an attention kernel, such as its RNG state, which has no heads."""
+    return node.target is operator.getitem and args_of(node)[1] > 0 and heads_of(args_of(node)[0]) is not None
 
 
 def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
