@@ -166,7 +166,8 @@ def _is_worth_compiling(nodes: list[Node]) -> bool:
     It also runs the collectives of unused results. So slicing, joining and padding, which vary by rank, do not count.
     """
     working = [n for n in nodes if not is_view(n) and op_name(n) not in _JOINS]
-    return len(working) >= _FEW_NODES or any(map(is_product, nodes))
+    has_norm_on_gpu = any(op_name(node) == "rsqrt" and not val(node).is_cpu for node in nodes)  # a pass for each op
+    return len(working) >= _FEW_NODES or has_norm_on_gpu or any(map(is_product, nodes))
 
 
 class _Region:
