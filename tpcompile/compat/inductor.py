@@ -70,7 +70,7 @@ def users_joint_pass(options: dict[str, Any]) -> Any:
 @functools.cache
 def run_in_place(op: Any, in_place: Any) -> None:
     """Have Inductor call `in_place` for `op`, wherever nothing else reads the first operand afterwards."""
-    from torch._inductor import ir, lowering
+    from torch._inductor import fx_utils, ir, lowering
     from torch._inductor.fx_passes import reinplace
     from torch._inductor.virtualized import V
 
@@ -81,7 +81,12 @@ def run_in_place(op: Any, in_place: Any) -> None:
         ir.FallbackKernel.create(in_place, first, *args, **kwargs)
         return first
 
-    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0)
+    def reads_it_once(node: Any) -> bool:
+        """Inductor looks only for later readers. Merging equal nodes may have made the operand a second one too."""
+        first, *others = map(fx_utils.get_node_storage, node.args)
+        return first not in others
+
+    reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, reads_it_once)
     lowering.make_fallback(op, warn=False)  # by default, Inductor would copy transposed operands
     lowering.add_needs_realized_inputs(in_place)
     lowering.register_lowering(in_place, type_promotion_kind=None)(lower)

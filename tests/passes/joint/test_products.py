@@ -88,6 +88,24 @@ def test_terms_are_added_by_their_products(ranks, shape, options, tokens, count)
     assert set(ranks.run(_in_place, shape, options, tokens)) == {count}
 
 
+def _shared_term(mesh):
+    def forward(m, x):
+        x = x * m.gain
+        return m.first(x) + m.second(m.first(x))
+
+    def build():
+        first, second = (nn.Linear(NEURONS, NEURONS, bias=False).requires_grad_(False) for _ in range(2))
+        return plain.Function(forward, gain=plain.weight(NEURONS), first=first, second=second)
+
+    x = torch.randn(2, 5, NEURONS)
+    for theirs, ours in zip(*(_results(each, x) for each in pair(build, mesh, backend="inductor")), strict=True):
+        assert_close(ours, theirs)
+
+
+def test_a_term_that_another_product_reads_is_not_overwritten(ranks):
+    ranks.run(_shared_term, ONE)
+
+
 def _results(model, x):
     result = model(x)
     result.double().square().mean().backward()
