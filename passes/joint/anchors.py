@@ -160,8 +160,29 @@ def _pick_rows_again(graph: Graph) -> None:
                 each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
+def _save_old_values(graph: Graph) -> None:
+    """Give a copy to the readers of an input that forward overwrites, if backward depends on them.
+
+    The partitioner would save the input itself, and backward would recompute from its new value with no error.
+    """
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    needed: set[Node] = set()
+    for node in reversed(graph.nodes) if writes else ():
+        if node in needed or node.meta.get("partitioner_tag") == "is_backward":
+            needed.update(node.all_input_nodes)
+    for serial, write in enumerate(writes):
+        source = write.all_input_nodes[0]
+        if source in needed and source.op == "placeholder" and write.meta.get("partitioner_tag") != "is_backward":
+            readers = [user for user in source.users if user is not write and user.op != "output"]
+            copy = _held_back(source, min(readers, default=write), [], serial)
+            copy.meta |= {"partitioner_tag": "must_be_in_forward", "recompute": CheckpointPolicy.MUST_SAVE}
+            for reader in readers:
+                reader.replace_input_with(source, copy)
+
+
 def choose_what_is_saved(graph: Graph, recompute: Recompute | None) -> None:
     """Tell the partitioner what forward must save, and what backward must make again."""
+    _save_old_values(graph)
     _pick_rows_again(graph)
     for node in graph.nodes if recompute and recompute.ops == "cheap" else ():
         # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.

@@ -99,3 +99,25 @@ def _llama(mesh):
 @pytest.mark.wide
 def test_llama_with_uneven_heads_at_changing_lengths(ranks):
     ranks.run(_llama, TP2)
+
+
+def _overwritten(mesh):
+    def forward(m, x):
+        result = m.linear(x) * m.queue.sin()
+        m.queue.mul_(2)
+        return result
+
+    def build():
+        body = plain.Function(forward, linear=nn.Linear(plain.WIDTH, plain.WIDTH))
+        body.register_buffer("queue", torch.arange(float(plain.WIDTH)))
+        return plain.WithLoss(body)
+
+    dense, model = pair(build, mesh, backend="inductor")
+    for each in (dense, model):
+        parity.loss_of(each, plain.batch()).backward()
+    parity.assert_same_gradients(model, dense)
+    parity.assert_close(model.body.queue, dense.body.queue)
+
+
+def test_backward_does_not_recompute_from_a_buffer_that_forward_has_overwritten(ranks):
+    ranks.run(_overwritten, parity.ONE)
