@@ -35,6 +35,7 @@ from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
 from tpcompile.passes.schedule.steps import prefetch
+from tpcompile.passes.tokens.compact import compact_tokens
 from tpcompile.tensors import deferred
 
 #: A pass may change the graph that it is given. It runs in the fake mode of the graph's values, and reports
@@ -46,7 +47,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
     """Run the passes on the graphs that compute deferred logits."""
     for node in graph.find_nodes(op="call_function", target=deferred.defer):
         computation = node.args[0]
-        own = replace(setting, compile_region=None, results_stay_split=True)
+        own = replace(setting, compile_region=None, results_stay_split=True, token_sizes=())
         rewritten = run(REWRITE, computation.graph, own)
         facts(node).fallbacks = tuple(fallbacks(rewritten))
         computation.run = as_module(prefetch(rewritten)).forward
@@ -58,6 +59,7 @@ PREPARE: Sequence[Pass] = (normalize, attention_masks, cross_entropy, group_batc
 #: From there to one rank's program.
 REWRITE: Sequence[Pass] = (
     fuse_head,
+    compact_tokens,
     deferred_logits,
     tensor_parallel,
     merge_reduces,
@@ -96,6 +98,11 @@ class History:
     _graphs: dict[str, Callable[[], Graph]] = field(default_factory=dict)
     #: As the passes have seen it, so with no repeats of a folded model's blocks.
     last: Graph = field(default_factory=Graph)
+    #: How many tokens the graph's last batch had computed, and why no fewer.
+    tokens: str = ""
+
+    def branch(self) -> "History":
+        return replace(self, _graphs=dict(self._graphs))
 
     @property
     def dense(self) -> Graph:

@@ -30,6 +30,7 @@ try:
     from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
     from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
     from tpcompile.passes.rules.custom import register_rule
+    from tpcompile.runtime.call.skipping import skip_padding
     from tpcompile.runtime.losses.logits import local_logits, split_logits, token_log_probs
 except (ImportError, AttributeError) as error:
     if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("torch."):
@@ -62,6 +63,7 @@ __all__ = [
     "register_rule",
     "sampler",
     "save",
+    "skip_padding",
     "split_logits",
     "suggest",
     "summary",

@@ -28,6 +28,7 @@ class Options:
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
             `"selective"` also the results of matrix products, attention and collectives.
+        compact_tokens: skip padding that no result reads, and compute a prefix that rows share once.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
             the model is the rank's own, as under DDP.
@@ -42,6 +43,7 @@ class Options:
     sequence_parallel: bool = False
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
+    compact_tokens: bool = True
     keep_weights: bool = False
     keep_logits: bool = False
     strict: bool = False
@@ -77,6 +79,8 @@ class Setting(Options):
     #: Whether random ops stay out of the compiled regions. A reentrant checkpoint runs one graph without gradients and
     #: another with them, and Inductor's masks depend on the graph.
     eager_draws: bool = False
+    #: If the graph is to run on a batch's tokens: their count and those of its heads' rows, in units.
+    token_sizes: tuple[int | torch.SymInt, ...] = ()
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.
     compile_region: Callable[[GraphModule, list[Any], Recompute | None], Callable[..., Any]] | None = None
 

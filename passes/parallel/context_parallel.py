@@ -143,7 +143,7 @@ class _Rewrite(Splitter):
             given[2] = self._own_offsets(operands(node)[2], step.result, shape(node)[0])
         elif node.target in (head_loss, head_scores):
             is_real = self._is_real(given[-1], 0, shape(arg(node, "valid"))[0])
-            given[-1] = self.emit(aten.logical_and.default, given[-1], is_real)
+            given[-1] = self.emit(aten.mul.Tensor, given[-1], is_real)
         if node.target is not head_loss:
             return self.run(node, step.result, given)
         args, kwargs = with_operands(node, given)
@@ -184,7 +184,8 @@ class _Rewrite(Splitter):
         elif node.target in (head_loss, head_scores, loss.cross_entropy_rows):
             target, valid = arg(node, "target"), arg(node, "valid")
             if not val(target).is_floating_point():
-                counted = self.emit(aten.mul.Tensor, self._whole(target, None), self._whole(valid, None))
+                counts = self.emit.cast(self._whole(valid, None), torch.bool)
+                counted = self.emit(aten.mul.Tensor, self._whole(target, None), counts)
                 node.replace_input_with(target, self.move.checked(counted, arg(node, "classes")))
 
     def _is_real(self, own: Node, dim: int, count: Size) -> Node:

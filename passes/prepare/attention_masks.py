@@ -39,7 +39,7 @@ def attention_masks(graph: Graph, setting: Setting) -> Graph:
         with graph.inserting_before(node):
             if causal is not None:
                 _without_mask(Emitter(graph, node), node, causal)
-            elif _can_skip(node) and (found := comparisons_of(mask)):
+            elif fits_sparse_attention(node) and (found := comparisons_of(mask)):
                 _with_comparisons(Emitter(graph, node), node, found)
     return remove_dead(graph)
 
@@ -90,21 +90,24 @@ def _without_mask(emit: Emitter, node: Node, causal: bool) -> None:
     node.replace_all_uses_with(emit(node.target, query, key, value, None, arg(node, "dropout_p"), causal, **options))
 
 
-def _can_skip(node: Node) -> bool:
+def fits_sparse_attention(node: Node) -> bool:
     """Whether `sparse_attention` can do this attention. It has no dropout, and broadcasts nothing but the mask."""
-    query, key, value, mask = operands(node)
+    query, key, value, *mask = operands(node)
     if "backends" in node.kwargs or arg(node, "dropout_p") or len(shape(query)) != 4 or len(shape(key)) != 4:
         return False
     alike = (shape(query)[:-1], shape(node)[:-1]), (shape(key)[:-1], shape(value)[:-1])
     fits = all(same_shape(*each) for each in alike) and same(shape(query)[0], shape(key)[0])
-    return fits and not needs_grad(mask) and has_kernel(val(query), val(value))
+    return fits and not any(map(needs_grad, mask)) and has_kernel(val(query), val(value))
+
+
+def scale_of(attention: Node) -> float:
+    scale = arg(attention, "scale")
+    return int(shape(operands(attention)[0])[-1]) ** -0.5 if scale is None else scale
 
 
 def _with_comparisons(emit: Emitter, node: Node, mask: comparisons.Comparisons) -> None:
-    query, scale = operands(node)[0], arg(node, "scale")
-    scale = int(shape(query)[-1]) ** -0.5 if scale is None else scale
-    given = query, *(_groups(emit, node) or operands(node)[1:3]), mask.numbers, mask.limits, mask.tiles, mask.clauses
-    node.replace_all_uses_with(emit(sparse_attention, *given, scale))
+    given = *(_groups(emit, node) or operands(node)[1:3]), mask.numbers, mask.limits, mask.tiles, mask.clauses
+    node.replace_all_uses_with(emit(sparse_attention, operands(node)[0], *given, scale_of(node)))
 
 
 def _groups(emit: Emitter, node: Node) -> list[Node] | None:

@@ -13,7 +13,11 @@ _WRITES = ("index_copy", "index_put", "index_add", "scatter_add")
 
 
 def sorted_rows(graph: Graph, setting: Setting) -> Graph:
-    if setting.axes.cp.size == 1 or not grouped_products(graph):
+    return spell_as_reads(graph) if setting.axes.cp.size > 1 else graph
+
+
+def spell_as_reads(graph: Graph) -> Graph:
+    if not grouped_products(graph):
         return graph
     for node in list(graph.nodes):
         if op_name(node) in _READS + _WRITES and not touches_mutated(node) and (index := _index_of_rows(node)):

@@ -15,6 +15,8 @@ from tpcompile.passes.rules.table import is_product
 def count_labels(graph: Graph, setting: Setting) -> Graph:
     for loss in [node for node in graph.nodes if node.target in (head_loss, head_scores)]:
         valid = arg(loss, "valid")
+        if setting.token_sizes and valid.op == "placeholder":  # the host has left out the ignored rows
+            continue
         if not val(valid).is_cuda or (steps := _movable_ancestors(valid)) is None:
             continue
         if not any(is_product(node) and node < loss for node in graph.nodes):  # the GPU would have nothing to do

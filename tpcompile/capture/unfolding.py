@@ -25,7 +25,9 @@ class Unfolding:
 
     def __init__(self, fold: Fold, inputs: Sequence[Input], graph: Graph) -> None:
         self.fold, self.inputs, self.graph = fold, inputs, graph
-        self.given = dict(zip(fold.inputs, graph.find_nodes(op="placeholder"), strict=True))
+        placeholders = graph.find_nodes(op="placeholder")
+        #: The inputs of Dynamo's graph, by place, and those that a pass has added.
+        self.given, self.added = dict(zip(fold.inputs, placeholders, strict=False)), placeholders[len(fold.inputs) :]
         #: A result is a node, or a symbolic size.
         self.results: dict[int, Any] = dict(zip(fold.results, args_of(graph.output_node())[0], strict=True))
         self.loops = [_Loop(run, graph, self.given, self.results) for run in fold.runs]
@@ -38,6 +40,8 @@ class Unfolding:
             inputs[place] = with_value(graph.placeholder(f"input_{place}"), val(like), known)
         # What each node is in the whole graph, and for each loop what it is in each repeat.
         copies = {node: inputs[place] for place, node in self.given.items()}
+        for node in self.added:
+            copies[node] = with_value(graph.placeholder(node.name), val(node), replace(facts(node)))
         repeats, shift = dict[_Loop, list[_Repeat]](), 0
         for loop in self.loops:
             numbers = range(len(loop.periods))

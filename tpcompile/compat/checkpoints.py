@@ -46,8 +46,8 @@ def around_buffers(run: Any, contexts: Any, buffers: list[int], *args: Any) -> A
     return checkpoint(with_buffers, *others, use_reentrant=False, context_fn=contexts)
 
 
-def in_checkpoint(since: CodeType) -> bool:
-    """Whether a checkpoint has begun since the last call of this code."""
+def in_checkpoint(since: CodeType | None = None) -> bool:
+    """Whether a checkpoint runs this, in forward or again. With `since`, one that began after that code was called."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is since:
             break

@@ -78,6 +78,8 @@ class Context:
     is_watched: bool = False
     #: Whether `split_logits` is in force.
     splits_logits: bool = False
+    #: Whether `skip_padding` is.
+    skips_padding: bool = False
     #: The plans of the models for which `no_sync` is in force.
     no_sync: tuple[Any, ...] = ()
     #: The blocks whose weights the backward in progress has gathered again, or begun to.

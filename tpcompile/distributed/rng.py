@@ -40,7 +40,8 @@ def _next_seed() -> int:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, rank: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, rank: int, device: torch.device) -> Iterator[None]:
+    """Seed the default generators for one block of code, with another stream for each `rank`."""
     states = [(generator, generator.get_state()) for generator in generators(device).values()]
     for generator, _ in states:
         generator.manual_seed((_MARK << _BITS) + (seed + rank * _RANK_STRIDE) % 2**_BITS)
@@ -66,7 +67,7 @@ def shared(axes: Axes, device: torch.device) -> Iterator[None]:
             yield
         return
     seed = int(collectives.broadcast_from_host(torch.tensor(_next_seed(), device="cpu"), axes.peers, device))
-    with _seeded(seed, axes.data.rank, device), context.changed("rng_is_shared", True):
+    with seeded(seed, axes.data.rank, device), context.changed("rng_is_shared", True):
         yield
 
 
@@ -84,7 +85,7 @@ def shared_if_used(axes: Axes, device: torch.device) -> Iterator[None]:
 
 def with_rank_rng(rank: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run a random op on a split value. The shared state advances by one seed, whatever this rank's shapes are."""
-    with _seeded(_next_seed(), rank + 1, device):
+    with seeded(_next_seed(), rank + 1, device):
         return op(*args, **kwargs)
 
 

@@ -41,8 +41,8 @@ def _add_losses(statistics: Tensor, counts: Tensor, totals: Tensor, headroom: fl
 
     Compiled as one with that, a GPU would repeat this fp64 work for every logit.
     """
-    values, normalizers, lse, sums = loss.combine(statistics, counts)
-    totals += torch.stack([values.sum(), normalizers.sum()])
+    values, normalizers, lse, sums = loss.combine(statistics, counts != 0)
+    totals += torch.stack([(values * counts).sum(), (normalizers * counts).sum()])
     return torch.stack([*loss.in_two(lse, totals.dtype), sums.to(totals.dtype), counts.to(totals.dtype) * headroom], 1)
 
 
@@ -76,23 +76,24 @@ def _loss_and_gradients(
 ) -> list[Tensor]:  # fmt: skip
     """Return the summed loss, its normalizer, and the sum's gradient for each needed operand, in fp32 at least."""
     axis, columns = Axis("tp", len(widths), rank, group), loss.columns_of(widths, classes, rank)
-    first, head = operands[0], chunks.Head(operands, needed, valid)
+    first, head = operands[0], chunks.Head(operands, needed, valid.bool())
     totals = first.new_zeros(2, dtype=loss.work_dtype(*operands, weight))
     weight = None if weight is None else F.pad(weight, (0, head.padded - head.width))
     statistics, add_losses, into_gradient = _statistics, _add_losses, _into_gradient
     if compile:
         variant = (first.dtype, first.device, head.padded, columns, tuple(tail), smoothing, weight is None)
         statistics, into_gradient = chunks.compiled(statistics, variant), chunks.compiled(into_gradient, variant)
-        add_losses = chunks.compiled(add_losses, (first.dtype, first.device, axis.size), row_dims=(2, 0))
+        add_losses = chunks.compiled(add_losses, (first.dtype, first.device, axis.size, valid.dtype), row_dims=(2, 0))
     headroom = _FP16_HEADROOM if first.dtype == torch.float16 else 1.0
     for chunk, rows in head.chunks():
         if not len(rows):
             _exchanged(None, chunk, classes, axis)
             continue
-        counts, labels = valid[rows], (target[rows], weight, columns, smoothing)
+        times, labels = valid[rows], (target[rows], weight, columns, smoothing)
+        counts = times.bool()
         raw = head.logits(rows, counts)
         every_rank = _exchanged(statistics(raw, tail, labels, counts), chunk, classes, axis)
-        by_row = add_losses(every_rank, counts, totals, headroom)
+        by_row = add_losses(every_rank, times, totals, headroom)
         if any(needed):
             into_gradient(raw, tail, labels, by_row)
             head.add_gradients(rows, raw, 1 / headroom)
@@ -118,7 +119,7 @@ class _HeadLoss(Function):
         """It computes on the first of `given`. The gradients go to `operands`, which are the same or receivers."""
         values, options = given
         total, count, *ctx.gradients = _loss_and_gradients(values, needed, *options)
-        ctx.needed, ctx.dtypes, ctx.valid = needed, [operand.dtype for operand in operands], options[2]
+        ctx.needed, ctx.dtypes, ctx.valid = needed, [operand.dtype for operand in operands], options[2].bool()
         ctx.mark_non_differentiable(count)
         return total, count
 
@@ -143,7 +144,7 @@ class _HeadLoss(Function):
 
 
 def _head_loss(operands: list[Tensor], target: Tensor, weight: Tensor | None, valid: Tensor, *options: Any) -> Any:
-    loss.check_labels(target, valid, classes=options[3])
+    loss.check_labels(target, valid.bool(), classes=options[3])
     settings, receiver = options[:7], next(iter(options[7:]), None)
     receivers = operands if receiver is None else [operands[0], receiver, *operands[2:]]
     needed = [operand.requires_grad and torch.is_grad_enabled() for operand in operands]
@@ -153,6 +154,7 @@ def _head_loss(operands: list[Tensor], target: Tensor, weight: Tensor | None, va
 
 #: The summed loss and its normalizer, of the operands of a `chunks.Head`. The hidden states' gradients are this
 #: rank's terms, so they come through `copy`. The first head's goes to a `wide.receiver`, if there is one.
+#: `valid` is boolean, or says how many times each row counts.
 head_loss = define(
     "head_loss(Tensor[] operands, Tensor target, Tensor? weight, Tensor valid, float[] tail, float smoothing, "
     "int[] widths, int classes, int rank, str group, bool compile, Tensor? receiver=None) -> (Tensor, Tensor)",

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +25,7 @@ _GPU_TILE, _CPU_TILE = 128, 32
 _MOST_QUERIES, _SCORES_PER_CALL = 256, 8192
 
 
-def _holds(clauses: Sequence[int], true: Any, false: Any) -> Tensor:
+def holds(clauses: Sequence[int], true: Any, false: Any) -> Any:
     """Evaluate a formula, given for each comparison where it counts as true, and where as false."""
     members = (list(group) for is_clause, group in itertools.groupby(clauses, bool) if is_clause)
     literals = ([true[at - 1] if at > 0 else false[-at - 1] for at in clause] for clause in members)
@@ -34,7 +35,7 @@ def _holds(clauses: Sequence[int], true: Any, false: Any) -> Tensor:
 def visible(numbers: Tensor, limits: Tensor, clauses: Sequence[int]) -> Tensor:
     """Write out `[..., queries, keys]`, from `[comparisons, ..., keys]` and `[comparisons, ..., queries]`."""
     true = numbers[..., None, :] <= limits[..., None]
-    return _holds(clauses, true, ~true)
+    return holds(clauses, true, ~true)
 
 
 def _tiles(numbers: Tensor, limits: Tensor, clauses: Sequence[int], size: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +47,7 @@ def _tiles(numbers: Tensor, limits: Tensor, clauses: Sequence[int], size: int) -
 
     (least, most), (tightest, widest) = bounds(numbers), bounds(limits)
     ever, always = least[..., None, :] <= widest[..., None], most[..., None, :] <= tightest[..., None]
-    return _holds(clauses, ever, ~always), _holds(clauses, always, ~ever)
+    return holds(clauses, ever, ~always), holds(clauses, always, ~ever)
 
 
 @torch.library.custom_op("tpcompile::visible_tiles", mutates_args=())
@@ -69,40 +70,63 @@ def _(numbers: Tensor, limits: Tensor, clauses: list[int]) -> list[Tensor]:
     return [numbers.new_empty((numbers.shape[1], 1, *each), dtype=torch.int32) for each in sizes]
 
 
-def _rectangles(starts: list[int], ends: list[int]) -> Iterator[tuple[int, int, int, int]]:
-    """Join rows of tiles, each with its visible range, into rectangles: top, bottom, left and right."""
+def _groups(seen: list[int]) -> Iterator[tuple[int, int]]:
+    """Join rows of tiles, each with a bit for every tile that it sees. Give each group's top and bottom."""
     top = 0
-    while top < len(starts):
-        bottom, left, right, needed = top + 1, starts[top], ends[top], ends[top] - starts[top]
-        while needed > 0 and bottom < min(len(starts), top + _MOST_QUERIES // _CPU_TILE):
-            wider, more = (min(left, starts[bottom]), max(right, ends[bottom])), ends[bottom] - starts[bottom]
-            hidden = (bottom + 1 - top) * (wider[1] - wider[0]) - needed - more
-            if more <= 0 or hidden > max(_SCORES_PER_CALL / _CPU_TILE**2, needed / 16):
+    while top < len(seen):
+        bottom, joined, needed = top + 1, seen[top], seen[top].bit_count()
+        while needed and bottom < min(len(seen), top + _MOST_QUERIES // _CPU_TILE):
+            wider, more = joined | seen[bottom], seen[bottom].bit_count()
+            hidden = (bottom + 1 - top) * wider.bit_count() - needed - more
+            if not more or hidden > max(_SCORES_PER_CALL / _CPU_TILE**2, needed / 16):
                 break
-            bottom, (left, right), needed = bottom + 1, wider, needed + more
-        if needed > 0:
-            yield top, bottom, left, right
+            bottom, joined, needed = bottom + 1, wider, needed + more
+        if needed:
+            yield top, bottom
         top = bottom
 
 
 def _calls(like: Tensor, numbers: Tensor, limits: Tensor, clauses: list[int]) -> Iterator[tuple[Any, Any, Any]]:
-    """Return for each call of the CPU's flash kernel the index of its queries, that of its keys, and its own mask."""
+    """Give for each call of the CPU's flash kernel the index of its queries, that of its keys, and its own mask."""
     if not like.numel() or not numbers.numel():
         return
-    some, full = _tiles(numbers, limits, clauses, _CPU_TILE)
-    places = torch.arange(some.shape[-1])
-    starts, ends = places.where(some, len(places)).amin(-1).tolist(), (places + 1).where(some, 0).amax(-1).tolist()
-    for ranges, alike in itertools.groupby(range(len(some)), lambda row: (starts[row], ends[row])):
+    some, full = (each.numpy() for each in _tiles(numbers, limits, clauses, _CPU_TILE))
+    bits = [[int.from_bytes(row, "little") for row in rows] for rows in np.packbits(some, -1, "little")]
+    for seen, alike in itertools.groupby(range(len(some)), bits.__getitem__):
         members = list(alike)
         rows = slice(members[0], members[-1] + 1) if len(some) > 1 else slice(None)
-        for top, bottom, left, right in _rectangles(*ranges):
-            queries, keys = slice(top * _CPU_TILE, bottom * _CPU_TILE), slice(left * _CPU_TILE, right * _CPU_TILE)
+        for top, bottom in _groups(seen):
+            tiles = np.flatnonzero(some[members[0], top:bottom].any(0))
+            queries, keys = slice(top * _CPU_TILE, bottom * _CPU_TILE), _keys_in(tiles, numbers.shape[-1])
             own_numbers, own_limits, mask = numbers[:, rows, keys], limits[:, rows, queries], None
-            if partial := (~full[rows, top:bottom, left:right]).any((0, 1)).nonzero().flatten().tolist():
+            if len(partial := np.flatnonzero(~full[rows, top:bottom, tiles].all((0, 1)))):
                 edge = slice(partial[0] * _CPU_TILE, (partial[-1] + 1) * _CPU_TILE)
                 mask = like.new_zeros(own_limits.shape[1], 1, own_limits.shape[2], own_numbers.shape[2])
                 mask[:, 0, :, edge].masked_fill_(~visible(own_numbers[..., edge], own_limits, clauses), -torch.inf)
             yield (rows, slice(None), queries), (rows, slice(None), keys), mask
+
+
+def _keys_in(tiles: Any, count: int) -> slice | Tensor:
+    """Return the index of the keys in these tiles. It copies them only across a gap, as after a shared prefix."""
+    if tiles[-1] - tiles[0] == len(tiles) - 1:
+        return slice(tiles[0] * _CPU_TILE, (tiles[-1] + 1) * _CPU_TILE)
+    keys = (tiles[:, None] * _CPU_TILE + np.arange(_CPU_TILE)).ravel()
+    return torch.from_numpy(keys[keys < count])
+
+
+def _taken(tensor: Tensor, index: Any) -> Tensor:
+    rows, _, keys = index
+    return (
+        tensor[index] if isinstance(keys, slice) else tensor[rows].transpose(1, 2).index_select(1, keys).transpose(1, 2)
+    )
+
+
+def _add_at(total: Tensor, index: Any, term: Tensor) -> None:
+    rows, _, keys = index
+    if isinstance(keys, slice):
+        total[index].add_(term)
+    else:
+        total[rows].transpose(1, 2).index_add_(1, keys, term.transpose(1, 2).to(total.dtype))
 
 
 def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -124,7 +148,8 @@ def _by_tiles(
 ) -> tuple[Tensor, Tensor]:
     (result, lse), (query, key, value) = _blank_results(query), _packed(query, key, value)
     for own, seen, mask in _calls(query, numbers, limits, clauses):
-        result[own], lse[own] = attention.CPU_FLASH(query[own], key[seen], value[seen], attn_mask=mask, scale=scale)
+        given = query[own], _taken(key, seen), _taken(value, seen)
+        result[own], lse[own] = attention.CPU_FLASH(*given, attn_mask=mask, scale=scale)
     return result, lse
 
 
@@ -136,10 +161,10 @@ def _by_tiles_backward(
     d_query, d_key, d_value = _blank(query), _blank(key, lse.dtype), _blank(value, lse.dtype)
     grad, query, key, value, result = _packed(grad, query, key, value, result)
     for own, seen, mask in _calls(query, numbers, limits, clauses):
-        given = grad[own], query[own], key[seen], value[seen], result[own], lse[own]
+        given = grad[own], query[own], _taken(key, seen), _taken(value, seen), result[own], lse[own]
         d_query[own], *terms = attention.CPU_FLASH_BACKWARD(*given, 0.0, False, attn_mask=mask, scale=scale)
-        d_key[seen].add_(terms[0])
-        d_value[seen].add_(terms[1])
+        _add_at(d_key, seen, terms[0])
+        _add_at(d_value, seen, terms[1])
     return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
@@ -170,7 +195,7 @@ def _sparse_attention(
     def is_visible(row: Tensor, head: Tensor, own: Tensor, seen: Tensor, *vectors: Tensor) -> Tensor:
         row = row if len(vectors[0]) > 1 else torch.zeros_like(row)
         true = [number[row, seen] <= limit[row, own] for number, limit in zip(vectors[::2], vectors[1::2], strict=True)]
-        return _holds(clauses, true, [~each for each in true])
+        return holds(clauses, true, [~each for each in true])
 
     if query.is_cpu:
         width = max(query.shape[-1], value.shape[-1])  # the kernel takes one width

@@ -28,6 +28,8 @@ class Computation:
     dtype: torch.dtype
     #: Set by the pipeline.
     run: Callable[..., Any] | None = None
+    #: Called at each read. It returns how many of the inputs `run` needs, unless it needs all.
+    inputs_used: Callable[[], int | None] = lambda: None
 
 
 def _writes(value: Any) -> int:
@@ -42,14 +44,15 @@ class _Recipe:
         self.value: Tensor | None = None
 
     def compute(self, inputs: Any) -> Tensor:
-        if [_writes(value) for value in self.inputs] != self.writes:
-            raise RuntimeError(
-                "These logits fed a fused loss and are computed when read, but the weights have changed since. "
-                "Read them before optimizer.step(), or call parallelize with keep_logits=True."
-            )
         assert self.computation.run is not None
         with context.reading():
-            return self.computation.run(*inputs)[0]
+            used = slice(self.computation.inputs_used())
+            if [_writes(value) for value in self.inputs[used]] != self.writes[used]:
+                raise RuntimeError(
+                    "These logits fed a fused loss and are computed when read, but the weights or the batch have changed "
+                    "since. Read them before optimizer.step(), or call parallelize with keep_logits=True."
+                )
+            return self.computation.run(*inputs[used])[0]
 
     def read(self) -> Tensor:
         if self.value is None:
@@ -109,7 +112,7 @@ class _Defer(Function):
         with torch.enable_grad():
             inputs = [t.detach().requires_grad_() if n else t for t, n in zip(ctx.recipe.inputs, needs, strict=True)]
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-            grads = iter(torch.autograd.grad(ctx.recipe.compute(inputs), wanted, grad))
+            grads = iter(torch.autograd.grad(ctx.recipe.compute(inputs), wanted, grad, allow_unused=True))
         return None, None, *(next(grads) if need else None for need in needs)
 
 

@@ -15,7 +15,8 @@ from tpcompile.capture import buffers, lower, masked_losses
 from tpcompile.capture.folding import Fold, fold
 from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
-from tpcompile.capture.unfolding import DoesNotRepeat, Unfolding
+from tpcompile.capture.resizing import symbols_of
+from tpcompile.capture.unfolding import DoesNotRepeat
 from tpcompile.compat import dynamo
 from tpcompile.compat.tracing import example_value, trace_again
 from tpcompile.distributed import Axes, context
@@ -25,12 +26,12 @@ from tpcompile.ops import loss
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
-from tpcompile.passes.ir.graph import fallbacks, has_policy, is_random, written
-from tpcompile.passes.ir.module import as_module
-from tpcompile.passes.schedule.steps import prefetch
+from tpcompile.passes.ir.graph import is_random, written
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.program import Program, as_it_is
+from tpcompile.runtime.call.skipping import Habits, Skipping
+from tpcompile.runtime.call.versions import Prepared, unfolding
 from tpcompile.runtime.in_step.batches import Steps
 from tpcompile.runtime.setup import plain_weights, planning
 from tpcompile.tensors import ShardedTensor, SplitTensor
@@ -92,10 +93,9 @@ class _Job:
     ends_in_break: bool
     fallbacks: list[Fallback]
 
-    def program(self, short: Fold) -> Program:
+    def program(self, short: Fold) -> Callable[..., Any]:
         setting, values, call = self.setting, self.values, context.current.call
-        unfolding = functools.partial(_unfolding, short, self.inputs)  # Dynamo keeps it for good, so it holds no value
-        history = pipeline.History(unfolding=unfolding)
+        history = pipeline.History(unfolding=unfolding(short, self.inputs))
         lineage = Lineage([self.lineage.inputs[at] for at in short.inputs] if self.lineage.inputs else [])
         with dynamo.fake_mode():
             graph, differentiable = lower.lower(short.module, [self.inputs[at] for at in short.inputs], lineage)
@@ -115,29 +115,35 @@ class _Job:
             plain_weights.plan_slices(graph, setting.axes)
         if lineage.inputs and any(node.target in (loss.global_mean, loss.mean_of_rows) for node in graph.nodes):
             lineage.note_mean(values)
-        steps = Steps(unfolding(graph)() if setting.axes.peers else Graph(), setting.axes)
+        whole = history.unfolding(graph)
+        steps = Steps(whole() if setting.axes.peers else Graph(), setting.axes)
         has_random_ops, placeholders = any(map(is_random, graph.nodes)), graph.find_nodes(op="placeholder")
         changed = short.with_repeats("inputs", [placeholders.index(node) for node in _kept_in_step(graph)])
         statistics = [at for at, own in changed.items() if not is_mutated(placeholders[own])]
         plan = planning.plan_among(values)
         vocabularies = plan.vocabularies if plan else set()
         vocabularies.update(planning.vocabularies_of(graph))
-        with dynamo.fake_mode(), dynamo.running_passes():
-            program = as_module(prefetch(unfolding(pipeline.run(pipeline.REWRITE, graph, setting, history))()))
-        found = [*self.fallbacks]
-        if setting.compile_region and torch.is_grad_enabled() and any(map(has_policy, history.last.nodes)):
-            what = "A checkpoint with a context_fn is split but not compiled, so that its policy sees each op."
-            found.append(Fallback(what, "Use recompute='selective' in its place."))
-        report(*found, *fallbacks(history.last))
-        watched = None if self.ends_in_break else vocabularies
-        return Program(
-            program.forward, Runtime(setting), history, self.inputs, list(changed), statistics, has_random_ops, watched,
-            steps, lineage,
+        report(*self.fallbacks)
+        wrap = functools.partial(
+            Program, runtime=Runtime(setting), inputs=self.inputs, changed=list(changed), statistics=statistics,
+            is_random=has_random_ops, vocabularies=None if self.ends_in_break else vocabularies, steps=steps,
+            lineage=lineage,
         )  # fmt: skip
+        repeated = frozenset(short.inputs.index(at) for run in short.runs for at in run.kept.inputs)
+        prepared = Prepared(graph, setting, history, wrap, short.inputs, repeated)
+        if setting.compact_tokens and (symbols := symbols_of(graph)) is not None:
+            symbols = {symbol: short.inputs[at] for symbol, at in symbols.items()}
+            return Skipping(prepared, symbols, self._habits(plan), self.ends_in_break).start(values)
+        with dynamo.fake_mode(), dynamo.running_passes():
+            return prepared.program(graph)
 
-
-def _unfolding(short: Fold, inputs: list[Input], graph: Graph) -> Callable[[], Graph]:
-    return Unfolding(short, inputs, graph) if short.runs else lambda: graph
+    def _habits(self, plan: planning.Plan | None) -> Callable[[], Habits]:
+        """Return what gives the habits of the graphs that have these tensors as inputs. Without a model none are kept."""
+        if plan is None:
+            return Habits
+        names = sorted(each.name for each, x in zip(self.inputs, self.values, strict=True) if torch.is_tensor(x))
+        habits = plan.habits.setdefault((torch.is_grad_enabled(), *names), Habits())
+        return lambda: habits
 
 
 def _under_users_compile(setting: Setting, ends_in_break: bool) -> list[Fallback]:

@@ -29,6 +29,7 @@ from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.batches import Steps
 from tpcompile.tensors import ShardedTensor
+from tpcompile.tensors.deferred import defer
 
 _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 
@@ -36,9 +37,9 @@ _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rn
 @dataclass(eq=False)
 class Program:
     run: Callable[..., Any]
+    history: pipeline.History
     #: It opens the call, unless the graph is part of a parallelized model's.
     runtime: Runtime
-    history: pipeline.History
     inputs: list[Input]
     #: The places of the buffers that it changes.
     changed: list[int]
@@ -67,7 +68,11 @@ class Program:
 
     @functools.cached_property
     def _read_again(self) -> list[int]:
-        return recomputed.read_again(self.history.rewritten)
+        return [at for at in recomputed.read_again(self.history.rewritten) if at < len(self.inputs)]
+
+    @functools.cached_property
+    def defers_logits(self) -> bool:
+        return bool(self.history.last.find_nodes(op="call_function", target=defer))
 
     def _prepare(self, values: Sequence[Any]) -> None:
         given = zip(self.inputs, values, strict=True)
@@ -78,7 +83,8 @@ class Program:
         """torch's BatchNorm updates its statistics unseen by a backward that has saved them. So must our graphs."""
         return [value.data if at in self.statistics else value for at, value in enumerate(values)]
 
-    def __call__(self, *values: Any) -> Any:
+    def __call__(self, *values: Any, further: Sequence[Any] = (), complete: Callable[[Any], Any] | None = None) -> Any:
+        """`further` are the inputs that a compact graph adds. `complete` is given results that have deferred logits."""
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
         if turns.current():
@@ -96,7 +102,8 @@ class Program:
             self.lineage.require_same_picks(values)
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
-                results = self.run(*(self._unversioned(values) if self.statistics else values))
+                results = self.run(*(self._unversioned(values) if self.statistics else values), *further)
+                results = complete(results) if complete and self.defers_logits else results
                 self.lineage.mark(results)
                 if setting.recompute and self._read_again:
                     read = {self.inputs[at].name: values[at] for at in self._read_again}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import Axes, collectives
+from tpcompile.ops.transfers import to_device
 from tpcompile.tensors import Wrapper
 
 #: Elements at a time. A gradient of logits may be most of the memory.
@@ -92,7 +93,7 @@ def samples_agree(values: Mapping[str, Any], text: str, peers: Axes, device: tor
     """Return, on `device`, whether the peers have the same text and, by a sample, the same values. One all-gather."""
     found = sorted((pair for each in values.items() for pair in leaves(*each)), key=lambda pair: pair[0])
     facts = [(name, leaf if isinstance(leaf, str) else tuple(leaf.shape)) for name, leaf in found]
-    own = _to_device(
+    own = to_device(
         torch.tensor([_hash(text), _hash(repr(facts)), 0, 0, 0, 0], dtype=torch.float64, device="cpu"), device
     )
     hashed: Any = 0
@@ -102,9 +103,9 @@ def samples_agree(values: Mapping[str, Any], text: str, peers: Axes, device: tor
         if is_inexact:
             norm = torch.linalg.vector_norm(sample := _as_real(sample)) + 1e-300
             sums = torch.cat([norm.log()[None], (weights[:, : len(sample)] * sample).sum(1) / norm])
-            own[3:].add_(_to_device(sums, device), alpha=0.5 / tolerance)
+            own[3:].add_(to_device(sums, device), alpha=0.5 / tolerance)
         else:
-            hashed = hashed * 31 + _to_device((weights[: len(sample)] * sample.long()).sum(), device)
+            hashed = hashed * 31 + to_device((weights[: len(sample)] * sample.long()).sum(), device)
     if isinstance(hashed, Tensor):
         own[2] = hashed >> 12  # so that fp64 holds it exactly
     rows = functools.reduce(collectives.all_gather, peers, own).view(-1, LENGTH)
@@ -126,11 +127,3 @@ def _weights(is_inexact: bool, device: torch.device) -> Tensor:
     if is_inexact:
         return torch.rand(2, count, generator=generator, device=device, dtype=torch.float64) - 0.5
     return torch.randint(2**62, (count,), generator=generator, device=device)
-
-
-def _to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if tensor.is_cpu and device.type != "cpu"
-        else tensor.to(device)
-    )

@@ -59,6 +59,8 @@ class Plan:
     changed_buffers: set[str] | None = None
     #: The sizes of the model's vocabularies. What a weight of such a width gives is logits.
     vocabularies: set[int] = field(default_factory=set)
+    #: For each graph, by its inputs, what its last batches have had to skip.
+    habits: dict[Any, Any] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self

@@ -1,0 +1,54 @@
+"""Copy a graph into another fake mode, whose sizes are other symbols."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.node import map_aggregate
+
+from tpcompile.compat.dispatch import tree_leaves
+from tpcompile.compat.sizes import Sizes
+from tpcompile.passes.ir.facts import facts, is_tensor, val, with_value
+from tpcompile.passes.ir.module import SYMBOLIC
+
+
+def symbols_of(graph: Graph) -> dict[Any, int] | None:
+    """Return the place of the input that gives each symbol. `None` if sizes depend on data, or a tensor is sparse."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    given = {val(node).node.expr: at for at, node in inputs if not is_tensor(node) and val(node).node.expr.is_symbol}
+    for value in tree_leaves([val(node) for node in graph.nodes]):
+        if isinstance(value, Tensor) and value.layout != torch.strided:
+            return None
+        if isinstance(value, (Tensor, *SYMBOLIC)) and not free_symbols(value) <= given.keys():
+            return None
+    return given
+
+
+def resized(graph: Graph, sizes: Sizes) -> Graph:
+    """Call it in the fake mode of `sizes`. The values keep their shapes and strides, but share no memory."""
+    new, copies, made = Graph(), dict[Node, Node](), dict[Any, Tensor]()
+
+    def blank(like: Tensor) -> Tensor:
+        shape, strides = ([sizes.translated(size) for size in each] for each in (like.shape, like.stride()))
+        tensor = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+        return tensor.requires_grad_(like.requires_grad)
+
+    def inner(value: Any) -> Any:
+        """Making a fake tensor is slow, and the passes only look at those of ops."""
+        if not isinstance(value, Tensor):
+            return copies[value] if isinstance(value, Node) else sizes.translated(value)
+        key = repr((value.shape, value.stride())), value.dtype, value.device, value.requires_grad
+        return made[key] if key in made else made.setdefault(key, blank(value).clone() if key[-1] else blank(value))
+
+    for node in graph.nodes:
+        copy, value = new.create_node(node.op, node.target, name=node.name), val(node)
+        copy.args, copy.kwargs = map_aggregate((node.args, node.kwargs), inner)
+        if node.op == "placeholder" and is_tensor(node):
+            value = blank(value) if value.is_leaf else blank(value).clone()
+        else:
+            value = [*map(inner, value)] if isinstance(value, tuple | list) else inner(value)
+        copies[node] = with_value(copy, value, replace(facts(node)))
+    return new
