@@ -24,6 +24,8 @@ from systems import Trainee, problem_with
 from workloads import SUITES, Workload
 
 import tpcompile.ops.counting
+from tpcompile.ops.sparse_attention import visible
+from tpcompile.runtime.call import skipping
 
 COLUMNS = "Workload | System | Counted, ms | Ratio | Peak, GiB | Launches | Host, ms | Counted by kind, ms"
 
@@ -51,13 +53,25 @@ def counted(step: Trainee) -> tuple[counting.Clock, rehearsal.Trace]:
     is_plain = not batch.keys() & {"position_ids", "attention_mask"}
     clock = counting.Clock(0.5 if is_plain else counting.share_of_tiles(batches.visible(batch)))
     ignored = 1 - batches.counted(batch) / batch["labels"].numel()
-    read = tpcompile.ops.counting.ignored_rows
+    read, choose = tpcompile.ops.counting.ignored_rows, skipping.choose
 
     def ignored_rows(valid: torch.Tensor) -> int:
         read(valid)
         return round(ignored * len(valid))
 
-    with mock.patch.object(tpcompile.ops.counting, "ignored_rows", ignored_rows):
+    def tokens_of(findings: Any, *options: Any) -> Any:
+        """Where tokens are skipped, the head gets no ignored row, and attention another mask."""
+        nonlocal ignored
+        if (tokens := choose(findings, *options)).inputs:
+            numbers, limits = map(torch.from_numpy, tokens.inputs[2:4])
+            clauses = [*findings.masks[0].clauses, len(numbers) - 1, 0, len(numbers), 0]
+            ignored, clock.flex_share = 0, counting.share_of_tiles(visible(numbers, limits, clauses))
+        return tokens
+
+    with (
+        mock.patch.object(tpcompile.ops.counting, "ignored_rows", ignored_rows),
+        mock.patch.object(skipping, "choose", tokens_of),
+    ):
         step(), step()
         with rehearsal.traced() as trace:
             step()

@@ -239,3 +239,12 @@ def masks_of(model):
 
     attentions = aten.scaled_dot_product_attention.default, sparse_attention
     return [kind(node) for node in rewritten_nodes(model) if node.target in attentions]
+
+
+def tokens_of(model):
+    """What `explain` says of the last call's tokens."""
+    return " ".join(history.tokens for history in runtime_of(model).last_graphs)
+
+
+def skips_tokens(model):
+    return any(history.tokens[:1].isdigit() for history in runtime_of(model).last_graphs)

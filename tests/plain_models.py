@@ -1,5 +1,7 @@
 """Models in plain `torch.nn`. Each takes `x` and `y` and returns a mean cross-entropy."""
 
+import random
+
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # noqa: F401 (it defines the grouped product that takes any dtype)
@@ -161,6 +163,19 @@ def text_batch(seed=0, rows=ROWS, tokens=TOKENS, vocabulary=131):
     x, y = torch.randint(vocabulary, (2, rows, tokens), generator=torch.Generator().manual_seed(seed))
     y[0, 2:] = -100
     return {"x": x, "y": y}
+
+
+def ragged_batch(seed, rows, tokens, vocabulary):
+    """Rows go on from earlier ones, and are padded with the id 0 on either side. Few of their labels count."""
+    rng, batch = random.Random(seed), text_batch(seed, rows, tokens, vocabulary)
+    x, y = batch["x"].clamp_(min=1), batch["y"]
+    x[0, : rng.choice([0, 0, 1, 2])] = 0
+    for row in range(1, rows):
+        other, shared = rng.randrange(row), rng.choice([2, 3, 3, 4, 4, tokens])
+        x[row, :shared] = x[other, :shared]
+        y[row, :shared] = y[other, :shared] if rng.random() < 0.5 else y[row, :shared]
+        x[row, (end := rng.randint(3, tokens)) :], y[row, end:] = 0, -100
+    return batch if rng.random() < 0.3 else {"x": x, "y": y.masked_fill(x == 0, -100)}
 
 
 class Experts(nn.Module):

@@ -31,6 +31,7 @@ from tpcompile.ops import chunks
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
 CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
+RAGGED_SHARE = float(os.environ.get("TPCOMPILE_TEST_RAGGED_SHARE", 0.4))
 RECOMPUTE = [None, None, "selective", "full"]
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
@@ -89,6 +90,8 @@ class Job:
     twice: bool = False
     #: With one, a third step has no label that counts, and its loss is multiplied by this.
     empty_scale: float | None = None
+    #: Whether rows are padded and share prefixes.
+    repeats: bool = False
 
 
 def compare(mesh, build, job, mode, seed=0):
@@ -118,8 +121,8 @@ def compare(mesh, build, job, mode, seed=0):
         )
         for step in range(2):
             sizes = [(job.rows + job.ragged * at, 5 + step * job.resizes + job.ragged * at) for at in range(data_ranks)]
-            words = dense.table.num_embeddings
-            batches = [plain.text_batch(seed + step + 9 * at, *size, words) for at, size in enumerate(sizes)]
+            words, draw = dense.table.num_embeddings, plain.ragged_batch if job.repeats else plain.text_batch
+            batches = [draw(seed + step + 9 * at, *size, words) for at, size in enumerate(sizes)]
             batches = parity.on_device(batches, mesh)
             shares = _shares(dense, batches) if is_joined else [1.0] * data_ranks
             expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
@@ -155,7 +158,17 @@ def _compare_drawn(mesh, seed, mode):
     options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
     options["recompute"], options["backend"] = rng.choice(RECOMPUTE), "inductor" if mode or outlined else "eager"
     job.twice, job.empty_scale = rng.random() < 0.2, rng.choice([None] * 9 + [0.0, 1.0, torch.inf])
-    return _has_split_step(compare(mesh, partial(RandomModel, seed, breaks_at), job, mode, seed))
+    job.repeats = rng.random() < RAGGED_SHARE
+    job.rows += 3 * job.repeats
+
+    def build():
+        model = RandomModel(seed, breaks_at)
+        if job.repeats:
+            model.is_padded, model.returned = True, model.returned if job.reads_value else None
+        return model
+
+    model = compare(mesh, build, job, mode, seed)
+    return _has_split_step(model), parity.skips_tokens(model)
 
 
 def _slopes(model, batch, seed):
@@ -164,7 +177,7 @@ def _slopes(model, batch, seed):
     def loss():
         torch.manual_seed(seed)
         loss, _, value = model(batch["x"], batch["y"])
-        return loss + value.sin().mean()
+        return loss if value is None else loss + value.sin().mean()
 
     def whole(tensor):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
@@ -195,8 +208,13 @@ def _with_dropout(mesh, seed, mode):
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, **options)
         model.breaks_at = 2 if rng.random() < 0.2 else None
         model.checkpointed = [each or rng.random() < 0.2 for each in model.checkpointed]
-        batch = parity.on_device(plain.text_batch(seed + rank // parity.peers(mesh), 2, 5, model.words), mesh)
-        return _slopes(dense, batch, rank), _slopes(model, batch, rank), _has_split_step(model)
+        dense.is_padded = model.is_padded = rng.random() < RAGGED_SHARE
+        if model.is_padded:
+            dense.returned = model.returned = None
+        draw = partial(plain.ragged_batch, rows=6) if model.is_padded else partial(plain.text_batch, rows=2)
+        batch = parity.on_device(draw(seed + rank // parity.peers(mesh), tokens=7, vocabulary=model.words), mesh)
+        slopes = _slopes(dense, batch, rank), _slopes(model, batch, rank)
+        return *slopes, (_has_split_step(model), parity.skips_tokens(model))
 
 
 def _has_split_step(model):
@@ -204,7 +222,7 @@ def _has_split_step(model):
 
 
 def check(ranks, seed, mode=None, dropout=False):
-    """Returns whether a weight of the random steps was split."""
+    """Returns whether a weight of the random steps was split, and whether tokens were skipped."""
     meshes = UNEVEN if mode == "partitioned" else MESHES
     if random.Random(f"cp {seed}").random() < CP_SHARE:
         meshes = WITH_CP
@@ -213,7 +231,7 @@ def check(ranks, seed, mode=None, dropout=False):
         return ranks.run(_compare_drawn, shape, seed, mode)[0]
     theirs, ours, splits = zip(*ranks.run(_with_dropout, shape, seed, mode), strict=True)
     if any(by_gradient != pytest.approx(by_difference, rel=1e-5, abs=1e-6) for by_gradient, by_difference in theirs):
-        return False  # the model detaches something
+        return False, False  # the model detaches something
     assert ours[0][0] == pytest.approx(statistics.mean(each[1] for each in ours), rel=1e-4, abs=1e-5), ours
     return splits[0]
 
@@ -221,16 +239,20 @@ def check(ranks, seed, mode=None, dropout=False):
 if __name__ == "__main__":
     import random_models  # so that the ranks find the functions by this name
 
-    pool, first, count, split, failed = Ranks(device=DEVICE), int(sys.argv[1]), int(sys.argv[2]), 0, []
+    pool, first, count, passed, failed = Ranks(device=DEVICE), int(sys.argv[1]), int(sys.argv[2]), [], []
     mode = next((each for each in sys.argv[3:] if each != "dropout"), None)
     for seed in range(first, first + count):
         try:
-            split += random_models.check(pool, seed, mode, "dropout" in sys.argv)
+            passed.append(random_models.check(pool, seed, mode, "dropout" in sys.argv))
         except AssertionError as error:
             failed.append(seed)
             pool.stop()  # a collective may be left over
             print(f"seed {seed} failed: {error}", flush=True)
         if (seed + 1 - first) % 10 == 0 or seed + 1 == first + count:
-            print(f"{seed + 1 - first} models, {split} with a split step, failed: {failed}", flush=True)
+            split, skipped = (sum(each[at] for each in passed) for at in range(2))
+            print(
+                f"{seed + 1 - first} models, {split} with a split step, {skipped} skip tokens, failed: {failed}",
+                flush=True,
+            )
     pool.stop()
     sys.exit(bool(failed))

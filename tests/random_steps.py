@@ -137,6 +137,8 @@ class Step(nn.Module):
 
     #: With one, fused attention writes its causal mask out.
     scores_scale = None
+    #: How it mixes the tokens of a padded batch.
+    padding_form = 0
 
     def __init__(self, rng, width, stream, linears):
         super().__init__()
@@ -194,7 +196,17 @@ class Step(nn.Module):
     def dropped(self, x):
         return F.dropout(x, self.dropout) if self.dropout else x
 
-    def forward(self, a, b, c):
+    def _padded_attention(self, a, keep):
+        q, k, v = _heads(self.qkv(a)).transpose(1, 2).split([2 * self.groups, self.groups, self.groups], 1)
+        k, v = (each.repeat_interleave(2, 1) for each in (k, v))
+        places, keys = torch.arange(a.shape[1], device=a.device), keep[:, None, None]
+        behind = places[:, None] - places
+        mask = keys & [behind >= 0, (behind >= 0) & (behind < 3), behind >= -1, behind > -99][self.padding_form % 4]
+        if self.padding_form < 4:
+            return F.scaled_dot_product_attention(q, k, v, mask, self.dropout)
+        return self.dropped((q @ k.mT).masked_fill(~mask, -1e30).softmax(-1)) @ v
+
+    def forward(self, a, b, c, keep=None):
         a = self.dropped(a)
         if self.kind in ("linear", "tied"):
             return self.linear(a)
@@ -208,6 +220,8 @@ class Step(nn.Module):
             return a * self.scale
         if self.kind == "mlp":
             return b + self.down(self.dropped(F.silu(self.gate(a))) * self.up(a))
+        if self.kind == "fused" and keep is not None:
+            return b + self.out(self._padded_attention(a, keep).transpose(1, 2).flatten(2))
         if self.kind == "fused":
             q, k, v = _heads(self.qkv(a)).transpose(1, 2).split([2 * self.groups, self.groups, self.groups], 1)
             mask = None if self.scores_scale is None else a.new_ones(a.shape[1], a.shape[1], dtype=torch.bool).tril()
@@ -218,6 +232,8 @@ class Step(nn.Module):
             return a.chunk(2, -1)[0] * a.chunk(2, -1)[1].tanh()
         if self.kind == "raw":
             return a @ self.matrix[:, 1:-1]
+        if self.kind == "convolution" and keep is not None and self.padding_form % 2:
+            return self.inner[0](F.pad(a.mT, (self.padding_form // 2, 0)))[..., : a.shape[1]].mT
         if self.kind == "convolution":
             return self.inner(a.mT).mT
         if self.kind == "prelu":
@@ -258,9 +274,11 @@ class TextModel(nn.Module):
     cap, smoothing, picks_rows = None, 0.0, False
     #: Whether the loss is a sum that the model divides by its count of labels, as under transformers' Trainer.
     divides = False
+    #: Whether the id 0 is padding, which `hidden` is told of.
+    is_padded = False
 
     def forward(self, x, y=None):
-        hidden, value = self.hidden(self.table(x))
+        hidden, value = self.hidden(self.table(x), *[x != 0] * self.is_padded)
         logits = self.head(hidden)
         logits = logits if self.cap is None else (logits / self.cap).tanh() * self.cap
         return None if y is None else self.loss(logits, y), logits, value
@@ -307,15 +325,17 @@ class RandomModel(TextModel):
         self.picks_rows = rng.random() < 0.2
         for step in self.steps:
             step.scores_scale = rng.choice([None, None, 0.0, -0.5])
+        for step in self.steps:
+            step.padding_form = rng.choice([0, 0, 0, 1, 2, 3, 4, 4, 5, 6, 7])
 
-    def hidden(self, x):
+    def hidden(self, x, keep=None):
         values = [x]
         for index, (step, (a, b, c)) in enumerate(zip(self.steps, self.sources, strict=True)):
             if index == self.breaks_at:
                 torch._dynamo.graph_break()
-            inputs = values[a], values[b], values[c]
+            inputs = values[a], values[b], values[c], keep
             values.append(checkpoint(step, *inputs, use_reentrant=False) if self.checkpointed[index] else step(*inputs))
         hidden = self.out(values[-1])
         for block in self.blocks:
             hidden = block(hidden)
-        return hidden, values[self.returned]
+        return hidden, None if self.returned is None else values[self.returned]

@@ -14,7 +14,8 @@ from tpcompile.compat import inductor
 LAYERS = [
     "compat", "distributed", "tensors", "ops",
     "passes.joint", "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.tokens",
-    "passes.parallel", "passes.schedule", "passes.pipeline", "capture", "runtime", "runtime.setup", "runtime.in_step", "runtime.losses",
+    "passes.parallel", "passes.schedule", "passes.pipeline", "capture",
+    "runtime", "runtime.setup", "runtime.in_step", "runtime.losses",
     "runtime.call", "integrations.installed", "api", "checkpoint", "inspection", "integrations", "hf", "accelerate",
     "lightning", "backend", "__init__", "cli", "__main__",
 ]  # fmt: skip

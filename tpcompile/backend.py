@@ -46,4 +46,6 @@ def _from_options(
         return Backend(replace(setting, compile_region=None, **own))
     inductor.require_compiler(setting.device)
     options |= inductor.options_of_mode(mode) if mode else {}
+    if options.get("triton.cudagraphs"):  # each count of tokens would record graphs of its own
+        own.setdefault("compact_tokens", False)
     return Backend(replace(setting, compile_region=region_compiler(setting.axes.peers, options), **own))

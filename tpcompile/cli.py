@@ -58,6 +58,12 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         ):
             kind = _Positive(1, most)
             command = click.option(name, type=kind, default=default, show_default=True, help=text)(command)
+        text = "The share of the batch that is padding."
+        command = click.option("--padding", type=click.FloatRange(0, 1, max_open=True), default=0, help=text)(command)
+        text = "How many tokens all rows begin with."
+        command = click.option("--prefix", type=click.IntRange(0), default=0, help=text)(command)
+        text = "Skip padding, and compute a common prefix once."
+        command = click.option("--compact-tokens/--no-compact-tokens", default=True, help=text)(command)
         text = "Compute again in backward: each block's cheap ops, or all of it."
         command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
         text = "Keep each expert on one dp rank, and send it its tokens."

@@ -1,7 +1,7 @@
 """Read a tokens × tokens mask as a formula of comparisons between vectors, which `ops.sparse_attention` runs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -34,6 +34,8 @@ class Comparisons:
     limits: Node
     tiles: list[Node]
     clauses: list[int]
+    #: For a bias, whether it adds more than the formula says, and that may differ between rows.
+    has_other_rows: bool = False
 
 
 def of_mask(mask: Node) -> Comparisons | None:
@@ -48,6 +50,27 @@ def of_mask(mask: Node) -> Comparisons | None:
             return reader.finish(read(mask, _broadcast(mask, (_ROW, _HEAD, _QUERY, _KEY))), *sizes[-2:])
         except Unknown:
             return None
+
+
+def of_hiding(mask: Node, tokens: Any) -> Comparisons | None:
+    """Emit the comparisons outside of which a mask, or a bias of any kind, hides a score from a softmax."""
+    if not 1 <= len(shape(mask)) <= 4:
+        return None
+    reader = _BiasReader(Emitter(mask.graph, mask))
+    with mask.graph.inserting_before(mask.graph.output_node()):
+        try:
+            read = reader.truth if val(mask).dtype == torch.bool else reader.is_zero
+            found = reader.finish(read(mask, _broadcast(mask, (_ROW, _HEAD, _QUERY, _KEY))), tokens, tokens)
+        except Unknown:
+            return None
+    return replace(found, has_other_rows=reader.has_other_rows)
+
+
+def is_low(number: Any) -> bool:
+    """Whether a number, or a tensor that is filled with one, is the lowest of some floating-point dtype or below."""
+    while isinstance(number, Node) and (is_cast(number) or op_name(number) in ("full", "scalar_tensor")):
+        number = number.args[0 if is_cast(number) else -1]
+    return isinstance(number, int | float) and number <= torch.finfo(torch.float16).min
 
 
 def _broadcast(node: Node, roles: Roles) -> Roles:
@@ -210,3 +233,46 @@ class _Reader:
             raise Unknown
         self.found.append((limits, numbers))
         return sympy.Symbol(str(len(self.found) - 1))
+
+
+class _BiasReader(_Reader):
+    """It takes any bias for one that lets a score through, unless that is sure to be very low."""
+
+    has_other_rows = False
+
+    def is_zero(self, node: Any, roles: Roles) -> Any:
+        if is_low(node) or not isinstance(node, Node):
+            return sympy.sympify(not is_low(node))
+        try:
+            source, own = _before_moves(node, _broadcast(node, roles))
+            if (
+                op_name(source) == "mul"
+                and is_low(source.args[1])
+                and op_name(flipped := operands(source)[0]) == "rsub"
+            ):
+                return self._is_one(flipped, own)
+            return super().is_zero(node, roles)
+        except Unknown:
+            self.has_other_rows |= _ROW in _broadcast(node, roles)
+            return sympy.true
+
+    def truth(self, node: Node, roles: Roles) -> Any:
+        """Also read a product of two masks of integers, one for the queries and one for the keys."""
+        source, own = _before_moves(node, roles)
+        if op_name(source) == "_to_copy" and _is_square(own):
+            product, own = _before_moves(operands(source)[0], own)
+            if op_name(product) == "mul" and val(source).dtype == torch.bool:
+                return sympy.And(*(self._is_nonzero(each, own) for each in product.args))
+        return super().truth(node, roles)
+
+    def _is_nonzero(self, mask: Any, roles: Roles) -> Any:
+        return self._compared("ne", self._terms(mask, roles), (None, None))
+
+    def _is_one(self, flipped: Node, roles: Roles) -> Any:
+        """Read `1 - mask`, of a mask of integers."""
+        mask = operands(flipped)[0]
+        while mask.target is aten._to_copy.default:
+            mask = operands(mask)[0]
+        if flipped.args[1:] != (1,) or val(mask).is_floating_point():
+            raise Unknown
+        return self._is_nonzero(mask, roles)

@@ -274,6 +274,14 @@ def _gather(node: Node) -> Dims:
     return replace(rule, indexed=arg(node, "dim"))
 
 
+@_for("scatter")
+def _scatter(node: Node) -> Dims:
+    sizes = zip(*map(shape, operands(node)), strict=False)
+    return _along(
+        node, [arg(node, "dim"), *(dim for dim, each in enumerate(sizes) if not all(same(each[0], x) for x in each))]
+    )
+
+
 @_for("index.Tensor", Trait.PICKS)
 def _index(node: Node) -> Dims | None:
     indices = arg(node, "indices")

@@ -16,6 +16,7 @@ from tpcompile.passes.tokens.survey import Findings, Head, Mask
 Array = NDArray[Any]
 #: Skipping is worth its indices and its second compile if the dense work is this many times as much.
 _GAIN = 1.1
+_SEES_ALL = "A padded place is read, and attention's mask is a bias, under which that place may see every token."
 
 
 @dataclass
@@ -38,13 +39,13 @@ class Tokens:
 def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: bool) -> Tokens:
     """`unit` is what counts are rounded up to. With `keeps_logits`, deferred logits are taken to be read."""
     rows, columns = grid = findings.grid.shape[:2]
-    masks = [
-        Mask(*(np.broadcast_to(each, (len(each), *grid)) for each in mask[:2]), mask[2]) for mask in findings.masks
-    ]
+    masks = [_for_all_rows(mask, rows) for mask in findings.masks]
     seen = np.logical_or.reduce([np.zeros(grid, bool), *map(_seen, masks)])
     # A hidden place before a visible one predicts it, which a loss outside the model may count.
-    shown = seen | np.pad(seen[:, 1:], ((0, 0), (0, 1))) if masks else np.ones(grid, bool)
-    needed, held, notes = np.zeros(grid, bool), np.zeros(grid, bool), []
+    shown = seen if masks else ~seen
+    if not any(mask.is_soft for mask in masks):
+        shown = shown | np.pad(shown[:, 1:], ((0, 0), (0, 1)))
+    needed, held, notes = np.zeros(grid, bool), np.zeros(grid, bool), list[str]()
     for kind, reader, places in findings.reads:
         marks = np.zeros(rows * columns + 1, bool)
         marks[places] = True
@@ -59,7 +60,9 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
             notes.append(_why_padding_is_computed(kind, reader))
     is_causal = not any(map(_sees_ahead, masks))
     is_before_read = np.logical_or.accumulate(needed[:, ::-1], 1)[:, ::-1]
-    live = needed | (seen & (is_before_read if is_causal else is_before_read[:, :1]))
+    live = needed | ((seen | findings.looks_back) & (is_before_read if is_causal else is_before_read[:, :1]))
+    if any(mask.is_soft and (live & ~_may_hold(mask, *[mask.numbers] * 2, *[mask.limits] * 2)).any() for mask in masks):
+        return Tokens([f"All {rows * columns:,} are computed.", *notes, _SEES_ALL])
     order, first, last = _runs_of_equal_rows(findings, masks, is_causal)
     if rows > 1 and (why := findings.never_equal or (None if is_causal else "tokens see later ones")):
         notes.append(f"No prefix is shared, because {why}.")
@@ -78,7 +81,7 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
     picked = _padded((order[:, None] * columns + np.arange(columns))[is_token], unit)
     inputs, sizes = [picked, spread.ravel()], [len(picked) // unit]
     run = [_padded(each[is_token], unit, rows) for each in (first, last)]
-    for mask in masks:
+    for mask in (mask for mask in masks if not mask.is_soft):
         own_numbers, own_limits = (each.reshape(len(each), -1)[:, picked] for each in mask[:2])
         inputs += [
             np.stack([*own_numbers, run[0], -run[1]])[:, None],
@@ -89,6 +92,11 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
         sizes.append(len(inputs[-2]) // unit)
     notes.insert(0, f"{count:,} of {places:,} are computed.")
     return Tokens(notes, inputs, sizes, computed if (held & ~computed).any() else None)
+
+
+def _for_all_rows(mask: Mask, rows: int) -> Mask:
+    numbers, limits = (np.broadcast_to(each, (len(each), rows, each.shape[2])) for each in mask[:2])
+    return mask._replace(numbers=numbers, limits=limits)
 
 
 def _why_padding_is_computed(kind: str, reader: str) -> str:

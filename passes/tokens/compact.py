@@ -22,7 +22,7 @@ from tpcompile.passes.prepare.attention_masks import fits_sparse_attention, scal
 from tpcompile.passes.prepare.strides import as_kernel_takes, order_of, with_strides_of
 from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.parts import Part, Sizes, Step
-from tpcompile.passes.tokens.survey import Mask, survey
+from tpcompile.passes.tokens.survey import survey
 from tpcompile.tensors import deferred
 
 
@@ -92,12 +92,12 @@ class _Rewrite:
         self.device = next(val(node).device for node in reversed(self.steps) if is_tensor(node))
         self.symbols = [_input(graph, "units", size) for size in setting.token_sizes if not isinstance(size, int)]
         self.picked, self.spread = self._indices("picked", count), self._indices("spread", self.tokens.places)
-        self.masks = [
-            Mask(
-                *(self._indices(name, shape(mask.numbers)[0] + 2, 1, count) for name in mask._fields[:2]), mask.clauses
-            )
-            for mask in findings.masks
-        ]
+        #: By the mask's number: its numbers and its limits on the tokens.
+        self.masks = {
+            number: [self._indices(name, shape(mask.numbers)[0] + 2, 1, count) for name in ("numbers", "limits")]
+            for number, mask in enumerate(findings.masks)
+            if not mask.is_soft
+        }
         self.heads = {
             node: [
                 *(self._indices("rows", rows) for _ in head.places),
@@ -125,10 +125,12 @@ class _Rewrite:
                     self._head(node)
                 elif node.target is deferred.defer:
                     self._spread_when_read(node)
+                elif node in self.found.labelling.counts:
+                    args, kwargs = with_operands(node, (self.own.get(each, each) for each in operands(node)))
+                    self.own[node] = self.emit(node.target, *args, **kwargs)
                 else:
                     for source in filter(self.own.__contains__, node.all_input_nodes):
-                        is_count = node in self.found.labelling.counts
-                        node.replace_input_with(source, self.own[source] if is_count else self._whole(source, node))
+                        node.replace_input_with(source, self._whole(source, node))
 
     def _on_tokens(self, node: Node, step: Step) -> Node:
         if node in self.found.masks or node in self.found.labelling.cross_attentions:
@@ -136,7 +138,7 @@ class _Rewrite:
         given = [
             as_kernel_takes(self.emit, node, source, self.own.get(source) or self._entry(source, *wanted))
             if wanted
-            else source
+            else self.own.get(source, source)
             for source, wanted in zip(operands(node), step.operands, strict=True)
         ]
         args, kwargs = with_operands(node, given)
@@ -166,11 +168,12 @@ class _Rewrite:
         return self.entries[key]
 
     def _whole(self, source: Node, reader: Node) -> Node:
-        if (key := (source, is_result := reader.op == "output")) not in self.wholes:
-            whole = self.tokens.spread(self.own[source], self.spread, shape(source), self.steps[source].result, True)
+        if (key := (source, reader.op == "output")) not in self.wholes:
+            part, is_last = self.steps[source].result, reader not in self.found.labelling.mixed
+            whole = self.tokens.spread(self.own[source], self.spread, shape(source), part, is_last)
             is_alike = order_of(val(source)) == order_of(val(whole))
             self.wholes[key] = whole if is_alike else with_strides_of(self.emit, val(source), whole)
-        return self.wholes[source, is_result]
+        return self.wholes[key]
 
     def _attention(self, node: Node, step: Step) -> Node:
         """Attend among the tokens if there is a kernel for it, and else in the dense layout."""
@@ -178,10 +181,11 @@ class _Rewrite:
         has_kernel = node.target is sparse_attention or (not arg(node, "attn_mask") and fits_sparse_attention(node))
         # Uncompiled, a GPU would write out a mask of all tokens against all.
         if node in self.found.masks and has_kernel and (self.device.type == "cpu" or self.setting.compile_region):
-            numbers, limits, clauses = self.masks[number := self.found.masks[node]]
-            count = shape(numbers)[0]
-            clauses = [*clauses, count - 1, 0, count, 0]
-            given = *map(self.own.__getitem__, sources[:3]), numbers, limits, self._tiles(number, clauses)
+            numbers, limits = self.masks[number := self.found.masks[node]]
+            last = len(val(numbers))  # the last two say that a key stands for the query's row
+            clauses = [*self.found.findings.masks[number].clauses, last - 1, 0, last, 0]
+            tokens = (self.own.get(each) or self._entry(each, shape(each), part) for each in sources[:3])
+            given = *tokens, numbers, limits, self._tiles(number, clauses)
             return self.emit(sparse_attention, *given, clauses, scale_of(node))
         wholes = [
             self.tokens.spread(self.own[each], self.spread, shape(each), part, False) if each in self.own else each
@@ -194,7 +198,7 @@ class _Rewrite:
         if self.device.type != "cpu" and number not in self.tiles:
             emit = Emitter(self.graph)
             with self.graph.inserting_before(_first_call(self.graph)):
-                self.tiles[number] = emit.items(emit(visible_tiles, *self.masks[number][:2], clauses))
+                self.tiles[number] = emit.items(emit(visible_tiles, *self.masks[number], clauses))
         return self.tiles.get(number, [])
 
     def _head(self, node: Node) -> None:

@@ -19,14 +19,21 @@ Key = tuple[Node, int, int | None]
 
 def keys_of(emit: Emitter, found: Labelling, known: Known) -> list[Node]:
     """Emit each key as `[rows, columns, n]`, or as `[rows, 1, n]` if it bears on all of a row."""
+    if concrete(found.rows) == 1:
+        raise CannotSkip("the batch has one row")
     if random := next(filter(is_random, emit.graph.nodes), None):
         raise CannotSkip(f"{describe(random)} is random")
     if found.cross_attentions:
         raise CannotSkip(f"{describe(found.cross_attentions[0])} reads other tokens")
     keys: dict[Key, bool] = {}
+    for source, sizes, part in found.by_row:
+        if part.inner != 1 or len(part.dims) != 1:
+            raise CannotSkip(f"{_named(source)} may differ between rows")
+        row = part.dims[0] - len(sizes) + len(shape(source))
+        _follow(None if row < 0 else (source, row, None), known, keys)
     for node, step in found.steps.items():
         for source, wanted in zip(operands(node), step.operands, strict=True):
-            if wanted and source not in found.steps:
+            if wanted and source not in found.steps and source not in found.mixed:
                 _follow(_at_entry(emit, found, known, source, *wanted), known, keys)
     return [_arranged(emit, *key) for key, is_last in keys.items() if is_last]
 

@@ -5,16 +5,16 @@ number or its neighbours in between.
 """
 
 import operator
-from collections.abc import Collection
 
 from torch.fx import Node
 
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir.facts import shape, val
-from tpcompile.passes.ir.graph import arg, aten, op_name, operands
+from tpcompile.passes.ir.graph import arg, args_of, aten, op_name, operands
 from tpcompile.passes.rules.experts import inverted_by, sort_behind
 from tpcompile.passes.rules.marks import same
 from tpcompile.passes.rules.parts import Part, Step
+from tpcompile.passes.rules.table import reduced_dims
 
 
 def _sort_of(order: Node) -> Node:
@@ -28,24 +28,28 @@ def _before_casts(node: Node) -> Node:
 
 
 class Sorting:
-    """It reads the steps that have been found so far."""
+    """It reads the steps and the counts that have been found so far."""
 
-    def __init__(self, steps: dict[Node, Step]) -> None:
-        self.steps = steps
+    def __init__(self, steps: dict[Node, Step], counts: dict[Node, Node]) -> None:
+        self.steps, self.counts = steps, counts
         #: The values whose rows are in a sort's order, and the sorts themselves, each with that sort.
         self.sorts: dict[Node, Node] = {}
         #: The values that are numbers of rows.
         self.indices: set[Node] = set()
 
-    def is_count(self, node: Node) -> bool:
-        return op_name(node) == "histc" and self._counted_sort(node) is not None
-
-    def _counted_sort(self, count: Node) -> Node | None:
-        """Return the sort whose keys a histogram counts, before or after they are sorted."""
-        keys = _before_casts(operands(count)[0])
+    def counted(self, node: Node) -> Node | None:
+        """Return the sort whose keys the op counts, or whose counts it sums."""
+        name, sources = op_name(node), operands(node)
+        if not sources or any(each in self.steps or each in self.counts for each in sources[1:]):
+            return None
+        if name in ("cumsum", "sum", "_to_copy") and sources[0] in self.counts:
+            return self.counts[sources[0]]
+        if name not in ("histc", "searchsorted") and not (name in ("le", "lt") and len(shape(node)) == 2):
+            return None
+        keys = _before_casts(sources[0])
         if keys.target is operator.getitem and keys.args[1] == 0 and operands(keys)[0] in self.sorts:
             return operands(keys)[0]
-        return next((user for user in keys.users if self.sorts.get(user) is user), None)
+        return next((user for user in keys.users if self.sorts.get(user) is user and name != "searchsorted"), None)
 
     def step(self, node: Node) -> Step | None:
         """Return the step of an op that sorts, makes an index of the sort, moves rows by one, or multiplies them."""
@@ -64,7 +68,7 @@ class Sorting:
             )
             return self._noted(node, node, alike, is_index=op_name(node) == "argsort") if is_by_key else None
         if node.target is operator.getitem and sort is sources[0]:
-            return self._noted(node, sort, alike, is_index=node.args[1] == 1)
+            return self._noted(node, sort, alike, is_index=args_of(node)[1] == 1)
         if node.target is grouped_product and sort and sources[1] not in self.steps:
             return self._noted(node, sort, alike) if self._offsets_of(sources[2]) is sort else None
         if node.target is aten.index.Tensor and node.args[1] == sources[1:2] and sources[1] in self.indices:
@@ -79,14 +83,15 @@ class Sorting:
             return (
                 self._noted(node, sort, step) if rows not in self.sorts and part.inner * times == result.inner else None
             )
-        is_inverse = (order := inverted_by(index)) is not None and _sort_of(order) is sort
+        is_inverse = (inverted := inverted_by(index)) is not None and _sort_of(inverted) is sort
         return step if is_inverse and self.sorts.get(rows) is sort else None
 
     def _offsets_of(self, offsets: Node) -> Node | None:
-        if op_name(total := _before_casts(offsets)) != "cumsum":
-            return None
-        count = _before_casts(operands(total)[0])
-        return self._counted_sort(count) if op_name(count) == "histc" else None
+        """Return the sort, if the value says how many of its keys are below each of some bounds."""
+        last = _before_casts(offsets)
+        names = op_name(last), op_name(_before_casts(operands(last)[0])) if last in self.counts else ""
+        is_sum = names in (("sum", "le"), ("sum", "lt")) and reduced_dims(last) == [1]
+        return self.counts.get(last) if is_sum or names == ("cumsum", "histc") or names[0] == "searchsorted" else None
 
     def _noted(self, node: Node, sort: Node | None, step: Step, is_index: bool = False) -> Step:
         assert sort is not None
@@ -106,15 +111,9 @@ class Sorting:
             return False
         return bool(self._noted(node, sorts.pop(), step))
 
-    def stray_reader(self, counts: Collection[Node]) -> Node | None:
+    def stray_reader(self) -> Node | None:
         """Return an op that would notice that fewer rows are sorted or counted, if there is one."""
-        readers = [user for node in self.sorts for user in node.users if user not in counts]
-        waiting = [user for count in counts for user in count.users]
-        while waiting:
-            if op_name(node := waiting.pop()) in ("cumsum", "_to_copy"):
-                waiting += node.users
-            elif node.target is not grouped_product:
-                return node
-            else:
-                readers.append(node)
-        return next((node for node in readers if node not in self.steps), None)
+        of_rows = (user for node in self.sorts for user in node.users if user not in self.steps)
+        of_counts = (user for node in self.counts for user in node.users)
+        others = (user for user in of_counts if user.target is not grouped_product or user not in self.steps)
+        return next((user for user in (*of_rows, *others) if user not in self.counts), None)

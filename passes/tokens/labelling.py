@@ -1,7 +1,8 @@
 """Find the ops that treat each place by itself, and so can run on any choice of places.
 
 The places are a `Part` of each value, and follow the ops' rules as the parts of context parallelism do. They start at
-the first lookup or product on the grid. What follows an op that mixes them in an unknown way keeps the dense layout.
+the first lookup or product on the grid. They leave for the dense layout where an op mixes them, and come back if
+`mixing` can follow that. If it cannot, all that comes after keeps the dense layout.
 """
 
 import operator
@@ -25,12 +26,13 @@ from tpcompile.passes.ir.graph import (
 from tpcompile.passes.rules import parts
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.marks import same_shape
-from tpcompile.passes.rules.parts import Part, Step
+from tpcompile.passes.rules.parts import Part, Sizes, Step
 from tpcompile.passes.rules.table import is_product, rule_for
 from tpcompile.passes.tokens.experts import Sorting
+from tpcompile.passes.tokens.mixing import Mixed, Mixing
 
 #: The ops with which a model hides places in its results.
-MASKING = ("mul", "masked_fill", "where")
+_MASKING = ("mul", "masked_fill", "where")
 
 
 class CannotSkip(Exception):
@@ -46,8 +48,11 @@ class Labelling:
     #: Those of them that are attention among the places of a row, and those that attend to something else.
     attentions: list[Node] = field(default_factory=list)
     cross_attentions: list[Node] = field(default_factory=list)
-    #: The ops that count the tokens' rows for each expert.
-    counts: list[Node] = field(default_factory=list)
+    #: The ops that count the tokens' rows for each expert, each with the sort of those rows.
+    counts: dict[Node, Node] = field(default_factory=dict)
+    #: The ops that mix places in the dense layout between those, and their other operands that run along the rows.
+    mixed: dict[Node, Mixed] = field(default_factory=dict)
+    by_row: list[tuple[Node, Sizes, Part]] = field(default_factory=list)
 
     def part(self, node: Node) -> Part | None:
         return self.steps[node].result if node in self.steps else None
@@ -61,7 +66,7 @@ class Labelling:
 
     def exits(self, node: Node) -> list[Node]:
         """Return the users of a value that read it in the dense layout."""
-        return [user for user in node.users if user not in self.steps and user not in self.counts]
+        return [user for user in node.users if not (user in self.steps or user in self.counts or user in self.mixed)]
 
 
 def is_attention(node: Node) -> bool:
@@ -80,33 +85,92 @@ def grid_of(graph: Graph) -> tuple[Size, Size]:
 
 
 def label(graph: Graph) -> Labelling:
-    found, weights = Labelling(*grid_of(graph)), weight_only(graph)
-    before_work, sorting = _before_work(graph), Sorting(found.steps)
-    #: What follows an op that has read the dense layout, each with that op.
-    after_exit: dict[Node, Node] = {}
-    has_product = False
-    for node in graph.nodes:
-        if node.op != "call_function" or node in weights:
-            continue
-        sources = node.all_input_nodes
-        if earlier := next(filter(None, map(after_exit.get, sources)), None):
-            after_exit[node] = earlier
-        elif sorting.is_count(node):
-            found.counts.append(node)
-        elif step := _step(node, found, sorting, weights, node in before_work):
+    return _Labeller(graph).run()
+
+
+class _Labeller:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.found, self.weights = graph, Labelling(*grid_of(graph)), weight_only(graph)
+        self.sorting, self.mixing = Sorting(self.found.steps, self.found.counts), Mixing(self.found.columns)
+        self.before_work = _before_work(graph)
+        #: What follows an op that has mixed the places in an unknown way, each with that op.
+        self.lost: dict[Node, Node] = {}
+
+    def run(self) -> Labelling:
+        found = self.found
+        for node in list(self.graph.nodes):
+            if node.op == "call_function" and node not in self.weights:
+                self._visit(node)
+        if stray := self.sorting.stray_reader():
+            raise CannotSkip(f"{describe(stray)} reads rows that are sorted by expert")
+        left = list(filter(is_product, self.lost))
+        if len(left) >= sum(map(is_product, found.steps)):
+            raise CannotSkip(f"{describe(self.lost[left[0]])} may mix tokens" if left else "no product reads tokens")
+        for node, mixed in reversed(self.mixing.values.items()):
+            if any(user in found.steps or user in found.mixed for user in node.users):
+                found.mixed[node] = mixed
+        found.by_row = [each for node in found.mixed for each in self.mixing.others.get(node, ())]
+        return found
+
+    def _visit(self, node: Node) -> None:
+        found, sources = self.found, operands(node)
+        given = {at: each for at, each in enumerate(sources) if each in found.steps or each in self.mixing.values}
+        if earlier := next(filter(None, map(self.lost.get, sources)), None):
+            self.lost[node] = earlier
+        elif sort := self.sorting.counted(node):
+            found.counts[node] = sort
+        elif step := self._step(node, given):
             found.steps[node] = step
-            has_product |= is_product(node)
-        elif not found.steps.keys().isdisjoint(sources):
-            if has_product or node not in before_work:
-                after_exit[node] = node
-            else:  # as when images are placed among the embeddings
-                found.steps.clear()
-    if stray := sorting.stray_reader(found.counts):
-        raise CannotSkip(f"{describe(stray)} reads rows that are sorted by expert")
-    left = [node for node in after_exit if is_product(node)]
-    if len(left) >= sum(map(is_product, found.steps)):
-        raise CannotSkip(f"{describe(after_exit[left[0]])} may mix tokens" if left else "no product runs on the tokens")
-    return found
+        elif given and not self._is_mixed(node, given):
+            if node not in self.before_work or any(map(is_product, found.steps)):
+                self.lost[node] = node
+            else:  # begin again, as when images are placed among the embeddings
+                for each in (found.steps, found.attentions, found.cross_attentions, self.mixing.values):
+                    each.clear()
+
+    def _is_mixed(self, node: Node, given: dict[int, Node]) -> bool:
+        known = {at: self.mixing.values.get(each) or self._as_mixed(each) for at, each in given.items()}
+        mixed = {at: each for at, each in known.items() if each}
+        return node in self.before_work and len(mixed) == len(given) and self.mixing.follow(node, mixed)
+
+    def _as_mixed(self, node: Node) -> Mixed | None:
+        part = self.found.steps[node].result
+        if node in self.sorting.sorts or not self._is_grid(node, part):
+            return None
+        return Mixed(Part(part.dims[:1]) if part.dims[1:] else None, frozenset({part.dims[-1] - len(shape(node))}))
+
+    def _is_grid(self, node: Node, part: Part) -> bool:
+        grid = [size for size in (self.found.rows, self.found.columns) if concrete(size) != 1]
+        return part.inner == 1 and same_shape([shape(node)[dim] for dim in part.dims], grid)
+
+    def _part(self, node: Node) -> Part | None:
+        """Return where a value has the places, if each depends on no later one and so may enter the tokens."""
+        if (mixed := self.mixing.values.get(node)) is None:
+            return self.found.steps[node].result
+        rows, (column, *others) = mixed.rows or Part(()), [dim + len(shape(node)) for dim in mixed.columns]
+        part = Part((*rows.dims, column), rows.inner)
+        return part if self._is_grid(node, part) and is_tensor(node) and not others and (mixed.lead or 0) <= 0 else None
+
+    def _step(self, node: Node, sources: dict[int, Node]) -> Step | None:
+        given = {at: part for at, each in sources.items() if (part := self._part(each))}
+        if touches_mutated(node) or val(node) is None or not (given or _begins(node, self.weights)):
+            return None
+        # Equal tokens add their gradients up before a custom backward, which need not be linear.
+        if len(given) != len(sources) or (isinstance(node.target, Opaque) and node.target.name != "requires_grad_"):
+            return None
+        if is_attention(node):
+            return _attention(node, self.found, given)
+        if step := self.sorting.step(node):
+            return step
+        step = _by_place(node, given) if given else _first(node, self.found)
+        if step is None or not self.sorting.allows(node, step):
+            return None
+        for at, part in given.items():
+            if not ((wanted := step.operands[at]) and wanted[1] == part and same_shape(wanted[0], shape(sources[at]))):
+                return None
+        # A mask on a result must see the dense layout, where it tells which places are read.
+        is_mask = op_name(node) in _MASKING and any(each and at not in given for at, each in enumerate(step.operands))
+        return None if is_mask and node not in self.before_work else step
 
 
 def _begins(node: Node, weights: set[Node]) -> bool:
@@ -123,29 +187,6 @@ def _before_work(graph: Graph) -> set[Node]:
         if node in found or is_product(node):
             found.update(node.all_input_nodes)
     return found
-
-
-def _step(node: Node, found: Labelling, sorting: Sorting, weights: set[Node], is_before_work: bool) -> Step | None:
-    sources = operands(node)
-    given = {at: found.steps[source].result for at, source in enumerate(sources) if source in found.steps}
-    if touches_mutated(node) or val(node) is None or not (given or _begins(node, weights)):
-        return None
-    # Equal tokens add their gradients up before a custom backward, which need not be linear.
-    if isinstance(node.target, Opaque) and node.target.name != "requires_grad_":
-        return None
-    if is_attention(node):
-        return _attention(node, found, given)
-    if step := sorting.step(node):
-        return step
-    step = _by_place(node, given) if given else _first(node, found)
-    if step is None or not sorting.allows(node, step):
-        return None
-    for at, part in given.items():
-        if not ((wanted := step.operands[at]) and wanted[1] == part and same_shape(wanted[0], shape(sources[at]))):
-            return None
-    # A mask on a result must see the dense layout, where it tells which places are read.
-    is_mask = op_name(node) in MASKING and any(wanted and at not in given for at, wanted in enumerate(step.operands))
-    return None if is_mask and not is_before_work else step
 
 
 def _first(node: Node, found: Labelling) -> Step | None:

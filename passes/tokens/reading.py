@@ -5,7 +5,7 @@ to one. Slices and picks are done to the twin too. Where a label is ignored or a
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -43,7 +43,8 @@ class Read(NamedTuple):
     kind: Literal["op", "result", "deferred"]
     #: The reader, for messages.
     reader: str
-    places: Node
+    #: The numbers of the places, or -1.
+    places: Any
 
 
 @dataclass
@@ -61,6 +62,9 @@ class Reads:
         for node, step in self.found.steps.items():
             for user in self.found.exits(node):
                 self._follow(user, node, self._twin(node, step.result), node)
+        if reader := next((user for node in self.found.mixed for user in self.found.exits(node)), None):
+            every = self.emit(aten.arange.default, self.found.rows * self.found.columns, device=torch.device("cpu"))
+            self._note("op", "a result of attention" if reader.op == "output" else describe(reader), every)
 
     def _twin(self, node: Node, part: Part) -> Node:
         sizes, emit = shape(node), self.emit
@@ -75,7 +79,7 @@ class Reads:
         return self._twins[key]
 
     def _follow(self, node: Node, source: Node, twin: Node, start: Node | None) -> None:
-        """Note what `node` reads of `source`. `start` is the value on the tokens, if `source` is only a move of that."""
+        """Note what `node` reads of `source`. `start` is the value on the tokens, if `source` is a move of it."""
         if (node, source, twin) in self._followed:
             return
         self._followed.add((node, source, twin))
@@ -97,7 +101,7 @@ class Reads:
         return None
 
     def _can_complete(self, logits: Node, hidden: Node) -> bool:
-        """Whether a second run can add the dead places. With dropout it gives only those, so they must lie as the grid."""
+        """Whether a second run can add the dead places. With dropout it is merged in, so logits must be the grid."""
         if not any(map(is_random, logits.graph.nodes)):
             return True
         later, part = args_of(logits)[0].graph, self.found.grid_at(logits, 0, 1)

@@ -26,6 +26,10 @@ class Mask(NamedTuple):
     numbers: Any
     limits: Any
     clauses: list[int]
+    #: Whether hidden scores may be only very low. A query that sees nothing then gets all keys alike.
+    is_soft: bool = False
+    #: Whether scores get a bias besides, which may differ between rows.
+    has_other_rows: bool = False
 
 
 class Head(NamedTuple):
@@ -45,6 +49,8 @@ class Findings(NamedTuple):
     grid: Any
     reads: list[Read]
     masks: list[Mask]
+    #: Whether an op mixes in earlier places with no mask, as a causal convolution does.
+    looks_back: bool
     heads: list[Head]
     keys: list[Any]
     #: Why no places are equal, as a clause, unless some may be.
@@ -62,7 +68,10 @@ class Survey:
 
 
 def survey(graph: Graph) -> Survey:
-    """Add the nodes of the findings to the graph, where nothing uses them. Raise `CannotSkip` if no batch could gain."""
+    """Add the nodes of the findings to the graph, where nothing uses them.
+
+    Raise `CannotSkip` if no batch could gain.
+    """
     spell_as_reads(graph)
     found, known, emit = label(graph), Known(), Emitter(graph)
     with graph.inserting_before(graph.output_node()):
@@ -72,14 +81,22 @@ def survey(graph: Graph) -> Survey:
         kinds = {node: _kind_of_mask(node) for node in found.attentions}
         for node, kind in kinds.items():
             if kind not in distinct:
-                distinct[kind] = _mask(emit, node, known)
+                distinct[kind] = _mask(emit, node, found)
+        for formula in (each.mask for each in found.mixed.values() if each.mask):
+            distinct[formula.numbers] = Mask(
+                formula.numbers, formula.limits, formula.clauses, True, formula.has_other_rows
+            )
+        if not all(known[mask.numbers] and known[mask.limits] for mask in distinct.values()):
+            raise CannotSkip("attention's mask does not follow from the batch's integers alone")
         try:
-            keys, never_equal = (keys_of(emit, found, known), None) if concrete(found.rows) != 1 else ([], _ONE_ROW)
+            if any(mask.has_other_rows for mask in distinct.values()):
+                raise CannotSkip("attention's bias may differ between rows")
+            keys, never_equal = keys_of(emit, found, known), None
         except CannotSkip as reason:
             keys, never_equal = [], str(reason)
         grid = emit(aten.zeros.default, [found.rows, found.columns, 0], device=torch.device("cpu"))
     # What is left are the ends of rows that no label reads, which are not worth a wait for the device.
-    if never_equal and kinds and all(isinstance(kind, bool) for kind in kinds.values()):
+    if never_equal and distinct and all(isinstance(kind, bool) for kind in distinct):
         raise CannotSkip(f"attention has no mask for padding, and {never_equal}")
     heads, starts = [], {}
     for node in (node for node in graph.nodes if node.target in (head_loss, head_scores)):
@@ -87,11 +104,9 @@ def survey(graph: Graph) -> Survey:
         if known[target] and all(each in reads.hiddens and _is_rows(found, reads.hiddens[each][0]) for each in hiddens):
             starts[node], places = map(list, zip(*map(reads.hiddens.__getitem__, hiddens), strict=True))
             heads.append(Head(places, target, arg(node, "valid"), val(hiddens[0]).dtype != torch.float16))
-    findings = Findings(grid, list(reads.reads.values()), list(distinct.values()), heads, keys, never_equal)
+    looks_back = any(each.lead is not None for each in found.mixed.values())
+    findings = Findings(grid, list(reads.reads.values()), list(distinct.values()), looks_back, heads, keys, never_equal)
     return Survey(found, findings, {node: list(distinct).index(kind) for node, kind in kinds.items()}, starts)
-
-
-_ONE_ROW = "the batch has one row"
 
 
 def _is_rows(found: Labelling, node: Node) -> bool:
@@ -108,18 +123,16 @@ def _kind_of_mask(attention: Node) -> Any:
     return is_causal if mask is None else (mask, is_causal)
 
 
-def _mask(emit: Emitter, attention: Node, known: Known) -> Mask:
+def _mask(emit: Emitter, attention: Node, found: Labelling) -> Mask:
     if attention.target is sparse_attention:
-        mask: Mask | None = Mask(*(arg(attention, name) for name in Mask._fields))
-    elif (written := arg(attention, "attn_mask")) is None:
-        columns = emit(aten.arange.default, shape(attention)[2], device=torch.device("cpu"))
-        numbers = emit(
-            aten.mul.Scalar, emit(aten.reshape.default, columns, [1, 1, -1]), arg(attention, "is_causal") * 1
-        )
-        mask = Mask(numbers, numbers, [1, 0])
-    else:
-        formula = None if arg(attention, "is_causal") else comparisons.of_mask(written)
-        mask = formula and Mask(formula.numbers, formula.limits, formula.clauses)
-    if mask is None or not (known[mask.numbers] and known[mask.limits]):
+        return Mask(*(arg(attention, name) for name in ("numbers", "limits", "clauses")))
+    written, is_causal = arg(attention, "attn_mask"), bool(arg(attention, "is_causal"))
+    if written is None:
+        columns = emit(aten.arange.default, found.columns, device=torch.device("cpu"))
+        numbers = emit(aten.mul.Scalar, emit(aten.reshape.default, columns, [1, 1, -1]), int(is_causal))
+        return Mask(numbers, numbers, [1, 0])
+    if is_causal or (formula := comparisons.of_hiding(written, found.columns)) is None:
         raise CannotSkip(f"the mask of {describe(attention)} is no formula of the batch's integers")
-    return mask
+    return Mask(
+        formula.numbers, formula.limits, formula.clauses, val(written).is_floating_point(), formula.has_other_rows
+    )

@@ -71,7 +71,7 @@ cudaError_t cudaMalloc(void **p, size_t n) {
 cudaError_t cudaHostAlloc(void **p, size_t n, unsigned flags) { return cudaMalloc(p, n); }
 cudaError_t cudaMemGetInfo(size_t *left, size_t *all) { *left = *all = 80ul << 30; return 0; }
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind kind, cudaStream_t s) {
-  if (n <= 1 << 16) memmove(to, from, n);
+  if (n <= 1 << (kind == cudaMemcpyDeviceToDevice ? 16 : 20)) memmove(to, from, n);
   return launched(s);
 }
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) { return cudaMemcpyAsync(to, from, n, kind, 0); }

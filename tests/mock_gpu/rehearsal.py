@@ -98,7 +98,8 @@ def as_if_loaded(model):
 
 
 def text(rows=1, tokens=64):
-    ids = torch.zeros(rows, tokens, dtype=torch.long, device="cuda")
+    """Full rows that share no prefix."""
+    ids = torch.arange(rows, device="cpu")[:, None].repeat(1, tokens).cuda()
     return {"input_ids": ids, "labels": ids}
 
 

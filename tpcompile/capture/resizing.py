@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.sizes import Sizes
 from tpcompile.passes.ir.facts import facts, is_tensor, val, with_value
+from tpcompile.passes.ir.graph import concrete
 from tpcompile.passes.ir.module import SYMBOLIC
 
 
@@ -48,7 +49,7 @@ def resized(graph: Graph, sizes: Sizes) -> Graph:
         copy.args, copy.kwargs = map_aggregate((node.args, node.kwargs), inner)
         if node.op == "placeholder" and is_tensor(node):
             value = blank(value) if value.is_leaf else blank(value).clone()
-        else:
+        elif node.op != "placeholder" or concrete(value) is None:  # an input that became a constant stays symbolic
             value = [*map(inner, value)] if isinstance(value, tuple | list) else inner(value)
         copies[node] = with_value(copy, value, replace(facts(node)))
     return new

@@ -43,7 +43,7 @@ class Sizes:
         return self._known[expression]
 
     def compile(self, work: Callable[[], Result]) -> Result:
-        """Do `work` in this fake mode as a backend of Dynamo's would: outside the user's modes, keeping the RNG state."""
+        """Do `work` in this fake mode as Dynamo would: outside the user's modes, and keeping the RNG state."""
         with without_modes(), dynamo.as_if_compiling():
             return preserve_global_state(functools.partial(self._in_mode, work))()
 

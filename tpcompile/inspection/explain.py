@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Node
 
 from tpcompile.capture.inputs import as_arguments, default_inputs
-from tpcompile.capture.trace import trace_step
+from tpcompile.capture.trace import Arguments, trace_step
 from tpcompile.compat import dynamo
-from tpcompile.compat.dispatch import FakeTensorMode, without_modes
+from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
-from tpcompile.inspection.dry_run import axes_like, rewrite
+from tpcompile.inspection.dry_run import Batch, axes_like, rewrite
 from tpcompile.inspection.facts import build
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
+from tpcompile.passes.ir.facts import is_tensor, shape
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.planner.overrides import resolve
@@ -45,6 +47,7 @@ def explain(
 
     Args:
         example_inputs: one dp rank's batch. A transformers model gets one row of 512 tokens with labels by default.
+            The report says how many of its tokens are computed, and why no fewer.
         after: the name of a pass whose change alone is to be shown.
     """
     changed = Options(**options).changed
@@ -78,13 +81,21 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
     with dynamo.settings(limit_is_error=False), FakeTensorMode(allow_non_fake_inputs=True), torch.enable_grad():
         with autocast, provenance.Following() if setting.mean_axes else contextlib.nullcontext():
             step = trace_step(model, call, setting)
+        inside = set(step.results).difference(step.graph.output_node().all_input_nodes)
         step.graph = graph = pipeline.run(pipeline.PREPARE, step.graph, setting, history)
         with without_modes():
             plan.adopt(plan.traces_of(model, call))
             if not plan.decisions.keys() >= dict(model.named_parameters()).keys():
                 plan.extend(graph)  # as a real graph would, for weights that the plan has not seen
-        rewrite(graph, plan, history)
+        rewrite(graph, plan, history, None if example_inputs is None else _batch(model, call, inside))
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
     advice = "Call explain on the parallelized model after a real step." if step.branches else REMOVE_THE_BREAK
     guess = [Fallback(f"The model {reads}. A real run has a graph break there.", advice)] * step.reads_data
     return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after, True)))
+
+
+def _batch(model: nn.Module, call: Arguments, inside: set[Node]) -> Batch:
+    """`inside` are the values that the model returns inside objects."""
+    tensors = (each for each in (*model.parameters(), *model.buffers(), *tree_leaves(call)) if torch.is_tensor(each))
+    has_cache = any(is_tensor(node) and len(shape(node)) > 2 for node in inside)
+    return Batch(list({id(each): each for each in tensors}.values()), has_cache)

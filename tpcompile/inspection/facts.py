@@ -78,7 +78,7 @@ class Facts:
     cp: int
     #: The rank's memory over the step, as an estimate.
     timeline: list[Moment]
-    #: The batch, dtypes and options, in words.
+    #: The batch, dtypes and options, and how many tokens are computed, in words.
     about: dict[str, str]
     #: What checkpoints cost: the multiplications that backward repeats, and the largest block's bytes.
     repeated_work: int
@@ -142,7 +142,7 @@ def build(
     return Facts(
         _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
         _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
-        _about(model, plan, histories[0]), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
+        _about(model, plan, histories), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
         max(own.recomputed for own in ours),
     )  # fmt: skip
 
@@ -151,15 +151,17 @@ def _title(model: nn.Module) -> str:
     return type(base_of(model)).__name__ + " with adapters" * is_peft(model)
 
 
-def _about(model: nn.Module, plan: Plan, history: History) -> dict[str, str]:
+def _about(model: nn.Module, plan: Plan, histories: Sequence[History]) -> dict[str, str]:
     def spelled(value: Any) -> str:
         return str(value).removeprefix("torch.")
 
-    given = (val(node) for node in history.dense.find_nodes(op="placeholder") if input_of(node).kind == "data")
+    given = (val(node) for node in histories[0].dense.find_nodes(op="placeholder") if input_of(node).kind == "data")
     shapes = dict.fromkeys(" × ".join(map(str, costs.sizes(each))) for each in given if getattr(each, "ndim", 0))
     dtypes = dict.fromkeys("4-bit" if p.dtype == torch.uint8 else spelled(p.dtype) for p in model.parameters())
     options = [name if value is True else f"{name}={spelled(value)}" for name, value in plan.setting.changed.items()]
-    return {"batch": ", ".join(shapes), "weights": ", ".join(dtypes), "options": ", ".join(options) or "none"}
+    about = {"batch": ", ".join(shapes), "weights": ", ".join(dtypes), "options": ", ".join(options) or "none"}
+    tokens = " ".join(dict.fromkeys(each.tokens for each in histories if each.tokens))
+    return about | ({"tokens": tokens} if tokens else {})
 
 
 def _folded(name: str) -> str:

@@ -28,6 +28,9 @@ class ModelSpec:
     layers: int | None = None
     #: "nf4" or "fp4".
     quantize: str | None = None
+    #: The share of the made-up batch that is padding, and how many tokens all its rows begin with.
+    padding: float = 0
+    prefix: int = 0
 
     def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
         """Return the model with fresh weights, and example inputs."""
@@ -48,8 +51,21 @@ class ModelSpec:
                 raise ValueError(
                     f"Inputs cannot be made up for {self.name}. Use a factory that returns (model, inputs)."
                 )
-            inputs = call[1]
+            inputs = self._ragged(call[1]) if self.padding or self.prefix else call[1]
+        elif self.padding or self.prefix:
+            raise ValueError("--padding and --prefix shape a made-up batch, and the factory returns its own.")
         return model, inputs
+
+    def _ragged(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Give the rows a common prefix, and lengths that fall evenly from the first row to the last."""
+        if "input_ids" not in inputs or self.prefix > self.seq:
+            raise ValueError("--padding and --prefix need a model of text, and --prefix may be up to --seq.")
+        ids, shortest = inputs["input_ids"].clone(), max(0, 1 - 2 * self.padding)
+        ids[:, : self.prefix] = ids[0, : self.prefix].clone()
+        shares = shortest + (2 - 2 * self.padding - 2 * shortest) * (torch.arange(len(ids), 0, -1) - 0.5) / len(ids)
+        is_real = torch.arange(ids.shape[1]) < (shares[:, None] * ids.shape[1]).clamp(min=1)
+        labels = {"labels": ids.masked_fill(~is_real, -100)} if "labels" in inputs else {}
+        return inputs | {"input_ids": ids, "attention_mask": is_real.long()} | labels
 
     def _from_config(self, dtype: torch.dtype | None) -> tuple[nn.Module, None]:
         config = huggingface.config_of(self.name)

@@ -17,6 +17,7 @@ from tpcompile.compat.modules import swapped
 from tpcompile.distributed import Axes
 from tpcompile.distributed.agreement import together
 from tpcompile.integrations import data_ranks
+from tpcompile.runtime.call.skipping import skip_padding
 from tpcompile.tensors import ShardedTensor
 
 _TRAINER = "sentence_transformers.base.trainer"
@@ -53,6 +54,15 @@ def over_data_ranks(trainer: Any, axes: Axes) -> Iterator[None]:
 
 class Overrides:
     """It stands before the trainer's own methods, which write and read a dense model."""
+
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The model returns every token's vector beside the pooled one. Cached losses call it again in backward."""
+        with skip_padding():
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with skip_padding():
+            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def _export(self: Any, folder: Path) -> None:
         """Write the library's own folder, for which the first rank holds the whole model on the host."""

@@ -22,6 +22,7 @@ from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
+from tpcompile.runtime.call.skipping import skip_padding
 from tpcompile.runtime.losses.logits import split_logits
 from tpcompile.runtime.setup.planning import plan_among, plan_of
 
@@ -154,6 +155,12 @@ class _Parallel(transformers.Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        # If only the model's own loss is used, nobody reads what else it returns for padding, such as a KV cache.
+        is_own_loss = not (return_outputs or self.compute_loss_func or self.label_smoother)
+        with skip_padding() if is_own_loss else contextlib.nullcontext():
+            return self._weighted_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _weighted_loss(self, model: Any, inputs: Any, return_outputs: bool, num_items_in_batch: Any) -> Any:
         """Keep the weight of what the model adds to its tokens' losses, such as a mixture's balancing loss.
 
         The stock Trainer has the model divide by the whole step's tokens, and so counts that once for each data rank

@@ -49,8 +49,8 @@ class _Recipe:
             used = slice(self.computation.inputs_used())
             if [_writes(value) for value in self.inputs[used]] != self.writes[used]:
                 raise RuntimeError(
-                    "These logits fed a fused loss and are computed when read, but the weights or the batch have changed "
-                    "since. Read them before optimizer.step(), or call parallelize with keep_logits=True."
+                    "These logits fed a fused loss and are computed when read, but the weights or the batch have "
+                    "changed since. Read them before optimizer.step(), or call parallelize with keep_logits=True."
                 )
             return self.computation.run(*inputs[used])[0]
 

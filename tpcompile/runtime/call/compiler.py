@@ -138,7 +138,7 @@ class _Job:
             return prepared.program(graph)
 
     def _habits(self, plan: planning.Plan | None) -> Callable[[], Habits]:
-        """Return what gives the habits of the graphs that have these tensors as inputs. Without a model none are kept."""
+        """Return what gives the habits of all graphs with these tensors as inputs. Only a model keeps them."""
         if plan is None:
             return Habits
         names = sorted(each.name for each, x in zip(self.inputs, self.values, strict=True) if torch.is_tensor(x))

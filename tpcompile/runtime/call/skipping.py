@@ -32,10 +32,11 @@ from tpcompile.runtime.call.versions import Prepared, Versions
 from tpcompile.runtime.call.whole_logits import Completion
 from tpcompile.tensors.deferred import defer
 
-#: After this many batches in a row with nothing to skip, the host does not wait for a GPU's, but looks a call later.
-_WAITED_FOR = 2
-#: After this many, it looks only at one batch in `_PERIOD`.
-_LOOKED_AT, _PERIOD = 8, 16
+#: After this many batches in a row with nothing to skip, the host looks only at some. A GPU's host must wait to look,
+#: so it gives up sooner if it has never found anything.
+_PATIENCE, _FIRST_PATIENCE = 8, 2
+#: It then looks after 4, 8 and 16 such batches, and at every 16th from there on.
+_PERIOD = 16
 #: Once the logits of this many calls in a row were read, their padding is computed with the rest.
 _READS = 3
 
@@ -57,6 +58,7 @@ class Habits:
 
     #: The calls since the last that had anything to skip.
     idle: int = 0
+    has_skipped: bool = False
     #: Whether an earlier batch had anything to skip. Its integers are on their way to the host.
     pending: Callable[[], bool] | None = None
     #: How many calls in a row have had their logits read, and whether the last one has.
@@ -153,12 +155,19 @@ class Skipping:
         pending, habits.pending = habits.pending, None
         idle = 0 if pending and pending() else habits.idle
         habits.idle = idle + 1
-        if idle < _LOOKED_AT or idle % _PERIOD == 0:
+        is_free = self.prepared.setting.device.type == "cpu"
+        is_patient = idle < (_PATIENCE if is_free or habits.has_skipped else _FIRST_PATIENCE)
+        if is_patient or idle in (4, 8) or idle % _PERIOD == 0:
             tokens = self._start_looking(values, habits.reads >= _READS)
-            if idle < _WAITED_FOR or self.prepared.setting.device.type == "cpu":
-                habits.idle *= not (found := tokens()).inputs
+            if not (is_patient or is_free):
+                habits.pending = lambda: bool(tokens().inputs)
+            elif (found := tokens()).inputs:
+                habits.idle, habits.has_skipped = 0, True
                 return found
-            habits.pending = lambda: bool(tokens().inputs)
+            else:
+                # Logits that are no longer read must not have to wait for the next look.
+                habits.idle *= habits.reads < _READS
+                return found
         return _all(f"All are computed, because the last {idle} batches had nothing to skip.")
 
     def __call__(self, *values: Any) -> Any:
