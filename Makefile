@@ -60,7 +60,7 @@ op-samples: $(VENV)/ready
 # It goes on from where it stopped. Remove the file to start again.
 census: $(VENV)/ready
 	mkdir -p build
-	$(BIN)/python tests/census.py build/census.jsonl $(ARGS)
+	$(BIN)/python tests/census.py build/$(if $(findstring --padded,$(ARGS)),padded-)census.jsonl $(ARGS)
 
 # torch's CUDA code on a mock of the device. It needs Linux.
 # A long traceback would print tensors, whose values are garbage there.

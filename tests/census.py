@@ -1,11 +1,14 @@
 """Every text, image and multimodal architecture of the installed transformers, shrunk by rule, against dense on tp=2.
 
-python tests/census.py FILE [--files] [MODEL_TYPE[+media] ...]
+python tests/census.py FILE [--files | --padded] [MODEL_TYPE[+media] ...]
 
 It adds a line of JSON to FILE for each, skips those that FILE has, and prints what is not split with the reason.
 Each is also loaded and exported, against transformers' own files. With --files that is all.
+With --padded, each that reads text is compared on one rank instead, on padded rows that share a prefix.
 """
 
+import copy
+import inspect
 import json
 import resource
 import sys
@@ -18,7 +21,9 @@ import parity
 import same_files
 import shrunk
 import torch
+import torch.nn.functional as F
 import transformers
+import zoo
 from ranks import Ranks
 
 from tpcompile.runtime.call.model import runtime_of
@@ -97,18 +102,46 @@ def _compare(mesh, name):
     return {"outcome": "split", "work": round(work, 2)}
 
 
-def take(ranks, path, names=(), only_files=False):
+def _compare_padded(mesh, name):
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    with warnings.catch_warnings(action="ignore"):
+        if why := _why_unfit(name):
+            return {"outcome": "does not build", "why": why}
+        dense, model = parity.pair(lambda: shrunk.built(name), mesh, strict=False)
+        batch = shrunk.batch(dense, name)
+        if not name.endswith(shrunk.WITH_MEDIA):
+            batch = zoo.batch(rows=4, tokens=12)
+            batch["input_ids"][1:3, :4] = batch["input_ids"][0, :4]
+        else:
+            for key, fill in ("input_ids", 3), ("attention_mask", 0), ("labels", -100):
+                batch[key] = F.pad(batch[key], (0, 8), value=fill)
+            batch |= {key: F.pad(each, (0, 8)) for key, each in batch.items() if key.endswith("token_type_ids")}
+        batch |= {"use_cache": False} if "use_cache" in inspect.signature(dense.forward).parameters else {}
+        outputs = [each(**{key: copy.deepcopy(value) for key, value in batch.items()}) for each in (model, dense)]
+        for each in outputs:
+            each.loss.backward()
+        parity.assert_close(*(each.loss.detach() for each in outputs), "loss", 1e-3)
+        parity.assert_same_gradients(model, dense, 1e-3)
+        parity.assert_close(*(each.logits.detach().nan_to_num() for each in outputs), "logits", 1e-3)
+    note = parity.tokens_of(model)
+    return {"outcome": "skips"} if parity.skips_tokens(model) else {"outcome": "right", "why": note or "no note"}
+
+
+def take(ranks, path, names=(), only_files=False, is_padded=False):
     """Return the file's lines by architecture."""
     lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
     results = {each["type"]: each for each in map(json.loads, lines)}
     for name in (each for each in names or shrunk.architectures() if each not in results):
+        if is_padded and shrunk.architectures()[name] == "image":
+            continue
+        compare, shape = (_compare_padded, parity.ONE) if is_padded else (_compare, parity.TP2)
         try:
-            result = {} if only_files else ranks.run(_compare, parity.TP2, name)[0]
+            result = {} if only_files else ranks.run(compare, shape, name)[0]
         except AssertionError as error:
             result = {"outcome": "fails", "why": str(error)[-5000:]}
         try:
             with tempfile.TemporaryDirectory() as folder:
-                result |= ranks.run(_compare_files, parity.TP2, name, Path(folder))[0]
+                result |= {} if is_padded else ranks.run(_compare_files, parity.TP2, name, Path(folder))[0]
         except AssertionError as error:
             result |= {"files": "differ", "why not the same": str(error)[-5000:]}
         results[name] = {"type": name} | result
@@ -120,9 +153,10 @@ def take(ranks, path, names=(), only_files=False):
 if __name__ == "__main__":
     import census  # so that the ranks find the functions by this name
 
-    pool = Ranks(2)
-    names = [name for name in sys.argv[2:] if name != "--files"]
-    results = census.take(pool, Path(sys.argv[1]), names, "--files" in sys.argv).values()
+    is_padded = "--padded" in sys.argv
+    pool = Ranks(1 if is_padded else 2)
+    names = [name for name in sys.argv[2:] if not name.startswith("--")]
+    results = census.take(pool, Path(sys.argv[1]), names, "--files" in sys.argv, is_padded).values()
     pool.stop()
     counts = Counter()
     for field, reason in ("outcome", "why"), ("files", "why not the same"):

@@ -137,7 +137,8 @@ def _as_list(dims: Any, ndim: int) -> list[int]:
 @_for(
     """native_dropout ones_like full_like rand_like randn_like bernoulli selu celu elu hardswish
     hardsigmoid hardtanh hardshrink softshrink threshold softplus leaky_relu relu6 mish silu gelu log_sigmoid square
-    rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose special_expit special_erf special_ndtr fill copy"""
+    polar rsub pow floor_divide __and__ __or__ __xor__ isfinite isclose special_expit special_erf special_ndtr fill
+    copy"""
 )
 def _pointwise(node: Node) -> Dims:
     return Dims(tuple(_right(_ndim(operand)) for operand in operands(node)), _right(_ndim(node)))

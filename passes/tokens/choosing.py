@@ -42,9 +42,7 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
     masks = [_for_all_rows(mask, rows) for mask in findings.masks]
     seen = np.logical_or.reduce([np.zeros(grid, bool), *map(_seen, masks)])
     # A hidden place before a visible one predicts it, which a loss outside the model may count.
-    shown = seen if masks else ~seen
-    if not any(mask.is_soft for mask in masks):
-        shown = shown | np.pad(shown[:, 1:], ((0, 0), (0, 1)))
+    shown = seen | np.pad(seen[:, 1:], ((0, 0), (0, 1))) if masks else np.ones(grid, bool)
     needed, held, notes = np.zeros(grid, bool), np.zeros(grid, bool), list[str]()
     for kind, reader, places in findings.reads:
         marks = np.zeros(rows * columns + 1, bool)
@@ -136,7 +134,7 @@ def _runs_of_equal_rows(findings: Findings, masks: list[Mask], is_causal: bool) 
             key = key.view(np.int64) if key.dtype == np.float64 else key
             key = key if key.shape[1] > 1 else np.unique(key, axis=0, return_inverse=True)[1].reshape(rows, 1, 1)
             keys.append(np.broadcast_to(key, (rows, columns, key.shape[2])))
-        table = np.concatenate([findings.grid, *keys], 2, dtype=np.int64, casting="unsafe")
+        table = np.concatenate([findings.grid, *keys], 2, dtype=np.int64)
         order = np.array(sorted(range(rows), key=lambda row: table[row].tobytes()))
         agrees = np.logical_and.accumulate((table[order[1:]] == table[order[:-1]]).all(2), 1)
         common[1:-1] = agrees.sum(1) if is_causal else agrees[:, -1] * columns

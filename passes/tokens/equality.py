@@ -1,5 +1,7 @@
 """Find the integers that decide what enters a place, such as its id and its position. Equal places agree on all."""
 
+import re
+
 from torch.fx import Node
 
 from tpcompile.passes.ir import Emitter
@@ -11,7 +13,7 @@ from tpcompile.passes.rules.marks import same_shape
 from tpcompile.passes.rules.parts import Part, Sizes
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.tokens.host import Known
-from tpcompile.passes.tokens.labelling import CannotSkip, Labelling
+from tpcompile.passes.tokens.labelling import CannotSkip, Labelling, is_lookup
 
 #: A value, its dimension of rows, and its dimension of columns if each element belongs to one column.
 Key = tuple[Node, int, int | None]
@@ -65,8 +67,8 @@ def _follow(key: Key | None, known: Known, keys: dict[Key, bool]) -> None:
     if keys[key]:
         return
     rule = rule_for(node)
-    if isinstance(rule, Dims) and rule.looks_up and row < len(shape(node)) - 1:
-        return _follow((operands(node)[1], row, column if column != len(shape(node)) - 1 else None), known, keys)
+    if is_lookup(node) and not touches_mutated(node) and row < (count := len(shape(ids := operands(node)[1]))):
+        return _follow((ids, row, column if column is not None and column < count else None), known, keys)
     if not is_tensor(node) or rule is None or touches_mutated(node):
         raise CannotSkip(f"{_named(node)} may differ between rows")
     for at, source in enumerate(operands(node)):
@@ -93,4 +95,6 @@ def _arranged(emit: Emitter, node: Node, row: int, column: int | None) -> Node:
 
 
 def _named(node: Node) -> str:
-    return f"the input {input_of(node).name}" if node.op == "placeholder" else f"the result of {describe(node)}"
+    if node.op != "placeholder":
+        return f"the result of {describe(node)}"
+    return "the input " + re.sub(r"^L_args_\d+_", "", input_of(node).name)

@@ -29,6 +29,8 @@ class Known(dict[Node, bool]):
         return self.setdefault(node, all(self[each] for each in node.all_input_nodes))
 
     def _is_exact(self, node: Node) -> bool:
+        if is_tensor(node) and val(node).is_complex():
+            return False
         if node.op == "placeholder":
             given = input_of(node)
             is_small = not is_tensor(node) or not val(node).is_floating_point() or val(node).ndim <= 2

@@ -8,7 +8,6 @@ the first lookup or product on the grid. They leave for the dense layout where a
 import operator
 from dataclasses import dataclass, field
 
-import torch
 from torch.fx import Graph, Node
 
 from tpcompile.ops.sparse_attention import sparse_attention
@@ -71,6 +70,14 @@ class Labelling:
 
 def is_attention(node: Node) -> bool:
     return node.target is sparse_attention or op_name(node) == "scaled_dot_product_attention"
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether the op picks rows of its first operand by the numbers in its second."""
+    if node.target is aten.index.Tensor:
+        sources = operands(node)
+        return len(sources) == 2 and node.args[1] == sources[1:] and val(sources[1]).itemsize > 1
+    return isinstance(rule := rule_for(node), Dims) and rule.looks_up
 
 
 def grid_of(graph: Graph) -> tuple[Size, Size]:
@@ -205,8 +212,7 @@ def _by_place(node: Node, given: dict[int, Part]) -> Step | None:
     (at, part), sources, rule = next(iter(given.items())), operands(node), rule_for(node)
     if node.target is operator.getitem or (op_name(node) == "cat" and len(sources) == 1):
         return Step(part, ((shape(sources[0]), part),))
-    picks_rows = node.target is aten.index.Tensor and node.args[1] == sources[1:] and len(sources) == 2
-    if at == 1 and ((isinstance(rule, Dims) and rule.looks_up) or (picks_rows and val(sources[1]).dtype != torch.bool)):
+    if at == 1 and is_lookup(node):
         return _lookup(node, part)
     is_plain = is_tensor(node) or all(user.target is operator.getitem for user in node.users)
     return parts.carried(node, rule, at, part) if is_plain else None

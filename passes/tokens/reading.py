@@ -14,7 +14,7 @@ from tpcompile.ops import loss
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.passes.ir import Emitter, with_operands
-from tpcompile.passes.ir.facts import is_tensor, shape, val
+from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
 from tpcompile.passes.ir.graph import (
     arg,
     args_of,
@@ -37,10 +37,12 @@ from tpcompile.passes.tokens.host import Known
 from tpcompile.passes.tokens.labelling import Labelling
 from tpcompile.tensors import deferred
 
+#: Whether an op reads the places, the caller gets them, or logits hold them that are computed only when read.
+Kind = Literal["op", "result", "deferred"]
+
 
 class Read(NamedTuple):
-    #: Whether an op reads the places, the caller gets them, or logits hold them that are computed only when read.
-    kind: Literal["op", "result", "deferred"]
+    kind: Kind
     #: The reader, for messages.
     reader: str
     #: The numbers of the places, or -1.
@@ -56,6 +58,8 @@ class Reads:
     #: For hidden states that only move on their way to a fused head: the value that they start as, and their twin.
     hiddens: dict[Node, tuple[Node, Node]] = field(default_factory=dict)
     _twins: dict[str, Node] = field(default_factory=dict)
+    #: The twins of values that were picked from their rows. The caller cannot tell which places those hold.
+    _pooled: set[Node] = field(default_factory=set)
     _followed: set[tuple[Node, Node, Node]] = field(default_factory=set)
 
     def follow_exits(self) -> None:
@@ -84,7 +88,8 @@ class Reads:
             return
         self._followed.add((node, source, twin))
         if node.op == "output":
-            return self._note("result", f"a result of the shape {_shape_in_words(source)}", twin)
+            kind: Kind = "op" if twin in self._pooled else "result"
+            return self._note(kind, f"a result of the shape {_shape_in_words(source)}", twin)
         if node.target is deferred.defer:
             return self._note("deferred" if self._can_complete(node, source) else "result", "the logits", twin)
         if touches_mutated(node):
@@ -102,13 +107,15 @@ class Reads:
 
     def _can_complete(self, logits: Node, hidden: Node) -> bool:
         """Whether a second run can add the dead places. With dropout it is merged in, so logits must be the grid."""
+        if any(map(is_mutated, logits.graph.find_nodes(op="placeholder"))):  # it would write to them again
+            return False
         if not any(map(is_random, logits.graph.nodes)):
             return True
         later, part = args_of(logits)[0].graph, self.found.grid_at(logits, 0, 1)
         is_turned = any(op_name(node) in ("transpose", "permute") for node in set(later.nodes) - weight_only(later))
         return len(shape(logits)) == 3 and part is not None and self.found.part(hidden) == part and not is_turned
 
-    def _note(self, kind: Literal["op", "result", "deferred"], reader: str, places: Node) -> None:
+    def _note(self, kind: Kind, reader: str, places: Node) -> None:
         self.reads.setdefault((kind, places), Read(kind, reader, places))
 
     def _moved(self, node: Node, source: Node, twin: Node) -> Node | None:
@@ -123,7 +130,10 @@ class Reads:
                 return None
             sizes[-1] = 1
         op, args, kwargs = dimensions.resized(node, *with_operands(node, [twin, *indices]), sizes)
-        return self.emit(op, *args, **kwargs)
+        moved = self.emit(op, *args, **kwargs)
+        if twin in self._pooled or op_name(node) in ("select", "index", "index_select"):
+            self._pooled.add(moved)
+        return moved
 
     def _where_read(self, node: Node, source: Node, twin: Node) -> Node | None:
         """Emit where an op reads its operand, if labels or a mask that the host knows decide that."""

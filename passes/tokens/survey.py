@@ -94,7 +94,7 @@ def survey(graph: Graph) -> Survey:
             keys, never_equal = keys_of(emit, found, known), None
         except CannotSkip as reason:
             keys, never_equal = [], str(reason)
-        grid = emit(aten.zeros.default, [found.rows, found.columns, 0], device=torch.device("cpu"))
+        grid = emit(aten.zeros.default, [found.rows, found.columns, 0], dtype=torch.int64, device=torch.device("cpu"))
     # What is left are the ends of rows that no label reads, which are not worth a wait for the device.
     if never_equal and distinct and all(isinstance(kind, bool) for kind in distinct):
         raise CannotSkip(f"attention has no mask for padding, and {never_equal}")

@@ -2,7 +2,11 @@
 
 import contextlib
 import gc
+import inspect
+import itertools
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FunctionType
 from typing import Any, Self
 from unittest import mock
@@ -23,6 +27,8 @@ from tpcompile.compat.versions import patched_if_present
 
 #: A model with a graph break in its layer loop compiles each layer's frame once for every layer and kind of input.
 _HARD_RECOMPILE_LIMIT = 1024
+#: The code of torch's that stands between a compiled module or function and its frame.
+_PLUMBING = ("_dynamo", "nn/modules/module.py")
 graph_breaks = torch._dynamo.utils.graph_break_reasons
 mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
@@ -169,6 +175,14 @@ def running_passes() -> Iterator[None]:
 def ends_in_break(module: GraphModule) -> bool:
     reason = getattr(module, "compile_subgraph_reason", None)
     return reason is not None and reason.graph_break
+
+
+def runs_outermost_frame() -> bool:
+    """Whether the graph that calls this is of the function that `torch.compile` was given, and not of one inside it."""
+    plumbing = (str(Path(__file__).parents[1]), *(str(Path(torch.__file__).parent / each) for each in _PLUMBING))
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = itertools.takewhile(lambda code: code.co_name != "compile_wrapper", frames)
+    return sum(not code.co_filename.startswith(plumbing) for code in inside) <= 1
 
 
 def breaks_since(count: int) -> list[str]:

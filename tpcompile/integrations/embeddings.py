@@ -21,6 +21,7 @@ from tpcompile.runtime.call.skipping import skip_padding
 from tpcompile.tensors import ShardedTensor
 
 _TRAINER = "sentence_transformers.base.trainer"
+_POOLED_LOSSES = "sentence_transformers.sentence_transformer.losses"
 
 
 def is_trainer(cls: type) -> bool:
@@ -33,7 +34,7 @@ def over_data_ranks(trainer: Any, axes: Axes) -> Iterator[None]:
     if not is_trainer(type(trainer)):
         yield
         return
-    losses = nn.ModuleList(trainer.loss.values() if isinstance(trainer.loss, dict) else [trainer.loss])
+    losses = nn.ModuleList(_losses(trainer))
     if plain := [name for name, p in losses.named_parameters() if p.requires_grad and type(p) is not ShardedTensor]:
         raise ValueError(
             f"The loss has a weight of its own, {plain[0].partition('.')[2]}, which ranks would not keep in step. "
@@ -52,16 +53,26 @@ def over_data_ranks(trainer: Any, axes: Axes) -> Iterator[None]:
         yield
 
 
+def _skipping_padding(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """The model returns each token's vector too. The library's losses for pooled vectors read none at padded places."""
+    modules = (type(each).__module__ for each in _losses(trainer))
+    return skip_padding() if all(each.startswith(_POOLED_LOSSES) for each in modules) else contextlib.nullcontext()
+
+
+def _losses(trainer: Any) -> list[nn.Module]:
+    return list(trainer.loss.values()) if isinstance(trainer.loss, dict) else [trainer.loss]
+
+
 class Overrides:
     """It stands before the trainer's own methods, which write and read a dense model."""
 
     def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """The model returns every token's vector beside the pooled one. Cached losses call it again in backward."""
-        with skip_padding():
+        """Cached losses call the model again in backward, so it is not enough to stand around `compute_loss`."""
+        with _skipping_padding(self):
             return super().training_step(*args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with skip_padding():
+        with _skipping_padding(self):
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def _export(self: Any, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +28,8 @@ class Computation:
     dtype: torch.dtype
     #: Set by the pipeline.
     run: Callable[..., Any] | None = None
-    #: Called at each read. It returns how many of the inputs `run` needs, unless it needs all.
-    inputs_used: Callable[[], int | None] = lambda: None
+    #: Called at each read. It returns the places of the inputs that `run` needs, which gets `None` for the others.
+    inputs_used: Callable[[], Collection[int]] | None = None
 
 
 def _writes(value: Any) -> int:
@@ -44,15 +44,17 @@ class _Recipe:
         self.value: Tensor | None = None
 
     def compute(self, inputs: Any) -> Tensor:
-        assert self.computation.run is not None
+        run, inputs_used = self.computation.run, self.computation.inputs_used
+        assert run is not None
         with context.reading():
-            used = slice(self.computation.inputs_used())
-            if [_writes(value) for value in self.inputs[used]] != self.writes[used]:
+            used = inputs_used() if inputs_used else range(len(inputs))
+            if any(_writes(self.inputs[at]) != self.writes[at] for at in used):
                 raise RuntimeError(
-                    "These logits fed a fused loss and are computed when read, but the weights or the batch have "
-                    "changed since. Read them before optimizer.step(), or call parallelize with keep_logits=True."
+                    "These logits fed a fused loss and are computed when read, but the weights have changed since. "
+                    "Read them before optimizer.step(), or call parallelize with keep_logits=True. If the call has "
+                    "skipped padding, all weights and its input ids must be unchanged, except inside skip_padding()."
                 )
-            return self.computation.run(*inputs[used])[0]
+            return run(*(value if at in used else None for at, value in enumerate(inputs)))[0]
 
     def read(self) -> Tensor:
         if self.value is None:

@@ -25,7 +25,7 @@ def test_tokens_are_the_distinct_live_places_and_see_what_those_saw(seed, rows, 
     counts, labels = rng.random((rows, columns)) < 0.2, rng.integers(2, size=rows * columns)
     reads, head = [Read("op", "a loss", np.where(counts, places, -1))], [places.reshape(-1, 1)]
     heads = [Head(head, labels, counts.ravel(), True)]
-    findings = Findings(np.zeros((rows, columns, 0)), reads, [mask], False, heads, [ids[..., None]], None)
+    findings = Findings(np.zeros((rows, columns, 0), int), reads, [mask], False, heads, [ids[..., None]], None)
     tokens = choose(findings, unit, skips_padding=False, keeps_logits=False)
 
     sees = _visible(*mask[:3])

@@ -1,6 +1,7 @@
 """Padding is skipped and shared prefixes are computed once, with the dense model's numbers."""
 
 import contextlib
+import warnings
 from unittest import mock
 
 import parity
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 import transformers
 import zoo
 from parity import BOTH, CP2, CP_TP, DP2, ONE, TP2, TP3, assert_close, mesh_id, tokens_of
+from torch import nn
+from transformers.modeling_outputs import CausalLMOutput
 
 import tpcompile
 from tpcompile.passes.joint import pipeline as joint
@@ -339,6 +342,83 @@ def _in_a_checkpoint(mesh):
 
 def test_call_inside_a_checkpoint_is_repeated_as_it_ran(ranks):
     ranks.run(_in_a_checkpoint, ONE)
+
+
+class _Plain(nn.Module):
+    """Positions turn the features by a complex table, and the head may write to its buffers."""
+
+    def __init__(self, writes):
+        super().__init__()
+        self.table, self.inner, self.head = nn.Embedding(131, 8), nn.Linear(8, 8), nn.Linear(8, 131)
+        self.inner = nn.utils.parametrizations.spectral_norm(self.inner) if writes else self.inner
+        self.register_buffer("turns", torch.polar(torch.ones(40, 4), torch.randn(40, 4)))
+
+    def hidden(self, ids, mask, positions):
+        x = torch.view_as_complex(self.table(ids).unflatten(-1, (4, 2))) * self.turns[positions]
+        x, places = self.inner(torch.view_as_real(x).flatten(2))[:, None], torch.arange(ids.shape[1])
+        return F.scaled_dot_product_attention(x, x, x, (places <= places[:, None]) & mask.bool()[:, None, None])[:, 0]
+
+    def forward(self, input_ids, attention_mask, labels, positions):
+        logits = self.head(self.hidden(input_ids, attention_mask, positions))
+        return CausalLMOutput(F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits)
+
+
+def _positioned():
+    return _batch() | {"positions": torch.arange(24) + torch.tensor([[0], [0], [0], [1]])}
+
+
+def _plain(mesh, writes, count):
+    dense, model = parity.pair(lambda: _Plain(writes), mesh, strict=False)
+    assert _same_step(dense, model, _positioned(), mesh).startswith(f"{count} of 96")
+    for ours, theirs in zip(model.buffers(), dense.buffers(), strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("writes", "count"), [(False, sum(LENGTHS) - 2 * PROMPT), (True, 96 - 2 * PROMPT)])
+def test_complex_positions_tell_rows_apart_and_buffers_are_written_once(ranks, writes, count):
+    ranks.run(_plain, ONE, writes, count)
+
+
+def _under_users_compile(mesh):
+    torch.manual_seed(0)
+    model, batch = _Plain(False), _positioned()
+    given, labels = [batch[name] for name in ("input_ids", "attention_mask", "positions")], batch["input_ids"].flatten()
+    expected, options = model.hidden(*given), {"backend": "tpcompile_eager", "options": {"mesh": mesh}}
+
+    def in_a_loop(*given):
+        for _ in range(1):
+            hidden = model.hidden(*given)
+            torch._dynamo.graph_break()
+        return F.cross_entropy(model.head(hidden).flatten(0, 1), labels)
+
+    with tpcompile.skip_padding(), warnings.catch_warnings(action="ignore"):
+        assert_close(torch.compile(in_a_loop, **options)(*given), in_a_loop(*given))
+        actual = torch.compile(lambda *given: model.hidden(*given), **options)(*given)
+    assert (actual.isclose(expected, atol=1e-5).all(-1) == batch["attention_mask"].bool()).all()
+
+
+def test_skip_padding_holds_only_for_a_graph_that_is_the_whole_compiled_function(ranks):
+    ranks.run(_under_users_compile, ONE)
+
+
+def _still_read(mesh):
+    dense, model = parity.pair(_written_out(), mesh)
+    batch = {key: value for key, value in _LEFT.items() if key != "labels"}
+    with tpcompile.skip_padding():
+        assert_close(model(**batch).logits.detach()[1, 11:], dense(**batch).logits.detach()[1, 11:], "logits", 1e-4)
+    dense, model = parity.pair(_classifier(), mesh)
+    batch = {"input_ids": _batch()["input_ids"].clamp(max=99), "attention_mask": _batch()["attention_mask"]}
+    with tpcompile.skip_padding():
+        assert_close(model(**batch).logits.detach(), dense(**batch).logits.detach(), "pooled logits", 1e-4)
+    assert parity.skips_tokens(model)
+    dense, model = parity.pair(_model(), mesh)
+    output = model(**(batch := _batch()))
+    batch["labels"].clamp_(min=0)
+    assert_close(output.logits.detach(), dense(**batch).logits.detach(), "logits after the labels have changed", 1e-4)
+
+
+def test_places_that_predict_or_are_pooled_are_right_and_labels_may_change(ranks):
+    ranks.run(_still_read, ONE)
 
 
 def test_explain_counts_the_tokens_of_a_real_batch():

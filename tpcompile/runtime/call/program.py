@@ -19,7 +19,7 @@ from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.ops import flat, loss, routing
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import Input, input_of, needs_grad, origin
+from tpcompile.passes.ir.facts import Input, input_of, is_tensor, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.passes.joint import pipeline as joint
 from tpcompile.passes.joint.anchors import Recompute
@@ -69,6 +69,11 @@ class Program:
     @functools.cached_property
     def _read_again(self) -> list[int]:
         return [at for at in recomputed.read_again(self.history.rewritten) if at < len(self.inputs)]
+
+    @functools.cached_property
+    def inputs_read(self) -> list[int]:
+        inputs = self.history.rewritten.find_nodes(op="placeholder")
+        return [at for at, node in enumerate(inputs) if node.users or not is_tensor(node)]
 
     @functools.cached_property
     def defers_logits(self) -> bool:

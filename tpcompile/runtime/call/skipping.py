@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph
 
 from tpcompile.capture.resizing import resized
@@ -88,7 +87,7 @@ class Skipping:
         """Survey the graph, inside Dynamo. If the batch runs as it is, compile it there, under Dynamo's guards."""
         values = [value.node.hint if isinstance(value, torch.SymInt) else value for value in values]
         self._survey(self._hints(values))
-        if self.findings and self._start_looking(values, False)().inputs:
+        if self.findings and self._start_looking(values, False, is_outermost=lambda: True)().inputs:
             return self
         with dynamo.fake_mode(), dynamo.running_passes():
             program = self.prepared.program(subgraph({}, self.prepared.graph.nodes))
@@ -130,12 +129,14 @@ class Skipping:
         graph.output_node().args = (tuple(own if getattr(x, "target", None) is defer else None for own, x in results),)
         return self.prepared.program(remove_dead(graph), compile_region=None, results_stay_split=True)
 
-    def _start_looking(self, values: Sequence[Any], keeps_logits: bool) -> Callable[[], Tokens]:
+    def _start_looking(
+        self, values: Sequence[Any], keeps_logits: bool, is_outermost: Callable[[], bool] = dynamo.runs_outermost_frame
+    ) -> Callable[[], Tokens]:
         """Start the batch's integers on their way to the host. Return what waits for them and chooses the tokens."""
         findings, unit, now = self.findings, unit_of(self.prepared.setting), context.current
         assert findings is not None
         # The results of any other graph go on to more of the model, which may mix the places.
-        skips_padding = now.skips_padding and not (self.ends_in_break or now.is_watched)
+        skips_padding = now.skips_padding and not (self.ends_in_break or now.is_watched) and is_outermost()
         with without_torch_function():
             arrived = transfers.start_to_host([values[self.prepared.inputs[at]] for at in findings.inputs])
 
@@ -194,13 +195,13 @@ class Skipping:
     def _program(self, tokens: Tokens, hints: dict[Any, int]) -> Program:
         return (self.compact if tokens.inputs else self.dense).fitting(self.prepared.graph, hints, tokens.sizes)
 
-    def _whole_logits(self, hints: dict[Any, int]) -> Callable[..., Sequence[Tensor]]:
+    def _whole_logits(self, hints: dict[Any, int]) -> Program:
         with torch.inference_mode(False):  # a read may come from below autograd, and the passes must see gradients
             try:
-                return self.logits.fitting(self.prepared.graph, hints).run
+                return self.logits.fitting(self.prepared.graph, hints)
             except DoesNotRepeat:
                 self._unfold(hints)
-                return self.logits.fitting(self.prepared.graph, hints).run
+                return self.logits.fitting(self.prepared.graph, hints)
 
 
 def _all(why: str) -> Tokens:

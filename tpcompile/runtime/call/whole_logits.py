@@ -14,6 +14,7 @@ from torch import Tensor
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.distributed import Axes, collectives, context, rng
 from tpcompile.passes.ir import Setting
+from tpcompile.runtime.call.program import Program
 from tpcompile.tensors import ShardedTensor
 from tpcompile.tensors.deferred import DeferredTensor, defer
 
@@ -28,7 +29,7 @@ class Completion:
     #: For each place whether it was computed, unless all were that the logits hold.
     computed: Any
     #: Returns the program whose results are the whole logits.
-    program: Callable[[], Callable[..., Sequence[Tensor]]]
+    program: Callable[[], Program]
     note_read: Callable[[], None]
     is_random: bool
     call: int = field(default_factory=lambda: context.current.calls)
@@ -41,20 +42,21 @@ class Completion:
 
         def run(*inputs: Any) -> Sequence[Tensor]:
             assert first.run is not None
-            if len(inputs) == len(own):
-                return first.run(*inputs)
+            if all(each is None for each in inputs[len(own) :]):
+                return first.run(*inputs[: len(own)])
             # Backward runs this again, and must draw the same numbers.
             with rng.seeded(0, self.setting.axes.data.rank, self.setting.device), without_autocast():
-                whole = self.program()(*inputs[len(own) :])[place]
+                whole = self.program().run(*inputs[len(own) :])[place]
             if not self.is_random:
                 return [whole]
             # Places that were computed keep the dropout masks under which they gave the loss.
             is_computed = torch.as_tensor(True if self.computed is None else self.computed, device=whole.device)
             return [torch.where(is_computed[..., None], first.run(*inputs[: len(own)])[0], whole)]
 
-        def inputs_used() -> int | None:
+        def inputs_used() -> set[int]:
             self.note_read()
-            return None if self._has_any_rank_skipped() else len(own)
+            again = self.program().inputs_read if self._has_any_rank_skipped() else ()
+            return {*range(len(own)), *(len(own) + at for at in again)}
 
         may_run_again = self.computed is not None or bool(self.setting.axes.data)
         computation = replace(first, run=run, inputs_used=inputs_used)
