@@ -15,6 +15,8 @@ from tpcompile.distributed import collectives
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.passes.joint import pipeline as joint
+from tpcompile.passes.tokens.choosing import Tokens
+from tpcompile.runtime.call import skipping
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.in_step import fingerprints
 from tpcompile.tensors.sharded import stored_bytes
@@ -182,15 +184,27 @@ class Step:
     bytes_share: float
 
 
-def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of):
-    """One forward and backward must give the loss and every gradient of the dense model on the joined batch."""
-    dense.zero_grad()
+def whole_batches():
+    """No tokens are skipped in this block, so that work and collectives have the sizes of the whole batch."""
+    return mock.patch.object(skipping, "choose", lambda *args: Tokens([]))
+
+
+def compare_step(mesh, dense, model, batch, tolerance=2e-5, loss_of=loss_of, measuring=whole_batches):
+    """One forward and backward must give the loss and every gradient of the dense model on the joined batch.
+
+    The first step skips what tokens it can. The one that is measured runs under `measuring`.
+    """
+    dense.zero_grad(), model.zero_grad()
     expected = measure(lambda: (loss := loss_of(dense, batch), loss.backward())[0])
     own = own_rows(batch, mesh)
-    for _ in range(2):  # compiling is not measured, and some models set an attribute in their first call
+    (first := loss_of(model, own)).backward()
+    assert_close(first.detach(), expected.result.detach(), "the first loss", tolerance)
+    assert_same_gradients(model, dense, tolerance)
+    with measuring():
+        # Compiling is not measured, and some models set an attribute in their first call.
         loss_of(model, own).backward()
-    model.zero_grad()
-    forward = measure(lambda: loss_of(model, own))
+        model.zero_grad()
+        forward = measure(lambda: loss_of(model, own))
     backward = measure(forward.result.backward)
     assert_close(forward.result.detach(), expected.result.detach(), "loss", tolerance)
     assert_same_gradients(model, dense, tolerance)

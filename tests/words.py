@@ -15,9 +15,9 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="end", pad_token="pad")
 
 
-def dataset(columns, rows, seed=0):
+def dataset(columns, rows, seed=0, longest=6):
     import datasets
 
     draw = random.Random(seed)
-    texts = [" " + " ".join(draw.choices(WORDS[3:], k=draw.randint(2, 6))) for _ in range(rows * len(columns))]
+    texts = [" " + " ".join(draw.choices(WORDS[3:], k=draw.randint(2, longest))) for _ in range(rows * len(columns))]
     return datasets.Dataset.from_dict({name: texts[at :: len(columns)] for at, name in enumerate(columns)})

@@ -94,7 +94,7 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
 
 def _for_all_rows(mask: Mask, rows: int) -> Mask:
     numbers, limits = (np.broadcast_to(each, (len(each), rows, each.shape[2])) for each in mask[:2])
-    return mask._replace(numbers=numbers, limits=limits)
+    return Mask(numbers, limits, *mask[2:])
 
 
 def _why_padding_is_computed(kind: str, reader: str) -> str:

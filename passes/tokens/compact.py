@@ -7,7 +7,6 @@ of equal places. The indices for both come from `choosing`, as further inputs.
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +15,18 @@ from torch.fx import Graph, Node
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.sparse_attention import sparse_attention, visible_tiles
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import Input, NodeFacts, Size, facts, input_of, is_tensor, needs_grad, shape, val
+from tpcompile.passes.ir.facts import (
+    Input,
+    NodeFacts,
+    Size,
+    facts,
+    input_of,
+    is_tensor,
+    needs_grad,
+    shape,
+    val,
+    with_value,
+)
 from tpcompile.passes.ir.graph import arg, args_of, aten, op_name, operands
 from tpcompile.passes.prepare.attention_masks import fits_sparse_attention, scale_of
 from tpcompile.passes.prepare.strides import as_kernel_takes, order_of, with_strides_of
@@ -231,8 +241,7 @@ class _Rewrite:
         tokens = _Tokens(Emitter(later), self.tokens.count, self.tokens.places)
         for source, placeholder in zip(inputs, placeholders, strict=True):
             if source in self.own:
-                users, placeholder.meta["val"] = list(placeholder.users), val(self.own[source])
-                facts(placeholder).input = replace(input_of(placeholder), storage=None)
+                users = list(with_value(placeholder, val(self.own[source])).users)
                 with later.inserting_before(first):
                     whole = tokens.spread(placeholder, spread, shape(source), self.steps[source].result, True)
                 placeholder.replace_all_uses_with(whole, users.__contains__)

@@ -1,6 +1,7 @@
 """`Seq2SeqTrainer` and sentence-transformers' trainer under `adapt`, against the stock ones in one process."""
 
 import functools
+from unittest import mock
 
 import parity
 import pytest
@@ -12,6 +13,8 @@ from commands import as_under_torchrun
 from parity import BOTH, assert_close
 
 import tpcompile
+from tpcompile.passes.tokens import compact
+from tpcompile.runtime.call.model import runtime_of
 
 pytestmark = pytest.mark.wide
 ROWS = 4
@@ -40,7 +43,7 @@ def _embedded(loss, adapt, folder, rows, resume):
     from sentence_transformers.sentence_transformer import evaluation, losses
 
     model = library.SentenceTransformer(str(folder.parent / "encoder"), device="cpu")
-    pairs = words.dataset(["anchor", "positive"], 8)
+    pairs = words.dataset(["anchor", "positive"], 8, longest=40)
     evaluator = evaluation.EmbeddingSimilarityEvaluator(list(pairs["anchor"]), list(pairs["positive"]), [*range(8)])
     trainer = adapt(library.SentenceTransformerTrainer)(
         model,
@@ -49,7 +52,9 @@ def _embedded(loss, adapt, folder, rows, resume):
         loss=getattr(losses, loss)(model, gather_across_devices=True),
         evaluator=evaluator,
     )
-    trainer.train(resume)
+    with mock.patch.object(compact, "_Rewrite", wraps=compact._Rewrite) as rewrite:
+        trainer.train(resume)
+    assert rewrite.called == (runtime_of(model) is not None), "padding is skipped"
     similarity = trainer.evaluate()["eval_pearson_cosine"]
     trainer.save_model(str(folder / "final"))
     vector = library.SentenceTransformer(str(folder / "final"), device="cpu").encode("w5 w6 w7")

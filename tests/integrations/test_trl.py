@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from unittest import mock
 
 import parity
 import peft
@@ -12,10 +13,12 @@ import words
 import zoo
 from commands import as_under_torchrun
 from parity import BOTH, CP2, DP2, TP2, assert_close, mesh_id
+from ranks import wide
 from safetensors.torch import load_file
 
 import tpcompile
 from tpcompile.ops import head_scores
+from tpcompile.runtime.call import skipping
 
 ROWS = 4
 STEPS = {"max_steps": 3, "gradient_accumulation_steps": 2, "logging_steps": 1, "save_strategy": "no"}
@@ -195,3 +198,32 @@ def _sampled(mesh, named, folder, lora):
 def test_grpo_peers_sample_alike_and_gather_no_weight(two_ranks, named, tmp_path, lora):
     logged, of_peer = two_ranks.run(_sampled, TP2, named, tmp_path, lora)
     assert logged == of_peer and logged[0]["grad_norm"] > 0
+
+
+def _ragged(run, named, folder, rows, adapt=lambda cls: cls):
+    data = {"train_dataset": words.dataset(RUNS[run][1], 48, longest=40)}
+    trainer = _trainer(run, named, folder, rows, adapt, data, max_steps=2, eval_strategy="no")
+    trainer.train()
+    return trainer
+
+
+def _skips(mesh, run, named, folder, logged):
+    chosen, choose = [], skipping.choose
+
+    def noted(*args):
+        chosen.append((torch.is_grad_enabled(), tokens := choose(*args)))
+        return tokens
+
+    with as_under_torchrun(), mock.patch.object(skipping, "choose", noted):
+        trainer = _ragged(run, named, folder, ROWS, functools.partial(tpcompile.hf.adapt, mesh=mesh, backend="eager"))
+    for ours, theirs in zip(_logged(trainer), logged, strict=True):
+        assert ours == pytest.approx(theirs, rel=2e-4, abs=2e-6), (ours, theirs)
+    assert {has_gradients for has_gradients, tokens in chosen if tokens.inputs} == {True, run == "completions"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", wide(["dpo", "grpo", "completions"], but=["dpo"]))
+def test_padding_and_repeated_prompts_are_skipped_also_in_the_reference_pass(two_ranks, run, named, tmp_path):
+    two_ranks.run(
+        _skips, DP2, run, named, tmp_path / "ours", _logged(_ragged(run, named, tmp_path / "stock", 2 * ROWS))
+    )

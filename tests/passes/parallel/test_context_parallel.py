@@ -173,7 +173,7 @@ def test_dp_ranks_of_any_lengths_send_the_experts_the_same_values(ranks, top):
 def test_mixture_exchanges_only_for_attention():
     with torch.device("meta"):
         model = zoo.build("gpt-oss")
-    report = tpcompile.explain(model, 2, 1, _batch("gpt-oss"), cp=2)
+    report = tpcompile.explain(model, 2, 1, _batch("gpt-oss"), cp=2, compact_tokens=False)
     assert sum((each.kind, each.axis) == ("all-to-all", "cp") for each in report.collectives) == 8 * zoo.LAYERS
 
 

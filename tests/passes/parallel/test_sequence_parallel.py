@@ -78,6 +78,7 @@ def _saved_bytes(mesh):
 
     def saved(**options):
         storages = {}
+        options["compact_tokens"] = False
         _, model = pair(lambda: plain.WithLoss(torch.nn.Sequential(*(block() for _ in range(4)))), mesh, **options)
 
         def pack(tensor):

@@ -138,6 +138,7 @@ CASES = {
     "repeat-interleave": ("abc", lambda x: x.repeat_interleave(2, 1), "abc"),
     "complex": ("abc", lambda x: torch.view_as_real(torch.view_as_complex(torch.stack([x, x.cos()], -1)) * 1j), "abc"),
     "index": ("abc", lambda x: x[:, torch.tensor([2, 0])] + x.index_select(1, torch.tensor([1, 1])) + x[:, [-1]], "ac"),
+    "scatter": ("abc,abc", lambda x, y: x.scatter(1, y.argsort(1), y).scatter(1, y.argsort(1)[:, :1], 2.0), "ac"),
     "gather": ("abc,abc", lambda x, y: x.gather(1, y.argsort(1)), "ac"),
     "placed": (
         "abc,abc",

@@ -52,7 +52,7 @@ def _saved(model, batch):
 
 def _step(mesh, backend, **options):
     """The bytes held for backward, and its work and collectives."""
-    dense, model = pair(_stack, mesh, backend=backend, **options)
+    dense, model = pair(_stack, mesh, backend=backend, compact_tokens=False, **options)
     step = compare_step(mesh, dense, model, batch := plain.batch(tokens=64))
     loss, held = (_saved if backend == "inductor" else _allocated)(model, batch)
     with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
@@ -174,7 +174,8 @@ def _tables_written_later(mesh, mode):
     ]
     for (name, write), result in itertools.product(writes, range(2)):
         model.table.copy_(torch.arange(2**17) / 2**17)
-        loss = model(plain.text_batch())[result].sum()
+        with tpcompile.skip_padding():  # or reading the logits would run the model again
+            loss = model(plain.text_batch())[result].sum()
         write()
         with pytest.raises(RuntimeError, match=f"{name} has changed since forward"):
             loss.backward()

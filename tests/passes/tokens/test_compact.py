@@ -76,7 +76,7 @@ def _composes(mesh, name, options):
     steps = []
     for compacts in (False, True):
         dense, model = parity.pair(build, mesh, compact_tokens=compacts, **options)
-        steps.append(parity.compare_step(mesh, dense, model, batch, 1e-4))
+        steps.append(parity.compare_step(mesh, dense, model, batch, 1e-4, measuring=contextlib.nullcontext))
     own = LENGTHS[torch.distributed.get_rank() // parity.peers(mesh) * 4 // data :][: 4 // data]
     assert tokens_of(model) == f"{_distinct(own)} of {96 // data} are computed."
     more = (2 + 2 * (name == "lora")) * ("cp" in mesh.mesh_dim_names)  # the rows of each head are dealt anew
