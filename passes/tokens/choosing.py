@@ -36,8 +36,11 @@ class Tokens:
         return " ".join(self.notes)
 
 
-def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: bool) -> Tokens:
-    """`unit` is what counts are rounded up to. With `keeps_logits`, deferred logits are taken to be read."""
+def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: bool, is_whole: bool = True) -> Tokens:
+    """`unit` is what counts are rounded up to. With `keeps_logits`, deferred logits are taken to be read.
+
+    Unless the graph `is_whole`, its results go on to more of the model, which may mix the places.
+    """
     rows, columns = grid = findings.grid.shape[:2]
     masks = [_for_all_rows(mask, rows) for mask in findings.masks]
     seen = np.logical_or.reduce([np.zeros(grid, bool), *map(_seen, masks)])
@@ -48,14 +51,14 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
         marks = np.zeros(rows * columns + 1, bool)
         marks[places] = True
         read = marks[:-1].reshape(grid)
-        if kind != "op" and skips_padding:
+        if kind != "op" and skips_padding and is_whole:
             read &= shown
         elif kind == "deferred" and not keeps_logits:
             held |= read
             continue
         needed |= read
         if (read & ~shown).any() and not notes:
-            notes.append(_why_padding_is_computed(kind, reader))
+            notes.append(_why_padding_is_computed(kind, reader, is_whole))
     is_causal = not any(map(_sees_ahead, masks))
     is_before_read = np.logical_or.accumulate(needed[:, ::-1], 1)[:, ::-1]
     live = needed | ((seen | findings.looks_back) & (is_before_read if is_causal else is_before_read[:, :1]))
@@ -97,9 +100,11 @@ def _for_all_rows(mask: Mask, rows: int) -> Mask:
     return Mask(numbers, limits, *mask[2:])
 
 
-def _why_padding_is_computed(kind: str, reader: str) -> str:
+def _why_padding_is_computed(kind: str, reader: str, is_whole: bool) -> str:
     if kind == "op":
         return f"Padding is computed, because {reader} reads it."
+    if not is_whole:
+        return "Padding is computed, because the model reads the results behind a graph break."
     if kind == "deferred":
         return "Padding is computed, because the logits are read. Call the model inside skip_padding()."
     advice = "Call the model inside skip_padding(), or pass use_cache=False if that is a KV cache."

@@ -97,4 +97,4 @@ def _arranged(emit: Emitter, node: Node, row: int, column: int | None) -> Node:
 def _named(node: Node) -> str:
     if node.op != "placeholder":
         return f"the result of {describe(node)}"
-    return "the input " + re.sub(r"^L_args_\d+_", "", input_of(node).name)
+    return "the input " + re.sub(r"^L_(args_\d+_)?", "", input_of(node).name)

@@ -99,7 +99,7 @@ def as_if_loaded(model):
 
 def text(rows=1, tokens=64):
     """Full rows that share no prefix."""
-    ids = torch.arange(rows, device="cpu")[:, None].repeat(1, tokens).cuda()
+    ids = torch.arange(rows, device="cpu")[:, None].repeat(1, tokens).pin_memory().cuda(non_blocking=True)
     return {"input_ids": ids, "labels": ids}
 
 

@@ -48,6 +48,7 @@ def _zoo_batch(name, tokens):
     ids=str,
 )
 def test_trains_at_changing_lengths_and_never_waits(name, dtype):
+    """The host may read the batch's integers, which on the mock have always arrived."""
     with mesh_of(dp=2, tp=2) as mesh:
         step = training_step(tpcompile.parallelize(_zoo_model(name), mesh, param_dtype=dtype), dtype == torch.float16)
         step(_zoo_batch(name, 13))

@@ -1,10 +1,14 @@
 """Skipping tokens on the mock GPU. Only the batch's integers are real there, and the host needs no more."""
 
+from unittest import mock
+
 import pytest
 import torch
 import zoo
 from parity import masks_of, tokens_of
 from rehearsal import llama, mesh_of, parallelized, steady, text, traced, training_step
+
+from tpcompile.ops import transfers
 
 
 def _groups(*lengths, prompt=128):
@@ -15,8 +19,9 @@ def _groups(*lengths, prompt=128):
 
 
 def _traced(step, batch):
-    with traced() as trace:
+    with traced() as trace, mock.patch.object(transfers, "start_to_host", wraps=transfers.start_to_host) as read:
         step(batch)
+    assert read.call_count == 1 and trace.counts["sync"] <= 1
     return trace
 
 
@@ -49,7 +54,7 @@ def test_products_shrink_and_no_count_of_tokens_recompiles(build, sizes, options
             second = _traced(step, _groups(256, 256, 256, 241, prompt=31))
             third = _traced(step, _groups(256, 9, 9, 12, prompt=4))
         assert _products(third) < _products(first) < 0.45 * _products(second)
-        assert first.peak_bytes < second.peak_bytes and first.counts["sync"] <= 1
+        assert first.peak_bytes < second.peak_bytes
 
 
 def test_full_rows_launch_what_they_do_without_the_pass():

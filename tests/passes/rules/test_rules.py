@@ -137,6 +137,7 @@ CASES = {
     "repeat": ("abc", lambda x: x.repeat(2, 1, 3, 1), "ac"),
     "repeat-interleave": ("abc", lambda x: x.repeat_interleave(2, 1), "abc"),
     "complex": ("abc", lambda x: torch.view_as_real(torch.view_as_complex(torch.stack([x, x.cos()], -1)) * 1j), "abc"),
+    "polar": ("abc,abc", lambda x, y: torch.view_as_real(torch.polar(x.exp(), y)), "abc"),
     "index": ("abc", lambda x: x[:, torch.tensor([2, 0])] + x.index_select(1, torch.tensor([1, 1])) + x[:, [-1]], "ac"),
     "scatter": ("abc,abc", lambda x, y: x.scatter(1, y.argsort(1), y).scatter(1, y.argsort(1)[:, :1], 2.0), "ac"),
     "gather": ("abc,abc", lambda x, y: x.gather(1, y.argsort(1)), "ac"),

@@ -135,14 +135,14 @@ class Skipping:
         """Start the batch's integers on their way to the host. Return what waits for them and chooses the tokens."""
         findings, unit, now = self.findings, unit_of(self.prepared.setting), context.current
         assert findings is not None
-        # The results of any other graph go on to more of the model, which may mix the places.
-        skips_padding = now.skips_padding and not (self.ends_in_break or now.is_watched) and is_outermost()
+        skips_padding = now.skips_padding
+        is_whole = not (self.ends_in_break or now.is_watched) and (not skips_padding or is_outermost())
         with without_torch_function():
             arrived = transfers.start_to_host([values[self.prepared.inputs[at]] for at in findings.inputs])
 
         def tokens() -> Tokens:
             with without_torch_function():
-                return choose(findings.run(arrived()), unit, skips_padding, keeps_logits)
+                return choose(findings.run(arrived()), unit, skips_padding, keeps_logits, is_whole)
 
         return tokens
 
