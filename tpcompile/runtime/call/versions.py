@@ -16,6 +16,7 @@ from tpcompile.capture.folding import Fold
 from tpcompile.capture.resizing import resized
 from tpcompile.capture.unfolding import Unfolding
 from tpcompile.compat.sizes import Sizes
+from tpcompile.distributed import context
 from tpcompile.distributed.fallbacks import Fallback, report
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
@@ -76,6 +77,8 @@ class Versions:
             if sizes is None or sizes.holds_for([*hints.values(), *further]):
                 return program
         sizes = Sizes(hints)
+        if call := context.current.call:  # it counts towards the recompile limit
+            call.compiled = True
         with progress.doing(self.doing):
             program = sizes.compile(lambda: self.make(resized(graph, sizes), tuple(map(sizes.symbol, further))))
         self.made.append((sizes, program))
