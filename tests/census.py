@@ -115,7 +115,9 @@ def _compare_padded(mesh, name):
         else:
             for key, fill in ("input_ids", 3), ("attention_mask", 0), ("labels", -100):
                 batch[key] = F.pad(batch[key], (0, 8), value=fill)
-            batch |= {key: F.pad(each, (0, 8)) for key, each in batch.items() if key.endswith(("type_ids", "_input_ids"))}
+            batch |= {
+                key: F.pad(each, (0, 8)) for key, each in batch.items() if key.endswith(("type_ids", "_input_ids"))
+            }
         batch |= {"use_cache": False} if "use_cache" in inspect.signature(dense.forward).parameters else {}
         outputs = [each(**{key: copy.deepcopy(value) for key, value in batch.items()}) for each in (model, dense)]
         for each in outputs:

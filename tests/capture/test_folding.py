@@ -78,7 +78,7 @@ def _case(mesh, name):
     assert set(counts) == {expected}, counts
     folded, report = _listing(model), tpcompile.explain(model)
     runtime_of(model).forget_graphs()
-    with mock.patch.object(folding, "_repeats", return_value=[]), _blocks_lowered() as counts:
+    with mock.patch.object(folding, "_repeats", return_value=[]), _blocks_lowered() as counts, parity.whole_batches():
         model(**parity.own_rows(zoo.batch(), mesh))
     assert counts[0] >= DEPTH and folded == _listing(model)
     assert str(report) == str(tpcompile.explain(model))

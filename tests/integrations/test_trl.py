@@ -130,7 +130,8 @@ def _ours(mesh, run, lora, named, folder, logged, weights, is_ready=False, backe
         for ours, theirs in zip(_logged(trainer), logged, strict=True):
             assert ours == pytest.approx(theirs, rel=2e-4, abs=2e-6), (ours, theirs)
         if mesh["dp"].size() == 1 and run == "sft":
-            _gathers_only_statistics(trainer)
+            with parity.whole_batches():
+                _gathers_only_statistics(trainer)
         trainer.save_model(str(folder / "final"))
         trained(str(folder / "checkpoint-1"))
 

@@ -17,7 +17,6 @@ from transformers.modeling_outputs import CausalLMOutput
 
 import tpcompile
 from tpcompile.passes.joint import pipeline as joint
-from tpcompile.runtime.call.model import runtime_of
 
 LENGTHS, PROMPT = (24, 13, 17, 14), 10
 
@@ -104,6 +103,7 @@ def _composes(mesh, name, options):
     ],
     ids=lambda each: mesh_id(each) or ("-".join(each) if isinstance(each, dict) else each),
 )
+@pytest.mark.slow
 def test_work_and_collectives_shrink_with_the_tokens(ranks, name, shape, options):
     ranks.run(_composes, shape, name, options)
 
@@ -153,6 +153,7 @@ def _traps(mesh):
     assert computed(embedded) == sum(LENGTHS) - 4 and "inputs_embeds may differ between rows" in tokens_of(model)
 
 
+@pytest.mark.slow
 def test_only_what_is_dead_is_dropped_and_only_what_is_equal_is_shared(ranks):
     ranks.run(_traps, TP2)
 
@@ -211,6 +212,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", [*list(KINDS)[:4], *_wide(*list(KINDS)[4:])])
+@pytest.mark.slow
 def test_kinds_of_models_skip_what_can_be_proved_and_say_why_no_more(ranks, kind):
     ranks.run(_other_kinds, TP2, *KINDS[kind])
 
@@ -236,6 +238,7 @@ def _outside(mesh, name):
 
 
 @pytest.mark.parametrize("name", ["llama", *_wide("mixtral")])
+@pytest.mark.slow
 def test_results_are_whole_except_inside_skip_padding(ranks, name):
     ranks.run(_outside, TP2, name)
 
@@ -258,6 +261,7 @@ def _one_rank_skips(mesh, options):
 @pytest.mark.parametrize(
     ("shape", "options"), [(DP2, {}), *_wide((BOTH, {"same_path": True}), ((2, 1, 1), {}))], ids=str
 )
+@pytest.mark.slow
 def test_logits_that_are_read_are_whole_though_one_data_rank_has_skipped(ranks, shape, options):
     ranks.run(_one_rank_skips, shape, options)
 
@@ -286,6 +290,7 @@ def _dropout(mesh):
     assert not logits[1, 20].isclose(logits.flatten(0, 1)[:44]).all(-1).any()
 
 
+@pytest.mark.slow
 def test_with_dropout_nothing_is_shared_and_logits_are_those_of_the_loss(ranks):
     ranks.run(_dropout, TP2)
 
@@ -307,6 +312,7 @@ def _changing(mesh, compiles):
 
 
 @pytest.mark.parametrize("compiles", [False, *_wide(True)])
+@pytest.mark.slow
 def test_other_lengths_need_no_recompile(ranks, compiles):
     ranks.run(_changing, TP2, compiles)
 
@@ -325,6 +331,7 @@ def _full_rows(mesh):
     assert [note.startswith("All") for note in notes] == [True] * 6 + [False] * 2
 
 
+@pytest.mark.slow
 def test_full_rows_run_as_before_and_the_host_stops_looking(ranks):
     ranks.run(_full_rows, TP2)
 
@@ -337,9 +344,10 @@ def _in_a_checkpoint(mesh):
     loss.backward()
     dense(**batch).loss.backward()
     parity.assert_same_gradients(model, dense, 1e-4)
-    assert "activation checkpoint" in runtime_of(model).last_graphs[0].tokens
+    assert tokens_of(model) == f"{_distinct()} of 96 are computed."
 
 
+@pytest.mark.slow
 def test_call_inside_a_checkpoint_is_repeated_as_it_ran(ranks):
     ranks.run(_in_a_checkpoint, ONE)
 
@@ -417,6 +425,7 @@ def _still_read(mesh):
     assert_close(output.logits.detach(), dense(**batch).logits.detach(), "logits after the labels have changed", 1e-4)
 
 
+@pytest.mark.slow
 def test_places_that_predict_or_are_pooled_are_right_and_labels_may_change(ranks):
     ranks.run(_still_read, ONE)
 

@@ -12,7 +12,7 @@ from torch.fx import Graph
 from tpcompile.capture.resizing import resized
 from tpcompile.capture.unfolding import DoesNotRepeat
 from tpcompile.compat import dynamo
-from tpcompile.compat.checkpoints import in_checkpoint
+from tpcompile.compat.checkpoints import in_checkpoint, in_reentrant_checkpoint
 from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.compat.sizes import Sizes
 from tpcompile.distributed import context
@@ -135,7 +135,7 @@ class Skipping:
         """Start the batch's integers on their way to the host. Return what waits for them and chooses the tokens."""
         findings, unit, now = self.findings, unit_of(self.prepared.setting), context.current
         assert findings is not None
-        skips_padding = now.skips_padding
+        skips_padding = now.skips_padding and not in_checkpoint()  # which may run again outside that block
         is_whole = not (self.ends_in_break or now.is_watched) and (not skips_padding or is_outermost())
         with without_torch_function():
             arrived = transfers.start_to_host([values[self.prepared.inputs[at]] for at in findings.inputs])
@@ -150,8 +150,8 @@ class Skipping:
         """Look for the batch's tokens, unless the last batches have shown that it is not worth it."""
         if self.findings is None:
             return _all(self.why_not)
-        if self.prepared.setting.eager_draws or in_checkpoint():  # backward must repeat the same program
-            return _all("All are computed, because the call is inside an activation checkpoint.")
+        if self.prepared.setting.eager_draws or in_reentrant_checkpoint():  # its two runs are different graphs
+            return _all("All are computed, because the call is inside a reentrant checkpoint.")
         habits.reads, habits.was_read = (habits.reads + 1) * habits.was_read, False
         pending, habits.pending = habits.pending, None
         idle = 0 if pending and pending() else habits.idle
@@ -172,12 +172,9 @@ class Skipping:
         return _all(f"All are computed, because the last {idle} batches had nothing to skip.")
 
     def __call__(self, *values: Any) -> Any:
-        # Dropout's masks depend on the program, so with dropout the choice must follow from the batch alone.
-        habits, hints, setting = (
-            Habits() if self.is_random else self.habits(),
-            self._hints(values),
-            self.prepared.setting,
-        )
+        # Dropout's masks depend on the program, and a checkpoint must repeat it. There the batch alone must decide.
+        habits = Habits() if self.is_random or in_checkpoint() else self.habits()
+        hints, setting = self._hints(values), self.prepared.setting
         tokens = self._tokens(values, habits)
         try:
             program = self._program(tokens, hints)
