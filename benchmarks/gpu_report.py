@@ -34,6 +34,7 @@ _COMPARED += " test_feature_trains_like_dense[expert_parallel] test_mixed_precis
 _WORKLOADS = ["llama-8b-dp-rank", "llama-8b-lora-dp-rank", "chat-1b"]
 #: Of a job's error stream, the report keeps this many last lines, if the job fails.
 _ERROR_LINES = 150
+_SECONDS_TO_DIE = 10
 
 
 @dataclass
@@ -109,12 +110,17 @@ def machine() -> str:
 
 
 def _end(process: psutil.Popen) -> None:
-    """Kill a job with its ranks, each of which torchrun has put into a session of its own."""
+    """Kill a job with its ranks, each of which torchrun has put into a session of its own.
+
+    It waits for them, because a rank holds its GPU's memory until it is gone, and the next job needs that.
+    """
+    members = []
     with contextlib.suppress(psutil.NoSuchProcess):
-        for member in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
+        members = [*process.children(recursive=True), process]
+    for member in members:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+    psutil.wait_procs(members, timeout=_SECONDS_TO_DIE)
 
 
 def run(job: Job, seconds: float, report: TextIO) -> bool:
