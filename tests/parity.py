@@ -11,7 +11,7 @@ from ranks import names_of
 from torch.utils._pytree import tree_map_only
 
 import tpcompile
-from tpcompile.distributed import collectives
+from tpcompile.distributed.ledger import Ledger
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.passes.joint import pipeline as joint
@@ -165,8 +165,6 @@ def measure(function):
         result = function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     sent = [event for event in events if event.name().startswith("gloo:") and event.shapes()]
-    hosts = [[collectives.COMPARED * ranks] for ranks in (1, 2)]  # on each data axis in turn
-    sent = [event for event in sent if not (event.shapes()[0] in hosts and event.dtypes()[0] == "long int")]
     samples = [([fingerprints.LENGTH * ranks], "double") for ranks in (1, 2)]  # on each axis of peers in turn
     checks = [event for event in sent if (event.shapes()[0], event.dtypes()[0]) in samples]
     sent = [event for event in sent if not any(event is check for check in checks)]
@@ -182,6 +180,11 @@ class Step:
     backward: Measured
     work_share: float
     bytes_share: float
+
+
+def exchanges():
+    """Counts the exchanges for which the hosts wait, once for each axis."""
+    return mock.patch.object(Ledger, "exchange", autospec=True, side_effect=Ledger.exchange)
 
 
 def whole_batches():

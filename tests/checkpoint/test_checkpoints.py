@@ -24,7 +24,6 @@ from torch.distributed.checkpoint import filesystem
 
 import tpcompile
 from tpcompile.checkpoint import saving
-from tpcompile.distributed.mailbox import Mailbox
 from tpcompile.tensors import boxes, pieces
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -297,17 +296,6 @@ def _in_background(mesh, folder):
 
 def test_training_goes_on_while_a_save_is_written(ranks, tmp_path):
     ranks.run(_in_background, BOTH, tmp_path)
-
-
-def _messages_of_a_background_save(mesh, folder):
-    """A TCPStore refuses values over 8 MiB, which the index of a model with very many tensors has."""
-    with mock.patch.object(Mailbox, "gather", autospec=True, side_effect=Mailbox.gather) as gather:
-        tpcompile.save(folder, _small(mesh, 1), wait=False).result()
-    return {call.args[1] for call in gather.call_args_list}
-
-
-def test_background_save_sends_no_index_through_the_store(ranks, tmp_path):
-    assert ranks.run(_messages_of_a_background_save, TP2, tmp_path) == [{None}] * 2
 
 
 def _from_the_future(mesh, folder):

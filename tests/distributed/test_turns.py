@@ -4,7 +4,6 @@ import contextlib
 import copy
 import random
 import warnings
-from unittest import mock
 
 import parity
 import plain_models as plain
@@ -16,7 +15,6 @@ from parity import BOTH, DP2, assert_close, mesh_id, pair
 from torch import nn
 
 import tpcompile
-from tpcompile.distributed import collectives
 
 
 def _data_rank(mesh):
@@ -255,14 +253,13 @@ def _back_in_step(mesh):
     rank, same = _data_rank(mesh)[0], [(0, 1), (0, 1)]
 
     def counts():
-        with tpcompile.no_sync(model), mock.patch.object(collectives, "compare_on_host", wraps=compare) as asked:
+        with tpcompile.no_sync(model), parity.exchanges() as asked:
             return parity.measure(lambda: _step(mesh, dense, model, same)).counts.get("all_to_all", 0), asked.call_count
 
-    compare = collectives.compare_on_host
     _step(mesh, dense, model, same)
     before = counts()
     _step(mesh, dense, model, [(0, 2, 1), (3,)])
-    assert counts() > before and counts() == before == (0, 2)
+    assert counts() > before and counts() == before == (0, 1)
     # While a backward can still reach the forward in which they differed, they stay parted.
     batches = [plain.batch(at, rows=2) | {"path": path} for at, path in enumerate([(4, 2), (3,)])]
     waiting = model(**batches[rank])

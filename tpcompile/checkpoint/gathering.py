@@ -1,19 +1,23 @@
 """Rank 0 reads parts of sharded tensors, in any order, and the other ranks send it what they hold of each."""
 
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from tpcompile.checkpoint.lazy import Index, Lazy, everything
-from tpcompile.distributed import Axes, Layout, collectives
-from tpcompile.distributed.agreement import together
+from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed.agreement import require_no_failure, together
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.tensors import ShardedTensor, boxes
 
 Result = TypeVar("Result")
+#: The most that a rank holds of a tensor on its way to rank 0, besides its own piece.
+_CHUNK_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -34,31 +38,28 @@ def sources_of(state: Mapping[str, Tensor]) -> dict[str, Source]:
 
 def on_first(work: Callable[[dict[str, Tensor]], Result], sources: Mapping[str, Source], axes: Axes) -> Result | None:
     """Run `work` on rank 0, with a lazy tensor for each source. A collective, which fails on all ranks or on none."""
-    made = functools.lru_cache(1)(lambda key: sources[key].make())
+    made, hosts = functools.lru_cache(1)(lambda key: sources[key].make()), Hosts(axes, "Exporting")
 
     def read(key: str, index: Index) -> Tensor:
-        if failures := [each for each in collectives.gather_objects((key, index), axes) if isinstance(each, str)]:
-            raise RuntimeError(f"Exporting failed on another rank: {failures[0]}")
+        require_no_failure(hosts.distinct((key, index)), "Exporting")
         return part_on_first(made(key), index, axes).to(sources[key].dtype)
 
-    def serve(report: None, axes: Axes) -> list[Any]:
-        """Answer each request. The round in which rank 0 makes none is the one in which `together` compares."""
-        failure: Exception | None = None
-        while isinstance((messages := collectives.gather_objects(failure and repr(failure), axes))[0], tuple):
-            key, index = messages[0]
-            try:
-                if not any(messages[1:]):
-                    part_on_first(made(key), index, axes)
-            except Exception as error:
-                failure = error
-        if failure:
-            raise failure
-        return messages
-
-    if axes.rank:
-        return together(axes, "Exporting", lambda: None, serve)
-    lazies = {id(each): Lazy(each.shape, each.dtype, functools.partial(read, key)) for key, each in sources.items()}
-    return together(axes, "Exporting", lambda: work({key: lazies[id(each)] for key, each in sources.items()}))
+    if axes.rank == 0:
+        lazies = {id(x): Lazy(x.shape, x.dtype, functools.partial(read, key)) for key, x in sources.items()}
+        return together(hosts, "Exporting", lambda: work({key: lazies[id(x)] for key, x in sources.items()}))
+    # The others answer each request. The round in which rank 0 makes none is the one in which `together` compares.
+    failure: Exception | None = None
+    while isinstance((messages := hosts.distinct(failure and repr(failure)))[0], tuple):
+        key, index = messages.pop(0)
+        try:
+            if not any(messages.values()):
+                part_on_first(made(key), index, axes)
+        except Exception as error:
+            failure = error
+    if failure:
+        raise failure
+    require_no_failure(messages, "Exporting")
+    return None
 
 
 def dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
@@ -66,23 +67,32 @@ def dense_on_first(tensor: Tensor, axes: Axes) -> Tensor:
 
 
 def part_on_first(tensor: Tensor, index: Index, axes: Axes) -> Tensor:
-    """Gather a box of a tensor on rank 0's host piece by piece, which bounds the memory. Others get a meta tensor."""
+    """Gather a box of a tensor on rank 0's host. Others get a meta tensor. One reduction for each chunk and axis."""
     device = "meta" if axes.rank else "cpu"
     if not isinstance(tensor, ShardedTensor):
         return tensor.detach()[index].to(device, copy=True)
-    part = torch.empty([span.stop - span.start for span in index], dtype=tensor.dtype, device=device)
-    for holder, held in _holders(tensor.shard.layout):
-        if wanted := [common for box in held if (common := box.cropped(index))]:
-            start, stop = min(box.start for box in wanted), max(box.stop for box in wanted)
-            values = collectives.send_to_first(tensor.piece[start:stop], stop - start, axes, holder)
-            for box in () if axes.rank else wanted:
-                part[box.index_in(index)] = box.within(values, start)
-            del values  # before the next ones arrive
+    part, layout = torch.empty(_sizes(index), dtype=tensor.dtype, device=device), tensor.shard.layout
+    if axes.replicas.rank or (layout.cut is None and axes.tp.rank) or not part.numel():
+        return part
+    for chunk in _chunks(index, _CHUNK_BYTES // tensor.element_size()):
+        values = tensor.piece.new_zeros(_sizes(chunk))
+        for box in filter(None, (box.cropped(chunk) for box in boxes.written(layout))):
+            values[box.index_in(chunk)] = box.within(tensor.piece)
+        collectives.join_on_first(values, axes.dp, *[axes.tp] * (layout.cut is not None))
+        if axes.rank == 0:
+            part[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(chunk, index, strict=True))] = values
     return part
 
 
-@functools.lru_cache(maxsize=16)
-def _holders(layout: Layout) -> list[tuple[Axes, list[boxes.Box]]]:
-    """Return the ranks that hold a tensor between them, each with its boxes."""
-    places = ((tp, dp) for tp in range(layout.axes.tp.size if layout.cut else 1) for dp in range(layout.axes.dp.size))
-    return [(theirs.axes, boxes.held(theirs)) for theirs in (layout.at(*place) for place in places)]
+def _sizes(index: Index) -> list[int]:
+    return [span.stop - span.start for span in index]
+
+
+def _chunks(index: Index, most: int) -> Iterator[Index]:
+    """Give boxes of `most` elements at most that make up a box."""
+    if math.prod(_sizes(index)) <= most:
+        yield index
+        return
+    rows, step = index[0], max(1, most // math.prod(_sizes(index[1:])))
+    for start in range(rows.start, rows.stop, step):
+        yield from ((slice(start, min(start + step, rows.stop)), *rest) for rest in _chunks(index[1:], most))

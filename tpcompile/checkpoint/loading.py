@@ -13,8 +13,9 @@ from tpcompile.checkpoint.saving import FORMAT, Folder, codes_of, finish_saving
 from tpcompile.checkpoint.storage import Reader
 from tpcompile.compat.distributed import flattened
 from tpcompile.compat.modules import uncompiled
-from tpcompile.distributed import collectives, context, rng
+from tpcompile.distributed import context, rng
 from tpcompile.distributed.agreement import together
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import planning
 from tpcompile.runtime.setup.refusals import require_same_tensors
 
@@ -25,22 +26,28 @@ def load(folder: Folder, model: nn.Module, optimizer: Optimizers = None, *, weig
     A checkpoint that is incomplete, damaged or does not fit is refused before anything changes. So is one that holds
     objects other than tensors and plain data, unless `weights_only=False`: unpickling those can run any code.
     """
-    checkpoint = Checkpoint(Path(folder), model, optimizer, weights_only)
+    checkpoint = Checkpoint(opened(Path(folder), model, weights_only), model, optimizer)
     extra = checkpoint.extra()
     checkpoint.restore()
     return extra
 
 
+def opened(folder: Path, model: nn.Module, weights_only: bool) -> Reader:
+    """Read a checkpoint's index, which grows with the ranks that have written it. A collective."""
+    setting = planning.plan_of(model, "load").setting
+    finish_saving()
+    return together(setting.axes, "Loading", lambda: Reader(folder, weights_only, setting.device))
+
+
 class Checkpoint:
     """A checkpoint that is intact and fits the model. Making one, and each public method, is a collective."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizers, weights_only: bool) -> None:
+    def __init__(self, reader: Reader, model: nn.Module, optimizer: Optimizers) -> None:
         setting = planning.plan_of(model, "load").setting
         self.model, self.stepping = model, optimizers.as_list(optimizer)
         self.axes, self.device = setting.axes, setting.device
-        finish_saving()
-        own_damage = together(self.axes, "Loading", lambda: self._open(Reader(folder, weights_only, self.device)))
-        if damage := next(filter(None, collectives.gather_objects(own_damage, self.axes)), None):
+        own_damage = together(self.axes, "Loading", lambda: self._open(reader))
+        if damage := next(filter(None, Hosts(self.axes).distinct(own_damage).values()), None):
             raise self.reader.damaged(damage)
 
     def _open(self, reader: Reader) -> str | None:
@@ -62,7 +69,7 @@ class Checkpoint:
             optimizers.check(reader.folder, self.options, self.model, self.stepping)
         prefixes = ("model.", *["optimizer."] * bool(self.stepping))
         keys = {key for key in reader.shapes_under("") if key.startswith(prefixes)}
-        return reader.first_damage(keys, slice(self.axes.rank, None, self.axes.size))
+        return reader.first_damage(keys, self.axes.rank, self.axes.size)
 
     def _open_format_1(self, state: dict[str, Any]) -> None:
         self.details = format_1.details(self.reader)

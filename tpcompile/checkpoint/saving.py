@@ -20,9 +20,9 @@ from tpcompile.checkpoint.optimizers import Optimizers
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.distributed import flattened
 from tpcompile.compat.modules import uncompiled
-from tpcompile.distributed import Axes, collectives, context, rng
-from tpcompile.distributed.agreement import Gather, together
-from tpcompile.distributed.mailbox import Mailbox
+from tpcompile.distributed import context, rng
+from tpcompile.distributed.agreement import together
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.setup import planning, quantized
 from tpcompile.runtime.setup.refusals import require_filled
@@ -50,20 +50,20 @@ def save(
     state is copied to the host, and a thread writes that copy.
     """
     path, setting = Path(folder).absolute(), planning.plan_of(model, "save").setting
-    model, axes = uncompiled(model), setting.axes
+    model, hosts = uncompiled(model), Hosts(setting.axes, "Saving")
     require_filled(model)
     finish_saving()
-    names, waits = zip(*collectives.gather_objects((uuid.uuid4().hex, wait), axes), strict=True)
-    if len(set(waits)) > 1:
+    if len(hosts.distinct(bool(wait))) > 1:
         raise ValueError("Some ranks call save with wait=False, and others do not.")
-    state, data = _state_of_rank(model, optimizers.as_list(optimizer), extra, setting), path / f"data-{names[0]}"
-    together(axes, "Saving", lambda: storage.require_own(path))
+    state = _state_of_rank(model, optimizers.as_list(optimizer), extra, setting)
+    data = path / f"data-{hosts.first(uuid.uuid4().hex)}"
+    together(hosts, "Saving", lambda: storage.require_own(path))
     if wait:
-        _write(state, data, axes, collectives.gather_objects)
+        _write(state, data, hosts)
         return None
-    state = together(axes, "Saving", lambda: _on_host(state))
-    mailbox, thread = Mailbox(names[0], setting.device), ThreadPoolExecutor(1, "tpcompile-save")
-    context.current.saving = future = thread.submit(_write_in_background, state, data, axes, mailbox)
+    state = together(hosts, "Saving", lambda: _on_host(state))
+    beside, thread = Hosts(setting.axes, "Saving", context.Stage("saves")), ThreadPoolExecutor(1, "tpcompile-save")
+    context.current.saving = future = thread.submit(_write_in_background, state, data, beside)
     thread.shutdown(wait=False)  # Python still waits for it at exit
     return future
 
@@ -89,14 +89,16 @@ def _state_of_rank(model: nn.Module, stepping: list[Optimizer], extra: Any, sett
         "random": {kind: each.get_state().numpy().tobytes() for kind, each in rng.generators(setting.device).items()},
         "notes": {name: vars(note) for name, (note, _) in packed.items()},
     }
-    ranks, every_shapes = zip(*collectives.gather_objects((own, shapes), axes), strict=True)
-    if odd := {key for theirs in every_shapes for key, _ in theirs.items() ^ every_shapes[0].items()}:
+    hosts = Hosts(axes, "Saving")
+    ranks, every_shapes = hosts.gather(own, is_for_first=True), hosts.distinct(shapes)
+    if odd := {key for theirs in every_shapes.values() for key, _ in theirs.items() ^ every_shapes[0].items()}:
         raise ValueError(
             f"Ranks disagree on the sharded tensors in extra, or in a module's extra state: {min(odd)}. Each rank "
             "holds a part of such a tensor, so all must pass it, in the same place."
         )
-    stored_elsewhere = {note["key"] for lower in ranks[: axes.rank] for note in lower["notes"].values()}
-    stored_elsewhere.add(ranks[0]["notes"]["buffers"]["key"])  # they are under "model"
+    holders = hosts.lowest(note.key for note, _ in packed.values())
+    stored_elsewhere = {key for key, rank in holders.items() if rank < axes.rank}
+    stored_elsewhere.add(hosts.first(packed["buffers"][0].key))  # they are under "model"
     state = tree_map_only(ShardedTensor, _writable, state | {key: tensors[key] for key in shapes})
     if axes.rank == 0:
         state["tpcompile"] = {
@@ -121,26 +123,26 @@ def codes_of(model: nn.Module) -> dict[str, str]:
     return {key: layer.quant_type for key, layer in quantized.layers_of(model).items()}
 
 
-def _write(state: dict[str, Any], data: Path, axes: Axes, gather: Gather, on_host: bool = False) -> None:
+def _write(state: dict[str, Any], data: Path, hosts: Hosts, on_host: bool = False) -> None:
+    rank = hosts.axes.rank
     try:
-        together(axes, "Saving", lambda: storage.write_part(state, data / str(axes.rank), on_host), gather)
-        index = together(axes, "Saving", lambda: None if axes.rank else storage.join_parts(data, axes.size), gather)
+        own = together(hosts, "Saving", lambda: storage.write_part(state, data / str(rank), on_host))
+        parts = hosts.gather(own, is_for_first=True)
     except Exception:
-        if axes.rank == 0:  # only the rank that would commit knows that it will not
+        if rank == 0:  # only the rank that would commit knows that it will not
             shutil.rmtree(data, ignore_errors=True)
         raise
-    together(axes, "Saving", lambda: storage.commit(index, data) if index else None, gather)
+    together(hosts, "Saving", lambda: None if rank else storage.commit(storage.joined(parts), data))
 
 
-def _write_in_background(state: dict[str, Any], data: Path, axes: Axes, mailbox: Mailbox) -> None:
+def _write_in_background(state: dict[str, Any], data: Path, hosts: Hosts) -> None:
     try:
-        _write(state, data, axes, mailbox.gather, on_host=True)
+        _write(state, data, hosts, on_host=True)
     except Exception as error:  # nobody may ever look at the future
         warnings.warn(f"The checkpoint for {data.parent} was not saved: {error}", RuntimeWarning, stacklevel=1)
         raise
     finally:
         state.clear()
-        mailbox.close(axes)
 
 
 def finish_saving() -> None:

@@ -37,30 +37,30 @@ def require_own(folder: Path) -> None:
         raise FileExistsError(f"{folder} holds a checkpoint that tpcompile.save did not write. Choose another folder.")
 
 
-def write_part(state: dict[str, Any], part: Path, on_host: bool) -> None:
-    """Write a checkpoint of this rank's boxes alone, so that a save needs no group that spans the mesh."""
+def write_part(state: dict[str, Any], part: Path, on_host: bool) -> Metadata:
+    """Write a checkpoint of this rank's boxes alone, and return its index.
+
+    torch's own saves, also `async_save`, would open a socket from rank 0 to every other.
+    """
     # To copy ahead, the writer would open a stream on its thread's device.
-    save_alone(state, dcp.FileSystemWriter(part, per_thread_copy_ahead=0) if on_host else dcp.FileSystemWriter(part))
-
-
-def _taken_index(part: Path) -> Metadata:
-    """Read a part's index from its file, and remove that. It can be too large for the job's store."""
-    metadata = dcp.FileSystemReader(part).read_metadata()
+    writer = dcp.FileSystemWriter(part, per_thread_copy_ahead=0) if on_host else dcp.FileSystemWriter(part)
+    metadata = save_alone(state, writer)
     (part / ".metadata").unlink()
+    _flush(part)
     for stored in metadata.storage_data.values():
         stored.relative_path = (part / stored.relative_path).relative_to(part.parent.parent).as_posix()
     return metadata
 
 
-def join_parts(data: Path, count: int) -> Metadata:
-    whole, *others = (_taken_index(data / str(rank)) for rank in range(count))
+def joined(parts: list[Metadata]) -> Metadata:
+    whole, *others = parts
     for part in others:
         whole.storage_data |= part.storage_data
         whole.planner_data |= part.planner_data
         for key, tensor in part.state_dict_metadata.items():
             assert isinstance(tensor, TensorStorageMetadata)
-            joined: Any = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
-            joined.chunks += tensor.chunks
+            stored: Any = whole.state_dict_metadata.setdefault(key, dataclasses.replace(tensor, chunks=[]))
+            stored.chunks += tensor.chunks
     whole.storage_meta = None  # it names the path that was written to
     return whole
 
@@ -71,8 +71,7 @@ def commit(whole: Metadata, data: Path) -> None:
         file.write(index + _MARK + hashlib.sha256(index).digest())
         file.flush()
         os.fsync(file.fileno())
-    for folder in (*filter(Path.is_dir, data.iterdir()), data):
-        _flush(folder)
+    _flush(data)
     os.replace(data / "metadata", data.parent / ".metadata")
     _flush(data.parent)
     for older in set(data.parent.glob(_DATA)) - {data}:
@@ -88,7 +87,7 @@ def _flush(folder: Path) -> None:
 
 
 class Reader(dcp.FileSystemReader):
-    """A finished checkpoint, whose index is intact and whose files are all there."""
+    """A finished checkpoint, whose index is intact. It opens only the files that it is asked about."""
 
     def __init__(self, folder: Path, weights_only: bool = True, device: torch.device | None = None) -> None:
         super().__init__(folder)
@@ -104,17 +103,15 @@ class Reader(dcp.FileSystemReader):
             raise self.damaged("its .metadata does not match its checksum")
         if not any(folder.glob(_DATA)) and any(folder.glob("*.distcp")):
             raise ValueError(f"tpcompile.save did not write {folder}. Load it with torch.distributed.checkpoint.load.")
-        ends: dict[str, int] = {}
+        #: For each file, how long it must be.
+        self.ends: dict[str, int] = {}
         try:
             self.index = pickles.index_from(data)
             for stored in self.index.storage_data.values():
-                ends[stored.relative_path] = max(ends.get(stored.relative_path, 0), stored.offset + stored.length)
+                name = stored.relative_path
+                self.ends[name] = max(self.ends.get(name, 0), stored.offset + stored.length)
         except Exception as error:  # a damaged pickle can raise anything
             raise self.damaged("its .metadata is truncated or unreadable") from error
-        for name, end in ends.items():
-            size = (folder / name).stat().st_size if (folder / name).is_file() else 0
-            if size < end:
-                raise self.damaged(f"{name} has {size} of its {end} bytes")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """torch's own method would read the file again, and unpickle anything."""
@@ -142,9 +139,18 @@ class Reader(dcp.FileSystemReader):
             file.seek(stored.offset)
             return file.read(stored.length)
 
-    def first_damage(self, keys: Collection[str], share: slice = slice(None)) -> str | None:
-        """Say which item of these keys is the first that fails its checksums, or that torch cannot read."""
-        for item in [item for item in self.index.storage_data if item.fqn in keys][share]:
+    def first_damage(self, keys: Collection[str], rank: int = 0, ranks: int = 1) -> str | None:
+        """Say what is wrong with the first of these keys' items that is short, fails its checksums or cannot be read.
+
+        A rank takes its share of the items, which lie in a few neighbouring files.
+        """
+        items = [item for item in self.index.storage_data if item.fqn in keys]
+        items = items[len(items) * rank // ranks : len(items) * (rank + 1) // ranks]
+        for name in dict.fromkeys(self.index.storage_data[item].relative_path for item in items):
+            size = (self.folder / name).stat().st_size if (self.folder / name).is_file() else 0
+            if size < self.ends[name]:
+                return f"{name} has {size} of its {self.ends[name]} bytes"
+        for item in items:
             is_tensor = isinstance(self.index.state_dict_metadata.get(item.fqn), TensorStorageMetadata)
             if not _is_intact(self._bytes(item), is_tensor):
                 return f"{item.fqn} in {self.index.storage_data[item].relative_path} does not match its checksum"

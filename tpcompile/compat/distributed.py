@@ -1,6 +1,12 @@
 """Process groups, functional collectives and distributed checkpoints."""
 
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
@@ -8,12 +14,12 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import _weights_only_unpickler
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.checkpoint import StorageWriter, _nested_dict, filesystem, state_dict_saver
+from torch.distributed.checkpoint import Metadata, StorageWriter, _nested_dict, filesystem, state_dict_saver
 
 #: The collectives that AOTAutograd and Inductor can trace. They take a group's name.
 functional = torch.ops._c10d_functional
 group_named: Any = c10d._resolve_process_group
-store_of, store_of_world = c10d._get_process_group_store, c10d._get_default_store
+store_of = c10d._get_process_group_store
 #: torch 2.14 has the first name, and deprecates the second.
 set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout
 #: Where a checkpoint's item lies in its file.
@@ -27,28 +33,72 @@ def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.Proce
 
 
 def start_all_gathers(outputs: list[torch.Tensor], parts: list[torch.Tensor], group: Any) -> dist.Work:
-    """Start several all-gathers as one launch."""
+    """Start several all-gathers in one call."""
     start = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
     return start(outputs, parts, c10d.AllgatherOptions())
 
 
 def start_averaging_scatters(outputs: list[torch.Tensor], wholes: list[torch.Tensor], group: Any) -> dist.Work:
-    """Start several reduce-scatters to the mean as one launch."""
+    """Start several reduce-scatters to the mean in one call."""
     options = c10d.ReduceScatterOptions()
     options.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
     start = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
     return start(outputs, wholes, options)
 
 
-def timeout_of_world(device: torch.device) -> timedelta | None:
-    """Return the default group's time-out, or `None` for a backend without one, such as torch's fake one."""
-    backend = c10d._get_default_group()._get_backend(device)
-    return backend.options._timeout if backend.name().startswith(("gloo", "nccl")) else None
+def timeout_of(group: Any) -> timedelta:
+    """Return a group's time-out. A backend without one, such as torch's fake one, has the default."""
+    for backend in map(group._get_backend, group._device_types):
+        if backend.name().startswith(("gloo", "nccl")):
+            return backend.options._timeout
+    return dist.default_pg_timeout
 
 
-def save_alone(state: dict[str, Any], writer: StorageWriter) -> None:
+def splitting_backend() -> str | None:
+    """Return the name of the default group's backend, if each new group's communicator is split from its own."""
+    world = c10d._get_default_group()
+    backend = world.bound_device_id and world._get_backend(world.bound_device_id)
+    return backend.name() if backend and backend.supports_splitting else None
+
+
+def collectives_started(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+@contextlib.contextmanager
+def lazy_gloo() -> Iterator[None]:
+    """Have the gloo backends that start in this block open a socket when they first use it, and not one to each rank.
+
+    Only gloo's plain TCP transport can, which is Linux's default.
+    """
+    name = "TORCH_GLOO_LAZY_INIT"
+    if name in os.environ or sys.platform != "linux" or os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
+        yield
+        return
+    os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Keep transfers from the profiler. One that outlives a profile would write its end into freed memory."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+def main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
+
+
+def save_alone(state: dict[str, Any], writer: StorageWriter) -> Metadata:
     """Do `dcp.save(no_dist=True)` without its warning, which a thread cannot silence for itself alone."""
-    state_dict_saver._save_state_dict(state, writer, no_dist=True)
+    return state_dict_saver._save_state_dict(state, writer, no_dist=True)
 
 
 def safe_globals() -> dict[str, Any]:

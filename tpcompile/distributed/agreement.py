@@ -5,16 +5,14 @@ from typing import Any, TypeVar
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.hosts import Hosts
 
 Result = TypeVar("Result")
-#: Returns every rank's value.
-Gather = Callable[[Any, Axes], list[Any]]
 
 
-def together(axes: Axes, doing: str, work: Callable[[], Result], gather: Gather = collectives.gather_objects) -> Result:
-    """Run `work`, which has no collectives. If it fails on one rank it fails on all, so that none waits in vain."""
+def together(ranks: Axes | Hosts, doing: str, work: Callable[[], Result]) -> Result:
+    """Run `work`. If it fails on one rank it fails on all, so that none waits in vain."""
     failure: BaseException | None = None
     try:
         result = work()
@@ -22,19 +20,25 @@ def together(axes: Axes, doing: str, work: Callable[[], Result], gather: Gather 
         failure = next(iter(error.failures.values()))[0]
     except Exception as error:
         failure = error
-    reports = gather(failure and f"{type(failure).__name__}: {failure}", axes)
+    hosts = ranks if isinstance(ranks, Hosts) else Hosts(ranks, doing)
+    reports = hosts.distinct(failure and f"{type(failure).__name__}: {failure}")
     if failure is not None:
         raise failure
-    for rank, report in enumerate(reports):
-        if report:
-            raise RuntimeError(f"{doing} failed on rank {rank} of the mesh: {report}")
+    require_no_failure(reports, doing)
     return result
+
+
+def require_no_failure(reports: Mapping[int, Any], doing: str) -> None:
+    """Raise for the first rank whose report is a text."""
+    for rank, report in reports.items():
+        if isinstance(report, str):
+            raise RuntimeError(f"{doing} failed on rank {rank} of the mesh: {report}")
 
 
 def require_agreement(facts: Mapping[str, Any], axes: Axes) -> None:
     """Raise on every rank unless all have the same facts."""
-    first, *others = collectives.gather_objects({key: repr(value) for key, value in facts.items()}, axes)
-    for rank, theirs in enumerate(others, start=1):
+    (_, first), *others = Hosts(axes).distinct({key: repr(value) for key, value in facts.items()}).items()
+    for rank, theirs in others:
         for key in (*first, *theirs):
             if first.get(key) != theirs.get(key):
                 raise ValueError(

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tpcompile.compat.dispatch import is_fake
 from tpcompile.compat.distributed import (
@@ -19,10 +19,12 @@ from tpcompile.compat.distributed import (
     start_all_gather,
     start_all_gathers,
     start_averaging_scatters,
+    timeout_of,
 )
-from tpcompile.distributed import context, ledger
+from tpcompile.distributed import context, waiting
 from tpcompile.distributed.axes import ROLES, Axes, Axis, Role
 from tpcompile.distributed.layout import Cut, Ranges
+from tpcompile.distributed.ledger import Ledger, Parted
 
 #: Errors of a device or an allocator that torch gives no class of their own.
 _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchronizing CUDA operation")
@@ -30,10 +32,10 @@ _DEVICE_ERROR = re.compile(r"CUDA (driver )?error|can't allocate memory|synchron
 _PATIENCE = timedelta(seconds=1)
 #: On gloo, a rank's share of this size goes to each other rank as a message of its own, which is not copied.
 _LARGE_BYTES = 2**22
-#: How many times `compare_on_host` sends its number. A profile tells it from other gathers by that.
-COMPARED = 5
 #: A collective that has started. Calling it waits, and gives the result.
 Pending = Callable[[], Tensor]
+#: As `waiting.watched`, for a thread that works beside training.
+_beside = WeakIdKeyDictionary()
 
 
 class CollectiveError(RuntimeError):
@@ -65,7 +67,8 @@ def on_axis(axis: Axis | Axes) -> Iterator[None]:
         if not (is_unspecific or isinstance(error, dist.DistError)):
             raise
         what, stage = str(error).partition("\n")[0], context.stage()
-        raise CollectiveError(axis, f"{what}, while this rank {stage.doing}" if stage.is_read else what) from error
+        names_read = stage.is_read and not isinstance(error, Parted)
+        raise CollectiveError(axis, f"{what}, while this rank {stage.doing}" if names_read else what) from error
 
 
 @contextlib.contextmanager
@@ -93,17 +96,30 @@ def _is_gloo(tensor: Tensor, axis: Axis) -> bool:
     return tensor.is_cpu or _has_backend(axis, tensor.device.type, "gloo")
 
 
-def announce(signature: str, axis: Axis, doing: str = "", always: bool = False) -> None:
-    """Raise if the ledger shows that another rank starts something else."""
-    if _has_backend(axis, "", "gloo") or _has_backend(axis, "", "nccl"):
+def ledger_of(axis: Axis, opens: bool = False, beside: context.Stage | None = None) -> Ledger | None:
+    """Return the ledger of an axis, if it has one. With `opens` only fake ranks have none, and it is a collective."""
+    group, known = process_group(axis), _beside if beside else waiting.watched
+    if group not in known:
+        if not opens or _has_backend(axis, "", "fake"):
+            return None
+        known[group] = axis.name, Ledger(group, beside)
+        waiting.start()
         with on_axis(axis):
-            note = ledger.enter(process_group(axis), signature, doing, always)
-        if note:
-            raise CollectiveError(axis, note)
+            known[group][1].open()
+    ledger: Ledger = known[group][1]
+    ledger.timeout = timeout_of(group)
+    return ledger
+
+
+def announce(signature: str, axis: Axis, doing: str = "", follows: bool = False) -> None:
+    """Raise if the ledger shows that another rank starts something else. A loss on the user's own group opens none."""
+    if ledger := ledger_of(axis, opens=follows):
+        with on_axis(axis):
+            ledger.enter(signature, doing, follows)
 
 
 def _announce(kind: str, tensors: list[Tensor], axis: Axis, doing: str) -> bool:
-    """Announce a collective over data ranks. gloo needs each one entered; the result says whether it carries this."""
+    """Announce a collective over data ranks. Return whether gloo carries it, which aborts if their sizes differ."""
     on_gloo = _is_gloo(tensors[0], axis) and _has_backend(axis, tensors[0].device.type, "gloo")
     announce(":".join([kind, *(str(tensor.nbytes) for tensor in tensors)]), axis, doing, on_gloo)
     return on_gloo
@@ -155,46 +171,33 @@ def sum_scatter(rows: Tensor, axis: Axis) -> Tensor:
 
 def _awaiting(axis: Axis, works: list[Any], announced: bool, result: Callable[[], Tensor]) -> Pending:
     def finish() -> Tensor:
+        ledger = ledger_of(axis) if announced else None
         with on_axis(axis):
             for work in works:
-                while announced and not _ends_soon(work):
-                    if note := ledger.parted(process_group(axis)):
-                        raise CollectiveError(axis, note)
-                _wait(work, axis, announced)
+                while ledger and not _ends_well_soon(work):
+                    ledger.look()  # also after an error, because a rank that has exited may have said why
+                    if work.is_completed():
+                        break
+                work.wait()
         return result()
 
     return finish
 
 
-def _ends_soon(work: Any) -> bool:
+def _ends_well_soon(work: Any) -> bool:
     with contextlib.suppress(RuntimeError):  # its own error comes again at the next wait
-        work.wait(_PATIENCE)
-    return bool(work.is_completed())
+        return bool(work.wait(_PATIENCE))
+    return False
 
 
-def _wait(work: Any, axis: Axis, announced: bool) -> None:
-    try:
-        work.wait()
-    except RuntimeError as error:  # the rank that left a note may have exited already
-        with contextlib.suppress(dist.DistError):
-            if note := announced and ledger.parted(process_group(axis)):
-                raise CollectiveError(axis, note) from error
-        raise
-
-
-def _start_message(sent: Tensor, receiver: int, received: Tensor, sender: int, axis: Axis) -> Any:
-    """Start sending to one rank and receiving from one. Of gloo's collectives only this one makes no copies."""
+def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
+    """Start sending to the rank `step` ahead. Of gloo's collectives only this one makes no copies."""
 
     def only(peer: int, tensor: Tensor) -> list[int]:
         return [len(tensor) * (rank == peer % axis.size) for rank in range(axis.size)]
 
-    sizes = only(sender, received), only(receiver, sent)
+    sizes = only(axis.rank - step, received), only(axis.rank + step, sent)
     return dist.all_to_all_single(received, sent, *sizes, process_group(axis), async_op=True)
-
-
-def _shifted(sent: Tensor, received: Tensor, axis: Axis, step: int) -> Any:
-    """Start sending to the rank `step` ahead."""
-    return _start_message(sent, axis.rank + step, received, axis.rank - step, axis)
 
 
 def start_gather(parts: list[Tensor], rows: list[Tensor], axis: Axis, name: str) -> Pending:
@@ -296,31 +299,6 @@ def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
     return tensor
 
 
-def broadcast_from_host(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
-    """`broadcast` a CPU tensor. It goes through the device only where a group has no backend for the host."""
-    for axis in axes:
-        tensor = broadcast(tensor if _has_backend(axis, "cpu") else tensor.to(device), axis).cpu()
-    return tensor
-
-
-def reaches_hosts(axes: Axes) -> bool:
-    return all(_has_backend(axis, "cpu") for axis in axes)
-
-
-def compare_on_host(number: int, axes: Axes, doing: str) -> list[int]:
-    """Return every rank's number, in the order of `Axes.rank`. The axes must reach the hosts."""
-    numbers = torch.full((COMPARED,), number, device="cpu")
-    for axis in axes:
-        # Where gloo carries nothing else, no other collective can meet this one.
-        announced = _has_backend(axis, "cpu", "gloo") and not _has_backend(axis, "cuda", "nccl")
-        announce("compare", axis, doing, announced)
-        rows = numbers.repeat(axis.size, 1)
-        with on_axis(axis):
-            work = dist.all_gather(list(rows), numbers, process_group(axis), async_op=True)
-        numbers = _awaiting(axis, [work], announced, rows.flatten)()
-    return numbers[::COMPARED].tolist()
-
-
 def in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """Run an elementwise collective on all the tensors, as one call for each dtype."""
     results = list(tensors)
@@ -336,33 +314,16 @@ def in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Tensor]
     return results
 
 
-def send_to_first(tensor: Tensor, numel: int, axes: Axes, sender: Axes) -> Tensor:
-    """Send the vector of the rank at `sender` to the mesh's first rank. Other ranks get anything.
+def join_on_first(tensor: Tensor, *axes: Axis) -> None:
+    """Give the first rank the others' elements, in place. The tensor is contiguous, and zero on all ranks but one.
 
-    It is an all-to-all with one message, because NCCL would open a communicator for each pair that uses `send`.
+    Adding bytes keeps every bit. Unlike a gather, a reduction uses the connections that training has opened.
     """
-    for axis, source, takes_part in (
-        (axes.dp, sender.dp.rank, axes.tp.rank == sender.tp.rank),
-        (axes.tp, sender.tp.rank, axes.dp.rank == 0),
-    ):
-        if source and takes_part and numel and axes.replicas.rank == 0:
-            sent = tensor if axis.rank == source else tensor[:0]
-            tensor = tensor.new_empty(numel if axis.rank == 0 else 0)
-            with on_axis(axis):
-                _start_message(sent, 0, tensor, source, axis).wait()
-    return tensor
-
-
-def gather_objects(value: Any, axes: Axes) -> list[Any]:
-    """Return every rank's value, in the order of `Axes.rank`."""
-    values = [pickle.dumps(value)]
-    for axis in axes:
-        parts: list[Any] = [None] * axis.size
-        announce("objects", axis, always=True)
+    for axis in (axis for axis in axes if axis.size > 1):
         with on_axis(axis):
-            dist.all_gather_object(parts, values, group=process_group(axis))
-        values = [item for part in parts for item in part]
-    return [pickle.loads(item) for item in values]
+            dist.reduce(bytes_of(tensor), group=process_group(axis), group_dst=0)
+        if axis.rank:
+            return
 
 
 def take(tensor: Tensor, dim: int, ranges: Ranges) -> Tensor:

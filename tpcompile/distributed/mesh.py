@@ -1,8 +1,6 @@
-"""Starting the process group, and what follows from a `DeviceMesh`: its axes, its device and its sampler."""
+"""Making a `DeviceMesh`, and what follows from one: its axes, its device and its sampler."""
 
-import atexit
 import functools
-import os
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -12,14 +10,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from tpcompile.compat.distributed import group_named, set_timeout, timeout_of_world
+from tpcompile.compat.distributed import lazy_gloo, set_timeout, splitting_backend, timeout_of
+from tpcompile.distributed import job
 from tpcompile.distributed.axes import ROLES, Axes, Axis
+from tpcompile.distributed.hosts import Hosts
 
 _ALIASES = {"dp_shard": "dp", "fsdp": "dp"}
-#: By device type. Beside NCCL, seeds and checks travel between the hosts, so that no host waits for its GPU.
-BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
-#: NCCL's own default. With gloo beside it, torch would take gloo's 30 minutes for both.
-_GPU_TIMEOUT = timedelta(minutes=10)
 
 
 def init_mesh(
@@ -29,7 +25,8 @@ def init_mesh(
     """Start the process group, if need be, and return a `(dp, tp)` mesh over all its ranks.
 
     A size that is left out takes the remaining ranks; with neither, all ranks go to `tp`. The group uses NCCL and the
-    GPU of `LOCAL_RANK` where there are GPUs, else gloo. Without a launcher the mesh is 1×1.
+    GPU of the local rank where there are GPUs, else gloo. The ranks are those of torchrun, srun or mpirun. Without a
+    launcher the mesh is 1×1.
 
     Args:
         cp: above 1, the mesh is `(dp, cp, tp)`: that many ranks share the tokens of one batch.
@@ -43,7 +40,7 @@ def init_mesh(
             raise ValueError(f"init_mesh needs a positive integer for {name}, but got {name}={size!r}.")
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
         raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=10), but is {timeout!r}.")
-    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    world = job.size()
     dp = dp or max(1, world // dp_replicate // cp // (tp or world))
     tp = tp or max(1, world // dp_replicate // cp // dp)
     sizes = {"dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}
@@ -54,37 +51,22 @@ def init_mesh(
             f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
             f"is {world}."
         )
-    if not dist.is_initialized():
-        _start_process_group(timeout)
-    backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
-    # With an override an axis of all ranks gets a group of its own too. So the user's collectives on the default group
-    # cannot pair with ours, and NCCL prints the axis's name when it aborts.
-    own: dict[int | str, Any] = dict.fromkeys(names if "nccl" in backend or "gloo" in backend else (), backend)
-    mesh = init_device_mesh("cuda" if "nccl" in backend else "cpu", shape, mesh_dim_names=names, backend_override=own)
-    if timeout := timeout or timeout_of_world(device_of(mesh)):  # torch gives new groups its own default
-        for group in mesh.get_all_groups():
-            set_timeout(timeout, group)
-    if (joined := axes_of(mesh).cp.with_dp) and timeout:
-        set_timeout(timeout, group_named(joined.group))
+    with lazy_gloo():
+        if not dist.is_initialized():
+            job.join(timeout)
+        backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
+        # With an override an axis of all ranks gets a group of its own too. So the user's collectives on the default
+        # group cannot pair with ours, and NCCL prints the axis's name when it aborts. Given the name of a backend that
+        # splits, torch splits it once for each axis, and not once for each group.
+        is_real = "nccl" in backend or "gloo" in backend
+        own: dict[int | str, Any] = dict.fromkeys(names if is_real else (), splitting_backend() or backend)
+        device = "cuda" if "nccl" in backend else "cpu"
+        mesh = init_device_mesh(device, shape, mesh_dim_names=names, backend_override=own)
+    for group in mesh.get_all_groups() if is_real else ():  # torch gives new groups its own default
+        set_timeout(timeout or timeout_of(dist.group.WORLD), group)
+    # The first rank may host the store, so it must not finish before the others have what they need from there.
+    Hosts(axes_of(mesh).storage).any(False)
     return mesh
-
-
-def _start_process_group(timeout: timedelta | None) -> None:
-    backend = BACKENDS["cuda" if torch.cuda.is_available() else "cpu"]
-    if torch.cuda.is_available():
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        if local_rank >= torch.cuda.device_count():
-            raise ValueError(
-                f"Local rank {local_rank} has no GPU: this machine has {torch.cuda.device_count()}. Start one process "
-                "per GPU, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on gloo."
-            )
-        torch.cuda.set_device(local_rank)
-        timeout = timeout or _GPU_TIMEOUT
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def axis_of(name: str, group: dist.ProcessGroup | None) -> Axis:
@@ -125,8 +107,13 @@ def axes_of(mesh: DeviceMesh) -> Axes:
 
 @functools.cache
 def _own_group(ranks: tuple[tuple[int, ...], ...], like: dist.ProcessGroup) -> Any:
-    """Start a group for each of these tuples, with the backends of `like`, and return this rank's."""
-    return dist.new_subgroups_by_enumeration(list(map(list, ranks)), backend=str(dist.get_backend_config(like)))[0]
+    """Start a group for each of these tuples, with the backends and the time-out of `like`, and return this rank's."""
+    groups = list(map(list, ranks))
+    options: dict[str, Any] = {"timeout": timeout_of(like), "group_desc": "mesh_dp_cp"}
+    with lazy_gloo():
+        if splitting_backend():
+            return dist.split_group(None, groups, **options)
+        return dist.new_subgroups_by_enumeration(groups, backend=str(dist.get_backend_config(like)), **options)[0]
 
 
 def sampler(

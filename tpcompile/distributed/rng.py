@@ -18,13 +18,12 @@ from tpcompile.compat.checkpoints import in_checkpoint
 from tpcompile.compat.dynamo import UncompiledMode, never_compile_frame
 from tpcompile.distributed import collectives, context, turns
 from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.hosts import Hosts
 
 _SEEDS = 2**62
 #: Our seeds are this and 40 random bits. A generator's state holds its seed, also when a checkpoint has restored it.
 _MARK, _BITS = 0x5EED7B, 40
 _RANK_STRIDE = 0x1E3779B97F4A7C15
-#: Room for the pickled states of `random` and NumPy.
-PYTHON_STATE_BYTES = 8192
 
 
 def generators(device: torch.device) -> dict[str, torch.Generator]:
@@ -58,7 +57,7 @@ def has_our_seed() -> bool:
 
 @contextlib.contextmanager
 def shared(axes: Axes, device: torch.device) -> Iterator[None]:
-    """Give peers one RNG state, whatever each was seeded with, and each data rank another. One tiny broadcast."""
+    """Give peers one RNG state, whatever each was seeded with, and each data rank another. One tiny exchange."""
     if context.current.rng_is_shared or not axes:
         yield
         return
@@ -66,7 +65,7 @@ def shared(axes: Axes, device: torch.device) -> Iterator[None]:
         with context.changed("rng_is_shared", True):
             yield
         return
-    seed = int(collectives.broadcast_from_host(torch.tensor(_next_seed(), device="cpu"), axes.peers, device))
+    seed = _of_first_peer(_next_seed(), axes.peers)
     with seeded(seed, axes.data.rank, device), context.changed("rng_is_shared", True):
         yield
 
@@ -144,26 +143,25 @@ def python_fixed() -> Iterator[Callable[[], bool]]:
         _restore_python(before)
 
 
-def share_python(peers: Axes, device: torch.device) -> None:
+def share_python(peers: Axes) -> None:
     """Give peers the first one's state of `random` and NumPy, which a forward may use for masks or LayerDrop."""
-    _restore_python(_of_first_peer(_python_state(), peers, device))
+    _restore_python(_of_first_peer(_python_state(), peers))
 
 
 @contextlib.contextmanager
-def python_shared_if_used(peers: Axes, device: torch.device, note: Callable[[bool], None]) -> Iterator[None]:
+def python_shared_if_used(peers: Axes, note: Callable[[bool], None]) -> Iterator[None]:
     """`share_python`, for a call that is not expected to draw. `note` is told whether it has, on any peer."""
     before = _python_state()
-    share_python(peers, device)
+    share_python(peers)
     start = _python_state()
     yield
-    note(was_used := any(collectives.gather_objects(_python_state() != start, peers)))
+    note(was_used := Hosts(peers).any(_python_state() != start))
     if not was_used:
         _restore_python(before)
 
 
-def _of_first_peer(pickled: bytes, peers: Axes, device: torch.device) -> bytes:
-    state = torch.frombuffer(bytearray(pickled.ljust(PYTHON_STATE_BYTES)), dtype=torch.uint8)
-    return collectives.broadcast_from_host(state, peers, device).numpy().tobytes()
+def _of_first_peer(value: Any, peers: Axes) -> Any:
+    return Hosts(peers, "RNG state").first(value)
 
 
 def state_of(generator: Any) -> Any:
@@ -182,20 +180,17 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def share(generator: Any, peers: Axes, device: torch.device) -> None:
+def share(generator: Any, peers: Axes) -> None:
     """Give a generator the state that it has on the first peer."""
-    if isinstance(generator, torch.Generator):
-        generator.set_state(collectives.broadcast_from_host(generator.get_state(), peers, device))
-    else:
-        set_state(generator, pickle.loads(_of_first_peer(pickle.dumps(state_of(generator)), peers, device)))
+    set_state(generator, _of_first_peer(state_of(generator), peers))
 
 
 class ShareGenerators(UncompiledMode):
     """Before each draw from a `torch.Generator` that an op is given, peers take the first one's state of it."""
 
-    def __init__(self, peers: Axes, device: torch.device) -> None:
+    def __init__(self, peers: Axes) -> None:
         super().__init__()
-        self.peers, self.device = peers, device
+        self.peers = peers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling() and torch.Generator in map(type, (*args, *(kwargs or {}).values())):
@@ -205,14 +200,14 @@ class ShareGenerators(UncompiledMode):
     @torch.compiler.disable
     def _share(self, *operands: Any) -> None:
         for generator in (each for each in operands if type(each) is torch.Generator):
-            share(generator, self.peers, self.device)
+            share(generator, self.peers)
 
 
 never_compile_frame(ShareGenerators.__torch_function__)
 
 
-def share_host(peers: Axes, device: torch.device) -> None:
+def share_host(peers: Axes) -> None:
     """Give peers the first one's state of all the host's global generators, which shuffle and augment data."""
     if peers:
-        share_python(peers, device)
-        share(torch.default_generator, peers, device)
+        share_python(peers)
+        share(torch.default_generator, peers)

@@ -27,6 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tpcompile.compat.autograd import accumulates_all, after_backward, in_backward
 from tpcompile.distributed import collectives, context
 from tpcompile.distributed.axes import Axes
+from tpcompile.distributed.hosts import Hosts
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Turns:
     def __init__(self, axes: Axes, serve: Callable[[Wish], None]) -> None:
         self.axes, self.serve = axes, serve
         self.have_parted = self.is_held = False
+        #: Whether the ranks' last comparison has shown that all end their forward with the same graph.
+        self.have_ended = False
         #: Whether the backward in progress compares its collectives, and its end.
         self.ends_backward = False
         #: Whether the ranks have shared a random number, and no backward has ended since they parted.
@@ -65,10 +68,11 @@ class Turns:
         self._wishes: dict[int, Wish] = {}
         self._granted: Counter[int] = Counter()
 
-    def _codes(self, wish: Wish) -> tuple[int, list[int]]:
+    def _codes(self, wish: Wish) -> tuple[int, dict[int, int]]:
+        """Return the wish's code, and the ranks' different ones, by the lowest rank that has each."""
         code = int.from_bytes(hashlib.sha256(repr(wish).encode()).digest()[:7])
-        codes = collectives.compare_on_host(code, self.axes, wish.doing)
-        if len(set(codes)) > 1:
+        codes, self.have_ended = Hosts(self.axes, "turns").distinct(code, wish.doing), False
+        if len(codes) > 1:
             self.note_difference()
         return code, codes
 
@@ -84,16 +88,17 @@ class Turns:
             yield
             self.wait_for(Wish("ends a call", _NOTHING))
             return
-        self.episode = Episode()
+        self.episode, self.have_ended = Episode(), False
         try:
             yield
-            self.wait_for(Wish(ending()))
+            if not self.have_ended:
+                self.wait_for(Wish(ending()))
         finally:
             self.episode = None
         self._come_back()
 
     def _come_back(self) -> None:
-        if self.have_parted and not any(collectives.compare_on_host(len(self.differed), self.axes, "ends a detour")):
+        if self.have_parted and not Hosts(self.axes, "detours").any(bool(self.differed), "ends a detour"):
             self.have_parted = False
             self._wishes.clear()
             self._granted.clear()
@@ -110,7 +115,7 @@ class Turns:
         if not self.have_parted and self.are_in_step(wish):
             return True
         own, codes = self._codes(wish)
-        chosen = own if len(set(codes)) == 1 else self._choose(wish, codes)
+        chosen = own if len(codes) == 1 else self._choose(wish, codes)
         self._granted[chosen] += 1
         if chosen != own and self._wishes[chosen].service != _NOTHING:
             with self.holding(), torch.inference_mode(False), torch.no_grad():
@@ -155,15 +160,15 @@ class Turns:
         if self.episode is None:
             self._come_back()
 
-    def _choose(self, own: Wish, codes: list[int]) -> int:
+    def _choose(self, own: Wish, codes: dict[int, int]) -> int:
         """Choose the wish that has been granted least. Its rank is on a detour, and will come to the others' block."""
-        if not all(code in self._wishes for code in codes):
-            self._wishes.update(zip(codes, collectives.gather_objects(own, self.axes), strict=True))
+        if not all(code in self._wishes for code in codes.values()):
+            wishes = Hosts(self.axes, "wishes").distinct(own)
+            self._wishes.update((code, wishes[rank]) for rank, code in codes.items())
         if in_backward() and not accumulates_all():
             raise RuntimeError("Data ranks ran different modules. Their gradients need a plain backward(), into .grad.")
-        if not (served := [code for code in codes if self._wishes[code].service]):
-            other = next(rank for rank, code in enumerate(codes) if code != codes[0])
-            doings = (f"rank {rank} {self._wishes[codes[rank]].doing}" for rank in (0, other))
+        if not (served := [code for code in codes.values() if self._wishes[code].service]):
+            doings = (f"rank {rank} {self._wishes[code].doing}" for rank, code in codes.items())
             what = "ranks are at a different block, as {} while {}".format(*doings)
             raise collectives.CollectiveError(self.axes.dp, what)
         return min(served, key=lambda code: (self._wishes[code].service == _NOTHING, self._granted[code]))
@@ -214,6 +219,14 @@ def are_in_step(doing: str, *details: Any) -> bool:
     """Whether all data ranks do this next. If so, its collectives need take no turns."""
     turns = current()
     return turns is None or turns.are_in_step(Wish(doing, "", details))
+
+
+def start_graph(details: tuple[Any, ...], is_last: bool) -> None:
+    """Compare a graph's collectives. If it `is_last` in the call on all ranks, they need not meet at the call's end."""
+    if turns := current():
+        is_last = is_last and turns is not context.current.among_models and not in_backward()
+        ending = context.stage().doing if is_last else ""
+        turns.have_ended = turns.are_in_step(Wish("starts a graph", "", (*details, ending))) and is_last
 
 
 def share_a_number() -> bool:

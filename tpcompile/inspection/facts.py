@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx import Node
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft
-from tpcompile.distributed import Pattern, rng
+from tpcompile.distributed import Pattern
 from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback, how_to_add_a_rule
 from tpcompile.inspection import costs
 from tpcompile.inspection.accounts import accounts_of
@@ -120,8 +120,6 @@ def build(
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, watched)
         sections += diff(*pair, found)
-    sizes = [rng.PYTHON_STATE_BYTES] * plan.uses_python_rng + [8] * plan.random_in_training
-    sent[:0] = [Collective("forward", "broadcast", axis.name, size) for size in sizes for axis in axes.peers]
 
     dense = [own for each in histories for own in accounts_of(each.dense, False, effects)]
     ours = [own for each in histories for own in accounts_of(each.rewritten, fuses, effects)]

@@ -14,6 +14,7 @@ from tpcompile.capture.inputs import as_arguments
 from tpcompile.capture.trace import Arguments
 from tpcompile.compat.dispatch import keystr, tree_leaves_with_path, tree_map_only
 from tpcompile.distributed import collectives
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.runtime.call.model import runtime_of
 
@@ -127,5 +128,5 @@ def _error(actual: Any, expected: Tensor | None, floor: float = 0) -> float:
 
 
 def _worst(errors: dict[Any, float], mesh: DeviceMesh) -> dict[Any, float]:
-    every_rank = collectives.gather_objects(errors, axes_of(mesh))
+    every_rank = Hosts(axes_of(mesh)).gather(errors)
     return {key: max(theirs.get(key, 0) for theirs in every_rank) for key in every_rank[0]}

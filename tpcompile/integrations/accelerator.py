@@ -21,8 +21,9 @@ from tpcompile.checkpoint.loading import load
 from tpcompile.checkpoint.saving import save
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.libraries import replaced
-from tpcompile.distributed import collectives, context, rng
-from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.distributed import context, rng
+from tpcompile.distributed.hosts import Hosts
+from tpcompile.distributed.mesh import axes_of
 from tpcompile.integrations import data_ranks, models, streams
 from tpcompile.integrations.installed import schedules
 from tpcompile.integrations.resuming import STATE
@@ -131,7 +132,7 @@ class Accelerator(accelerate.Accelerator):
     def check_trigger(self) -> bool:
         """Ask the peers too, since one process alone may have set it."""
         is_set, self.flag_tensor = self.flag_tensor is not None and bool(self.flag_tensor), None
-        return any(collectives.gather_objects(is_set, self.mesh_axes))
+        return Hosts(self.mesh_axes).any(is_set)
 
     @contextlib.contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
@@ -193,7 +194,7 @@ class Accelerator(accelerate.Accelerator):
 
 def _begin_epoch(begin: Callable[[], None], mesh: DeviceMesh) -> None:
     """tp peers must shuffle and augment alike, however they were seeded."""
-    rng.share_host(axes_of(mesh).peers, device_of(mesh))
+    rng.share_host(axes_of(mesh).peers)
     begin()
 
 

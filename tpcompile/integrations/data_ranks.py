@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import Axes, collectives, turns
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.tensors import with_backward
 
 
@@ -31,7 +32,7 @@ def joined(tensor: Tensor, axes: Axes) -> Tensor:
 
 def joined_lists(items: Any, axes: Axes) -> list[Any]:
     turns.take("gathers objects of the training loop")
-    return [item for part in collectives.gather_objects(items, axes.data) for item in part]
+    return [item for part in Hosts(axes.data).gather(items) for item in part]
 
 
 def seed_workers(loader: Any, axes: Axes) -> None:

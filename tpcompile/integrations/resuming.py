@@ -1,5 +1,7 @@
 """The weights in a Trainer's checkpoint. An export holds the model, and a folder inside it what training changes."""
 
+import json
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -46,16 +48,30 @@ class _WithEntries(nn.Module):
         self.models[0].load_state_dict(state, strict=False)
 
 
-def stored_parameters(checkpoint: Path, model: nn.Module) -> set[Tensor]:
-    """Return the parameters that the checkpoint's state holds, whichever are trainable now. A collective."""
-    axes = plan_of(model, "Resuming").setting.axes
-    keys = together(axes, "Resuming", lambda: Reader(checkpoint / STATE).shapes_under("model."))
+def is_finished(checkpoint: Path) -> bool:
+    """The Trainer writes its own state last."""
+    try:
+        return bool(json.loads((checkpoint / "trainer_state.json").read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
+def last_finished(folder: Path) -> str | None:
+    steps = {
+        int(found[1]): path for path in folder.glob("*") if (found := re.fullmatch(r"checkpoint-(\d+)", path.name))
+    }
+    return next((str(steps[step]) for step in sorted(steps, reverse=True) if is_finished(steps[step])), None)
+
+
+def stored_parameters(reader: Reader, model: nn.Module) -> set[Tensor]:
+    """Return the parameters that a checkpoint's state holds, whichever are trainable now."""
+    keys = reader.shapes_under("model.")
     return {parameter for name, parameter in model.named_parameters() if name.replace(".", "/") in keys}
 
 
-def load_model(checkpoint: Path, model: nn.Module, stored: set[Tensor], weights_only: bool, with_extra: bool) -> Any:
+def load_model(reader: Reader, model: nn.Module, stored: set[Tensor], with_extra: bool) -> Any:
     """Load every weight that the checkpoint has, and return its `extra`. The state's win over the export's."""
-    state = Checkpoint(checkpoint / STATE, part_of(model, stored), None, weights_only)
+    checkpoint, state = reader.folder.parent, Checkpoint(reader, part_of(model, stored), None)
     extra = state.extra(of_first=True) if with_extra else None
     if is_peft(model) or (has_adapters(model) and (checkpoint / "adapter_config.json").exists()):
         together(plan_of(model, "Resuming").setting.axes, "Resuming", lambda: _read_adapters(checkpoint, model))()

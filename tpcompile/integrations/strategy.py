@@ -20,10 +20,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from tpcompile import api
-from tpcompile.checkpoint.loading import Checkpoint
+from tpcompile.checkpoint.loading import Checkpoint, opened
 from tpcompile.checkpoint.saving import save
 from tpcompile.distributed import Axes, collectives, rng
-from tpcompile.distributed.mesh import BACKENDS, axes_of, init_mesh
+from tpcompile.distributed.hosts import Hosts
+from tpcompile.distributed.job import BACKENDS
+from tpcompile.distributed.mesh import axes_of, init_mesh
 from tpcompile.integrations import data_ranks, models
 from tpcompile.tensors import ShardedTensor
 
@@ -74,11 +76,11 @@ class _OnMesh:
     def process_dataloader(self: Any, dataloader: Any) -> Any:
         axes, sampler = self.axes, getattr(dataloader, "sampler", None)
         data_ranks.seed_workers(dataloader, axes)
-        rng.share_host(axes.peers, self.root_device)
+        rng.share_host(axes.peers)
         if isinstance(sampler, DistributedSampler) and axes.peers and sampler.num_replicas == axes.size:
             raise ValueError("This sampler gives peers different batches. Leave it out, and Lightning adds its own.")
         count = len(dataloader) if isinstance(sampler, Sized) else None
-        if len(set(counts := collectives.gather_objects(count, axes))) > 1:
+        if len(counts := list(Hosts(axes).distinct(count).values())) > 1:
             raise ValueError(
                 f"The ranks' loaders have {counts} batches, but all must call the model equally often. Make the rows "
                 f"a multiple of {axes.data.size} batches."
@@ -101,7 +103,7 @@ class _OnMesh:
         return tensor
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = collectives.gather_objects(bool(decision), self.axes)
+        votes = Hosts(self.axes).distinct(bool(decision)).values()
         return min(votes) if all else max(votes)
 
 
@@ -110,7 +112,7 @@ def _is_world(group: Any) -> bool:
 
 
 def _states_of_metric(axes: Axes, state: Tensor, group: Any = None) -> list[Tensor]:
-    return [each.to(state.device) for each in collectives.gather_objects(state.cpu(), axes.data)]
+    return [each.to(state.device) for each in Hosts(axes.data).gather(state.cpu())]
 
 
 @fabric.Strategy.register
@@ -213,7 +215,7 @@ class _FabricStrategy(_OnMesh, fabric.DDPStrategy):
 
 def _load(path: Any, model: nn.Module, stepping: Any, weights_only: bool | None) -> dict[str, Any]:
     """Do as `tpcompile.load`. As under DDP, every rank also gets the entries that rank 0 alone has saved."""
-    checkpoint = Checkpoint(Path(path), model, stepping, weights_only is not False)
+    checkpoint = Checkpoint(opened(Path(path), model, weights_only is not False), model, stepping)
     rest = checkpoint.extra(of_first=True) | checkpoint.extra()
     checkpoint.restore()
     return rest

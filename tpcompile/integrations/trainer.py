@@ -14,10 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
 from tpcompile.checkpoint.export import export
-from tpcompile.checkpoint.loading import load
+from tpcompile.checkpoint.loading import Checkpoint, opened
 from tpcompile.checkpoint.saving import save
 from tpcompile.compat import libraries
 from tpcompile.distributed import Axes, rng
+from tpcompile.distributed.agreement import together
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
@@ -121,11 +123,19 @@ class _Parallel(transformers.Trainer):
         with rollouts.over_data_ranks(type(self), self.mesh_axes), embeddings.over_data_ranks(self, self.mesh_axes):
             yield
 
-    def train(self, *args: Any, weights_only: bool = True, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, weights_only: bool = True, **kwargs: Any) -> Any:
         """Take the stock arguments, and `weights_only` as `tpcompile.load` does, for the checkpoint to resume from."""
         self._weights_only = weights_only
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = self.last_checkpoint() or True  # the stock error says that there is none
         with self._running():
-            return super().train(*args, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def last_checkpoint(self) -> str | None:
+        """Return the newest checkpoint in `output_dir` that no crash has cut short, or `None`. A collective."""
+        axes, folder = self.mesh_axes, Path(self.args.output_dir or "")
+        found = together(axes, "Resuming", lambda: None if axes.rank else resuming.last_finished(folder))
+        return Hosts(axes).first(found)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
@@ -143,7 +153,7 @@ class _Parallel(transformers.Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         if rollouts.generates(self.args):  # TRL seeds each process apart, and shuffles its completions
-            rng.share_host(self.mesh_axes.peers, self.args.device)
+            rng.share_host(self.mesh_axes.peers)
         return super().training_step(*args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -213,28 +223,35 @@ class _Parallel(transformers.Trainer):
         optimizer, scheduler = self._stepping
         save(Path(output_dir, STATE), self._changed_part(), optimizer, scheduler.state_dict())
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The first rank must not mark the checkpoint as finished before every rank has written its file."""
+        together(self.mesh_axes, "Saving", functools.partial(super()._save_rng_state, output_dir))
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str | os.PathLike[str], model: Any = None) -> None:
         self._resume_weights(Path(resume_from_checkpoint))
 
     def _resume_weights(self, checkpoint: Path, with_schedule: bool = True) -> None:
-        self._stored = resuming.stored_parameters(checkpoint, self.model)
-        self._schedule = resuming.load_model(checkpoint, self.model, self._stored, self._weights_only, with_schedule)
+        reader = opened(checkpoint / STATE, self.model, self._weights_only)
+        if with_schedule and Hosts(self.mesh_axes).any(not resuming.is_finished(checkpoint)):
+            raise ValueError(
+                f"{checkpoint} is not finished: it has no whole trainer_state.json. Resume from "
+                "trainer.last_checkpoint(), which passes over such folders."
+            )
+        self._stored = resuming.stored_parameters(reader, self.model)
+        self._schedule = resuming.load_model(reader, self.model, self._stored, with_schedule)
+        self._reader = None if self._schedule is None else reader  # the optimizer is still to be read
         self._changed |= self._stored
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self._schedule is not None:
+        if checkpoint is not None and (reader := self._reader):
             optimizer, scheduler = self._stepping
             if not all(self._stored.issuperset(group["params"]) for group in optimizer.param_groups):
                 raise ValueError(
                     f"This run trains parameters that the one in {checkpoint} did not, so its optimizer cannot be "
                     "resumed. Load the checkpoint's weights, and train without resume_from_checkpoint."
                 )
-            load(
-                Path(checkpoint, STATE),
-                resuming.part_of(self.model, self._stored),
-                optimizer,
-                weights_only=self._weights_only,
-            )
+            self._reader = None
+            Checkpoint(reader, resuming.part_of(self.model, self._stored), optimizer).restore()
             scheduler.load_state_dict(self._schedule)
 
     def _load_best_model(self) -> None:

@@ -54,8 +54,13 @@ class Box:
 
 
 def held(layout: Layout) -> list[Box]:
-    """Return the boxes that this rank stores. Those that it writes to a checkpoint are among them."""
+    """Return the boxes that this rank stores. Those that it writes are among them."""
     return _of(layout, primary=True) + _of(layout, primary=False)
+
+
+def written(layout: Layout) -> list[Box]:
+    """Return the boxes that this rank writes to files. Over the mesh they cover each element once."""
+    return _of(layout, primary=True) if layout.axes.replicas.rank == 0 else []
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,14 +72,13 @@ def _of(layout: Layout, primary: bool) -> list[Box]:
 
 
 def write_items(key: str, layout: Layout, dtype: torch.dtype) -> list[WriteItem]:
-    """Describe the boxes that this rank writes to a checkpoint. Over the mesh they cover each element once."""
     return [
         WriteItem(
             MetadataIndex(key, box.offsets),
             WriteItemType.SHARD,
             tensor_data=TensorWriteData(box.chunk, TensorProperties(dtype), torch.Size(layout.shape)),
         )
-        for box in (_of(layout, primary=True) if layout.axes.replicas.rank == 0 else ())
+        for box in written(layout)
     ]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, is_tensor
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
 from tpcompile.distributed import Layout, collectives, context, fallbacks, turns
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.tensors import blockwise, pieces
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
@@ -98,7 +99,7 @@ def _is_in_forward_over_dp(shard: Shard) -> bool:
 def _require_same_write(shard: Shard, own: Tensor, first: Tensor) -> None:
     """Refuse a write that follows each data rank's batch. No rank's result is that of the joined batch."""
     is_same = torch.equal(collectives.bytes_of(own), collectives.bytes_of(first))
-    if all(collectives.gather_objects(is_same, shard.layout.axes)):
+    if not Hosts(shard.layout.axes).any(not is_same):
         return
     what = f"Forward wrote different values into {shard.name} on different ranks."
     advice = "all-reduce them over dp first, or make it a buffer, which behaves as under DDP."

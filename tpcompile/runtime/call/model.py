@@ -17,9 +17,10 @@ from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, repeated_blocks, traceable_forward
 from tpcompile.compat.versions import is_untested
-from tpcompile.distributed import Axes, collectives, context, rng, turns
+from tpcompile.distributed import Axes, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.fallbacks import FallbackError
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.turns import Turns
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
@@ -68,9 +69,7 @@ class ModelRuntime(Runtime):
     def turns(self) -> Turns | None:
         # Replicas send each other nothing in inference, so one of them may run it alone.
         axes = self.setting.axes.data if self.is_training() else Axes(self.setting.axes.dp)
-        if axes.dp.size == 1 or not collectives.reaches_hosts(axes):
-            return None
-        return turns.of(axes, serve)
+        return turns.of(axes, serve) if axes.dp.size > 1 else None
 
     def install(self) -> None:
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
@@ -97,7 +96,7 @@ class ModelRuntime(Runtime):
         turns.take("plans a model")
         shards = [p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)]
         data, which = self.setting.axes.data, tuple(each.key for each in shards[:1])
-        if len(set(collectives.gather_objects(which, data))) > 1:
+        if len(set(Hosts(data).distinct(which).values())) > 1:
             raise CollectiveError(data, "ranks make the first calls of different models, which needs example_inputs")
         self.tracing = True
         try:
@@ -123,9 +122,9 @@ class ModelRuntime(Runtime):
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
-            rng.share_python(setting.axes.peers, setting.device)
+            rng.share_python(setting.axes.peers)
         for generator in self.generators if needs_peers else ():
-            rng.share(generator, setting.axes.peers, setting.device)
+            rng.share(generator, setting.axes.peers)
         if self.buffers_differ and setting.axes.data:
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
@@ -247,7 +246,7 @@ class Forward:
                 stack.enter_context(rng.shared_if_used(setting.axes, setting.device))
             if outermost and self.is_root and setting.axes.peers and self.module.training in plan.untried_modes:
                 note = functools.partial(plan.note_python_rng, self.module.training)
-                stack.enter_context(rng.python_shared_if_used(setting.axes.peers, setting.device, note))
+                stack.enter_context(rng.python_shared_if_used(setting.axes.peers, note))
             if outermost and plan.has_random_scalars and setting.axes.data:
                 stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device, Forward.__call__.__code__))
             if outermost and setting.param_dtype is not None:

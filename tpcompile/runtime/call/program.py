@@ -67,6 +67,10 @@ class Program:
         return hashlib.sha256(repr(steps).encode()).hexdigest()
 
     @functools.cached_property
+    def _is_differentiable(self) -> bool:
+        return any(map(needs_grad, self.history.rewritten.output_node().all_input_nodes))
+
+    @functools.cached_property
     def _read_again(self) -> list[int]:
         return [at for at in recomputed.read_again(self.history.rewritten) if at < len(self.inputs)]
 
@@ -95,7 +99,8 @@ class Program:
         if turns.current():
             # One graph may serve several layers, or several models.
             weights = [value.shard.key for value in values if type(value) is ShardedTensor]
-            turns.are_in_step("starts a graph", self.schedule, *sorted(weights))
+            is_last = self.vocabularies is not None and not context.current.is_watched
+            turns.start_graph((self.schedule, self._is_differentiable, *sorted(weights)), is_last)
         with (
             context.changed("in_graph", True),
             self.runtime.calling(lambda: self._prepare(values)) as by_user,

@@ -20,7 +20,7 @@ def _begin(setting: Setting) -> contextlib.ExitStack:
         if setting.mean_axes:
             stack.enter_context(JoinMeans(setting.mean_axes, call_watched.__code__))
         if call is not None and call.is_with_peers:
-            stack.enter_context(rng.ShareGenerators(setting.axes.peers, setting.device))
+            stack.enter_context(rng.ShareGenerators(setting.axes.peers))
     return stack
 
 

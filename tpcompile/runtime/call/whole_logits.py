@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import without_autocast
-from tpcompile.distributed import Axes, collectives, context, rng
+from tpcompile.distributed import Axes, context, rng
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call.program import Program
 from tpcompile.tensors import ShardedTensor
@@ -68,6 +69,4 @@ class Completion:
             return has_skipped
         is_sharded = any(isinstance(each, ShardedTensor) for each in self.values)
         others = axes.data if torch.is_grad_enabled() else Axes(axes.dp) if is_sharded else Axes()
-        if collectives.reaches_hosts(others):
-            return any(collectives.compare_on_host(int(has_skipped), others, context.stage().doing))
-        return any(collectives.gather_objects(has_skipped, others))
+        return Hosts(others, "skipping").any(has_skipped)

@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import assert_async, tree_leaves, without_torch_function
 from tpcompile.compat.libraries import remedy
 from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops import loss
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, shape
 from tpcompile.runtime.in_step import fingerprints
@@ -172,10 +173,11 @@ def _require_same(
 
 
 def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
-    if len({tuple(each) for each in collectives.gather_objects([steps.digest for steps in graphs], peers)}) == 1:
+    hosts = Hosts(peers, "ops")
+    if len(hosts.distinct(" ".join(steps.digest for steps in graphs))) == 1:
         return
     own = [pair for steps in graphs for pair in (*zip(steps.ops, steps.places, strict=True), ("a graph's end", ""))]
-    for row in itertools.zip_longest(*collectives.gather_objects(own, peers), fillvalue=("nothing more", "")):
+    for row in itertools.zip_longest(*hosts.gather(own), fillvalue=("nothing more", "")):
         for rank in (rank for rank, (op, _) in enumerate(row) if op != row[0][0]):
             first, other = (op + f" at {place}" * bool(place) for op, place in (row[0], row[rank]))
             raise ValueError(

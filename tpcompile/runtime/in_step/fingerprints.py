@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import Axes, collectives
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops.transfers import to_device
 from tpcompile.tensors import Wrapper
 
@@ -47,8 +48,8 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def first_difference(values: Mapping[str, Any], peers: Axes, tolerance: float) -> str | None:
     """Say which value is the first to differ. `tolerance` is relative to a tensor's norm. The host waits."""
     prints = {name: _fingerprint(leaf) for each in values.items() for name, leaf in leaves(*each)}
-    first, *others = collectives.gather_objects(prints, peers)
-    for rank, theirs in enumerate(others, start=1):
+    (_, first), *others = Hosts(peers, "fingerprints").distinct(prints).items()
+    for rank, theirs in others:
         for name in (*first, *theirs):
             if difference := _difference(first.get(name), theirs.get(name), tolerance):
                 return f"{name} {difference} on {peers.names} ranks 0 and {rank}"

@@ -13,8 +13,9 @@ from torch import nn
 from torch.fx import Graph
 
 from tpcompile.capture.trace import Arguments, Trace, trace
-from tpcompile.distributed import Cut, Layout, Pattern, collectives, turns
+from tpcompile.distributed import Cut, Layout, Pattern, turns
 from tpcompile.distributed.agreement import require_agreement, together
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, layout_of, shape
 from tpcompile.passes.ir.graph import (
@@ -88,14 +89,14 @@ class Plan:
 
     def adopt_together(self, traces: list[Trace] | None) -> None:
         """`adopt`, if every rank has traces. What any rank's forward needs before a call, all then do. A collective."""
-        axes = self.setting.axes
-        if not all(collectives.gather_objects(traces is not None, axes)):
+        hosts = Hosts(self.setting.axes, "plans")
+        if hosts.any(traces is None):
             return
-        together(axes, "Planning", lambda: self.adopt(traces or []))
-        if len(set(collectives.gather_objects(hashlib.sha256(repr(list(self.decisions)).encode()).digest(), axes))) > 1:
-            for theirs in collectives.gather_objects(self.decisions, axes):  # their batches reach other modules
+        together(hosts, "Planning", lambda: self.adopt(traces or []))
+        if len(hosts.distinct(hashlib.sha256(repr(list(self.decisions)).encode()).digest())) > 1:
+            for theirs in hosts.distinct(self.decisions).values():  # their batches reach other modules
                 self.decisions = theirs | self.decisions
-        every = collectives.gather_objects({name: getattr(self, name) for name in _NEEDS}, axes)
+        every = hosts.distinct({name: getattr(self, name) for name in _NEEDS}).values()
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
 
     def note_python_rng(self, training: bool, was_used: bool) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed import Axes, collectives, context, turns
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors import Shard, ShardedTensor, pieces
@@ -19,7 +20,7 @@ from tpcompile.tensors import Shard, ShardedTensor, pieces
 def shard_parameters(model: nn.Module, plan: Plan) -> None:
     axes, device = plan.setting.axes, plan.setting.device
     replaced: dict[Tensor | None, Any] = {}
-    model_id = collectives.gather_objects(uuid.uuid4().hex, axes)[0]
+    model_id = Hosts(axes).first(uuid.uuid4().hex)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, ShardedTensor):
             continue
