@@ -7,6 +7,7 @@ import os
 import pickle
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import parity
 import peft
@@ -22,6 +23,7 @@ from safetensors.torch import load_file
 from zoo import adapted
 
 import tpcompile
+from tpcompile.checkpoint import pickles
 
 ROWS = 4
 STEPS = {
@@ -106,7 +108,9 @@ def _ours(mesh, lora, folder, logged, weights):
             if parameter.requires_grad:
                 parameter.detach().zero_()
         resumed = _trainer(tpcompile.hf.Trainer, model, folder / "again", rows, accelerator_config=accumulation)
-        resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+        with mock.patch.object(pickles, "index_from", wraps=pickles.index_from) as unpickled:
+            resumed.train(resume_from_checkpoint=str(folder / "checkpoint-1"))
+        assert unpickled.call_count == 1
         assert all(torch.equal(value, whole[key]) for key, value in check(resumed).items())
 
 
@@ -129,6 +133,32 @@ def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(device_ranks, t
     assert saved.keys() == expected.keys()
     for key, value in saved.items():
         assert_close(value, torch.from_numpy(expected[key]), key, 1e-4)
+
+
+def _cut_short(mesh, folder):
+    model = tpcompile.parallelize(_model(False), mesh, backend="eager")
+    with as_under_torchrun():
+        trainer = _trainer(tpcompile.hf.Trainer, model, folder, 2, save_steps=1, eval_strategy="no")
+        assert trainer.last_checkpoint() is None
+        trainer.train()
+        if mesh.get_rank() == 0:
+            (folder / "checkpoint-3" / "trainer_state.json").write_text('{"global_')
+            (folder / "checkpoint-2" / "trainer_state.json").unlink()
+            (folder / "checkpoint-10").mkdir()
+        assert trainer.last_checkpoint() == str(folder / "checkpoint-1")
+        with pytest.raises(ValueError, match="checkpoint-2 is not finished"):
+            trainer.train(str(folder / "checkpoint-2"))
+        with parity.exchanges() as exchanges:
+            trainer.train(resume_from_checkpoint=True)
+        assert trainer.last_checkpoint() == str(folder / "checkpoint-3")
+        assert (
+            sum(call.args[1] == "lowest turns" for call in exchanges.call_args_list) == 2 * 2
+        )  # steps × micro-batches
+
+
+@pytest.mark.slow
+def test_resuming_passes_over_checkpoints_that_a_crash_has_cut_short(two_ranks, tmp_path):
+    two_ranks.run(_cut_short, DP2, tmp_path)
 
 
 BEST = {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "loss"}

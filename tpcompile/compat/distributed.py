@@ -1,6 +1,7 @@
 """Process groups, functional collectives and distributed checkpoints."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,8 @@ import torch.distributed._functional_collectives
 from torch import _weights_only_unpickler
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.checkpoint import Metadata, StorageWriter, _nested_dict, filesystem, state_dict_saver
+
+from tpcompile.compat.libraries import replaced
 
 #: The collectives that AOTAutograd and Inductor can trace. They take a group's name.
 functional = torch.ops._c10d_functional
@@ -46,23 +49,18 @@ def start_averaging_scatters(outputs: list[torch.Tensor], wholes: list[torch.Ten
     return start(outputs, wholes, options)
 
 
+def _known_backends(group: Any) -> list[Any]:
+    backends = map(group._get_backend, group._device_types)
+    return [backend for backend in backends if backend.name().startswith(("gloo", "nccl"))]
+
+
 def timeout_of(group: Any) -> timedelta:
     """Return a group's time-out. A backend without one, such as torch's fake one, has the default."""
-    for backend in map(group._get_backend, group._device_types):
-        if backend.name().startswith(("gloo", "nccl")):
-            return backend.options._timeout
-    return dist.default_pg_timeout
-
-
-def splitting_backend() -> str | None:
-    """Return the name of the default group's backend, if each new group's communicator is split from its own."""
-    world = c10d._get_default_group()
-    backend = world.bound_device_id and world._get_backend(world.bound_device_id)
-    return backend.name() if backend and backend.supports_splitting else None
+    return max((backend.options._timeout for backend in _known_backends(group)), default=dist.default_pg_timeout)
 
 
 def collectives_started(group: Any) -> int:
-    return group._get_sequence_number_for_group()
+    return sum(backend._get_sequence_number_for_group() for backend in _known_backends(group))
 
 
 @contextlib.contextmanager
@@ -80,6 +78,35 @@ def lazy_gloo() -> Iterator[None]:
         yield
     finally:
         del os.environ[name]
+
+
+@contextlib.contextmanager
+def starting_groups() -> Iterator[None]:
+    """Have the process groups that start in this block cost no more with more ranks.
+
+    Each rank must be in one group of each set, as along an axis. Where NCCL's communicators are split from the world's,
+    a set then takes one split, and not one for each group. `split_group` would do that too, but it hands gloo's device
+    on to the new group, and a lazy device serves only one. So the user's own splits are given another.
+    """
+    stock = c10d._new_process_group_helper
+
+    def start(size: int, rank: int | None, *others: Any, **options: Any) -> Any:
+        if rank is None and not c10d._is_barrier_after_init():
+            return dist.GroupMember.NON_GROUP_MEMBER, None
+        with lazy_gloo():
+            group, store = stock(size, rank, *others, **options)
+        for backend in () if rank is None else _known_backends(group):
+            if isinstance(backend, dist.ProcessGroupGloo):
+                backend.options._devices = _plain_gloo_devices()  # type: ignore[attr-defined]
+        return group, store
+
+    with replaced(c10d, _new_process_group_helper=start):
+        yield
+
+
+@functools.cache
+def _plain_gloo_devices() -> Any:
+    return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, dist.default_pg_timeout).options._devices  # type: ignore
 
 
 @contextlib.contextmanager

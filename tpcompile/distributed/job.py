@@ -35,7 +35,7 @@ def _variables() -> dict[str, str]:
     for launcher, names in _LAUNCHERS.items():
         if all(name in os.environ for name in names) and int(os.environ[names[0]]) > 1:
             ranks = dict(zip(("WORLD_SIZE", "RANK", "LOCAL_RANK"), map(os.environ.__getitem__, names), strict=True))
-            found = _address_in_slurm() | dict(os.environ) | ranks
+            found = (_address_of_srun() if launcher == "srun" else {}) | dict(os.environ) | ranks
             if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in found]:
                 raise ValueError(
                     f"{launcher} has started {ranks['WORLD_SIZE']} processes, which need {' and '.join(missing)} to "
@@ -45,8 +45,8 @@ def _variables() -> dict[str, str]:
     return {"WORLD_SIZE": "1"}
 
 
-def _address_in_slurm() -> dict[str, str]:
-    """Return the first node of a list such as `gpu[07-09,12],login1`, and a port that follows from the job's step."""
+def _address_of_srun() -> dict[str, str]:
+    """Return the first node of a list such as `gpu[07-09,12],spare`, and a port that follows from the job's step."""
     if not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
         return {}
     step = 101 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))

@@ -58,13 +58,15 @@ class Ledger:
         #: For each place the first entry that was seen, and the parts of an exchange that have come early.
         self.seen: dict[tuple[int, int], Entry] = {}
         self.early: dict[Link, Entry] = {}
+        #: Why it cannot be used, if so.
         self.note = ""
 
     def open(self) -> None:
         """A collective."""
-        self.count += 1
         store = dist.PrefixStore("beside" if self.fixed_stage else "main", self.store)
+        self.count, self.note = 1, "its ranks have not all come"
         self.above, self.below = open_links(store, self.rank, self.size, self.timeout)
+        self.note = ""
 
     def close(self) -> None:
         self.above, self.below, self.early, self.note = [], [], {}, "this rank has left the job"

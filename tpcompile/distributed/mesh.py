@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler, IterableDataset
 
-from tpcompile.compat.distributed import lazy_gloo, set_timeout, splitting_backend, timeout_of
+from tpcompile.compat.distributed import set_timeout, starting_groups, timeout_of
 from tpcompile.distributed import job
 from tpcompile.distributed.axes import ROLES, Axes, Axis
 from tpcompile.distributed.hosts import Hosts
@@ -51,15 +51,14 @@ def init_mesh(
             f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
             f"is {world}."
         )
-    with lazy_gloo():
+    with starting_groups():
         if not dist.is_initialized():
             job.join(timeout)
         backend, names, shape = str(dist.get_backend_config()), tuple(sizes), tuple(sizes.values())
         # With an override an axis of all ranks gets a group of its own too. So the user's collectives on the default
-        # group cannot pair with ours, and NCCL prints the axis's name when it aborts. Given the name of a backend that
-        # splits, torch splits it once for each axis, and not once for each group.
+        # group cannot pair with ours, and NCCL prints the axis's name when it aborts.
         is_real = "nccl" in backend or "gloo" in backend
-        own: dict[int | str, Any] = dict.fromkeys(names if is_real else (), splitting_backend() or backend)
+        own: dict[int | str, Any] = dict.fromkeys(names if is_real else (), backend)
         device = "cuda" if "nccl" in backend else "cpu"
         mesh = init_device_mesh(device, shape, mesh_dim_names=names, backend_override=own)
     for group in mesh.get_all_groups() if is_real else ():  # torch gives new groups its own default
@@ -108,12 +107,9 @@ def axes_of(mesh: DeviceMesh) -> Axes:
 @functools.cache
 def _own_group(ranks: tuple[tuple[int, ...], ...], like: dist.ProcessGroup) -> Any:
     """Start a group for each of these tuples, with the backends and the time-out of `like`, and return this rank's."""
-    groups = list(map(list, ranks))
-    options: dict[str, Any] = {"timeout": timeout_of(like), "group_desc": "mesh_dp_cp"}
-    with lazy_gloo():
-        if splitting_backend():
-            return dist.split_group(None, groups, **options)
-        return dist.new_subgroups_by_enumeration(groups, backend=str(dist.get_backend_config(like)), **options)[0]
+    groups, backend = list(map(list, ranks)), str(dist.get_backend_config(like))
+    with starting_groups():
+        return dist.new_subgroups_by_enumeration(groups, timeout_of(like), backend, group_desc="mesh_dp_cp")[0]
 
 
 def sampler(

@@ -53,6 +53,8 @@ class _Watcher:
         self.counts: list[int] = []
         self.stack: list[str] = []
         self.ticks, self.has_read = 0, False
+        #: The line that its notes name.
+        self.line = ""
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(_TICK_S):
@@ -67,11 +69,13 @@ class _Watcher:
         reads = self.ticks >= _READS and stack == self.stack and not self.has_read
         self.counts, self.stack, self.has_read = counts, stack, self.has_read or reads
         line = next((line for line in stack if not line.startswith(context.LIBRARIES)), "")
+        if writes := self.ticks == _WRITES or (self.ticks > 0 and self.ticks % _WRITES == 0 and line != self.line):
+            self.line = line
         for (group, (axis, ledger)), count in zip(axes, counts, strict=True):
             own = _Note(count, ledger.checksum, line)
-            if self.ticks == _WRITES:
+            if writes:
                 _store(ledger).set(str(ledger.rank), json.dumps(own))
-            elif reads and (others := _awaited(dist.get_process_group_ranks(group), _store(ledger), own)):
+            if reads and (others := _awaited(dist.get_process_group_ranks(group), _store(ledger), own)):
                 waited = f"rank {dist.get_rank()} has waited {self.ticks * _TICK_S:.0f} s on the {axis} axis"
                 sys.stderr.write(f"tpcompile: {waited}, at {line}, where it {ledger.doing}. {others}\n")
 

@@ -22,6 +22,7 @@ from torch.utils.data import DistributedSampler
 from tpcompile import api
 from tpcompile.checkpoint.loading import Checkpoint, opened
 from tpcompile.checkpoint.saving import save
+from tpcompile.compat.distributed import starting_groups
 from tpcompile.distributed import Axes, collectives, rng
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.job import BACKENDS
@@ -59,7 +60,8 @@ class _OnMesh:
         return BACKENDS[self.root_device.type]
 
     def setup_environment(self: Any) -> None:
-        super().setup_environment()  # type: ignore[misc]
+        with starting_groups():
+            super().setup_environment()  # type: ignore[misc]
         if not hasattr(self, "mesh"):
             self.mesh = init_mesh(**self.sizes)
 
