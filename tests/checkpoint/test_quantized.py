@@ -8,6 +8,7 @@ import warnings
 import parity
 import peft
 import pytest
+import ragged
 import torch
 import transformers
 import zoo
@@ -101,6 +102,19 @@ def _trains(mesh, folder, config, options):
 )
 def test_loss_and_adapter_gradients_equal_bitsandbytes(ranks, folders, shape, name, config, options):
     ranks.run(_trains, shape, folders / name, config, options)
+
+
+def _skipping(mesh, folder):
+    dense, model = _pair(mesh, folder, _config())
+    for each in (dense, model):
+        each.config.use_cache = False
+    notes = ragged.same_step(dense, model, ragged.ragged_batch(), mesh)
+    assert notes == f"{ragged.distinct_tokens()} of 96 are computed."
+
+
+@pytest.mark.slow
+def test_padding_and_shared_prompts_are_skipped(ranks, folders):
+    ranks.run(_skipping, TP2, folders / "llama")
 
 
 def _on_the_device(mesh, folder, config, dtype):

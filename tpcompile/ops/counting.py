@@ -1,19 +1,17 @@
 """How many rows of a loss are ignored. The host must know that to skip them, and a GPU must not idle meanwhile."""
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-#: For each mask that was announced: its count in pinned memory, and the event that follows the copy.
+from tpcompile.ops.transfers import start_to_host
+
+#: For each mask that was announced, what waits for its count.
 _announced = WeakIdKeyDictionary()
 
 
 def announce(valid: Tensor) -> Tensor:
     """Start a count on its way from the GPU to the host, and return the mask to give to the loss."""
-    count, arrival = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True), torch.Event(valid.device)
-    count.copy_((~valid).sum(), non_blocking=True)
-    arrival.record()
-    _announced[mask := valid.detach()] = count, arrival
+    _announced[mask := valid.detach()] = start_to_host([(~valid).sum()])
     return mask
 
 
@@ -23,7 +21,5 @@ def ignored_rows(valid: Tensor) -> int:
         return valid.tolist().count(False)
     if valid not in _announced:
         return 0
-    count, arrival = _announced[valid]
-    if not arrival.query():  # the host is a whole forward ahead, and the GPU has all of that queued
-        arrival.synchronize()
+    [count] = _announced[valid]()  # if it waits, the host is a whole forward ahead, and the GPU has that queued
     return int(count) if 0 <= int(count) <= len(valid) else 0

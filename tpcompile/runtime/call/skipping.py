@@ -87,7 +87,7 @@ class Skipping:
         """Survey the graph, inside Dynamo. If the batch runs as it is, compile it there, under Dynamo's guards."""
         values = [value.node.hint if isinstance(value, torch.SymInt) else value for value in values]
         self._survey(self._hints(values))
-        if self.findings and self._start_looking(values, False, is_outermost=lambda: True)().inputs:
+        if self.findings and self._start_looking(values, False, is_compiling=True)().inputs:
             return self
         with dynamo.fake_mode(), dynamo.running_passes():
             program = self.prepared.program(subgraph({}, self.prepared.graph.nodes))
@@ -130,13 +130,15 @@ class Skipping:
         return self.prepared.program(remove_dead(graph), compile_region=None, results_stay_split=True)
 
     def _start_looking(
-        self, values: Sequence[Any], keeps_logits: bool, is_outermost: Callable[[], bool] = dynamo.runs_outermost_frame
+        self, values: Sequence[Any], keeps_logits: bool, is_compiling: bool = False
     ) -> Callable[[], Tokens]:
         """Start the batch's integers on their way to the host. Return what waits for them and chooses the tokens."""
         findings, unit, now = self.findings, unit_of(self.prepared.setting), context.current
         assert findings is not None
         skips_padding = now.skips_padding and not in_checkpoint()  # which may run again outside that block
-        is_whole = not (self.ends_in_break or now.is_watched) and (not skips_padding or is_outermost())
+        # Dynamo's own frames hide the caller's while it compiles, and the first real call looks again.
+        is_inner = skips_padding and not is_compiling and not dynamo.runs_outermost_frame()
+        is_whole = not (self.ends_in_break or now.is_watched or is_inner)
         with without_torch_function():
             arrived = transfers.start_to_host([values[self.prepared.inputs[at]] for at in findings.inputs])
 
