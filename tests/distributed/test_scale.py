@@ -89,7 +89,7 @@ def test_exchange_has_three_small_messages_for_a_rank_and_logarithmic_depth(size
     found = job.run(lambda axes: Hosts(axes).distinct("odd" if axes.rank in (5, size - 1) else "usual"))
     assert found == [{0: "usual", 5: "odd"}] * size
     assert max(map(len, job.sent)) == 3 and max(map(max, job.sent)) < 300
-    assert max(job.depths) <= 2 * math.log2(size)
+    assert max(job.depths) == 2 * math.log2(size)
 
 
 @pytest.mark.parametrize("size", [2, 3, 6, 128])
@@ -116,9 +116,8 @@ def test_no_rank_follows_into_a_collective_of_another_size():
     def work(axes):
         collectives.announce(f"gather:{axes.rank == 9}", axes.dp, "gathers", follows=True)
 
-    started = {rank for rank, error in enumerate(_Job(128).run(work)) if error is None}
-    assert 0 in started or not started
-    assert started.isdisjoint({9, 19, 20, 39, 80})
+    errors = _Job(128).run(work)
+    assert all("different block" in errors[rank] for rank in (9, 19, 20, 39, 80))  # it, and those below it
 
 
 def _sockets():
