@@ -14,7 +14,7 @@ import torch.distributed as dist
 from commands import run
 
 import tpcompile
-from tpcompile.distributed import job, waiting
+from tpcompile.distributed import job, links, waiting
 from tpcompile.distributed.links import meet
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
@@ -101,8 +101,36 @@ def test_what_a_waiting_rank_says(notes, expected):
     store = dist.HashStore()
     for rank, count in notes.items():
         store.set(str(rank), f'[{count}, {int(rank == 4)}, "train.py:1"]')
-    first, second = (waiting._awaited([*range(10, 15)], store, waiting._Note(7, 0)) for _ in range(2))
+    first, second = (waiting._awaited([*range(10, 15)], store, waiting._Note(7, 0), True) for _ in range(2))
     assert first.endswith(expected) and bool(first) == bool(expected) and second == ""
+
+
+def test_rank_that_goes_on_alone_does_not_take_the_silent_ones_for_late():
+    assert waiting._awaited([0, 1], dist.HashStore(), waiting._Note(7), is_stuck=False) == ""
+
+
+@pytest.mark.parametrize(("rank", "absent"), [(0, "1-3"), (1, "0")])
+def test_rank_that_waits_at_the_start_names_the_others(rank, absent, capsys):
+    words = f"These of a group's 4 ranks have not come: {absent}"
+    with mock.patch.object(links, "_PATIENCE_S", 0), pytest.raises(dist.DistStoreError, match=words):
+        meet(dist.HashStore(), rank, 4, timedelta(seconds=0.5))
+    assert capsys.readouterr().err.count(words) == 1
+
+
+ENDS = """
+import sys, time, tpcompile
+from tpcompile.distributed import collectives, context, mesh
+axis = mesh.axes_of(tpcompile.init_mesh(dp=3)).dp
+time.sleep([0, 0.005, 1][axis.rank])
+with context.changed("stage", context.Stage("runs backward")):
+    collectives.announce("gather" + ":12345678" * 99, axis)
+"""
+
+
+@pytest.mark.slow
+def test_hosts_may_finish_at_different_times_as_they_do_beside_gpus():
+    results = _tasks(ENDS, 3)
+    assert [each.returncode for each in results] == [0] * 3, results
 
 
 EXITS = """
@@ -134,7 +162,7 @@ def test_ranks_meet_in_a_fresh_part_of_a_store_that_a_dead_job_has_used(came_bef
         if len(came_before) == 3:
             old.result().set("address", "stale")
         else:
-            assert "Not all of 3 ranks have come" in str(old.exception())
+            assert "Not all ranks have met" in str(old.exception())
     parts = [each.result() for each in attempt(range(3), 60, late)]
     assert not parts[0].check(["address"]) and [part.add("one", 1) for part in parts] == [1, 2, 3]
 

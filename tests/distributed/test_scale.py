@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import math
-import os
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tpcompile
 from tpcompile.checkpoint import gathering, pickles
+from tpcompile.compat import distributed as compat
 from tpcompile.distributed import Axes, Axis, collectives, ledger, links
 from tpcompile.distributed.hosts import Hosts
 
@@ -64,12 +64,11 @@ class _Job:
     def _ledger(self, rank):
         with (
             mock.patch.multiple(ledger, store_of=lambda _: dist.HashStore(), timeout_of=lambda _: TIMEOUT),
-            mock.patch.multiple(links, meet=mock.DEFAULT, Link=lambda gloo, other: _Wire(self, rank, other)),
-            mock.patch.object(dist, "ProcessGroupGloo", lambda *given: None),
+            mock.patch.multiple(
+                links, meet=mock.DEFAULT, Link=lambda store, _, other, timeout: _Wire(self, rank, other)
+            ),
         ):
-            made = ledger.Ledger(mock.Mock(rank=lambda: rank, size=lambda: self.size))
-            made.open()
-        return made
+            return ledger.Ledger(mock.Mock(rank=lambda: rank, size=lambda: self.size))
 
     def run(self, work):
         def on_rank(rank):
@@ -121,13 +120,13 @@ def test_no_rank_follows_into_a_collective_of_another_size():
 
 
 def _sockets():
-    return len(psutil.Process().net_connections("tcp"))
+    return sum(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp"))
 
 
-@pytest.mark.skipif(not os.path.exists("/sys/class/net/lo"), reason="gloo connects lazily only on Linux")
 @pytest.mark.parametrize("size", wide([8, 128], but=[8]))
-def test_real_links_have_three_sockets_and_a_listener_at_most(size):
+def test_real_links_have_three_sockets_at_most(size):
     store, before = dist.HashStore(), _sockets()
+    compat._gloo_devices()  # ranks that are threads would race for it
 
     def on_rank(rank):
         above, below = links.open_links(store, rank, size, TIMEOUT)
@@ -136,10 +135,9 @@ def test_real_links_have_three_sockets_and_a_listener_at_most(size):
         assert [len(link.receive(TIMEOUT)) for link in below] == [2000, 0][: len(below)]
         return above + below
 
-    # Threads share the environment, which `lazy_gloo` would else change back too early.
-    with links.lazy_gloo(), mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), ThreadPoolExecutor(size) as threads:
+    with ThreadPoolExecutor(size) as threads:
         every = list(threads.map(on_rank, range(size)))
-    assert max(map(len, every)) == 3 and _sockets() - before == size + 2 * (size - 1)
+    assert max(map(len, every)) == 3 and _sockets() - before == 2 * (size - 1)
 
 
 def _on_fake_ranks(size, folder):

@@ -154,6 +154,10 @@ def _cut_short(mesh, folder):
         assert (
             sum(call.args[1] == "lowest turns" for call in exchanges.call_args_list) == 2 * 2
         )  # steps × micro-batches
+        weights = tpcompile.full_state_dict(model)
+        trainer.train(resume_from_checkpoint=True)  # as after a crash in the final export
+        assert trainer.state.global_step == 3
+        torch.testing.assert_close(tpcompile.full_state_dict(model), weights, rtol=0, atol=0)
 
 
 @pytest.mark.slow

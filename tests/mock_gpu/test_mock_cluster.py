@@ -13,6 +13,7 @@ from rehearsal import as_first_rank, traced
 from torch.distributed.device_mesh import init_device_mesh
 
 import tpcompile
+from tpcompile.compat import distributed as compat
 
 
 @pytest.mark.parametrize("ranks", [8, 128])  # with more, NCCL's start waits for other ranks
@@ -42,6 +43,7 @@ def _gloo_beside_nccl():
     def sockets():
         return sum(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp"))
 
+    compat._EAGER_RANKS = 1  # as in a large job
     mesh = tpcompile.init_mesh(dp=2)
     assert sockets() == 2, "one to the store, and one link"
     own = init_device_mesh("cuda", (2, 1), mesh_dim_names=("dp", "tp"))  # a newer torch splits the default group

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,6 @@ import torch.distributed._functional_collectives
 from torch import _weights_only_unpickler
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.checkpoint import Metadata, StorageWriter, _nested_dict, filesystem, state_dict_saver
-
-from tpcompile.compat.libraries import replaced
 
 #: The collectives that AOTAutograd and Inductor can trace. They take a group's name.
 functional = torch.ops._c10d_functional
@@ -29,6 +28,9 @@ set_timeout = getattr(dist, "set_timeout", None) or c10d._set_pg_timeout
 StorageInfo = filesystem._StorageInfo
 #: From nested dicts to a checkpoint's flat keys with their paths, and back.
 flattened, unflattened = _nested_dict.flatten_state_dict, _nested_dict.unflatten_state_dict
+#: gloo connects the ranks of a group up to this size at once. A lazy one needs the store until its first use, and is
+#: slow to notice a rank that has died before then.
+_EAGER_RANKS, _LAZY = 16, "TORCH_GLOO_LAZY_INIT"
 
 
 def start_all_gather(output: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
@@ -64,49 +66,46 @@ def collectives_started(group: Any) -> int:
 
 
 @contextlib.contextmanager
-def lazy_gloo() -> Iterator[None]:
-    """Have the gloo backends that start in this block open a socket when they first use it, and not one to each rank.
-
-    Only gloo's plain TCP transport can, which is Linux's default.
-    """
-    name = "TORCH_GLOO_LAZY_INIT"
-    if name in os.environ or sys.platform != "linux" or os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") != "TCP":
-        yield
-        return
-    os.environ[name] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[name]
-
-
-@contextlib.contextmanager
 def starting_groups() -> Iterator[None]:
     """Have the process groups that start in this block cost no more with more ranks.
 
     Each rank must be in one group of each set, as along an axis. Where NCCL's communicators are split from the world's,
-    a set then takes one split, and not one for each group. `split_group` would do that too, but it hands gloo's device
-    on to the new group, and a lazy device serves only one. So the user's own splits are given another.
+    a set then takes one split, and not one for each group. A large group's gloo opens a socket when it first uses it.
+    `split_group` would hand its device on to the new group, but a lazy device serves only one. So we do not call that,
+    and the user's calls are given another device.
     """
     stock = c10d._new_process_group_helper
 
     def start(size: int, rank: int | None, *others: Any, **options: Any) -> Any:
         if rank is None and not c10d._is_barrier_after_init():
             return dist.GroupMember.NON_GROUP_MEMBER, None
-        with lazy_gloo():
+        # Only gloo's plain TCP transport can be lazy, which is Linux's default.
+        is_set = any(name in os.environ for name in (_LAZY, "GLOO_DEVICE_TRANSPORT"))
+        if rank is None or size <= _EAGER_RANKS or is_set or sys.platform != "linux":
+            return stock(size, rank, *others, **options)
+        with mock.patch.dict(os.environ, {_LAZY: "1"}):
             group, store = stock(size, rank, *others, **options)
-        for backend in () if rank is None else _known_backends(group):
-            if isinstance(backend, dist.ProcessGroupGloo):
-                backend.options._devices = _plain_gloo_devices()  # type: ignore[attr-defined]
+        for backend in _known_backends(group):
+            if backend.name() == "gloo":
+                backend.options._devices = _gloo_devices()
         return group, store
 
-    with replaced(c10d, _new_process_group_helper=start):
+    with mock.patch.object(c10d, "_new_process_group_helper", start):
         yield
 
 
 @functools.cache
-def _plain_gloo_devices() -> Any:
-    return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, dist.default_pg_timeout).options._devices  # type: ignore
+def _gloo_devices() -> Any:
+    """Return devices on the interface that torch would choose, which many groups can share."""
+    with mock.patch.dict(os.environ, {_LAZY: "0"}):
+        alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, dist.default_pg_timeout)
+    return alone.options._devices
+
+
+def gloo_for_two(store: dist.Store, rank: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = _gloo_devices()[:1], timeout, 1
+    return dist.ProcessGroupGloo(store, rank, 2, options)
 
 
 @contextlib.contextmanager

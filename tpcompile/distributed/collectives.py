@@ -102,10 +102,9 @@ def ledger_of(axis: Axis, opens: bool = False, beside: context.Stage | None = No
     if group not in known:
         if not opens or _has_backend(axis, "", "fake"):
             return None
-        known[group] = axis.name, Ledger(group, beside)
-        waiting.start()
         with on_axis(axis):
-            known[group][1].open()
+            known[group] = axis.name, Ledger(group, beside)
+        waiting.start()
     ledger: Ledger = known[group][1]
     ledger.timeout = timeout_of(group)
     return ledger

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 import os
 import traceback
 import warnings
@@ -126,6 +127,12 @@ def reading() -> contextlib.AbstractContextManager[None]:
 
 def listed(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def listed_ranks(ranks: list[int]) -> str:
+    """Write `[0, 2, 3, 4]` as "0, 2-4"."""
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
+    return listed([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs], 16)
 
 
 def users_line() -> str:

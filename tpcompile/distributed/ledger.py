@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from tpcompile.compat.distributed import store_of, timeout_of
@@ -34,7 +35,8 @@ class Parted(dist.DistError):
 class Entry:
     #: How many exchanges have ended, and how many collectives have been counted since.
     place: tuple[int, int]
-    signature: str
+    #: A checksum, so that an entry fits into the frame that a link sends at once.
+    signature: int
     #: For errors, such as "rank 1 runs backward".
     what: str
     is_exchange: bool = False
@@ -45,27 +47,20 @@ class Ledger:
     """One rank's, for one process group. A thread that works beside training has its own, with a fixed `stage`."""
 
     def __init__(self, group: dist.ProcessGroup, stage: context.Stage | None = None) -> None:
-        self.store: Any = store_of(group)
-        self.timeout, self.fixed_stage = timeout_of(group), stage
-        self.rank, self.size = group.rank(), group.size()
-        self.above: list[Link] = []
-        self.below: list[Link] = []
+        """A collective."""
+        self.store, self.timeout, self.fixed_stage = store_of(group), timeout_of(group), stage
+        self.rank, self.gpu = group.rank(), torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        store = dist.PrefixStore("beside" if stage else "main", self.store)
+        self.above, self.below = open_links(store, self.rank, group.size(), self.timeout)
         #: The places of this rank's last collective and of its parent's last entry, and the stage of the first.
         self.place = self.parents_place = (0, 0)
         self.stage: context.Stage | None = None
         #: How many collectives it has counted in all, a checksum of them, and what the last one was for.
-        self.count, self.checksum, self.doing = 0, 0, "starts working on this axis"
+        self.count, self.checksum, self.doing = 0, 0, ""
         #: For each place the first entry that was seen, and the parts of an exchange that have come early.
         self.seen: dict[tuple[int, int], Entry] = {}
         self.early: dict[Link, Entry] = {}
         #: Why it cannot be used, if so.
-        self.note = ""
-
-    def open(self) -> None:
-        """A collective."""
-        store = dist.PrefixStore("beside" if self.fixed_stage else "main", self.store)
-        self.count, self.note = 1, "its ranks have not all come"
-        self.above, self.below = open_links(store, self.rank, self.size, self.timeout)
         self.note = ""
 
     def close(self) -> None:
@@ -124,7 +119,7 @@ class Ledger:
         if stage.is_read:  # gathering a head for its logits looks like gathering it for the next call
             signature, doing = f"read:{signature}", stage.doing
         self.doing = doing or stage.doing
-        return Entry(self.place, signature, f"rank {self.rank} {self.doing}")
+        return Entry(self.place, zlib.crc32(signature.encode()), f"rank {self.rank} {self.doing[:200]}")
 
     def _send(self, links: list[Link], entry: Entry) -> None:
         for link in links:

@@ -1,11 +1,11 @@
 """Messages between the hosts of a group's ranks, which stand in a binary tree. So a rank has three links at most.
 
-The links have a gloo of their own, which opens a socket when it is first used. They need no device, and no request to
-the store once they are open.
+A link is a gloo group of two ranks. It needs no GPU, and no request to the store once it is open.
 """
 
 import contextlib
 import pickle
+import sys
 import time
 import uuid
 from collections import deque
@@ -15,13 +15,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tpcompile.compat.distributed import lazy_gloo, unprofiled
+from tpcompile.compat.distributed import gloo_for_two, unprofiled
+from tpcompile.distributed.context import listed_ranks
 
 #: A message starts with a frame of this many bytes, the first of which hold its length. The rest follows apart.
 _FRAME, _HEADER = 512, 8
 _FRAMES, _RESTS = 0, 1  # gloo's tags
 #: How many frames can arrive before any is read, and how many more may wait at the sender.
 _INBOX, _OUTBOX = 4, 256
+#: After this long, a rank that waits to meet the others says so.
+_PATIENCE_S = 60
 
 
 def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
@@ -30,11 +33,16 @@ def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.St
     torchrun keeps its store when it restarts a job, and its nodes count restarts apart. So the first rank draws a
     name. An old name has been entered by this rank's predecessor, or else it was never opened.
     """
-    key, name, is_new = f"tpcompile/{size}", "", False
+    key, name, is_new, has_spoken = f"tpcompile/{size}", "", False, False
     if rank == 0:
         store.set(key, uuid.uuid4().hex)
-    pause, deadline = 0.001, time.monotonic() + timeout.total_seconds()
-    while time.monotonic() < deadline:
+
+    def absent() -> str:
+        ranks = [each for each in range(size) if not part.check([f"entered/{each}"])] if is_new else [0]
+        return f"These of a group's {size} ranks have not come: {listed_ranks(ranks)}"
+
+    pause, start = 0.001, time.monotonic()
+    while (waited := time.monotonic() - start) < timeout.total_seconds():
         if store.check([key]) and (newest := store.get(key).decode()) != name:
             name, part = newest, dist.PrefixStore(newest, store)
             if is_new := part.add(f"entered/{rank}", 1) == 1:
@@ -44,14 +52,18 @@ def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.St
         time.sleep(pause := min(1.2 * pause, 0.5))
         if is_new and part.check(["opened"]):
             return part
-    raise dist.DistStoreError(f"Not all of {size} ranks have come within {timeout}")
+        if waited > _PATIENCE_S and not has_spoken and rank == (0 if is_new else 1):
+            has_spoken = True
+            sys.stderr.write(f"tpcompile: rank {rank} has waited {waited:.0f} s to start. {absent()}.\n")
+    raise dist.DistStoreError(f"Not all ranks have met within {timeout}" + (f". {absent()}" if rank < 2 else ""))
 
 
 class Link:
     """One rank's end. Messages are any values that can be pickled, and keep their order."""
 
-    def __init__(self, gloo: Any, other: int) -> None:
-        self.gloo, self.other = gloo, other
+    def __init__(self, store: dist.Store, rank: int, other: int, timeout: timedelta) -> None:
+        self.gloo = gloo = gloo_for_two(dist.PrefixStore(f"link/{max(rank, other)}", store), int(rank > other), timeout)
+        self.other = int(other > rank)
         self.inbox = deque(self._start(gloo.recv, bytearray(_FRAME), _FRAMES) for _ in range(_INBOX))
         self.outbox: deque[tuple[bytearray, dist.Work]] = deque()
 
@@ -91,7 +103,6 @@ class Link:
 
 def open_links(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[list[Link], list[Link]]:
     """Return the link to this rank's parent, if it has one, and those to its children. A collective."""
-    with lazy_gloo():
-        gloo = dist.ProcessGroupGloo(meet(store, rank, size, timeout), rank, size, timeout)
-    above = [Link(gloo, (rank - 1) // 2)] if rank else []
-    return above, [Link(gloo, child) for child in (2 * rank + 1, 2 * rank + 2) if child < size]
+    store = meet(store, rank, size, timeout)
+    above = [Link(store, rank, (rank - 1) // 2, timeout)] if rank else []
+    return above, [Link(store, rank, child, timeout) for child in (2 * rank + 1, 2 * rank + 2) if child < size]

@@ -8,13 +8,13 @@ has started more than another, is waiting for that one.
 import atexit
 import contextlib
 import functools
-import itertools
 import json
 import sys
 import threading
 import traceback
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -58,7 +58,7 @@ class _Watcher:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(_TICK_S):
-            with contextlib.suppress(RuntimeError, ValueError):  # a group or the store may be gone
+            with contextlib.suppress(RuntimeError, ValueError, KeyError):  # a group or the store may be gone
                 self.tick()
 
     def tick(self) -> None:
@@ -72,36 +72,34 @@ class _Watcher:
         if writes := self.ticks == _WRITES or (self.ticks > 0 and self.ticks % _WRITES == 0 and line != self.line):
             self.line = line
         for (group, (axis, ledger)), count in zip(axes, counts, strict=True):
-            own = _Note(count, ledger.checksum, line)
+            own, store = _Note(count, ledger.checksum, line), dist.PrefixStore("waiting", ledger.store)
             if writes:
-                _store(ledger).set(str(ledger.rank), json.dumps(own))
-            if reads and (others := _awaited(dist.get_process_group_ranks(group), _store(ledger), own)):
+                store.set(str(ledger.rank), json.dumps(own))
+            if reads and (
+                others := _awaited(dist.get_process_group_ranks(group), store, own, _is_stuck(stack, ledger))
+            ):
                 waited = f"rank {dist.get_rank()} has waited {self.ticks * _TICK_S:.0f} s on the {axis} axis"
                 sys.stderr.write(f"tpcompile: {waited}, at {line}, where it {ledger.doing}. {others}\n")
 
 
-def _store(ledger: Ledger) -> dist.Store:
-    """Return a connection of its own, because the main thread may be waiting on the usual one."""
-    return dist.PrefixStore("waiting", ledger.store.clone())
+def _is_stuck(stack: list[str], ledger: Ledger) -> bool:
+    """Whether a blocked rank is known to need the others. It may be uploading a file, while they have finished."""
+    is_busy = ledger.gpu is not None and not torch.cuda.default_stream(ledger.gpu).query()
+    return is_busy or stack[0].startswith(context.LIBRARIES)
 
 
-def _awaited(ranks: list[int], store: dist.Store, own: _Note) -> str:
+def _awaited(ranks: list[int], store: dist.Store, own: _Note, is_stuck: bool) -> str:
     """Say which ranks this one is waiting for. Of the ranks with one count, only the first to ask reads the store."""
     if store.add(f"asked/{own.started}", 1) > 1:
         return ""
     notes = {
-        rank: _Note(*json.loads(store.get(str(at)))) if store.check([str(at)]) else _Note()
+        rank: _Note(*json.loads(store.get(str(at)))) if has_written else _Note()
         for at, rank in enumerate(ranks)
+        if (has_written := store.check([str(at)])) or is_stuck
     }
     if late := [rank for rank, note in notes.items() if note.started < own.started]:
         last = min(late, key=notes.__getitem__)
         where = f"last stood still at {notes[last].line}" if notes[last].started >= 0 else "has not answered"
-        return f"These ranks have not come: {_spans(late)}. Rank {last} {where}."
+        return f"These ranks have not come: {context.listed_ranks(late)}. Rank {last} {where}."
     odd = [rank for rank, note in notes.items() if note.started == own.started and note.checksum != own.checksum]
-    return f"These ranks have started other collectives: {_spans(odd)}." if odd else ""
-
-
-def _spans(ranks: list[int]) -> str:
-    """Write `[0, 2, 3, 4]` as "0, 2-4"."""
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda at: at[1] - at[0])]
-    return context.listed([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs], 16)
+    return f"These ranks have started other collectives: {context.listed_ranks(odd)}." if odd else ""

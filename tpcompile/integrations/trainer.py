@@ -223,6 +223,11 @@ class _Parallel(transformers.Trainer):
         optimizer, scheduler = self._stepping
         save(Path(output_dir, STATE), self._changed_part(), optimizer, scheduler.state_dict())
 
+    def _init_training_state(self, max_steps: int, steps_in_epoch: int, epochs: int, *others: Any) -> tuple[int, int]:
+        """Return the epochs and batches to pass over. The stock loop would go on for one step after the last."""
+        done = super()._init_training_state(max_steps, steps_in_epoch, epochs, *others)
+        return (epochs, 0) if self.state.global_step >= max_steps else done
+
     def _save_rng_state(self, output_dir: str) -> None:
         """The first rank must not mark the checkpoint as finished before every rank has written its file."""
         together(self.mesh_axes, "Saving", functools.partial(super()._save_rng_state, output_dir))
