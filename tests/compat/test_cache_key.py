@@ -13,7 +13,7 @@ from tpcompile.compat.inductor import digest_of
     [
         ("ops/counting.py", "Return a lower bound", "Give a\n    lower bound", False),
         ("ops/counting.py", "How many rows", "The number of rows", False),
-        ("ops/counting.py", "# the host is", "# the CPU is", False),
+        ("ops/counting.py", "# if it waits", "# when it waits", False),
         ("ops/counting.py", "count(False)", "count(True)", True),
         ("passes/joint/overlap.py", '".addmm"', '".addbmm"', True),
         ("distributed/layout.py", "name = repr(value)", "name = str(value)", True),

@@ -37,6 +37,8 @@ def _nccl_came_first():
     model.first = dist.get_rank()
     model(plain.batch()["x"].cuda()).backward()
     assert all(each.grad is not None for each in model.parameters())
+    # Autograd's thread frees a backward's callbacks after it has returned, and aborts if Python is exiting by then.
+    torch.ones(1, device="cuda", requires_grad=True).exp().backward()
 
 
 def _gloo_beside_nccl():
