@@ -1,8 +1,10 @@
 """Supervised fine-tuning of SmolLM2 with TRL, on packed rows and LoRA adapters.
 
-torchrun --nproc-per-node 2 examples/sft.py
+torchrun --nproc-per-node 2 examples/sft.py --data chats.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-It learns the text of Python's own help topics. All of `SFTConfig`'s fields are flags, such as `--max_steps 100`.
+Each line of `--data` is a conversation: {"messages": [{"role": "user", "content": "..."}, ...]}. The model's tokenizer
+needs a chat template for those. Without `--data` it learns the text of Python's own help topics. All of `SFTConfig`'s
+fields are flags, such as `--max_steps 100`.
 """
 
 from pydoc_data.topics import topics
@@ -15,6 +17,7 @@ import tpcompile
 
 parser = trl.TrlParser(trl.SFTConfig)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--data", help="A JSONL file of conversations.")
 parser.add_argument("--dp", type=int, default=1)
 parser.add_argument("--backend", choices=["inductor", "eager"], default="inductor")
 
@@ -26,11 +29,14 @@ parser.set_defaults(
 )  # fmt: skip
 config, flags = parser.parse_args_and_config()
 
-paragraphs = [paragraph for text in topics.values() for paragraph in text.split("\n\n")]
+if flags.data:
+    rows = datasets.Dataset.from_json(flags.data)
+else:
+    rows = datasets.Dataset.from_dict({"text": [part for text in topics.values() for part in text.split("\n\n")]})
 trainer = tpcompile.hf.adapt(trl.SFTTrainer, mesh, backend=flags.backend)(
     model=flags.model,
     args=config,
-    train_dataset=datasets.Dataset.from_dict({"text": paragraphs}),
+    train_dataset=rows,
     peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
 )
 trainer.train()

@@ -138,6 +138,10 @@ def test_long_commands_name_targets_scripts_and_flags_that_exist():
     for command in _commands():
         if command[0] == "make":
             assert subprocess.run(["make", "--dry-run", *command[1:]], cwd=ROOT, capture_output=True).returncode == 0
+        elif command[:2] == ["tpcompile", "run"]:
+            assert cli.run.make_context("run", command[2:]).params["script"] in ("train.py", "my_package.train", "trl")
+        elif command[:2] == ["pip", "install"]:
+            assert f"\n{command[2].strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text(encoding="utf-8")
         elif script := next((w for w in command if re.fullmatch(r"(benchmarks/\w+|examples/finetune)\.py", w)), None):
             source = (ROOT / script).read_text(encoding="utf-8")
             flags = [word for word in command[command.index(script) :] if word.startswith("--")]

@@ -1,5 +1,6 @@
 """The examples run as their users start them."""
 
+import json
 import re
 
 import peft
@@ -67,6 +68,19 @@ def test_trl_example_trains_and_saves_its_adapter(tmp_path, example, flags):
     assert result.returncode == 0 and "FallbackWarning" not in result.stderr, result.stderr
     adapters = peft.load_peft_weights(tmp_path / "out")
     assert all(value.any() for key, value in adapters.items() if "down_proj" in key) and len(adapters) == 14
+
+
+@pytest.mark.wide
+def test_sft_example_takes_conversations_from_a_file_as_windows_saves_it(tmp_path):
+    (tokenizer := words.tokenizer()).chat_template = "{% for m in messages %}{{ m['content'] }} end {% endfor %}"
+    for part in tokenizer, zoo.build("llama", layers=1):
+        part.save_pretrained(tmp_path / "base")
+    chat = {"messages": [{"role": "user", "content": "w5 w6"}, {"role": "assistant", "content": "w7"}]}
+    (tmp_path / "my chats.jsonl").write_text(f"{json.dumps(chat)}\r\n" * 4 + "\r\n", encoding="utf-8-sig", newline="")
+    files = ["--model", tmp_path / "base", "--output_dir", tmp_path / "out", "--data", tmp_path / "my chats.jsonl"]
+    flags = ["--packing", False, "--max_steps", 1, "--logging_steps", 1, "--backend", "eager"]
+    result = run(*TORCHRUN, "examples/sft.py", *files, *flags)
+    assert result.returncode == 0 and "'num_tokens': '10'" in result.stdout, result.stdout + result.stderr
 
 
 @pytest.mark.wide

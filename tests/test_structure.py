@@ -16,8 +16,8 @@ LAYERS = [
     "passes.joint", "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.tokens",
     "passes.parallel", "passes.schedule", "passes.pipeline", "capture",
     "runtime", "runtime.setup", "runtime.in_step", "runtime.losses",
-    "runtime.call", "integrations.installed", "api", "checkpoint", "inspection", "integrations", "hf", "accelerate",
-    "lightning", "backend", "__init__", "cli", "__main__",
+    "runtime.call", "checkpoint", "integrations.installed", "api", "inspection", "integrations", "hf", "accelerate",
+    "lightning", "backend", "launcher", "__init__", "cli", "__main__",
 ]  # fmt: skip
 #: By their names within the package. `rglob` does not follow the link to `passes`.
 SOURCES = {
@@ -150,7 +150,7 @@ def _patches(tree):
             yield f"{target}.*"
 
 
-#: Every patch outside `compat`. None is to torch, and all but the first two end with their block.
+#: Every patch outside `compat`. Only the launcher's are to torch. The first two and `sys.argv` outlast their block.
 PATCHES = {
     "__init__": {"sys.modules"},
     "integrations.installed.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
@@ -161,6 +161,12 @@ PATCHES = {
     },
     "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
     "integrations.trl_trainers": {"args.per_device_train_batch_size"},
+    "launcher.taking_over": {
+        "module.Trainer.__new__", "module.Trainer.__init__", "module.Accelerator.__init__", "cls.__init__",
+        "module.launch_command", "module.run", "Optimizer.__init__", "nn.parallel.DistributedDataParallel.__init__",
+        "fsdp.FullyShardedDataParallel.__init__", "fsdp.fully_shard", "dist.init_process_group",
+    },
+    "launcher.running": {"sys.argv"},
     "integrations.rollouts": {"module.*"},
     "integrations.trainer": {"Accelerator.is_main_process", "self.create", "self.current_gradient_accumulation_steps"},
 }  # fmt: skip
@@ -229,7 +235,7 @@ def test_import_patches_nothing():
         "[] set()",
         "True",
         "['_check_save_filelike', '_foreach_supported_types', '_global_module_registration_hooks', "
-        "'_single_tensor_muon', 'python_key_table']",
+        "'_process_value_according_to_param_policy', '_single_tensor_muon', 'python_key_table']",
     ], result.stderr
 
 

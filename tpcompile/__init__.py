@@ -14,7 +14,6 @@ try:
     from tpcompile.checkpoint.export import export
     from tpcompile.checkpoint.initialize import init_weights
     from tpcompile.checkpoint.loading import load
-    from tpcompile.checkpoint.pretrained import from_pretrained
     from tpcompile.checkpoint.saving import save
     from tpcompile.checkpoint.weights import load_weights
     from tpcompile.distributed import VocabLayout, layout
@@ -24,13 +23,16 @@ try:
     from tpcompile.inspection.estimate import Suggestion
     from tpcompile.inspection.explain import explain
     from tpcompile.inspection.report import Report
+    from tpcompile.inspection.stats import Stats, stats
     from tpcompile.inspection.suggest import suggest
     from tpcompile.inspection.verify import MismatchError, verify
+    from tpcompile.integrations.pretrained import from_pretrained
     from tpcompile.ops import loss
     from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
     from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
     from tpcompile.passes.rules.custom import register_rule
     from tpcompile.runtime.call.skipping import skip_padding
+    from tpcompile.runtime.call.uncompiled import uncompiled
     from tpcompile.runtime.losses.logits import local_logits, split_logits, token_log_probs
 except (ImportError, AttributeError) as error:
     if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("torch."):
@@ -47,6 +49,7 @@ __all__ = [
     "LossTerms",
     "MismatchError",
     "Report",
+    "Stats",
     "Suggestion",
     "VocabLayout",
     "explain",
@@ -65,9 +68,11 @@ __all__ = [
     "save",
     "skip_padding",
     "split_logits",
+    "stats",
     "suggest",
     "summary",
     "token_log_probs",
+    "uncompiled",
     "verify",
     "vocab_parallel_cross_entropy",
     "vocab_parallel_linear_cross_entropy",

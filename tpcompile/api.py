@@ -5,13 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
 from tpcompile.capture.inputs import as_arguments, default_inputs
 from tpcompile.capture.snapshot import can_undo
 from tpcompile.capture.trace import Trace
+from tpcompile.checkpoint import lazy_models
 from tpcompile.compat import dynamo
+from tpcompile.compat.dispatch import tree_map_only
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
@@ -55,7 +58,7 @@ def parallelize(
     """
     axes, device, chosen = axes_of(mesh), device_of(mesh), Options(**options)
     given = {"backend": backend, "overrides": overrides} | vars(chosen)
-    with quantized.standing_in(model) as in_4_bits:
+    with lazy_models.on_meta(model) as unread, quantized.standing_in(model) as in_4_bits:
         together(axes, "parallelize", lambda: refusals.check(model, backend, chosen.param_dtype, device))
         blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
         require_agreement(given | refusals.description(model) | blank, axes)
@@ -70,19 +73,24 @@ def parallelize(
         with progress.doing("sharding the weights"):
             shard_parameters(model, plan)
             fill_quantized(in_4_bits, plan)
+        with progress.doing("reading the weights"):
+            lazy_models.read_shards(model, unread)
     install(ModelRuntime(model, plan, backend and Backend(setting)))
     refusals.refuse_later_wrappers()
     return model
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Return the dense `state_dict`, on every rank. Tied weights stay one tensor. A collective."""
-    state, dense = uncompiled(model).state_dict(), {}
-    for key, value in state.items():
-        if isinstance(value, ShardedTensor):
-            if id(value.shard) not in dense:
-                dense[id(value.shard)] = value.full_tensor()
-            state[key] = dense[id(value.shard)]
+def full_state_dict(model: nn.Module | Optimizer) -> dict[str, Any]:
+    """Return a model's or an optimizer's dense `state_dict`, on every rank. Tied weights stay one. A collective."""
+    dense: dict[int, Tensor] = {}
+
+    def gathered(tensor: ShardedTensor) -> Tensor:
+        if id(tensor.shard) not in dense:
+            dense[id(tensor.shard)] = tensor.full_tensor()
+        return dense[id(tensor.shard)]
+
+    state = (uncompiled(model) if isinstance(model, nn.Module) else model).state_dict()
+    state.update(tree_map_only(ShardedTensor, gathered, dict(state)))
     return state
 
 

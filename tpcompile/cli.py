@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from json import dumps
@@ -19,10 +20,12 @@ from rich.console import Console
 
 import tpcompile
 from tpcompile.distributed import Axes
+from tpcompile.distributed.axes import ROLES
 from tpcompile.inspection import models, terminal
 from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.inspection.timing import DEVICES, Device
+from tpcompile.launcher import running
 from tpcompile.passes.ir.setting import Options
 from tpcompile.passes.pipeline import SHOWN
 
@@ -72,6 +75,17 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
     return decorate
 
 
+def _switches(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--name/--no-name` for each option of `parallelize` that is true or false."""
+    for each in reversed(dataclasses.fields(Options)):
+        if isinstance(each.default, bool):
+            name = each.name.replace("_", "-")
+            command = click.option(f"--{name}/--no-{name}", default=None, help=f"As {each.name} of parallelize.")(
+                command
+            )
+    return command
+
+
 def _taken_options(flags: dict[str, Any]) -> dict[str, Any]:
     """Take the options of `parallelize` out of a command's flags."""
     return {each.name: flags.pop(each.name) for each in dataclasses.fields(Options) if each.name in flags}
@@ -96,12 +110,44 @@ def _errors_in_one_line() -> Iterator[None]:
 
 @click.group()
 def main() -> None:
-    """See and prove what tpcompile does with a model.
+    """Run a training script on a mesh, or see and prove what tpcompile does with a model.
 
     MODEL is a hub name, a folder with a config.json, or file.py:factory, where the factory returns a model or
     (model, example inputs). No weights are read. Set TPCOMPILE_TRACEBACK=1 to see where an error came from.
     """
     atexit.register(gc.freeze)  # or Python spends seconds on a large model's graphs before it exits
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--dp", type=_Positive(1, 2**20), help="Ranks that shard the weights and get different batches.")
+@click.option("--tp", type=_Positive(1, 1024), help="Tensor-parallel ranks.")
+@click.option("--cp", type=_Positive(1, 1024), help="Context-parallel ranks.")
+@click.option("--dp-replicate", type=_Positive(1, 2**20), help="Copies of the sharded model.")
+@click.option("--ranks", type=_Positive(1, 2**20), help="Processes to start. [default: one for each GPU]")
+@click.option(
+    "--backend", type=click.Choice(["inductor", "eager"]), help="eager compiles no kernels, and starts sooner."
+)
+@click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
+@click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
+@click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
+@_switches
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(script: str, arguments: tuple[str, ...], is_module: bool, ranks: int | None, **flags: Any) -> None:
+    """Run an unchanged training script, with its models loaded in shards and its trainer made ours.
+
+    It starts the ranks, or joins those of torchrun or Slurm. The flags are the sizes of init_mesh and the options of
+    parallelize. Without sizes it chooses as suggest does. Whatever follows SCRIPT is the script's.
+    """
+    given = {name: value for name, value in flags.items() if value is not None}
+    sizes = {name: given.pop(name) for name in ROLES if name in given}
+    options = {name: getattr(torch, value) if name.endswith("dtype") else value for name, value in given.items()}
+    with _errors_in_one_line():
+        found, ranks = running.Script.found(script, is_module, arguments), running.ranks_to_start(sizes, ranks)
+    if ranks:
+        sys.exit(running.start(ranks, sys.argv[1:]))
+    running.run_on_rank(found, sizes, options)
 
 
 @main.command()

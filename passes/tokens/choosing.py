@@ -31,6 +31,8 @@ class Tokens:
     sizes: list[int] = field(default_factory=list)
     #: For each place, whether it is computed. `None` if all are that deferred logits hold.
     computed: Array | None = None
+    #: How many places are not computed.
+    skipped: int = 0
 
     def __str__(self) -> str:
         return " ".join(self.notes)
@@ -92,7 +94,7 @@ def choose(findings: Findings, unit: int, skips_padding: bool, keeps_logits: boo
         inputs += _rows_of(head, spread.ravel(), unit, bool((first != last).any()))
         sizes.append(len(inputs[-2]) // unit)
     notes.insert(0, f"{count:,} of {places:,} are computed.")
-    return Tokens(notes, inputs, sizes, computed if (held & ~computed).any() else None)
+    return Tokens(notes, inputs, sizes, computed if (held & ~computed).any() else None, places - count)
 
 
 def _for_all_rows(mask: Mask, rows: int) -> Mask:

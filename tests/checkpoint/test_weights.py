@@ -160,8 +160,6 @@ def _export(mesh, folder, name):
     assert not any(report.values()) and torch.equal(_loss(loaded), _loss(dense))
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == dense.config.tie_word_embeddings
     dist.barrier()
-    with pytest.raises(RuntimeError, match=r"tpcompile\.export"):
-        model.save_pretrained(folder / "never")
     assert sorted(path.name for path in folder.iterdir()) == [
         "config.json",
         "generation_config.json",

@@ -88,7 +88,13 @@ def _logged(trainer):
     """While the model still equals its reference, rounding alone decides which reward is the higher."""
 
     def left_out(line):
-        return "time", "per_second", "flos", *["rewards/accuracies"] * (abs(line.get("rewards/margins", 1)) < 1e-6)
+        return (
+            "stats/",
+            "time",
+            "per_second",
+            "flos",
+            *["rewards/accuracies"] * (abs(line.get("rewards/margins", 1)) < 1e-6),
+        )
 
     return [
         {key: value for key, value in line.items() if not any(part in key for part in left_out(line))}

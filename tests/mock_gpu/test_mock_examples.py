@@ -11,12 +11,14 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+import words
+import zoo
 from accelerate.state import AcceleratorState
 from commands import ROOT, TORCHRUN, run
-from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, traced
+from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, mesh_of, steady, text, traced, training_step
 
 import tpcompile
-from tpcompile.checkpoint import lazy
+from tpcompile.checkpoint import lazy, lazy_models
 
 
 def _succeeded(result):
@@ -125,3 +127,30 @@ def test_recipe_table_gives_the_allocators_figures(tmp_path, training, tp, check
     measured = [(size - before) / GIB for size in (held, trace.peak_bytes)]
     assert measured == pytest.approx([float(resting), float(peak)], abs=0.1)
     assert trace.counts["sync"] == 0 and not trace.unaligned
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("job", "flags"), [("sft", []), ("accelerator", ["--tp", 2])])
+def test_launcher_runs_a_script_on_every_gpu(tmp_path, job, flags):
+    for part in words.tokenizer(), zoo.build("llama", layers=1):
+        part.save_pretrained(tmp_path / "base")
+    script = ["tests/launcher/unchanged.py", job, tmp_path / "base", tmp_path / "out", 2]
+    result = run("-m", "tpcompile", "run", *flags, *script, MOCK_GPU_COUNT="2", PYTHONPATH="tests:.")
+    output = _succeeded(result)
+    assert "reads all its weights" not in result.stderr and list((tmp_path / "out").glob("*.safetensors"))
+    assert flags or ("as estimated" in result.stderr and "stats/peak_gib" in output)
+
+
+def test_lazy_model_moves_to_the_gpu_unread_and_stats_make_the_host_wait_for_nothing(tmp_path):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).save_pretrained(tmp_path)
+    with (
+        mesh_of(dp=2, tp=2) as mesh,
+        mock.patch.object(torch.cuda, "get_device_name", lambda *_: "NVIDIA H100 80GB HBM3"),
+    ):
+        before, found = torch.cuda.memory_allocated(), []
+        with lazy_models.loading():
+            model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto").bfloat16()
+        assert model.device.type == "cuda" and torch.cuda.memory_allocated() - before < 2**16
+        step = training_step(tpcompile.parallelize(model, mesh, backend="eager"))
+        steady(lambda batch: (step(batch), found.append(tpcompile.stats(model))), text(2, 16))
+    assert found[-1].tokens == 32 and 0 < found[-1].share_of_peak < 1 and found[-1].peak_bytes > 0

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +105,9 @@ def with_adapters(model: Any, lora: Any) -> Any:
     return peft.get_peft_model(model, lora, low_cpu_mem_usage=any(each.is_meta for each in model.parameters()))
 
 
-def require_plain_start(model: Any) -> None:
+def require_plain_start(configs: Iterable[Any]) -> None:
     """Refuse adapters that are to start from the base's weights, or from anything but PEFT's default."""
-    for config in model.peft_config.values():
+    for config in configs:
         if (start := getattr(config, "init_lora_weights", True)) is not True:
             raise ValueError(f"init_lora_weights={start!r} needs dense weights. Load the model first.")
 

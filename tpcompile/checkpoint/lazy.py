@@ -21,6 +21,8 @@ aten = torch.ops.aten
 #: A box of a tensor: one slice for each dimension, with a start and a stop.
 Index = tuple[slice, ...]
 Read = Callable[[Index], Tensor]
+#: What a lazy tensor keeps in its `__dict__`.
+ATTRIBUTES = ("first_read", "in_parts", "origin", "memory", "view_in", "is_weight")
 
 
 @dataclass
@@ -35,7 +37,7 @@ class _Memory:
 
 
 class Lazy(Tensor):
-    """A CPU tensor whose values `read` gives. A write to it, or to a view of it, makes it whole."""
+    """A tensor whose values `read` gives. A write to it, or to a view of it, makes it whole."""
 
     #: It gives the values from before any write.
     first_read: Read
@@ -46,15 +48,17 @@ class Lazy(Tensor):
     memory: _Memory
     #: It returns this view of the memory's values.
     view_in: Callable[[Tensor], Tensor]
+    #: Whether users' code may hold it. Only its views and casts are lazy then, and other ops read it at once.
+    is_weight = False
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(
         cls, shape: Sequence[int], dtype: torch.dtype, read: Read, in_parts: bool = True, origin: Any = None,
-        base: "Lazy | None" = None,
+        base: "Lazy | None" = None, device: torch.device | str = "cpu",
     ) -> "Lazy":  # fmt: skip
         """With a `base` it is a view of that, and its maker sets `view_in`."""
-        self, cell = over_one_element(cls, shape, dtype, base.memory.cell if base is not None else None)
+        self, cell = over_one_element(cls, shape, dtype, base.memory.cell if base is not None else None, device)
         self.first_read, self.in_parts, self.origin, self.view_in = read, in_parts, origin, lambda values: values
         self.memory = base.memory if base is not None else _Memory(cell, functools.partial(read, everything(shape)))
         return self
@@ -69,8 +73,26 @@ class Lazy(Tensor):
     def whole(self) -> Tensor:
         return self.read(everything(self.shape)).contiguous()
 
+    def made_whole(self) -> Tensor:
+        """Read all its memory for good, and return the real tensor."""
+        if self.memory.written is None:
+            self.memory.written = self.memory.read_all().clone(memory_format=torch.contiguous_format)
+        return self.settled()
+
     def tolist(self) -> Any:
         return self.whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._like_itself(weight(self) if self.memory.written is None else self.settled().clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._like_itself(self.whole()).__reduce_ex__(protocol)
+
+    def _like_itself(self, values: Tensor) -> Tensor:
+        return torch.nn.Parameter(values, self.requires_grad) if isinstance(self, torch.nn.Parameter) else values
 
     @property
     def data(self) -> Tensor:
@@ -80,6 +102,8 @@ class Lazy(Tensor):
     def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, other := of(value.detach()))  # type: ignore[attr-defined]
         vars(self).update(vars(other))
+        if self.is_weight and not isinstance(value, Lazy):
+            self.memory.written = value.detach()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Lazy({tuple(self.shape)}, {self.dtype})"
@@ -88,14 +112,18 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if written := tree_leaves(dispatch.written_arguments(op, args, kwargs)):
-            for memory in (each.memory for each in written if isinstance(each, Lazy) and each.memory.written is None):
-                memory.written = memory.read_all().clone(memory_format=torch.contiguous_format)
+            tree_map_only(Lazy, Lazy.made_whole, written)
             result = _run(op, *tree_map_only(Lazy, Lazy.settled, (args, kwargs)))
             return written[0] if isinstance(result, Tensor) else result
-        if not op.is_view and any(isinstance(x, Lazy) and x.memory.written is not None for x in tree_leaves(args)):
+        operands = [x for x in tree_leaves(args) if isinstance(x, Lazy)]
+        is_weight = any(x.is_weight for x in operands)
+        is_cast = op is aten._to_copy.default and str(kwargs.get("device")) != "meta"
+        if not op.is_view and ((is_weight and not is_cast) or any(x.memory.written is not None for x in operands)):
             return _run(op, args, kwargs)
         if op not in _IN_PARTS or (result := _IN_PARTS[op](*args, **kwargs)) is None:
             result = _deferred_whole(op, args, kwargs)
+        for each in tree_leaves(result) if is_weight else ():
+            each.is_weight = True
         for at, view in enumerate(tree_leaves(result)) if op.is_view else ():
             view.view_in = functools.partial(_view_again, args[0].view_in, op, args[1:], kwargs, at)
         return result
@@ -117,7 +145,17 @@ def everything(shape: Sequence[int]) -> Index:
 
 
 def of(tensor: Tensor) -> Lazy:
-    return tensor if isinstance(tensor, Lazy) else Lazy(tensor.shape, tensor.dtype, tensor.__getitem__)
+    if isinstance(tensor, Lazy):
+        return tensor
+    return Lazy(tensor.shape, tensor.dtype, tensor.__getitem__, device=tensor.device)
+
+
+def weight(source: Lazy) -> Lazy:
+    """Return a tensor for users' code that has the values of `source`, and a memory of its own."""
+    read = source.first_read if source.memory.written is None else source.settled().__getitem__
+    result = Lazy(source.shape, source.dtype, read, source.in_parts, device=source.device)
+    result.is_weight = True
+    return result
 
 
 def real(values: Any) -> Any:
@@ -156,10 +194,10 @@ def _alias(x: Lazy) -> Lazy:
 
 
 def _copy(x: Lazy, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Lazy | None:
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type != "cpu" and not x.is_weight:
         return None
-    read, dtype = x.first_read, dtype or x.dtype
-    return Lazy(x.shape, dtype, lambda index: read(index).to(dtype), x.in_parts, x.origin)
+    read, dtype, device = x.first_read, dtype or x.dtype, device or x.device
+    return Lazy(x.shape, dtype, lambda index: read(index).to(device, dtype), x.in_parts, x.origin, device=device)
 
 
 def _permute(x: Lazy, dims: Sequence[int]) -> Lazy:

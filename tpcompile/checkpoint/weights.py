@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,32 +28,33 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     lack start out as PEFT starts them. If the tensors do not fit, the error names them and the model is unchanged.
     """
     model = uncompiled(model)
-    fill(model, lambda: _matched(model, name_or_folder), "load_weights")
-
-
-def fill(model: nn.Module, find: Callable[[], Mapping[str, Tensor]], caller: str) -> None:
-    """Give the model the tensors that `find` returns by key, and start the adapters that are left. A collective."""
-    axes = planning.plan_of(model, caller).setting.axes
-    sources = together(axes, "Loading weights", lambda: _to_read(model, find()))
+    axes = planning.plan_of(model, "load_weights").setting.axes
+    sources = together(axes, "Loading weights", lambda: _to_read(model, _matched(model, name_or_folder)))
     fill_buffers(model)
-
-    def read() -> None:
-        state, entries = model.state_dict(), objects.entries_of(sources)
-        for key in (key for key in sources if key not in entries):
-            for own, values in _parts(state[key], lazy.of(sources[key])):
-                own.copy_(values)
-            if isinstance(state[key], ShardedTensor):
-                state[key].shard.writes += 1
-        if entries:
-            model.load_state_dict(entries, strict=False)
-
-    together(axes, "Loading weights", read)
+    read(model, model.state_dict(), sources)
     for module in model.modules():
         if any(isinstance(p, ShardedTensor) and p.shard.is_blank for p in module.parameters()):
             reset_adapters(module)
 
 
-def by_own_keys(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
+@torch.no_grad()
+def read(model: nn.Module, state: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    """Give the model's tensors in `state` the values of the sources with their keys. A collective."""
+
+    def read_own() -> None:
+        entries = objects.entries_of(sources)
+        for key in (key for key in sources if key not in entries):
+            for own, values in _parts(target := state[key], lazy.of(sources[key])):
+                own.copy_(values)
+            if isinstance(target, ShardedTensor):
+                target.shard.writes += 1
+        if entries:
+            model.load_state_dict(entries, strict=False)
+
+    together(planning.plan_of(model, "Loading weights").setting.axes, "Loading weights", read_own)
+
+
+def _by_own_keys(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors of a model without adapters, under the keys that this model has for them."""
     names = _plain_keys(model)
     return {key: plain[name] for key, name in names.items() if name in plain}
@@ -78,14 +79,14 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
     elif is_transformers(base):
         plain, report = saved_models.converted(base, {names[key]: blank for key, blank in blanks.items()}, stored)
         plain |= saved_models.initialized(base, _may_be_absent(base, sorted(report.missing_keys)))
-        found, extra = by_own_keys(model, plain), huggingface.unexpected(base, sorted(report.unexpected_keys))
+        found, extra = _by_own_keys(model, plain), huggingface.unexpected(base, sorted(report.unexpected_keys))
         shapes = {key: shape for name, shape, _ in report.mismatched_keys for key in wanted if names[key] == name}
     else:
-        found, extra = by_own_keys(model, stored), sorted(stored.keys() - names.values())
+        found, extra = _by_own_keys(model, stored), sorted(stored.keys() - names.values())
     shapes |= {key: tensor.shape for key, tensor in found.items() if key in wanted}
     adapters = {key for key in wanted if has_adapters(model) and ".lora_" in key and key not in found}
     if adapters:
-        huggingface.require_plain_start(model)
+        huggingface.require_plain_start(model.peft_config.values())  # type: ignore[operator,union-attr]
     filled = {id(wanted[key]) for key in shapes}
     missing = [key for key, tensor in wanted.items() if id(tensor) not in filled and key not in adapters]
     misshapen = [

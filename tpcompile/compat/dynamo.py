@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import itertools
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import config
+from torch._dynamo import config, convert_frame
 from torch._dynamo.variables.torch_function import SymbolicTorchFunctionState
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
@@ -192,6 +193,22 @@ def breaks_since(count: int) -> list[str]:
         + f"({each.reason.strip().splitlines()[0]})"
         for each in graph_breaks[count:]
     ]
+
+
+@contextlib.contextmanager
+def noting_recompiles(note: Callable[[str], None]) -> Iterator[None]:
+    """Within this block, tell `note` which guard has failed whenever Dynamo compiles a frame again."""
+    stock = convert_frame.get_and_maybe_log_recompilation_reasons
+
+    def reasons(*args: Any, **options: Any) -> list[str]:
+        if (found := stock(*args, **options)) and not options.get("skip_logging"):
+            # Each earlier version gives one, after its number. The newest is the nearest to this call.
+            newest = max(found, key=lambda each: [int(n) for n in re.findall(r"\d+", each.partition(":")[0])])
+            note(newest.partition(": ")[2].partition("\n")[0].strip())
+        return found
+
+    with mock.patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", reasons):
+        yield
 
 
 def cause_of(error: BaseException) -> BaseException | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,10 +19,32 @@ def has_own_adapters(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
+def loading_by(load: Callable[..., Any]) -> Iterator[None]:
+    """Have every model class's `from_pretrained` return `load(stock, **keywords)`. The innermost such block counts."""
+    from transformers import PreTrainedModel
+
+    method = vars(PreTrainedModel)["from_pretrained"].__func__
+    stock = vars(method).get("stock", method)
+
+    @functools.wraps(stock)
+    def from_pretrained(cls: type, *args: Any, **keywords: Any) -> Any:
+        return load(functools.partial(stock, cls, *args), **keywords)
+
+    vars(from_pretrained)["stock"] = stock
+    with mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(from_pretrained)):
+        yield
+
+
+@contextlib.contextmanager
 def reading_by(
-    read: Callable[[Any, list[Path]], dict[str, Tensor]], check: Callable[[Any, Any], None]
+    read: Callable[[Any, list[Path]], dict[str, Tensor]],
+    check: Callable[[Any, Any], None],
+    take_quantization: Callable[[Any, Any], None],
 ) -> Iterator[None]:
-    """Have transformers' `from_pretrained` load `read(model, files)`, and then call `check(model, report)`."""
+    """Have transformers' `from_pretrained` load `read(model, files)`, and then call `check(model, report)`.
+
+    It quantizes nothing. `take_quantization` gets the model's config and the `quantization_config` instead.
+    """
     from transformers import PreTrainedModel
 
     stock = PreTrainedModel._load_pretrained_model
@@ -34,7 +57,14 @@ def reading_by(
         check(model, results[0])
         return results
 
-    with mock.patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
+    def no_quantizer(config: Any, wanted: Any, *others: Any, **options: Any) -> tuple[None, Any, None]:
+        take_quantization(config, wanted)
+        return None, config, None
+
+    with (
+        mock.patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load)),
+        mock.patch("transformers.modeling_utils.get_hf_quantizer", no_quantizer),
+    ):
         yield
 
 

@@ -17,13 +17,15 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-def over_one_element(cls: Any, shape: Any, dtype: torch.dtype, cell: torch.Tensor | None) -> tuple[Any, torch.Tensor]:
-    """Return a CPU tensor of a subclass, and the tensor of one element that is its storage: `cell`, or a new one.
+def over_one_element(
+    cls: Any, shape: Any, dtype: torch.dtype, cell: torch.Tensor | None, device: Any
+) -> tuple[Any, torch.Tensor]:
+    """Return a tensor of a subclass, and the tensor of one element that is its storage: `cell`, or a new one.
 
     Unlike a wrapper it has an address, by which libraries tell whether two tensors are one.
     """
     with without_modes():
-        cell = torch.empty((), dtype=dtype, device="cpu") if cell is None or cell.dtype != dtype else cell
+        cell = torch.empty((), dtype=dtype, device=device) if cell is None or cell.dtype != dtype else cell
         return torch.Tensor._make_subclass(cls, cell.expand(tuple(shape))), cell
 
 
@@ -35,6 +37,7 @@ def register(wrapper: type, parameter: Any) -> None:
     It changes no result for other tensors.
     """
     _refuse_before_writing(wrapper)
+    _shard_loaded_state(parameter)
     optimizer._foreach_supported_types.append(parameter)
     _foreach_utils._foreach_supported_types.append(parameter)
     kernel = flex_attention.python_key_table[FakeTensorMode]
@@ -45,6 +48,19 @@ def register(wrapper: type, parameter: Any) -> None:
         return kernel(mode, *args)
 
     flex_attention.python_key_table[FakeTensorMode] = on_dense
+
+
+def _shard_loaded_state(parameter: type) -> None:
+    """Have an optimizer's `load_state_dict` shard the dense tensors that have the shape of a sharded parameter."""
+    stock = optimizer.Optimizer._process_value_according_to_param_policy
+
+    def processed(param: Any, value: torch.Tensor, *others: Any, **options: Any) -> torch.Tensor:
+        value = stock(param, value, *others, **options)
+        if isinstance(param, parameter) and type(value) is torch.Tensor and value.ndim and value.shape == param.shape:  # type: ignore[attr-defined]
+            return torch.zeros_like(param, dtype=value.dtype).copy_(value)  # type: ignore[arg-type]
+        return value
+
+    optimizer.Optimizer._process_value_according_to_param_policy = staticmethod(processed)  # type: ignore[method-assign]
 
 
 def _refuse_before_writing(wrapper: type) -> None:

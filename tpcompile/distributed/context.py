@@ -46,6 +46,9 @@ class Call:
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
     compiled: bool = False
+    #: Why it has rewritten a graph again, and the most places of the batch that one of its graphs has skipped.
+    rewrites: list[str] = field(default_factory=list)
+    skipped: int = 0
     #: Whether all peers make this call. One of them may call a module that is not split.
     is_with_peers: bool = False
     #: Whether a backward can start from its results. Only a call that takes turns knows.
@@ -81,6 +84,8 @@ class Context:
     splits_logits: bool = False
     #: Whether `skip_padding` is.
     skips_padding: bool = False
+    #: Whether `uncompiled` is.
+    is_uncompiled: bool = False
     #: The plans of the models for which `no_sync` is in force.
     no_sync: tuple[Any, ...] = ()
     #: The blocks whose weights the backward in progress has gathered again, or begun to.
@@ -91,6 +96,8 @@ class Context:
     among_models: Any = None
     #: The weights whose addresses kernels have taken in this step, each with its count of writes and dense copy.
     lent: dict[int, tuple[Any, int, torch.Tensor]] = field(default_factory=dict)
+    #: Called before a lazy model reads all its weights. The launcher refuses there what it cannot take over.
+    before_reading_whole: Callable[[], None] | None = None
     #: The last `save` with `wait=False`.
     saving: Future[None] | None = None
 

@@ -58,7 +58,7 @@ def report(*found: Fallback) -> None:
 
 def report_gathered(name: str, split_over_tp: bool) -> None:
     """Note that code which is not compiled has gathered a weight during a call. With `strict` that may be an error."""
-    if (call := context.current.call) is None:
+    if (call := context.current.call) is None or context.current.is_uncompiled:
         return
     if call.strict and split_over_tp:
         raise FallbackError(

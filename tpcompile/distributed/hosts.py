@@ -3,6 +3,7 @@
 import operator
 import pickle
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any
 
 from tpcompile.distributed import collectives, context
@@ -33,6 +34,12 @@ class Hosts:
 
     def any(self, is_true: bool, doing: str = "") -> bool:
         return True in self.distinct(bool(is_true), doing).values()
+
+    def meet(self, patience: timedelta, doing: str) -> None:
+        """Wait for all ranks, in a call that the first one may wrongly make alone. It gives up after `patience`."""
+        for ledger in self.ledgers.values() if self.axes.rank == 0 else ():
+            ledger.timeout = min(ledger.timeout, patience)
+        self.distinct(None, doing)
 
     def first(self, value: Any) -> Any:
         """Return the first rank's value."""

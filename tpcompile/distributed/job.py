@@ -28,6 +28,11 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(_variables()["WORLD_SIZE"])
 
 
+def is_launched() -> bool:
+    """Whether torchrun, srun or mpirun has started this process as a rank."""
+    return "RANK" in _variables()
+
+
 def _variables() -> dict[str, str]:
     """Return the variables that torchrun would have set, as far as another launcher gives them."""
     if "WORLD_SIZE" in os.environ:

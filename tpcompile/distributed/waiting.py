@@ -75,9 +75,9 @@ class _Watcher:
             own, store = _Note(count, ledger.checksum, line), dist.PrefixStore("waiting", ledger.store)
             if writes:
                 store.set(str(ledger.rank), json.dumps(own))
-            if reads and (
-                others := _awaited(dist.get_process_group_ranks(group), store, own, _is_stuck(stack, ledger))
-            ):
+            if not reads:
+                continue
+            if others := _awaited(dist.get_process_group_ranks(group), store, own, _is_stuck(stack, ledger)):
                 waited = f"rank {dist.get_rank()} has waited {self.ticks * _TICK_S:.0f} s on the {axis} axis"
                 sys.stderr.write(f"tpcompile: {waited}, at {line}, where it {ledger.doing}. {others}\n")
 

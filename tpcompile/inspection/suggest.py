@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tpcompile.checkpoint import lazy_models
 from tpcompile.compat.modules import experts_of
 from tpcompile.inspection import timing
 from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
@@ -19,6 +20,10 @@ from tpcompile.inspection.models import ModelSpec
 USABLE = 0.9
 #: Below this many tokens for a rank, cp is not tried.
 _FEWEST_TOKENS = 4096
+
+
+class NothingFitsError(ValueError):
+    pass
 
 
 def suggest(
@@ -50,7 +55,10 @@ def suggest(
     if not isinstance(model, nn.Module):
         model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
     room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
-    with estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate:
+    with (
+        lazy_models.on_meta(model),
+        estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate,
+    ):
         for mesh, deals in itertools.product(
             _meshes(gpus, per_node, estimate.tokens), [False, True][: 1 + bool(experts_of(model))]
         ):
@@ -59,7 +67,7 @@ def suggest(
             if fitting := _least_recomputation(estimate, mesh, options, room):
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
         if not found:
-            raise ValueError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
+            raise NothingFitsError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
     return sorted(found, key=lambda each: each.step_seconds)
 
 

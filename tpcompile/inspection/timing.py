@@ -1,7 +1,10 @@
 """An estimate of a step's time, from a rank's matrix work, bytes and collectives, on a table of devices."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from tpcompile.distributed import Axes
 from tpcompile.inspection.accounts import Account
@@ -75,3 +78,9 @@ def micro_batch_seconds(
 
 def optimizer_seconds(state: int, device: Device) -> float:
     return state * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9)
+
+
+def name_of(device: torch.device) -> str | None:
+    """Return a GPU's key in `DEVICES`, if it has one."""
+    name = torch.cuda.get_device_name(device).lower().replace("rtx ", "rtx") if device.type == "cuda" else ""
+    return next((key for key in DEVICES if re.search(rf"(\b|g){key}\b", name)), None)

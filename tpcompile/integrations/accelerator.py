@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,9 +21,10 @@ from tpcompile.checkpoint.loading import load
 from tpcompile.checkpoint.saving import save
 from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.compat.libraries import replaced
-from tpcompile.distributed import context, rng
+from tpcompile.distributed import Axes, context, rng
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.mesh import axes_of
+from tpcompile.inspection import stats
 from tpcompile.integrations import data_ranks, models, streams
 from tpcompile.integrations.installed import schedules
 from tpcompile.integrations.resuming import STATE
@@ -47,24 +48,28 @@ class Accelerator(accelerate.Accelerator):
 
     def __init__(self, mesh: DeviceMesh, **keywords: Any) -> None:
         options = {name: keywords.pop(name) for name in models.OPTIONS if name in keywords}
-        self.mesh_axes = axes_of(mesh)
+        self.target = models.Target(mesh, options)
         super().__init__(**{"cpu": mesh.device_type == "cpu"} | keywords)
+        self.take_over(self.target, defers_gradients=False)
+        if self.state.num_processes != self.mesh_axes.size:
+            raise ValueError(
+                f"accelerate has {self.state.num_processes} processes, but the mesh {self.mesh_axes.size}."
+            )
+
+    def take_over(self, target: models.Target, defers_gradients: bool) -> None:
+        """Finish one that accelerate's `__init__` has made."""
         others = ("deepspeed_plugin", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
         if used := [name for name in others if getattr(self.state, name, None)] + ["fp8"] * self.fp8_enabled:
             raise ValueError(
                 f"{used[0]} cannot be used with a parallelized model. Leave it out of accelerate's config."
             )
-        if self.state.num_processes != self.mesh_axes.size:
-            raise ValueError(
-                f"accelerate has {self.state.num_processes} processes, but the mesh {self.mesh_axes.size}."
-            )
-        self.take_over(mesh, options, defers_gradients=False)
-
-    def take_over(self, mesh: DeviceMesh, options: Mapping[str, Any], defers_gradients: bool) -> None:
-        """Finish one that accelerate's `__init__` has made."""
-        self.mesh, self.mesh_axes, self.options, self.defers_gradients = mesh, axes_of(mesh), options, defers_gradients
+        self.target, self.defers_gradients = target, defers_gradients
         self.dataloader_config.dispatch_batches = False  # it would spread batches to all processes
         schedules.correct()
+
+    @functools.cached_property
+    def mesh_axes(self) -> Axes:
+        return axes_of(self.target.mesh)
 
     @property
     def num_processes(self) -> int:
@@ -77,9 +82,9 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
         if next(model.parameters(), None) is None:  # a loss
             return model.to(self.device)
-        options = models.for_others(self.options) if evaluation_mode else self.options
+        options = models.for_others(self.target.options) if evaluation_mode else self.target.options
         is_ready = evaluation_mode and plan_among(model.parameters()) is not None  # it may have options of its own
-        models.ensure_parallelized(model, self.mesh, {} if is_ready else options)
+        models.ensure_parallelized(model, self.target.mesh, {} if is_ready else options)
         for hook in _hooks.pop(model, ()):
             hook.remove()
         if self.native_amp:
@@ -101,7 +106,7 @@ class Accelerator(accelerate.Accelerator):
             loader.collate_fn = streams.CollateCounted(loader.collate_fn)
         prepared = super().prepare_data_loader(loader, *others, **options)
         if prepared is not loader:
-            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.mesh)
+            prepared.begin = functools.partial(_begin_epoch, prepared.begin, self.target.mesh)
             schedules.watch_loader(prepared, self._schedulers)
         return streams.CountedLoader(prepared, self) if is_counted else prepared
 
@@ -142,6 +147,11 @@ class Accelerator(accelerate.Accelerator):
             ):
                 own = stack.enter_context(super().split_between_processes(inputs, apply_padding))
             yield own
+
+    def log(self, values: dict[str, Any], *others: Any, **options: Any) -> None:
+        """Add the first model's `stats` wherever a loss is logged."""
+        has_loss = self._models and any("loss" in str(name) for name in values)
+        super().log(values | (stats.for_log(self._models[0]) if has_loss else {}), *others, **options)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         return api.full_state_dict(model)

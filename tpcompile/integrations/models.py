@@ -2,18 +2,27 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.integrations.adopting import adopt_changes
+from tpcompile.integrations.installed import adopt_changes
 from tpcompile.runtime.setup.planning import plan_among
 
 OPTIONS = list(inspect.signature(parallelize).parameters)[2:]
 #: The options that describe one model, and not a reference or reward model beside it.
 _OF_ONE_MODEL = ("example_inputs", "overrides")
+
+
+@dataclass
+class Target:
+    """What a library's models are parallelized with. The launcher's chooses when it is first read."""
+
+    mesh: DeviceMesh
+    options: Mapping[str, Any]
 
 
 def require_known(options: Mapping[str, Any], caller: str) -> None:

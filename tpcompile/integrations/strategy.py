@@ -27,6 +27,7 @@ from tpcompile.distributed import Axes, collectives, rng
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.job import BACKENDS
 from tpcompile.distributed.mesh import axes_of, init_mesh
+from tpcompile.inspection import stats
 from tpcompile.integrations import data_ranks, models
 from tpcompile.tensors import ShardedTensor
 
@@ -125,6 +126,7 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
     """
 
     _precision = None
+    _logged_step = 0
 
     @property
     def precision(self) -> None:
@@ -132,8 +134,9 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
 
     @precision.setter
     def precision(self: Any, precision: Any) -> None:
-        sizes, options, accelerator = self.sizes, self.options, self.accelerator
-        self.__class__, self.__dict__ = _FabricStrategy, vars(_FabricStrategy(**sizes, **options))
+        fabrics, accelerator = _FabricStrategy(**self.sizes, **self.options), self.accelerator
+        mesh = {"mesh": self.mesh} if hasattr(self, "mesh") else {}
+        self.__class__, self.__dict__ = _FabricStrategy, vars(fabrics) | mesh
         self.accelerator, self.precision = accelerator, precision
 
     def setup(self: Any, trainer: Any) -> None:
@@ -144,6 +147,15 @@ class Strategy(_OnMesh, pytorch.DDPStrategy):
     def model_to_device(self: Any) -> None:
         self._parallelize(self.model)
         self.model.to(self.root_device)  # so that the module knows its device
+
+    def on_train_batch_start(self: Any, batch: Any, batch_idx: int) -> None:
+        """Log the `stats` of the steps so far, as often as Lightning logs."""
+        module = self.lightning_module
+        step, every = module.trainer.global_step, module.trainer.log_every_n_steps
+        if every and step % every == 0 and step != self._logged_step:
+            numbers, self._logged_step = stats.for_log(module), step
+            for logger in module.loggers:
+                logger.log_metrics(numbers, step - 1)
 
     def _setup_model(self, model: nn.Module) -> Any:
         return model

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
+from tpcompile.checkpoint import lazy_models
 from tpcompile.checkpoint.export import export
 from tpcompile.checkpoint.loading import Checkpoint, opened
 from tpcompile.checkpoint.saving import save
@@ -21,6 +22,7 @@ from tpcompile.distributed import Axes, rng
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.mesh import axes_of, device_of
+from tpcompile.inspection import stats
 from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
@@ -45,10 +47,18 @@ def adapt(cls: type, mesh: DeviceMesh | None = None, **options: Any) -> Any:
     models.require_known(options, "adapt")
     if mesh is None and options:
         raise ValueError(f"adapt got {', '.join(options)} for parallelize, and so needs the mesh too.")
+    return adapted(cls, None if mesh is None else models.Target(mesh, options))
+
+
+def adapted(cls: type, target: models.Target | None) -> Any:
     own = [] if cls in (transformers.Trainer, Trainer) else [cls]
     first = [*[embeddings.Overrides] * embeddings.is_trainer(cls), *trl_trainers.corrections(cls)]
-    bases = _Adapted, *first, *own, *[_Parallel] * (not own or not issubclass(cls, _Parallel))
-    return type(cls.__name__, bases, {"given_mesh": mesh, "given_options": options, "__doc__": cls.__doc__})
+    bases = _Adapted, *first, *own, *[_Parallel] * (not own or not is_ours(cls))
+    return type(cls.__name__, bases, {"target": target, "__doc__": cls.__doc__})
+
+
+def is_ours(cls: type) -> bool:
+    return issubclass(cls, _Parallel)
 
 
 class _Adapted:
@@ -56,11 +66,13 @@ class _Adapted:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         model: Any = args[0] if args else kwargs.get("model")
-        if self.given_mesh is None and not (isinstance(model, nn.Module) and plan_among(model.parameters())):
-            name = type(self).__name__
-            raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
-        self.mesh_axes = axes_of(self.given_mesh if self.given_mesh is not None else plan_of(model, "The trainer").mesh)
-        super().__init__(*args, **kwargs)
+        if self.target is None:
+            if not (plan := isinstance(model, nn.Module) and plan_among(model.parameters())):
+                name = type(self).__name__
+                raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
+            self.target = models.Target(plan.mesh, {})
+        with lazy_models.loading():  # for a model that is given by name, and for its reference and reward models
+            super().__init__(*args, **kwargs)
         self._ensure_parallelized()
 
     def _precompute_ref_logps(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,14 +100,16 @@ class _Parallel(transformers.Trainer):
     """What stands between an adapted class and transformers' own."""
 
     model: Any
-    given_mesh: DeviceMesh | None = None
-    given_options: Mapping[str, Any] = {}
+    target: Any = None
     _weights_only = True
 
+    @functools.cached_property
+    def mesh_axes(self) -> Axes:
+        return axes_of(self.target.mesh)
+
     def create_accelerator_and_postprocess(self) -> None:
-        plan = None if self.model is None else plan_among(self.model.parameters())
-        mesh = self.given_mesh if self.given_mesh is not None else plan_of(self.model, "The trainer").mesh
-        self.mesh_axes = axes_of(mesh)
+        _refuse_options(self.args)
+        plan, mesh = None if self.model is None else plan_among(self.model.parameters()), self.target.mesh
         _check(self.args, self.mesh_axes, device_of(mesh))
         rollouts.count_peers_once(self.args, self.mesh_axes)
         #: The parameters that may differ from those that the model started with, also if they are frozen now.
@@ -104,8 +118,8 @@ class _Parallel(transformers.Trainer):
         accelerator: Any = self.accelerator
         accelerator.__class__ = Accelerator
         accumulation = self.args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
-        options = {**(plan.options if plan else {}), **self.given_options}
-        accelerator.take_over(mesh, options, not accumulation.get("sync_each_batch", True))
+        options = {**(plan.options if plan else {}), **self.target.options}
+        accelerator.take_over(models.Target(mesh, options), not accumulation.get("sync_each_batch", True))
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Leave that to `parallelize`, which moves one weight at a time."""
@@ -155,6 +169,9 @@ class _Parallel(transformers.Trainer):
         if rollouts.generates(self.args):  # TRL seeds each process apart, and shuffles its completions
             rng.share_host(self.mesh_axes.peers)
         return super().training_step(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        super().log(logs | stats.for_log(self.model) if "loss" in logs else logs, *args, **kwargs)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self.mesh_axes.peers.size
@@ -274,16 +291,18 @@ class Trainer(_Parallel):
     """
 
     def __init__(self, model: nn.Module, args: Any = None, *others: Any, **options: Any) -> None:
-        if self.given_mesh is None:
-            plan_of(model, "tpcompile.hf.Trainer")
+        self.target = self.target or models.Target(plan_of(model, "tpcompile.hf.Trainer").mesh, {})
         args = args or transformers.TrainingArguments(use_cpu=next(model.parameters()).is_cpu)
         super().__init__(model, args, *others, **options)
 
 
-def _check(args: Any, axes: Axes, device: torch.device) -> None:
+def _refuse_options(args: Any) -> None:
     for name in _REFUSED:
         if getattr(args, name, None):
             raise ValueError(f"{name} cannot be used with a parallelized model. Leave it out of the arguments.")
+
+
+def _check(args: Any, axes: Axes, device: torch.device) -> None:
     if axes.peers and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         raise ValueError("train_sampling_strategy='batch_rebalance' would give tp or cp peers different batches.")
     if (args.world_size, args.device.type) != (axes.size, device.type) or args.n_gpu > 1:

@@ -80,7 +80,8 @@ class ShardedTensor(Wrapper):
     """`dispatch` gives it, and its views, their `run`."""
 
     shard: Shard
-    _averages_dense_gradients = False
+    #: The handle of the hook that `average_dense_gradients` adds.
+    averaging: Any = None
 
     @staticmethod
     def __new__(cls, shard: Shard) -> ShardedTensor:
@@ -103,7 +104,7 @@ class ShardedTensor(Wrapper):
 
     def average_dense_gradients(self) -> None:
         """Have a dense gradient, which comes from uncompiled code, averaged over dp and sharded like this parameter."""
-        if self._averages_dense_gradients or not (self.requires_grad and self.is_leaf):
+        if self.averaging or not (self.requires_grad and self.is_leaf):
             return
         state = vars(self)  # not `self`, which the hook would keep alive
 
@@ -118,8 +119,7 @@ class ShardedTensor(Wrapper):
                 Shard(pieces.averaged_piece_of(grad.to_dense(), shard.layout, shard.key), shard.layout)
             )
 
-        self.register_hook(cut)
-        self._averages_dense_gradients = True
+        self.averaging = self.register_hook(cut)
 
     @property
     def data(self) -> Tensor:

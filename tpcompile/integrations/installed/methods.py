@@ -2,27 +2,44 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 
+from tpcompile.checkpoint.export import export
 from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import has_input_hooks, set_generation_vote
 from tpcompile.distributed import collectives, rng
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
+from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.setup.refusals import require_filled
+from tpcompile.runtime.setup.sharding import make_dense
 from tpcompile.tensors import ShardedTensor
 
+#: Keywords of `save_pretrained` that say who writes, and into which kind of files. An export decides both.
+_HOW_TO_WRITE = ("is_main_process", "save_function", "max_shard_size", "safe_serialization")
+#: How long a rank that calls `save_pretrained` waits for the others to call it too.
+_PATIENCE = timedelta(minutes=1)
 
-def install(module: nn.Module, setting: Setting) -> None:
+
+def install(module: nn.Module, setting: Setting, adopt: Callable[[nn.Module], None]) -> None:
+    """`adopt` shards the dense parameters that a method has left in the model."""
     if setting.axes.data:
         set_generation_vote(module, functools.partial(_any_unfinished, setting))
-    ours = {"generate": _generate, "save_pretrained": _save_pretrained, "enable_input_require_grads": _hook_once}
-    for name, method in ours.items():
+    ours: dict[str, tuple[Any, Any]] = {
+        "generate": (_generate, setting),
+        "save_pretrained": (_save_pretrained, setting),
+        "resize_token_embeddings": (_resize, adopt),
+        "enable_input_require_grads": (_hook_once, None),
+    }
+    for name, (method, given) in ours.items():
         inner: Any = getattr(module, name, None)
         if callable(getattr(type(module), name, None)) and getattr(inner, "func", None) is not method:
-            vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, setting), inner, updated=())
+            vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, given), inner, updated=())
 
 
 def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,20 +55,50 @@ def _any_unfinished(setting: Setting, this_peer_finished: Any, *others: Any, **o
     return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
-def _save_pretrained(inner: Any, setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
-    """Refuse to write sharded weights. People call this on one rank, so it must not gather."""
-    state = kwargs.get("state_dict")
-    if any(
-        isinstance(each, ShardedTensor) for each in (inner.__self__.parameters() if state is None else state.values())
-    ):
-        raise RuntimeError(
-            "save_pretrained cannot write a sharded model, of which this rank holds only a part. "
-            "Call tpcompile.export(folder, model) on every rank." + remedy()
+def _save_pretrained(inner: Any, setting: Setting, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    """Export the model, with all ranks. A dense `state_dict` is written as ever, and so also by one rank alone."""
+    model, state = inner.__self__, kwargs.get("state_dict")
+    if not any(isinstance(each, ShardedTensor) for each in (model.parameters() if state is None else state.values())):
+        return inner(save_directory, *args, **kwargs)
+    others = [name for name, value in kwargs.items() if value and name not in (*_HOW_TO_WRITE, "state_dict")]
+    if state is not None and _shards(state) != _shards(model.state_dict()):
+        others.append("another state_dict than its own")
+    if others or args:
+        raise ValueError(
+            f"A sharded model's save_pretrained cannot take {', '.join(others) or 'more positional arguments'}. Call "
+            "state = tpcompile.full_state_dict(model) on every rank, and then pass state_dict=state too."
         )
-    return inner(*args, **kwargs)
+    try:
+        Hosts(setting.axes.storage, "save_pretrained").meet(_PATIENCE, "calls save_pretrained")
+    except collectives.CollectiveError as error:
+        raise RuntimeError(
+            "Every rank must call save_pretrained of a sharded model, because each holds only a part. Take the call "
+            "out of its test for the main process. Only the first rank writes." + remedy()
+        ) from error
+    return export(save_directory, model)
 
 
-def _hook_once(inner: Any, setting: Setting, /) -> None:
+def _shards(state: Mapping[str, Any]) -> dict[str, int]:
+    return {key: id(getattr(value, "shard", None)) for key, value in state.items()}
+
+
+def _resize(inner: Any, adopt: Callable[[nn.Module], None], /, *args: Any, **kwargs: Any) -> Any:
+    """Gather the table and the head, have transformers resize them, and shard them again. A collective."""
+    model, runtime = inner.__self__, runtime_of(inner.__self__)
+    modules = (each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None)
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    is_sharded = any(isinstance(each, ShardedTensor) for each in parameters)  # it is not in a nested call
+    if runtime is None or not is_sharded or all(each is None for each in (*args, *kwargs.values())):
+        return inner(*args, **kwargs)
+    require_filled(runtime.model)
+    make_dense(runtime.model, parameters)
+    try:
+        return inner(*args, **kwargs)
+    finally:
+        adopt(runtime.model)
+
+
+def _hook_once(inner: Any, _: None, /) -> None:
     """transformers adds the hook again whenever checkpointing is turned on, as TRL does each step. That recompiles."""
     if not has_input_hooks(inner.__self__):
         inner()

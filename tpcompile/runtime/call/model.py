@@ -25,6 +25,8 @@ from tpcompile.distributed.turns import Turns
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.compiler import Backend
+from tpcompile.runtime.call.hooks import Hooks
+from tpcompile.runtime.call.meter import Meter
 from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.serving import serve
@@ -47,11 +49,15 @@ class ModelRuntime(Runtime):
     def __init__(self, model: nn.Module, plan: Plan, backend: Backend | None) -> None:
         super().__init__(plan.setting)
         self.model, self.plan, self.backend = model, plan, backend
-        #: By module class, so that the layers of a loop that is not captured share their compiled code.
-        self.entry_points: dict[tuple[type, bool], Callable[..., Any]] = {}
+        #: By module class, so that the layers of a loop that is not captured share their compiled code. And by the
+        #: hooks at which graphs end, because Dynamo would not join those graphs again when a hook is removed.
+        self.entry_points: dict[tuple[type, bool, Any], Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = False
         #: The generators of `random` and NumPy that the model holds.
         self.generators: list[Any] = []
+        self.meter = Meter()
+        #: Whether the user's last call was inside `uncompiled`. A checkpoint must repeat it so, also after that block.
+        self.ran_uncompiled = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
@@ -72,6 +78,7 @@ class ModelRuntime(Runtime):
         return turns.of(axes, serve) if axes.dp.size > 1 else None
 
     def install(self) -> None:
+        self.hooks = Hooks(self.model, self.setting.axes.peers)
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
         blocks = {block for kind in repeated_blocks(self.model) for block in kind.values()}
         if blocks and not is_untested():
@@ -118,7 +125,8 @@ class ModelRuntime(Runtime):
             self.before_first_calls()
             self.generators = python_generators(self.model) if setting.axes.peers else []
         if needs_peers := self.needs_peers(module):
-            self.batches.begin({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
+            self._compare_with_peers({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
+        self.ran_uncompiled = context.current.is_uncompiled
         if module is self.model:
             self.ensure_planned((args, kwargs))
         if self.plan.uses_python_rng and setting.axes.peers and needs_peers:
@@ -129,6 +137,21 @@ class ModelRuntime(Runtime):
             buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
         self.buffers_differ = module.training
 
+    def _compare_with_peers(self, inputs: dict[str, Any]) -> None:
+        """Compare the inputs, and arrange the hooks if any peer's have changed.
+
+        A GPU's host would have to wait to learn that, so it looks only if its own have.
+        """
+        has_changed = self.hooks.have_changed()
+        flags = self.batches.begin(inputs, has_changed)
+        if flags is None:
+            if Hosts(self.setting.axes.peers, "hooks").any(has_changed):
+                self.hooks.arrange()
+        elif flags.any() if flags.is_cpu else has_changed and flags.all():
+            self.hooks.arrange()
+        elif has_changed:
+            self.hooks.refuse_new()
+
     def needs_peers(self, module: nn.Module) -> bool:
         """Whether peers must call it together. A submodule with nothing split over tp may run on one rank alone."""
         is_cut = (isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
@@ -137,7 +160,7 @@ class ModelRuntime(Runtime):
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
         eager_draws = self.setting.compile_region is not None and in_reentrant_checkpoint()
-        if (key := (type(module), eager_draws)) not in self.entry_points:
+        if (key := (type(module), eager_draws, self.hooks.ends)) not in self.entry_points:
             setting = replace(self.backend.setting, eager_draws=eager_draws)
             self.entry_points[key] = dynamo.new_entry_point(Backend(setting))
         return self.entry_points[key]
@@ -202,7 +225,7 @@ class Forward:
                 return self.inner(*args, **kwargs)
         if self.runtime.tracing:
             return self.inner(*args, **kwargs)
-        if self.runtime.backend is not None:
+        if self.runtime.backend is not None and not self._is_uncompiled():
             return self._run_compiled(args, kwargs)
         # The user's own torch.compile may be in force, and must see `inner` but none of our set-up.
         stack, by_user = self._enter(args, kwargs)
@@ -215,17 +238,24 @@ class Forward:
             _close(stack, None)
 
     @torch.compiler.disable
+    def _is_uncompiled(self) -> bool:
+        return self.runtime.ran_uncompiled if in_backward() else context.current.is_uncompiled
+
+    @torch.compiler.disable
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, by_user = self._enter(args, kwargs)
-        with stack:
-            try:
+        try:
+            with stack:
                 run = self.runtime.entry_point(self.module)
-                result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
-            except Exception as error:
-                if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
-                    raise cause from None
+                return self._finished(run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {}), by_user)
+        except Exception as error:
+            cause = dynamo.cause_of(error)
+            raised = cause if isinstance(cause, _RAISED_AS_THEY_ARE) else error
+            if by_user:
+                self.runtime.hooks.blame(raised)
+            if raised is error:
                 raise
-            return self._finished(result, by_user)
+            raise raised from None
 
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
@@ -235,10 +265,13 @@ class Forward:
         with contextlib.ExitStack() as stack:
             if in_backward():
                 stack.enter_context(context.changed("rng_is_shared", rng.has_our_seed() or self.found_reseeded))
+                stack.enter_context(context.changed("is_uncompiled", runtime.ran_uncompiled))
             elif context.current.rng_is_shared and not rng.has_our_seed():
                 self.found_reseeded = True
             prepare = functools.partial(runtime.prepare, self.module, args, kwargs)
             by_user = stack.enter_context(runtime.calling(prepare, type(self.module).__name__))
+            if by_user:
+                stack.enter_context(runtime.meter.counting(args, kwargs))
             if outermost and plan.needs_shared_rng(self.module.training):
                 stack.enter_context(rng.shared(setting.axes, setting.device))
             elif outermost and plan.random_in_training and setting.axes.peers and runtime.needs_peers(self.module):

@@ -186,6 +186,8 @@ class Skipping:
                 tokens = self._start_looking(values, habits.reads >= _READS)() if self.findings else _all(self.why_not)
             program = self._program(tokens, hints)
         program.history.tokens = str(tokens)
+        if call := context.current.call:
+            call.skipped = max(call.skipped, tokens.skipped)
         indices = [transfers.to_device(torch.from_numpy(each), setting.device) for each in tokens.inputs]
         again = functools.partial(self._whole_logits, hints)
         complete = Completion(setting, values, tokens.computed, again, habits.note_read, self.is_random)

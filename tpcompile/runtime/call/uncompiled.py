@@ -1,7 +1,7 @@
-"""Watching the parts of a call that are not compiled, as behind a graph break, for what ranks must do together."""
+"""The parts of a call that are not compiled, as behind a graph break. They are watched for what ranks do together."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,16 @@ from tpcompile.compat import dynamo
 from tpcompile.distributed import context, rng
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.losses.means import JoinMeans
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run models' Python as it is, so that `print` and `breakpoint()` see real, whole values. Every rank must enter it.
+
+    The numbers are the same. No work is split: each op gathers the weights that it reads.
+    """
+    with context.changed("is_uncompiled", True), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @torch.compiler.disable

@@ -79,6 +79,7 @@ class Versions:
         sizes = Sizes(hints)
         if call := context.current.call:  # it counts towards the recompile limit
             call.compiled = True
+            call.rewrites.append(self.doing + ", at sizes that its earlier programs do not take" * bool(self.made))
         with progress.doing(self.doing):
             program = sizes.compile(lambda: self.make(resized(graph, sizes), tuple(map(sizes.symbol, further))))
         self.made.append((sizes, program))

@@ -48,6 +48,10 @@ _LOSS = _Subject(
 )
 
 
+class DifferentOpsError(ValueError):
+    pass
+
+
 class Steps:
     """The ops of a dense graph that lead to work on split values. Others, as for logging, may run on one rank alone."""
 
@@ -103,12 +107,14 @@ class BatchCheck:
     def is_early(self) -> bool:
         return self.calls < _FIRST_CALLS
 
-    def begin(self, inputs: Mapping[str, Any]) -> None:
-        is_whole, ran, self.ran = self.is_early or self.always, self.ran, []
+    def begin(self, inputs: Mapping[str, Any], flag: bool = False) -> Tensor | None:
+        """Compare a call's inputs. If that is by a sample, return each peer's `flag`, on the device."""
+        is_whole, ran, self.ran, flags = self.is_early or self.always, self.ran, [], None
         if self.peers:
-            _require_same(inputs, _INPUTS, self.peers, self.device, is_whole, ran)
+            flags = _require_same(inputs, _INPUTS, self.peers, self.device, is_whole, ran, flag)
             self.is_whole = is_whole
         self.calls += 1
+        return flags
 
     def before_graph(self, steps: Steps) -> None:
         if steps.ops and self.is_whole:
@@ -152,24 +158,25 @@ def require_same_targets(targets: Mapping[str, Any], peers: Axes, device: torch.
 
 def _require_same(
     values: Mapping[str, Any], subject: _Subject, peers: Axes, device: torch.device, is_whole: bool,
-    ran: Sequence[Steps] = (),
-) -> None:  # fmt: skip
+    ran: Sequence[Steps] = (), flag: bool = False,
+) -> Tensor | None:  # fmt: skip
     """Raise on every peer unless all have these values. On an accelerator a sample fails by a device assert."""
     mistake = f"{peers.names} {subject.mistake}"
     with without_torch_function():
         if not is_whole:
             text = "".join(steps.digest for steps in ran)
-            same = fingerprints.samples_agree(values, text, peers, device, subject.tolerances[1])
+            same, flags = fingerprints.samples_agree(values, text, peers, device, subject.tolerances[1], flag)
             if not same.is_cpu:
                 also = ", or ran different ops in the last call" * bool(ran)
                 assert_async(same, f"{mistake}{also}. Run with check_batches=True to learn more.")
-                return
+                return flags
             if same:
-                return
+                return flags
             _require_same_steps(ran, peers)
         difference = fingerprints.first_difference(values, peers, subject.tolerances[0])
     if difference or not is_whole:
         raise ValueError(f"{mistake}: {difference or 'some of their values differ'}. {subject.advice}{remedy()}")
+    return None
 
 
 def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
@@ -180,7 +187,7 @@ def _require_same_steps(graphs: Sequence[Steps], peers: Axes) -> None:
     for row in itertools.zip_longest(*hosts.gather(own), fillvalue=("nothing more", "")):
         for rank in (rank for rank, (op, _) in enumerate(row) if op != row[0][0]):
             first, other = (op + f" at {place}" * bool(place) for op, place in (row[0], row[rank]))
-            raise ValueError(
+            raise DifferentOpsError(
                 f"{peers.names} peers run different ops: rank 0 has {first} where rank {rank} has {other}. They "
                 "share one forward, so nothing in it may follow the rank, or the order of a set."
             )

@@ -22,7 +22,7 @@ _CHUNK = 2**20
 #: The most elements in a sample: of a floating-point tensor, and of another.
 _SAMPLE = {True: 2**14, False: 2**18}
 #: The numbers that a rank sends of its samples: hashes of a text, of the shapes and of the integers, and three sums.
-LENGTH = 6
+LENGTH = 7
 
 
 def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -90,12 +90,17 @@ def _difference(first: Any, second: Any, tolerance: float) -> str | None:
     return None if close else "has different values"
 
 
-def samples_agree(values: Mapping[str, Any], text: str, peers: Axes, device: torch.device, tolerance: float) -> Tensor:
-    """Return, on `device`, whether the peers have the same text and, by a sample, the same values. One all-gather."""
+def samples_agree(
+    values: Mapping[str, Any], text: str, peers: Axes, device: torch.device, tolerance: float, flag: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return whether the peers have the same text and, by a sample, the same values, and each one's `flag`.
+
+    Both are on `device`. It takes one all-gather.
+    """
     found = sorted((pair for each in values.items() for pair in leaves(*each)), key=lambda pair: pair[0])
     facts = [(name, leaf if isinstance(leaf, str) else tuple(leaf.shape)) for name, leaf in found]
     own = to_device(
-        torch.tensor([_hash(text), _hash(repr(facts)), 0, 0, 0, 0], dtype=torch.float64, device="cpu"), device
+        torch.tensor([_hash(text), _hash(repr(facts)), 0, 0, 0, 0, flag], dtype=torch.float64, device="cpu"), device
     )
     hashed: Any = 0
     for tensor in (leaf.detach() for _, leaf in found if isinstance(leaf, Tensor) and leaf.numel()):
@@ -104,13 +109,13 @@ def samples_agree(values: Mapping[str, Any], text: str, peers: Axes, device: tor
         if is_inexact:
             norm = torch.linalg.vector_norm(sample := _as_real(sample)) + 1e-300
             sums = torch.cat([norm.log()[None], (weights[:, : len(sample)] * sample).sum(1) / norm])
-            own[3:].add_(to_device(sums, device), alpha=0.5 / tolerance)
+            own[3:-1].add_(to_device(sums, device), alpha=0.5 / tolerance)
         else:
             hashed = hashed * 31 + to_device((weights[: len(sample)] * sample.long()).sum(), device)
     if isinstance(hashed, Tensor):
         own[2] = hashed >> 12  # so that fp64 holds it exactly
     rows = functools.reduce(collectives.all_gather, peers, own).view(-1, LENGTH)
-    return (rows - rows[0]).abs().max() <= 0.5
+    return (rows - rows[0])[:, :-1].abs().max() <= 0.5, rows[:, -1]
 
 
 def _hash(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -29,9 +30,8 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
             piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
         else:
             piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        sharded = _in_place_of(
-            parameter, Shard(piece, layout, name, plan, from_meta=parameter.is_meta, model_id=model_id)
-        )
+        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta, model_id=model_id)
+        sharded = in_place_of(parameter, ShardedTensor(shard))
         if sharded is not parameter:
             replaced[parameter] = sharded
     if replaced:
@@ -40,10 +40,15 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
             "by new objects. Make the optimizer after parallelize."
         )
     replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
+    replace_tensors(model, replaced)
+    turns.weights.update({each.shard.key: each for each in model.parameters() if isinstance(each, ShardedTensor)})
+
+
+def replace_tensors(model: nn.Module, replaced: Mapping[Any, Tensor]) -> None:
+    """Put other parameters and buffers wherever the model has these."""
     for module in model.modules():
         for table in tensor_tables(module):
             table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
-    turns.weights.update({each.shard.key: each for each in model.parameters() if isinstance(each, ShardedTensor)})
 
 
 def fill_quantized(before: dict[Any, Any], plan: Plan) -> None:
@@ -58,23 +63,38 @@ def fill_quantized(before: dict[Any, Any], plan: Plan) -> None:
             shard.writes += 1
 
 
-def _in_place_of(parameter: nn.Parameter, shard: Shard) -> Any:
-    """Return a sharded parameter with this one's attributes and hooks: the same object, if nothing else holds it."""
+def in_place_of(parameter: nn.Parameter, values: Tensor, without: Collection[str] = ()) -> Any:
+    """Return a parameter of `values` with this one's hooks and attributes: the same object, if nothing else holds it.
+
+    `without` names the attributes that belong to the old values.
+    """
     trains, (before, after) = parameter.requires_grad, hooks(parameter)
-    sharded: Any = nn.Parameter(ShardedTensor(shard), trains or bool(before or after))  # a frozen one takes no hooks
-    vars(sharded).update({key: value for key, value in vars(parameter).items() if key not in vars(sharded)})
+    new: Any = nn.Parameter(values, trains or bool(before or after))  # a frozen one takes no hooks
+    vars(new).update({key: value for key, value in vars(parameter).items() if key not in (*vars(new), *without)})
     parameter.grad = None
     with contextlib.suppress(RuntimeError):  # so that an optimizer made earlier still holds it
-        torch.utils.swap_tensors(parameter, sharded)
-        sharded = parameter
-        clear_hooks(sharded)
-    sharded.average_dense_gradients()
+        torch.utils.swap_tensors(parameter, new)
+        new = parameter
+        clear_hooks(new)
+    if isinstance(new, ShardedTensor):
+        new.average_dense_gradients()
     for hook in before:
-        sharded.register_hook(hook)
+        new.register_hook(hook)
     for hook in after:
-        sharded.register_post_accumulate_grad_hook(hook)
-    sharded.requires_grad = trains
-    return sharded
+        new.register_post_accumulate_grad_hook(hook)
+    new.requires_grad = trains
+    return new
+
+
+def make_dense(model: nn.Module, parameters: Iterable[Any]) -> None:
+    """Turn some of a model's sharded parameters back into dense ones. A collective."""
+    replaced = {}
+    for parameter in dict.fromkeys(parameters):
+        if isinstance(parameter, ShardedTensor):
+            if averaging := vars(parameter).pop("averaging", None):
+                averaging.remove()
+            replaced[parameter] = in_place_of(parameter, parameter.full_tensor().clone(), ["shard"])  # type: ignore[arg-type]
+    replace_tensors(model, replaced)
 
 
 def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""`from_pretrained`: transformers loads the model with lazy weights, and then each rank reads its shards of those."""
+"""`from_pretrained`: transformers loads a lazy model, and `parallelize` has each rank read its shards."""
 
 import copy
 import functools
@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.checkpoint import files, huggingface, quantized, weights
-from tpcompile.checkpoint.lazy import Lazy
+from tpcompile.checkpoint import huggingface, lazy_models
 from tpcompile.compat import saved_models
-from tpcompile.compat.modules import tensor_tables
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.mesh import axes_of
-from tpcompile.runtime.setup.quantized import standing_in
 from tpcompile.runtime.setup.refusals import require_same_tensors
 
 _OF_THE_HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "trust_remote_code")
 #: The keywords that only transformers reads.
-_THEIRS = ("variant", "use_safetensors", "key_mapping", "generation_config", "experts_implementation")
+_THEIRS = (
+    "variant", "use_safetensors", "key_mapping", "generation_config", "experts_implementation",
+    "ignore_mismatched_sizes",
+)  # fmt: skip
 #: Those that ask for what is done anyway.
 _ALWAYS = ("low_cpu_mem_usage", "weights_only")
 
@@ -58,31 +58,19 @@ def from_pretrained(
     theirs |= {"attn_implementation": attn_implementation} if attn_implementation else {}
     name = str(Path(name_or_folder).expanduser()) if Path(name_or_folder).expanduser().exists() else str(name_or_folder)
 
-    def build() -> tuple[Any, dict[str, Tensor]]:
+    def build() -> Any:
+        huggingface.require_plain_start([lora])
         settings = _with_fields(copy.deepcopy(config) or huggingface.config_of(name, model_class, **hub), options)
-        is_quantized = any(getattr(each, "quantization_config", 0) for each in (settings, settings.get_text_config()))
-        in_4_bits = quantized.take_config(settings, quantization_config)
-        check = functools.partial(_require_fit, name, settings.architectures, is_quantized)
-        with saved_models.reading_by(files.tensors_in, check), torch.device("cpu"), torch.inference_mode(False):
+        check = functools.partial(_require_fit, name, settings.architectures, theirs.get("ignore_mismatched_sizes"))
+        with lazy_models.loading(check):
             load = (model_class or huggingface.class_for(settings)).from_pretrained
-            model = load(name, config=settings, use_kernels=False, **hub, **theirs)
-        sources = _take_lazy_weights(model)
+            model = load(name, config=settings, quantization_config=quantization_config, **hub, **theirs)
         if (folder := Path(name, hub.get("subfolder") or "")).joinpath("config.json").exists():
             model.name_or_path = model.config.name_or_path = str(folder)  # by which adapters know their base
-        if in_4_bits is not None:
-            quantized.with_4_bit_linears(model, in_4_bits, model.config.dtype, quantized.staying_dense(model, sources))
-        if huggingface.has_adapters(model):
-            sources = {huggingface.plain_key(key): source for key, source in sources.items()}
-        # DoRA reads the weight as it starts, which bitsandbytes cannot do on the meta device.
-        with standing_in(model if getattr(lora, "use_dora", False) else None):
-            model = model if lora is None else huggingface.with_adapters(model, lora)
-        if lora is not None:
-            huggingface.require_plain_start(model)
-        return model.eval(), sources
+        with torch.device("cpu"), torch.inference_mode(False):
+            return (model if lora is None else huggingface.with_adapters(model, lora)).eval()
 
-    model, sources = together(axes_of(mesh), "from_pretrained", build)
-    weights.fill(parallelize(model, mesh, **ours), lambda: weights.by_own_keys(model, sources), "from_pretrained")
-    return model
+    return parallelize(together(axes_of(mesh), "from_pretrained", build), mesh, **ours)
 
 
 def _with_fields(config: Any, fields: dict[str, Any]) -> Any:
@@ -96,8 +84,8 @@ def _with_fields(config: Any, fields: dict[str, Any]) -> Any:
     return config
 
 
-def _require_fit(name: str, saved_as: list[str] | None, is_quantized: bool, model: Any, report: Any) -> None:
-    """Refuse what transformers would only warn of: weights that start anew or lack their scales.
+def _require_fit(name: str, saved_as: list[str] | None, may_differ: bool | None, model: Any, report: Any) -> None:
+    """Refuse what transformers would only warn of: weights that start anew.
 
     A model for another task than the saved one may have new weights, such as a head, if most are there.
     """
@@ -109,20 +97,12 @@ def _require_fit(name: str, saved_as: list[str] | None, is_quantized: bool, mode
     is_most = 2 * sum(state[key].numel() for key in missing) > sum(tensor.numel() for tensor in state.values())
     may_be_new = saved_as and type(model).__name__ not in saved_as and not is_most
     misshapen = [f"{key} is {tuple(stored)} and not {tuple(own)}" for key, stored, own in report.mismatched_keys]
-    scales = [key for key in extra if is_quantized and quantized.is_needed_scale(key, state)]
-    if misshapen or scales or (missing and not may_be_new):
+    tables = {f"{path}.weight" for path, each in model.named_modules() if isinstance(each, nn.Embedding)}
+    for key, stored, own in report.mismatched_keys:
+        if key in tables and own[0] == getattr(model.config.get_text_config(), "vocab_size", None) != stored[0]:
+            raise ValueError(
+                f"{key} has {stored[0]} tokens in {name}, and all of them would start anew. To have {own[0]}, load it "
+                f"as it is, and then call model.resize_token_embeddings({own[0]}) on every rank."
+            )
+    if (misshapen and not may_differ) or (missing and not may_be_new):
         require_same_tensors(name, [] if may_be_new else missing, extra, sorted(misshapen))
-
-
-def _take_lazy_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Put the model's lazy parameters on the meta device, read its lazy buffers, and return the former by key."""
-    sources = {key: each for key, each in model.named_parameters(remove_duplicate=False) if isinstance(each, Lazy)}
-    replaced: dict[Tensor | None, Tensor] = {
-        each: nn.Parameter(torch.empty(each.shape, dtype=each.dtype, device="meta"), each.requires_grad)
-        for each in sources.values()
-    }
-    replaced |= {each: each.whole().clone() for each in model.buffers() if isinstance(each, Lazy)}
-    for module in model.modules():
-        for table in tensor_tables(module):
-            table.update({name: replaced[tensor] for name, tensor in table.items() if tensor in replaced})
-    return {key: each.requires_grad_(False) for key, each in sources.items()}

@@ -1,0 +1,214 @@
+"""Hooks that log, `uncompiled` and `stats`."""
+
+import warnings
+
+import parity
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from parity import BOTH, CP2, TP2, assert_close, mesh_id, pair
+from ragged import distinct_tokens, ragged_batch
+from torch._dynamo.utils import counters
+
+import tpcompile
+from tpcompile.inspection import stats
+from tpcompile.runtime.call.meter import Reading
+from tpcompile.runtime.call.model import runtime_of
+
+
+def _llama():
+    return zoo.build("llama", layers=3)
+
+
+def _same_step(model, dense, mesh, batch):
+    for each in model, dense:
+        each.zero_grad()
+    losses = model(**parity.own_rows(batch, mesh), use_cache=False).loss, dense(**batch, use_cache=False).loss
+    for loss in losses:
+        loss.backward()
+    assert_close(*losses)
+    parity.assert_same_gradients(model, dense)
+
+
+class _Counter:
+    def __init__(self, seen):
+        self.seen, self.step = seen, 0
+
+    def __call__(self, module, args, output):
+        self.step += 1
+        self.seen[self.step] = output.detach().std()
+
+
+def _through_a_helper(seen):
+    def record(value):
+        seen[len(seen)] = value.item()
+
+    return lambda module, args, output: record(output.std())
+
+
+def _on_one_rank_inside(seen):
+    def hook(module, args, output):
+        if dist.get_rank() == 0:
+            seen[len(seen)] = float(output.detach().std())
+
+    return hook
+
+
+def _traceable(seen):
+    def hook(module, args, output):
+        seen[0] = output.detach().std()
+
+    return hook
+
+
+def _logging(mesh, make, path, is_alone, start, options):
+    warnings.simplefilter("ignore", tpcompile.FallbackWarning)
+    (dense, model), seen, expected, graphs = pair(_llama, mesh, **options), {}, {}, []
+    batch, handles = ragged_batch(), []
+    dense.get_submodule(path).register_forward_hook(make(expected))
+    for step in range(start + 4):
+        if step == start and not (is_alone and dist.get_rank()):
+            expected.clear()
+            handles.append(model.get_submodule(path).register_forward_hook(make(seen)))
+        _same_step(model, dense, mesh, batch)
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[-1] == graphs[-3], f"graphs after each step: {graphs}"
+    if dist.get_rank() == 0 and parity.peers(mesh) == mesh.size():
+        assert seen and list(map(float, seen.values())) == pytest.approx(list(map(float, expected.values())), 1e-5)
+    for handle in handles:
+        handle.remove()
+    _same_step(model, dense, mesh, batch)
+    assert len(runtime_of(model).last_graphs) == 1
+
+
+BLOCK, COLUMNS = "model.layers.1", "model.layers.1.mlp.up_proj"
+HOOKS = {
+    "counter": (TP2, _Counter, BLOCK, False, 0, {}),
+    "late": (TP2, _through_a_helper, COLUMNS, False, 3, {}),
+    "alone-and-late": (TP2, _traceable, COLUMNS, True, 3, {}),
+    "rank-inside": (CP2, _on_one_rank_inside, BLOCK, False, 0, {}),
+    "alone-on-both": (BOTH, _through_a_helper, BLOCK, True, 0, {"sequence_parallel": True, "recompute": "full"}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", HOOKS)
+def test_a_hook_that_logs_sees_dense_values_and_recompiles_nothing(ranks, case):
+    ranks.run(_logging, *HOOKS[case])
+
+
+def _doubling(module, args, output):
+    return 2 * output
+
+
+def _zeroing(module, args, output):
+    output.mul_(0)
+
+
+def _failing(module, args):
+    raise KeyError("absent")
+
+
+def _changes_alone(mesh, hook):
+    warnings.simplefilter("ignore", tpcompile.FallbackWarning)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    tpcompile.parallelize(model, mesh, backend="eager", overrides={"0": "replicate"})
+    for _ in range(2):  # later calls end with no exchange, in which the other rank would wait
+        model(torch.ones(2, 4))
+    if dist.get_rank():
+        model(torch.ones(2, 4))
+        return
+    model[0].register_forward_hook(hook)
+    with pytest.raises(ValueError, match=f"Only some peers have the forward hook {hook.__name__} of 0, and it changes"):
+        model(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("hook", [_doubling, _zeroing])
+def test_one_peer_alone_may_not_change_values(ranks, hook):
+    ranks.run(_changes_alone, TP2, hook)
+
+
+def _in_a_hook(mesh):
+    warnings.simplefilter("ignore", tpcompile.FallbackWarning)
+    _, model = pair(lambda: zoo.build("llama", layers=1), mesh)
+    handle = model.model.norm.register_forward_pre_hook(_failing)
+    with pytest.raises(KeyError, match=r"raised in the forward pre-hook _failing of model\.norm"):
+        model(**zoo.batch())
+    handle.remove()
+    factor = 1.0 + dist.get_rank()
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda module, args, output: factor * output)
+    with pytest.raises(ValueError, match=r"different ops.* may be the forward hook .*<lambda> of model\.layers\.0\."):
+        model(**zoo.batch())
+
+
+def test_an_error_names_the_hook(ranks):
+    ranks.run(_in_a_hook, TP2)
+
+
+def _debugged(mesh):
+    (dense, model), seen, graphs = pair(_llama, mesh), [], counters["stats"]["unique_graphs"]
+    for each in dense, model:
+        mlp, each.config.use_cache = each.train().model.layers[1].mlp, False
+        each.gradient_checkpointing_enable()
+        mlp.act_fn.forward = lambda x: seen.append((type(x), x.shape[-1], x.sum().item())) or torch.relu(x)
+    batch = zoo.batch()
+    with tpcompile.uncompiled():
+        loss = model(**parity.own_rows(batch, mesh)).loss
+    loss.backward()
+    (expected := dense(**batch).loss).backward()
+    assert_close(loss, expected)
+    parity.assert_same_gradients(model, dense)
+    assert seen[0][:2] == (torch.Tensor, 100) and counters["stats"]["unique_graphs"] == graphs
+    if parity.peers(mesh) == mesh.size():
+        assert seen[0][2] == pytest.approx(seen[-1][2], 1e-5)
+    del vars(mlp.act_fn)["forward"]
+    model(**parity.own_rows(batch, mesh))
+    assert counters["stats"]["unique_graphs"] > graphs
+
+
+@pytest.mark.parametrize("shape", [BOTH, CP2], ids=mesh_id)
+def test_uncompiled_shows_real_values_and_gives_the_dense_step(ranks, shape):
+    ranks.run(_debugged, shape)
+
+
+def _counted(mesh):
+    _, model = pair(lambda: zoo.build("llama", layers=1), mesh)
+    assert tpcompile.stats(model).tokens == 0
+    batch = ragged_batch()
+
+    def steps(count, batch):
+        for _ in range(count):
+            model(**batch, use_cache=False).loss.backward()
+        measured = parity.measure(lambda: tpcompile.stats(model))
+        assert not measured.collectives
+        return measured.result
+
+    first, steady = steps(1, batch), steps(2, batch)
+    assert 0 < first.compile_seconds <= first.seconds and not first.recompiles
+    assert (steady.tokens, steady.tokens_skipped) == (2 * 96, 2 * (96 - distinct_tokens()))
+    assert steady.compile_seconds == 0 and steady.tokens_per_second == pytest.approx(192 / steady.seconds)
+    assert steady.share_of_peak is None and steady.peak_bytes > 2**20
+    shorter = steps(1, {name: value[:3] for name, value in batch.items()})
+    assert "size mismatch" in shorter.recompiles[0] and "recompiled: " in str(shorter) and shorter.compile_seconds > 0
+    assert stats.for_log(model)["stats/recompiles"] == len(shorter.recompiles), "a trainer reads apart from the user"
+
+
+def test_stats_count_the_calls_since_they_were_last_asked(ranks):
+    ranks.run(_counted, TP2)
+
+
+@pytest.mark.parametrize("name", ["llama-tied", "mixtral"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_formula_for_work_is_near_torchs_count(name, trains):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, batch, reading = zoo.build(name), zoo.batch(padded=False), Reading()
+    model.config._attn_implementation = model.config._experts_implementation = "eager"
+    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(trains):
+        loss = model(**batch).loss
+        if trains:
+            loss.backward()
+    rows, length = batch["input_ids"].shape
+    reading.computed[trains], reading.attended[trains] = rows * length, rows * length**2
+    assert stats._flops(model, reading) == pytest.approx(counter.get_total_flops(), 0.01)

@@ -1,0 +1,205 @@
+"""Users' forward hooks that log, or that only some peers have. They run between graphs, as plain Python.
+
+Any other hook is traced with the model. One that logs would be traced anew for each entry that it adds, and one that
+a single peer has would give that peer another graph. So all peers end their graphs at such a hook's module.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tpcompile.compat.autograd import version
+from tpcompile.compat.dispatch import tree_leaves
+from tpcompile.compat.modules import forward_hooks
+from tpcompile.distributed import Axes, context, fallbacks
+from tpcompile.distributed.collectives import CollectiveError
+from tpcompile.distributed.hosts import Hosts
+from tpcompile.runtime.in_step.batches import DifferentOpsError
+from tpcompile.tensors import SplitTensor
+
+#: Their hooks are part of the model.
+_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "diffusers", "tpcompile"}
+#: Functions and methods by which a hook reads values on the host, or adds to a record.
+_LOGGING = {"print", "pprint", "breakpoint", "open", "float", "int"}
+_LOGGING_METHODS = {
+    "item", "tolist", "numpy", "append", "appendleft", "extend", "put", "write", "save", "log", "log_dict", "debug",
+    "info", "warning", "add_scalar", "add_scalars", "add_histogram", "set_trace",
+}  # fmt: skip
+_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"}
+
+
+class _Place(NamedTuple):
+    path: str
+    #: 0 for the hooks before the module's forward, and 1 for those after it.
+    side: int
+
+    def named(self, hook: Any) -> str:
+        name = getattr(_function_of(hook), "__qualname__", type(hook).__qualname__)
+        return f"the forward {'hook' if self.side else 'pre-hook'} {name} of {self.path}"
+
+
+class _Outside:
+    """Stands in for a hook, so that Dynamo does not trace it."""
+
+    def __init__(self, hook: Any, name: str, is_alone: bool) -> None:
+        self.hook, self.name, self.is_alone = hook, name, is_alone
+
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, *values: Any) -> Any:
+        def writes() -> list[int]:
+            tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_inference())
+            return list(map(version, tensors)) if self.is_alone else []
+
+        before, result = writes(), self.hook(module, *values)
+        if self.is_alone and (writes() != before or not any(result is each for each in (None, *values))):
+            raise ValueError(f"Only some peers have {self.name}, and it changes the model's values. Add it on all.")
+        return result
+
+
+@torch.compiler.disable
+def _end_graph(module: nn.Module, *values: Any) -> None:
+    """Gather what the module's hooks are given, so that one peer alone may read it."""
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, SplitTensor):
+            leaf.part.dense(keep=True)
+
+
+class Hooks:
+    """Those of one model's submodules. The model's own hooks are outside its graphs anyway."""
+
+    def __init__(self, model: nn.Module, peers: Axes) -> None:
+        self.peers, self.modules = peers, {path: module for path, module in model.named_modules() if path}
+        self.tables = [
+            (_Place(path, side), table)
+            for path, module in self.modules.items()
+            for side, table in enumerate(forward_hooks(module))
+        ]
+        #: The keys of the users' hooks, and for each its place and whether it logs: now, and when peers last agreed.
+        self.keys: list[int] = []
+        self.own: list[tuple[_Place, bool]] = []
+        self.agreed: list[tuple[_Place, bool]] = []
+        #: The places where graphs end, those of them where peers have different hooks, and those that were warned of.
+        self.ends = self.uneven = self.reported = frozenset[_Place]()
+
+    def _users(self) -> Iterator[tuple[_Place, int, Any]]:
+        for place, table in self.tables:
+            for key, hook in list(table.items()) if table else ():
+                hook = hook.hook if isinstance(hook, _Outside) else hook
+                if _is_users(hook):
+                    yield place, key, hook
+
+    def have_changed(self) -> bool:
+        """Whether this rank has other hooks than peers know of. One that is added anew for each call is the same."""
+        users = list(self._users())
+        if (keys := [key for _, key, _ in users]) != self.keys:
+            self.keys, self.own = keys, [(place, _logs(hook)) for place, _, hook in users]
+            self._move_out()
+        return self.own != self.agreed
+
+    def arrange(self) -> None:
+        """Agree with the peers on where graphs end, and move the hooks there out of them. A collective."""
+        every = list(Hosts(self.peers, "hooks").distinct(self.own).values())
+        counts = [Counter(place for place, _ in rank) for rank in every]
+        self.uneven = frozenset(at for rank in counts for at in rank if len({each[at] for each in counts}) > 1)
+        self.ends, self.agreed = self.uneven | {place for rank in every for place, logs in rank if logs}, self.own
+        self._move_out()
+        for place, table in self.tables:
+            self._mark(place, table, place in self.ends)
+        fresh, self.reported = self.ends - self.reported, self.reported | self.ends
+        if names := [place.named(hook) for place, _, hook in self._users() if place in fresh]:
+            what = f"Graphs end at {context.listed(names, 3)}, which logs, or which only some peers have."
+            fallbacks.report(fallbacks.Fallback(what, "Remove the hook when it is not needed."))
+
+    def _move_out(self) -> None:
+        tables = dict(self.tables)
+        for place, key, hook in list(self._users()):
+            tables[place][key] = _Outside(hook, place.named(hook), place in self.uneven) if place in self.ends else hook
+
+    def _mark(self, place: _Place, table: dict[int, Any], ends_graph: bool) -> None:
+        for key in [key for key, hook in table.items() if hook is _end_graph]:
+            del table[key]
+        if ends_graph:
+            module: Any = self.modules[place.path]
+            (module.register_forward_hook if place.side else module.register_forward_pre_hook)(_end_graph, prepend=True)
+
+    def refuse_new(self) -> None:
+        """For a change that peers have not made, and of which their hosts cannot be told."""
+        added = Counter(place for place, _ in self.own) - Counter(place for place, _ in self.agreed)
+        if names := [place.named(hook) for place, _, hook in self._users() if place in added]:
+            raise ValueError(
+                f"Only some peers have added {context.listed(names, 3)}. On GPUs, add such a hook before the model's "
+                "first call, or add it on every rank and test the rank inside it, or pass check_batches=True."
+            )
+        self.agreed = self.own
+
+    def blame(self, error: Exception) -> None:
+        """Have an error name the hook that has raised it or, if ranks have parted, those that may be why."""
+        users = list(self._users())
+        running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+        traced = {(frame.filename, frame.name) for frame in getattr(error, "real_stack", None) or ()}
+        inside = [
+            place.named(hook)
+            for place, _, hook in users
+            if (code := getattr(_function_of(hook), "__code__", None))
+            and (code in running or (code.co_filename, code.co_name) in traced)
+        ]
+        if inside:
+            text = f"It was raised in {context.listed(inside, 3)}."
+        elif users and isinstance(error, DifferentOpsError | CollectiveError):
+            text = f"The cause may be {context.listed([place.named(hook) for place, _, hook in users], 3)}."
+        else:
+            return
+        if isinstance(error, DifferentOpsError | CollectiveError):
+            error.args = (f"{error} {text}",)
+        else:
+            error.add_note(text)
+
+
+def _function_of(hook: Any) -> Any:
+    """Return the function whose code a hook runs."""
+    while isinstance(hook, functools.partial):
+        hook = hook.func
+    if isinstance(hook, nn.Module):
+        hook = hook.forward
+    hook = hook if inspect.isroutine(hook) else type(hook).__call__
+    return getattr(hook, "__func__", hook)
+
+
+def _is_users(hook: Any) -> bool:
+    return str(getattr(_function_of(hook), "__module__", "")).partition(".")[0] not in _LIBRARIES
+
+
+def _logs(hook: Any, depth: int = 2) -> bool:
+    """Whether a hook, or a function of the user's that it calls, seems to log.
+
+    That is read from its code, so that it is the same on all ranks. A wrong answer costs time, and changes no number.
+    """
+    if not inspect.isfunction(function := _function_of(hook)):
+        return False
+    steps = list(_instructions(function.__code__))
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    methods = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    counts = any(step.argrepr == "+=" for step in steps) and any(step.opname in _STORES for step in steps)
+    if counts or names & _LOGGING or methods & _LOGGING_METHODS:
+        return True
+    owner = type(getattr(hook, "__self__", hook))
+    called = [*map(function.__globals__.get, names), *(getattr(owner, name, None) for name in methods)]
+    with contextlib.suppress(ValueError):  # a cell may be empty
+        called += [cell.cell_contents for cell in function.__closure__ or ()]
+    return depth > 0 and any(inspect.isfunction(each) and _is_users(each) and _logs(each, depth - 1) for each in called)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
