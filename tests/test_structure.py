@@ -166,6 +166,7 @@ PATCHES = {
         "module.launch_command", "module.run", "Optimizer.__init__", "nn.parallel.DistributedDataParallel.__init__",
         "fsdp.FullyShardedDataParallel.__init__", "fsdp.fully_shard", "dist.init_process_group",
     },
+    "launcher.helping": {"dist.barrier", "dist.destroy_process_group"},
     "launcher.running": {"sys.argv"},
     "integrations.rollouts": {"module.*"},
     "integrations.trainer": {"Accelerator.is_main_process", "self.create", "self.current_gradient_accumulation_steps"},

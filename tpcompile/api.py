@@ -58,7 +58,7 @@ def parallelize(
     """
     axes, device, chosen = axes_of(mesh), device_of(mesh), Options(**options)
     given = {"backend": backend, "overrides": overrides} | vars(chosen)
-    with lazy_models.on_meta(model) as unread, quantized.standing_in(model) as in_4_bits:
+    with lazy_models.on_meta(model, axes) as unread, quantized.standing_in(model) as in_4_bits:
         together(axes, "parallelize", lambda: refusals.check(model, backend, chosen.param_dtype, device))
         blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
         require_agreement(given | refusals.description(model) | blank, axes)

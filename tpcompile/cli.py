@@ -127,6 +127,7 @@ def main() -> None:
 @click.option(
     "--backend", type=click.Choice(["inductor", "eager"]), help="eager compiles no kernels, and starts sooner."
 )
+@click.option("--timeout", type=_Positive(1, 2**20), help="Minutes that a rank waits in a collective.")
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
@@ -134,7 +135,9 @@ def main() -> None:
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(script: str, arguments: tuple[str, ...], is_module: bool, ranks: int | None, **flags: Any) -> None:
+def run(
+    script: str, arguments: tuple[str, ...], is_module: bool, ranks: int | None, timeout: int | None, **flags: Any
+) -> None:
     """Run an unchanged training script, with its models loaded in shards and its trainer made ours.
 
     It starts the ranks, or joins those of torchrun or Slurm. The flags are the sizes of init_mesh and the options of
@@ -147,7 +150,7 @@ def run(script: str, arguments: tuple[str, ...], is_module: bool, ranks: int | N
         found, ranks = running.Script.found(script, is_module, arguments), running.ranks_to_start(sizes, ranks)
     if ranks:
         sys.exit(running.start(ranks, sys.argv[1:]))
-    running.run_on_rank(found, sizes, options)
+    running.run_on_rank(found, sizes, options, timeout)
 
 
 @main.command()

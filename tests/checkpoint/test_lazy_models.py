@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shutil
 from unittest import mock
 
 import parity
@@ -181,3 +182,36 @@ def _resized_in_shards(mesh, folder, lora):
 )
 def test_a_sharded_model_takes_new_tokens(ranks, folders, name, lora, shape):
     ranks.run(_resized_in_shards, shape, folders / name, lora or None)
+
+
+def _held(mesh, folder):
+    dense, model = _loaded(folder, "nothing", False), _loaded(folder, "nothing")
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, dense)]
+    held = [model.lm_head.weight[:3], model.model.norm.weight.norm()]
+    for each in model, dense:
+        each.get_input_embeddings().weight.detach().numpy()[:50] = 0
+    if torch.distributed.get_rank() == 0:
+        with pytest.warns(UserWarning, match="reads all its weights"):
+            held.append(model.model.layers[0].mlp(torch.ones(zoo.WIDTH)))
+    with pytest.warns(UserWarning, match="replaced by new objects, also in optimizers"):
+        tpcompile.parallelize(model, mesh, backend="eager")
+    _assert_same_step(model, dense, mesh)
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(tpcompile.full_state_dict(model), dense.state_dict())
+
+
+def test_an_earlier_optimizer_trains_weights_that_were_held_written_or_called_on_one_rank(ranks, folders):
+    ranks.run(_held, BOTH, folders / "llama")
+
+
+def test_it_keeps_its_values_when_its_files_are_replaced_and_notices_a_write_to_them(folders, tmp_path):
+    folder = shutil.copytree(folders / "llama", tmp_path / "model")
+    dense, model = _loaded(folders / "llama", "nothing", False), _loaded(folder, "nothing")
+    shutil.rmtree(folder)
+    shutil.copytree(folders / "llama-tied", folder)
+    torch.testing.assert_close({key: value.whole() for key, value in model.state_dict().items()}, dense.state_dict())
+    model = _loaded(folder, "nothing")
+    shutil.copyfile(folders / "llama" / "model.safetensors", folder / "model.safetensors")
+    with pytest.raises(OSError, match="has been written to since its model was loaded"):
+        model.lm_head.weight.sum()

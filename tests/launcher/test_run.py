@@ -80,6 +80,12 @@ def test_joins_torchrun_and_chooses_also_if_one_rank_asks_first(base, tmp_path):
 
 
 @pytest.mark.wide
+def test_chooses_for_a_model_that_the_trainer_loads_by_name(base, tmp_path):
+    result = _succeeded(python(*RUN, "--ranks", 2, SCRIPT, "reward", base, tmp_path, 2))
+    assert "as estimated for micro-batches of 2 × 1024 tokens" in result.stderr
+
+
+@pytest.mark.wide
 @pytest.mark.parametrize(("command", "columns"), [("sft", ["text"]), ("dpo", ["prompt", "chosen", "rejected"])])
 def test_trls_command_with_a_yaml_file(base, tmp_path, command, columns):
     words.dataset(columns, 16).to_json(tmp_path / "data/train.jsonl")
@@ -130,6 +136,7 @@ def test_exit_status_and_arguments_are_the_scripts(tmp_path):
     [
         (["absent.py"], "There is no file absent.py"),
         (["-m", "absent.module"], "There is no module absent.module"),
+        (["trl", "sfft"], "There is no module trl.scripts.sfft"),
         (["--tp", "2", "--ranks", "3", SCRIPT], "tp=2 does not fit 3 ranks"),
         (["--tp", "2", "--dp", "2", "--ranks", "8", SCRIPT], "does not fit 8 ranks"),
         (["--tp", "0", SCRIPT], "--tp must be a positive integer"),

@@ -66,7 +66,9 @@ def dpo():
     import trl
 
     data = words.dataset(["prompt", "chosen", "rejected"], 48)
-    _train(trl.DPOTrainer(base, args=trl.DPOConfig(out, **ARGUMENTS), train_dataset=data))
+    (trainer := trl.DPOTrainer(base, args=trl.DPOConfig(out, **ARGUMENTS), train_dataset=data)).train()
+    if trainer.is_world_process_zero():
+        trainer.save_model(out)
 
 
 def reward():
@@ -91,8 +93,9 @@ def accelerator():
         optimizer.step()
         optimizer.zero_grad()
     accelerator.wait_for_everyone()
-    options = {"is_main_process": accelerator.is_main_process, "save_function": accelerator.save}
-    accelerator.unwrap_model(model).save_pretrained(out, **options)
+    if accelerator.is_main_process:
+        accelerator.unwrap_model(model).save_pretrained(out, save_function=accelerator.save)
+    accelerator.end_training()
 
 
 def lightning():
@@ -112,7 +115,9 @@ def lightning():
     module, logger = Module(), lightning.pytorch.loggers.CSVLogger(out, "logs", 0)
     trainer = lightning.Trainer(max_epochs=2, logger=logger, log_every_n_steps=1, enable_checkpointing=False)
     trainer.fit(module, torch.utils.data.DataLoader(IDS[:4], batch_size=rows))  # whose order cannot matter
-    module.model.save_pretrained(out)
+    if trainer.is_global_zero:
+        module.model.save_pretrained(out)
+    trainer.strategy.barrier()
 
 
 def fabric():

@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch import Tensor
 from tpcompile.checkpoint import gathering, lazy, merging, publish
 from tpcompile.checkpoint.huggingface import base_of, has_adapters, is_peft, is_transformers
 from tpcompile.compat import saved_models
-from tpcompile.compat.libraries import replaced
+from tpcompile.compat.libraries import remedy, replaced
 from tpcompile.compat.modules import swapped, uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import together
+from tpcompile.distributed.collectives import CollectiveError
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import planning
 from tpcompile.runtime.setup.refusals import require_filled
 
@@ -33,6 +36,29 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     A model with adapters gives an adapter folder or, with `merge_lora`, the base model with the active ones merged in.
     The model itself is not changed. An earlier export in the folder is replaced, and never mixed with this one.
     """
+    _export(folder, model, merge_lora, {})
+
+
+def export_for(caller: str, folder: Any, model: Any, patience: timedelta | None = None, **options: Any) -> None:
+    """Export for a library's method that scripts often call on one rank. `options` go to `save_pretrained`.
+
+    Under the launcher the other ranks then help. Elsewhere it is an error, at the latest after `patience`.
+    """
+    axes = planning.plan_of(model, caller).setting.axes.storage
+    try:
+        if context.current.invite_to_export is not None:
+            context.current.invite_to_export(model, os.fspath(folder))
+        else:
+            Hosts(axes, caller, patience=None if axes.rank else patience).distinct(None, f"calls {caller}")
+    except CollectiveError as error:
+        raise RuntimeError(
+            f"Every rank must call {caller} of a sharded model, because each holds only a part. Take the call out of "
+            "its test for the main process. Only the first rank writes." + remedy()
+        ) from error
+    _export(folder, model, False, options)
+
+
+def _export(folder: str | os.PathLike[str], model: Any, merge_lora: bool, options: Mapping[str, Any]) -> None:
     folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes.storage
     model = uncompiled(model)
     require_filled(model)
@@ -43,9 +69,9 @@ def export(folder: str | os.PathLike[str], model: Any, merge_lora: bool = False)
     staging = folder / f"{publish.STAGING}{uuid.uuid4().hex}"
     sources = merging.merged(model) if merge_lora else merging.unmerged(model)
     if is_peft(model) and not merge_lora:
-        write = functools.partial(_write_adapters, model, _prompts(model), staging)
+        write = functools.partial(_write_adapters, model, _prompts(model), staging, **options)
     else:
-        write = functools.partial(_write_model, base_of(model), merge_lora, staging)
+        write = functools.partial(_write_model, base_of(model), merge_lora, staging, **options)
     try:
         together(axes, "Exporting", lambda: None if axes.rank else os.makedirs(staging))
         gathering.on_first(write, sources, axes)
@@ -63,7 +89,9 @@ def _prompts(model: Any) -> dict[str, Tensor]:
     return {name: model.get_prompt_embedding_to_save(name) for name in learned}
 
 
-def _write_adapters(model: Any, prompts: Mapping[str, Tensor], staging: Path, state: dict[str, Tensor]) -> None:
+def _write_adapters(
+    model: Any, prompts: Mapping[str, Tensor], staging: Path, state: dict[str, Tensor], **options: Any
+) -> None:
     write = functools.partial(_write_weights, {})
     weights = {name: state[name] for name, _ in model.named_parameters() if name in state}
     with (
@@ -71,10 +99,10 @@ def _write_adapters(model: Any, prompts: Mapping[str, Tensor], staging: Path, st
         swapped(model, weights),  # PEFT takes some from the model, and not from the state
         saved_models.writing_by(write, True),
     ):
-        type(model).save_pretrained(model, str(staging), state_dict=state)
+        type(model).save_pretrained(model, str(staging), state_dict=state, **options)
 
 
-def _write_model(model: Any, merged: bool, staging: Path, state: dict[str, Tensor]) -> None:
+def _write_model(model: Any, merged: bool, staging: Path, state: dict[str, Tensor], **options: Any) -> None:
     write = functools.partial(_write_weights, publish.MERGED if merged else {})
     if not is_transformers(model):
         return write(state, staging / publish.WEIGHTS, {"format": "pt"})
@@ -85,7 +113,7 @@ def _write_model(model: Any, merged: bool, staging: Path, state: dict[str, Tenso
     if not saved_models.knows_ties(model, state):
         state = {key: tensor.clone() for key, tensor in state.items()}
     with saved_models.writing_by(write, False):
-        type(model).save_pretrained(model, str(staging), state_dict=state)
+        type(model).save_pretrained(model, str(staging), state_dict=state, **options)
 
 
 def _write_weights(note: dict[str, str], state: dict[str, Tensor], file: str | Path, metadata: dict[str, str]) -> None:

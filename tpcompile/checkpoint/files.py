@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import weakref
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -41,26 +42,40 @@ def tensors_in(model: nn.Module, files: list[Path]) -> dict[str, Tensor]:
     return {key: tensor.whole() if key.endswith("_extra_state") else tensor for key, tensor in joined.items()}
 
 
+class _Held:
+    """A file that stays open, so that its tensors keep their values when it is replaced or deleted."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.number = file, os.open(file, os.O_RDONLY)
+        self.written = os.fstat(self.number).st_mtime_ns
+        weakref.finalize(self, os.close, self.number)
+
+    def path(self) -> str:
+        if os.fstat(self.number).st_mtime_ns != self.written:
+            raise OSError(f"{self.file} has been written to since its model was loaded, and before it was read.")
+        return f"/dev/fd/{self.number}"
+
+
 def _opened(file: Path) -> dict[str, Lazy]:
     if file.suffix == ".bin":
         from transformers.modeling_utils import load_state_dict
 
         return {key: lazy.of(tensor) for key, tensor in load_state_dict(str(file)).items()}
     try:
-        with safe_open(file, "pt") as opened:
+        with safe_open((held := _Held(file)).path(), "pt") as opened:
             parts = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             # A part without elements tells the dtype, which safetensors spells in its own way.
             dtypes = {
                 key: (part[:0] if all(part.get_shape() or [0]) else part[...]).dtype for key, part in parts.items()
             }
             return {
-                key: Lazy(part.get_shape(), dtypes[key], functools.partial(_read, file, key))
+                key: Lazy(part.get_shape(), dtypes[key], functools.partial(_read, held, key))
                 for key, part in parts.items()
             }
     except SafetensorError as error:
         raise ValueError(f"{file} is truncated or is not a safetensors file: {error}") from error
 
 
-def _read(file: Path, key: str, index: Index) -> Tensor:
-    with safe_open(file, "pt") as opened:  # opened each time, so that its pages do not stay mapped
+def _read(file: _Held, key: str, index: Index) -> Tensor:
+    with safe_open(file.path(), "pt") as opened:  # opened each time, so that its pages do not stay mapped
         return opened.get_slice(key)[index] if index and all(span.stop for span in index) else opened.get_tensor(key)

@@ -83,7 +83,7 @@ class Lazy(Tensor):
         return self.whole().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.whole().numpy(force=force)
+        return self.made_whole().numpy(force=force)  # which may be written to
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._like_itself(weight(self) if self.memory.written is None else self.settled().clone())

@@ -16,10 +16,11 @@ from tpcompile.checkpoint import files, lazy, quantized, weights
 from tpcompile.checkpoint.lazy import Lazy
 from tpcompile.compat import saved_models
 from tpcompile.compat.modules import forward_hooks
-from tpcompile.distributed import context
+from tpcompile.distributed import Axes, context
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup.quantized import layers_of, standing_in
 from tpcompile.runtime.setup.refusals import require_same_tensors
-from tpcompile.runtime.setup.sharding import in_place_of, replace_tensors
+from tpcompile.runtime.setup.sharding import in_place_of, replace_parameters, replace_tensors
 
 #: The keywords with which transformers would split the model itself.
 _SPLITTING = ("tp_plan", "tp_size", "distributed_config", "device_mesh")
@@ -116,17 +117,22 @@ def _unhook(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def on_meta(model: Any) -> Iterator[dict[str, Tensor]]:
+def on_meta(model: Any, axes: Axes | None = None) -> Iterator[dict[str, Tensor]]:
     """Put the unread weights on the meta device, and give their values by name. Those left in the dict turn back.
 
-    A lazy weight that has been written to may differ between ranks, and so becomes an ordinary one.
+    A lazy weight that has been written to may differ between ranks, and so becomes an ordinary one. With `axes` this is
+    a collective, and so does one that any other rank has written to or read for good.
     """
     sources: dict[str, Tensor] = {}
-    values = {}
-    for name, parameter in _lazy_parameters(model).items():
-        if (settled := parameter.settled()) is parameter:
+    named, values = _lazy_parameters(model), {}
+    own = [name for name, parameter in named.items() if parameter.settled() is parameter]
+    unread = set(own).intersection(*Hosts(axes or Axes(), "unread weights").distinct(own).values())
+    for name, parameter in named.items():
+        if name in unread:
             sources[name] = lazy.weight(parameter.detach())
-        values[name] = torch.empty(settled.shape, dtype=settled.dtype, device="meta") if name in sources else settled
+            values[name] = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        else:
+            values[name] = parameter.made_whole()
     _assign(model, values)
     try:
         yield sources
@@ -138,7 +144,7 @@ def _assign(model: nn.Module, values: dict[str, Any]) -> None:
     if values:
         named = dict(model.named_parameters())
         new = {named[name]: in_place_of(named[name], value, lazy.ATTRIBUTES) for name, value in values.items()}
-        replace_tensors(model, new)
+        replace_parameters(model, new)
 
 
 def read_shards(model: nn.Module, sources: dict[str, Tensor]) -> None:

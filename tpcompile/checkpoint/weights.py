@@ -86,7 +86,7 @@ def _matched(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> dict[s
     shapes |= {key: tensor.shape for key, tensor in found.items() if key in wanted}
     adapters = {key for key in wanted if has_adapters(model) and ".lora_" in key and key not in found}
     if adapters:
-        huggingface.require_plain_start(model.peft_config.values())  # type: ignore[operator,union-attr]
+        huggingface.require_plain_start(model.peft_config.values())  # type: ignore[operator]
     filled = {id(wanted[key]) for key in shapes}
     missing = [key for key, tensor in wanted.items() if id(tensor) not in filled and key not in adapters]
     misshapen = [

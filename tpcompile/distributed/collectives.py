@@ -125,9 +125,16 @@ def _announce(kind: str, tensors: list[Tensor], axis: Axis, doing: str) -> bool:
 
 
 def _announce_between_calls(kind: str, tensor: Tensor, axis: Axis) -> None:
-    """Inside a call or a backward, the same collective may be part of a peer's compiled code, which counts none."""
-    if not (torch.compiler.is_compiling() or context.computing() or is_fake(tensor)):
+    """Inside a call or a backward, the same collective may be part of a peer's compiled code, which counts none.
+
+    A hook that runs between graphs easily reads a weight on one rank alone, so there all must say that they have come.
+    """
+    if torch.compiler.is_compiling() or is_fake(tensor):
+        return
+    if not context.computing():
         announce(f"{kind}:{tensor.nbytes}", axis)
+    elif context.current.hook and not context.current.in_graph and (ledger := ledger_of(axis)):
+        ledger.exchange(kind, f"reads a weight in {context.current.hook}", None, lambda own, other: None)
 
 
 def all_reduce(tensor: Tensor, axis: Axis, op: str = "sum") -> Tensor:

@@ -80,6 +80,8 @@ class Context:
     #: Whether a rewritten graph is running, and whether `call_watched` watches other code.
     in_graph: bool = False
     is_watched: bool = False
+    #: The name of the user's hook that is running between two graphs.
+    hook: str = ""
     #: Whether `split_logits` is in force.
     splits_logits: bool = False
     #: Whether `skip_padding` is.
@@ -98,6 +100,8 @@ class Context:
     lent: dict[int, tuple[Any, int, torch.Tensor]] = field(default_factory=dict)
     #: Called before a lazy model reads all its weights. The launcher refuses there what it cannot take over.
     before_reading_whole: Callable[[], None] | None = None
+    #: Called with a model and a folder before a library exports it. The launcher has the other ranks join in.
+    invite_to_export: Callable[[Any, str], None] | None = None
     #: The last `save` with `wait=False`.
     saving: Future[None] | None = None
 

@@ -14,11 +14,16 @@ class Hosts:
     """The ranks along `axes`. Each method is one exchange, which raises unless all ranks give the same `topic`.
 
     With `beside`, what a thread does beside training, they have links of their own, which that thread may use.
+    `patience` is how long this rank waits, in place of the mesh's time-out.
     """
 
-    def __init__(self, axes: Axes, topic: str = "values", beside: context.Stage | None = None) -> None:
+    def __init__(
+        self, axes: Axes, topic: str = "values", beside: context.Stage | None = None, patience: timedelta | None = None
+    ) -> None:
         self.axes, self.topic = axes, topic
         self.ledgers = {axis: ledger for axis in axes if (ledger := collectives.ledger_of(axis, True, beside))}
+        for ledger in self.ledgers.values():
+            ledger.timeout = patience or ledger.timeout
 
     def distinct(self, value: Any, doing: str = "") -> dict[int, Any]:
         """Return the ranks' different values, by the lowest `Axes.rank` that has each, and in that order.
@@ -34,12 +39,6 @@ class Hosts:
 
     def any(self, is_true: bool, doing: str = "") -> bool:
         return True in self.distinct(bool(is_true), doing).values()
-
-    def meet(self, patience: timedelta, doing: str) -> None:
-        """Wait for all ranks, in a call that the first one may wrongly make alone. It gives up after `patience`."""
-        for ledger in self.ledgers.values() if self.axes.rank == 0 else ():
-            ledger.timeout = min(ledger.timeout, patience)
-        self.distinct(None, doing)
 
     def first(self, value: Any) -> Any:
         """Return the first rank's value."""

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler
 
 from tpcompile import api
-from tpcompile.checkpoint.export import export
+from tpcompile.checkpoint.export import export_for
 from tpcompile.checkpoint.loading import load
 from tpcompile.checkpoint.saving import save
 from tpcompile.compat.dispatch import tree_leaves
@@ -157,7 +157,7 @@ class Accelerator(accelerate.Accelerator):
         return api.full_state_dict(model)
 
     def save_model(self, model: nn.Module, save_directory: Any, *others: Any, **options: Any) -> None:
-        export(save_directory, model)
+        export_for("save_model", save_directory, model)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         def save_sharded(folder: Path, model: nn.Module, stepping: list[Any]) -> dict[int, Any]:

@@ -24,6 +24,9 @@ class Target:
     mesh: DeviceMesh
     options: Mapping[str, Any]
 
+    def note_model(self, model: Any, report: Any = None) -> None:
+        """Be told of a model that is loaded."""
+
 
 def require_known(options: Mapping[str, Any], caller: str) -> None:
     if unknown := [name for name in options if name not in OPTIONS]:

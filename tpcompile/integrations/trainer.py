@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
 from tpcompile.checkpoint import lazy_models
-from tpcompile.checkpoint.export import export
+from tpcompile.checkpoint.export import export_for
 from tpcompile.checkpoint.loading import Checkpoint, opened
 from tpcompile.checkpoint.saving import save
 from tpcompile.compat import libraries
@@ -71,7 +71,7 @@ class _Adapted:
                 name = type(self).__name__
                 raise ValueError(f"The model is not parallelized, so pass the mesh: tpcompile.hf.adapt({name}, mesh).")
             self.target = models.Target(plan.mesh, {})
-        with lazy_models.loading():  # for a model that is given by name, and for its reference and reward models
+        with lazy_models.loading(self.target.note_model):  # for a name, and for reference and reward models
             super().__init__(*args, **kwargs)
         self._ensure_parallelized()
 
@@ -113,7 +113,9 @@ class _Parallel(transformers.Trainer):
         _check(self.args, self.mesh_axes, device_of(mesh))
         rollouts.count_peers_once(self.args, self.mesh_axes)
         #: The parameters that may differ from those that the model started with, also if they are frozen now.
-        self._changed: set[Tensor] = {p for p in self.model.parameters() if p.requires_grad} if self.model else set()
+        self._changed: set[Tensor] = (
+            set() if self.model is None else {p for p in self.model.parameters() if p.requires_grad}
+        )
         super().create_accelerator_and_postprocess()
         accelerator: Any = self.accelerator
         accelerator.__class__ = Accelerator
@@ -224,7 +226,7 @@ class _Parallel(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _export(self, folder: Path) -> None:
-        export(folder, self.model)
+        export_for("save_model", folder, self.model)
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *others: Any, **options: Any) -> Any:
         if isinstance(dataset, IterableDataset) and self.mesh_axes.data and not options.get("is_training"):

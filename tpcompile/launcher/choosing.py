@@ -43,7 +43,7 @@ class Choice:
 
 
 def tell(text: str) -> None:
-    if dist.get_rank() == 0:
+    if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0:
         print(f"tpcompile: {text}", file=sys.stderr, flush=True)
 
 
@@ -67,7 +67,7 @@ class Launch(Target):
         self.rows, self.length, self.checkpoints = 1, 0, False
         self.dtype: torch.dtype | None = None
 
-    def note_model(self, model: Any, *others: Any) -> None:
+    def note_model(self, model: Any, report: Any = None) -> None:
         if isinstance(model, nn.Module):
             self.models.append(weakref.ref(model))
 
@@ -120,6 +120,10 @@ class Launch(Target):
         self.choice = first[0]
         self._announce()
         return init_mesh(**self.choice.sizes)  # type: ignore[arg-type]
+
+    @property
+    def has_mesh(self) -> bool:
+        return "mesh" in vars(self)
 
     @property
     def options(self) -> Mapping[str, Any]:  # type: ignore[override]

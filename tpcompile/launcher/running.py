@@ -7,6 +7,8 @@ import runpy
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 
 from tpcompile.distributed import job
 from tpcompile.launcher.choosing import Launch, tell
+from tpcompile.launcher.helping import helping_to_export
 from tpcompile.launcher.taking_over import taken_over
 
 
@@ -30,7 +33,7 @@ class Script:
         if name in ("trl", "trl.cli") and not Path(name).is_file() and arguments:
             name, is_module, arguments = f"trl.scripts.{arguments[0]}", True, arguments[1:]
         sys.path.insert(0, os.getcwd() if is_module else str(Path(name).resolve().parent))
-        if is_module and importlib.util.find_spec(name.partition(".")[0]) is None:
+        if is_module and not _is_module(name):
             raise ValueError(f"There is no module {name}.")
         if not is_module and not Path(name).is_file():
             raise ValueError(f"There is no file {name}. Name a Python script, or a module after -m.")
@@ -42,6 +45,15 @@ class Script:
             runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(self.name, run_name="__main__")
+
+
+def _is_module(name: str) -> bool:
+    """It imports no package, whose code may need the ranks."""
+    first, *parts = name.split(".")
+    spec = importlib.util.find_spec(first)
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
 
 
 def ranks_to_start(sizes: Mapping[str, int], ranks: int | None) -> int:
@@ -62,6 +74,7 @@ def ranks_to_start(sizes: Mapping[str, int], ranks: int | None) -> int:
 def start(ranks: int, arguments: Sequence[str]) -> int:
     """Run `tpcompile` with these arguments on each of some local ranks, under torchrun. Return the exit status."""
     from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -69,17 +82,19 @@ def start(ranks: int, arguments: Sequence[str]) -> int:
         run.run(run.parse_args([*local, f"--nproc-per-node={ranks}", "-m", "--", "tpcompile", *arguments]))
     except ChildFailedError as error:  # that rank has said why
         return max(1, error.get_first_failure()[1].exitcode)
+    except SignalException as error:
+        return 128 + error.sigval
     return 0
 
 
-def run_on_rank(script: Script, sizes: Mapping[str, int], options: Mapping[str, Any]) -> None:
-    job.join(None)
+def run_on_rank(script: Script, sizes: Mapping[str, int], options: Mapping[str, Any], minutes: int | None) -> None:
+    job.join(timedelta(minutes=minutes) if minutes else None)
     if not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"  # without which the Trainer takes several CPU ranks for one
     if sizes and not sizes.keys() & {"dp", "tp"}:
         sizes = {**sizes, "tp": 1}
     launch = Launch(sizes, options)
-    with taken_over(launch):
+    with taken_over(launch), helping_to_export(launch):
         script.run()
     if not launch.has_loop:
         tell("the script has made no trainer or accelerator, so there was nothing to take over")

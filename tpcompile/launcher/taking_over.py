@@ -150,7 +150,8 @@ def _no_loop_of_its_own(launch: Launch) -> Iterator[None]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RefusedError(
             f"This script trains in a loop of its own, and tpcompile run takes over only {_LOOPS}. Use one of those, "
-            "or call tpcompile.parallelize and tpcompile.sampler in the script."
+            "or call tpcompile.parallelize and tpcompile.sampler in the script. If it only tries its model before it "
+            "makes a trainer, do that under torch.no_grad()."
         )
 
     def before_reading_whole() -> None:

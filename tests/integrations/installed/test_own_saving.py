@@ -5,6 +5,7 @@ from datetime import timedelta
 from unittest import mock
 
 import parity
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,6 +37,18 @@ def test_save_pretrained_writes_the_dense_models_files(ranks, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all", "dense", "first"]
     for name in ("all", "first"):
         torch.testing.assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in (name, "dense")))
+
+
+def _adapter_with_table(mesh, folder):
+    _, model = pair(lambda: peft.get_peft_model(zoo.build("llama", layers=1), peft.LoraConfig(r=2)), mesh)
+    for wanted in (True, False):
+        model.save_pretrained(folder / str(wanted), save_embedding_layers=wanted)
+        keys = load_file(folder / str(wanted) / "adapter_model.safetensors")
+        assert any("embed_tokens" in key for key in keys) == wanted
+
+
+def test_save_pretrained_passes_on_what_to_write(ranks, tmp_path):
+    ranks.run(_adapter_with_table, BOTH, tmp_path)
 
 
 def _optimizer_state(mesh, options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
+from commands import TORCHRUN, run
 from parity import BOTH, CP2, TP2, assert_close, mesh_id, pair
 from ragged import distinct_tokens, ragged_batch
 from torch._dynamo.utils import counters
@@ -55,6 +56,30 @@ def _on_one_rank_inside(seen):
     return hook
 
 
+class _Recorder:
+    def __init__(self, seen):
+        self.seen = seen
+
+    def record(self, value):
+        self.seen[len(self.seen)] = value.detach().std()
+
+
+def _through_an_object(seen):
+    recorder = _Recorder(seen)
+    return lambda module, args, output: recorder.record(output)
+
+
+def _of_the_gradient(seen):
+    def hook(module, args, output):
+        output.register_hook(_Recorder(seen).record)
+
+    return hook
+
+
+def _backward(seen):
+    return lambda module, inputs, outputs: _Recorder(seen).record(outputs[0])
+
+
 def _traceable(seen):
     def hook(module, args, output):
         seen[0] = output.detach().std()
@@ -66,11 +91,14 @@ def _logging(mesh, make, path, is_alone, start, options):
     warnings.simplefilter("ignore", tpcompile.FallbackWarning)
     (dense, model), seen, expected, graphs = pair(_llama, mesh, **options), {}, {}, []
     batch, handles = ragged_batch(), []
-    dense.get_submodule(path).register_forward_hook(make(expected))
+    register = (
+        torch.nn.Module.register_full_backward_hook if make is _backward else torch.nn.Module.register_forward_hook
+    )
+    register(dense.get_submodule(path), make(expected))
     for step in range(start + 4):
         if step == start and not (is_alone and dist.get_rank()):
             expected.clear()
-            handles.append(model.get_submodule(path).register_forward_hook(make(seen)))
+            handles.append(register(model.get_submodule(path), make(seen)))
         _same_step(model, dense, mesh, batch)
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[-1] == graphs[-3], f"graphs after each step: {graphs}"
@@ -87,6 +115,9 @@ HOOKS = {
     "counter": (TP2, _Counter, BLOCK, False, 0, {}),
     "late": (TP2, _through_a_helper, COLUMNS, False, 3, {}),
     "alone-and-late": (TP2, _traceable, COLUMNS, True, 3, {}),
+    "object": (TP2, _through_an_object, BLOCK, False, 0, {}),
+    "gradient": (TP2, _of_the_gradient, COLUMNS, True, 0, {}),
+    "backward": (TP2, _backward, COLUMNS, True, 0, {}),
     "rank-inside": (CP2, _on_one_rank_inside, BLOCK, False, 0, {}),
     "alone-on-both": (BOTH, _through_a_helper, BLOCK, True, 0, {"sequence_parallel": True, "recompute": "full"}),
 }
@@ -135,6 +166,8 @@ def _in_a_hook(mesh):
     handle = model.model.norm.register_forward_pre_hook(_failing)
     with pytest.raises(KeyError, match=r"raised in the forward pre-hook _failing of model\.norm"):
         model(**zoo.batch())
+    with tpcompile.uncompiled(), pytest.raises(KeyError, match="raised in the forward pre-hook _failing"):
+        model(**zoo.batch())
     handle.remove()
     factor = 1.0 + dist.get_rank()
     model.model.layers[0].input_layernorm.register_forward_hook(lambda module, args, output: factor * output)
@@ -144,6 +177,12 @@ def _in_a_hook(mesh):
 
 def test_an_error_names_the_hook(ranks):
     ranks.run(_in_a_hook, TP2)
+
+
+@pytest.mark.slow
+def test_a_hook_that_reads_a_weight_on_one_peer_ends_the_job_with_its_name():
+    result = run(*TORCHRUN, __file__, PYTHONPATH="tests:.")
+    assert result.returncode and "rank 0 reads a weight in the forward hook weight_norm of" in result.stderr
 
 
 def _debugged(mesh):
@@ -212,3 +251,14 @@ def test_the_formula_for_work_is_near_torchs_count(name, trains):
     rows, length = batch["input_ids"].shape
     reading.computed[trains], reading.attended[trains] = rows * length, rows * length**2
     assert stats._flops(model, reading) == pytest.approx(counter.get_total_flops(), 0.01)
+
+
+def weight_norm(module, args, output):
+    if dist.get_rank() == 0:
+        print(module.weight.norm().item())
+
+
+if __name__ == "__main__":
+    llama = tpcompile.parallelize(zoo.build("llama", layers=1), tpcompile.init_mesh(tp=2), backend="eager")
+    llama.model.layers[0].mlp.up_proj.register_forward_hook(weight_norm)
+    llama(**zoo.batch())

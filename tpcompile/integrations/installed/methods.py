@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.checkpoint.export import export
-from tpcompile.compat.libraries import remedy
+from tpcompile.checkpoint.export import export_for
 from tpcompile.compat.modules import has_input_hooks, set_generation_vote
 from tpcompile.distributed import collectives, rng
-from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.setup.refusals import require_filled
@@ -22,6 +20,8 @@ from tpcompile.tensors import ShardedTensor
 
 #: Keywords of `save_pretrained` that say who writes, and into which kind of files. An export decides both.
 _HOW_TO_WRITE = ("is_main_process", "save_function", "max_shard_size", "safe_serialization")
+#: Those that go on to the library.
+_WHAT_TO_WRITE = ("save_embedding_layers", "selected_adapters", "save_original_format", "save_peft_format")
 #: How long a rank that calls `save_pretrained` waits for the others to call it too.
 _PATIENCE = timedelta(minutes=1)
 
@@ -32,7 +32,7 @@ def install(module: nn.Module, setting: Setting, adopt: Callable[[nn.Module], No
         set_generation_vote(module, functools.partial(_any_unfinished, setting))
     ours: dict[str, tuple[Any, Any]] = {
         "generate": (_generate, setting),
-        "save_pretrained": (_save_pretrained, setting),
+        "save_pretrained": (_save_pretrained, None),
         "resize_token_embeddings": (_resize, adopt),
         "enable_input_require_grads": (_hook_once, None),
     }
@@ -55,12 +55,13 @@ def _any_unfinished(setting: Setting, this_peer_finished: Any, *others: Any, **o
     return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
-def _save_pretrained(inner: Any, setting: Setting, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(inner: Any, _: None, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     """Export the model, with all ranks. A dense `state_dict` is written as ever, and so also by one rank alone."""
     model, state = inner.__self__, kwargs.get("state_dict")
     if not any(isinstance(each, ShardedTensor) for each in (model.parameters() if state is None else state.values())):
         return inner(save_directory, *args, **kwargs)
-    others = [name for name, value in kwargs.items() if value and name not in (*_HOW_TO_WRITE, "state_dict")]
+    options = {name: kwargs[name] for name in _WHAT_TO_WRITE if name in kwargs}
+    others = [name for name, value in kwargs.items() if value and name not in (*_HOW_TO_WRITE, *options, "state_dict")]
     if state is not None and _shards(state) != _shards(model.state_dict()):
         others.append("another state_dict than its own")
     if others or args:
@@ -68,14 +69,7 @@ def _save_pretrained(inner: Any, setting: Setting, /, save_directory: Any, *args
             f"A sharded model's save_pretrained cannot take {', '.join(others) or 'more positional arguments'}. Call "
             "state = tpcompile.full_state_dict(model) on every rank, and then pass state_dict=state too."
         )
-    try:
-        Hosts(setting.axes.storage, "save_pretrained").meet(_PATIENCE, "calls save_pretrained")
-    except collectives.CollectiveError as error:
-        raise RuntimeError(
-            "Every rank must call save_pretrained of a sharded model, because each holds only a part. Take the call "
-            "out of its test for the main process. Only the first rank writes." + remedy()
-        ) from error
-    return export(save_directory, model)
+    return export_for("save_pretrained", save_directory, model, _PATIENCE, **options)
 
 
 def _shards(state: Mapping[str, Any]) -> dict[str, int]:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from tpcompile.compat.autograd import version
 from tpcompile.compat.dispatch import tree_leaves
-from tpcompile.compat.modules import forward_hooks
-from tpcompile.distributed import Axes, context, fallbacks
+from tpcompile.compat.modules import backward_hooks, forward_hooks
+from tpcompile.distributed import Axes, collectives, context, fallbacks
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.in_step.batches import DifferentOpsError
@@ -35,16 +35,17 @@ _LOGGING_METHODS = {
     "info", "warning", "add_scalar", "add_scalars", "add_histogram", "set_trace",
 }  # fmt: skip
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"}
+_SIDES = ("forward pre-hook", "forward hook", "backward pre-hook", "backward hook")
 
 
 class _Place(NamedTuple):
     path: str
-    #: 0 for the hooks before the module's forward, and 1 for those after it.
+    #: Its place in `_SIDES`.
     side: int
 
     def named(self, hook: Any) -> str:
         name = getattr(_function_of(hook), "__qualname__", type(hook).__qualname__)
-        return f"the forward {'hook' if self.side else 'pre-hook'} {name} of {self.path}"
+        return f"the {_SIDES[self.side]} {name} of {self.path}"
 
 
 class _Outside:
@@ -59,7 +60,8 @@ class _Outside:
             tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and not leaf.is_inference())
             return list(map(version, tensors)) if self.is_alone else []
 
-        before, result = writes(), self.hook(module, *values)
+        with context.changed("hook", self.name):
+            before, result = writes(), self.hook(module, *values)
         if self.is_alone and (writes() != before or not any(result is each for each in (None, *values))):
             raise ValueError(f"Only some peers have {self.name}, and it changes the model's values. Add it on all.")
         return result
@@ -67,10 +69,31 @@ class _Outside:
 
 @torch.compiler.disable
 def _end_graph(module: nn.Module, *values: Any) -> None:
-    """Gather what the module's hooks are given, so that one peer alone may read it."""
+    """Gather what the module's hooks are given, and later its gradient, so that one peer alone may read them."""
     for leaf in tree_leaves(values):
-        if isinstance(leaf, SplitTensor):
-            leaf.part.dense(keep=True)
+        _gather(leaf)
+        if isinstance(leaf, SplitTensor) and leaf.requires_grad:
+            leaf.register_hook(_gather)
+
+
+@torch.compiler.disable
+def _gather(value: Any) -> None:
+    if isinstance(value, SplitTensor):
+        value.part.dense(keep=True)
+
+
+@torch.compiler.disable
+def _go_on(module: nn.Module, *values: Any) -> None:
+    """Tell a peer that waits in a hook's collective that this rank will not come."""
+    if (call := context.current.call) and call.is_with_peers:
+        with context.changed("stage", context.Stage("has passed that module's hooks")):
+            for axis in call.axes.peers:
+                collectives.announce("hooks", axis)
+
+
+@torch.compiler.disable
+def _nothing(*values: Any) -> None:
+    pass
 
 
 class Hooks:
@@ -81,7 +104,7 @@ class Hooks:
         self.tables = [
             (_Place(path, side), table)
             for path, module in self.modules.items()
-            for side, table in enumerate(forward_hooks(module))
+            for side, table in enumerate((*forward_hooks(module), *backward_hooks(module)))
         ]
         #: The keys of the users' hooks, and for each its place and whether it logs: now, and when peers last agreed.
         self.keys: list[int] = []
@@ -112,8 +135,6 @@ class Hooks:
         self.uneven = frozenset(at for rank in counts for at in rank if len({each[at] for each in counts}) > 1)
         self.ends, self.agreed = self.uneven | {place for rank in every for place, logs in rank if logs}, self.own
         self._move_out()
-        for place, table in self.tables:
-            self._mark(place, table, place in self.ends)
         fresh, self.reported = self.ends - self.reported, self.reported | self.ends
         if names := [place.named(hook) for place, _, hook in self._users() if place in fresh]:
             what = f"Graphs end at {context.listed(names, 3)}, which logs, or which only some peers have."
@@ -122,14 +143,18 @@ class Hooks:
     def _move_out(self) -> None:
         tables = dict(self.tables)
         for place, key, hook in list(self._users()):
-            tables[place][key] = _Outside(hook, place.named(hook), place in self.uneven) if place in self.ends else hook
-
-    def _mark(self, place: _Place, table: dict[int, Any], ends_graph: bool) -> None:
-        for key in [key for key, hook in table.items() if hook is _end_graph]:
-            del table[key]
-        if ends_graph:
-            module: Any = self.modules[place.path]
-            (module.register_forward_hook if place.side else module.register_forward_pre_hook)(_end_graph, prepend=True)
+            is_outside = place in self.ends and place.side < 2
+            tables[place][key] = _Outside(hook, place.named(hook), place in self.uneven) if is_outside else hook
+        for table in filter(None, tables.values()):
+            for key in [key for key, hook in table.items() if hook in (_end_graph, _go_on, _nothing)]:
+                del table[key]
+        for path, side in sorted(self.ends):
+            module: Any = self.modules[path]
+            register = module.register_forward_hook if side else module.register_forward_pre_hook
+            register(_end_graph, prepend=True)
+            register(_go_on)
+            if side > 1:  # Dynamo ends other graphs at a backward hook
+                (module.register_full_backward_hook if side == 3 else module.register_full_backward_pre_hook)(_nothing)
 
     def refuse_new(self) -> None:
         """For a change that peers have not made, and of which their hosts cannot be told."""
@@ -141,7 +166,8 @@ class Hooks:
             )
         self.agreed = self.own
 
-    def blame(self, error: Exception) -> None:
+    @torch.compiler.disable
+    def blame(self, error: BaseException) -> None:
         """Have an error name the hook that has raised it or, if ranks have parted, those that may be why."""
         users = list(self._users())
         running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
@@ -188,13 +214,16 @@ def _logs(hook: Any, depth: int = 2) -> bool:
     steps = list(_instructions(function.__code__))
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     methods = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    counts = any(step.argrepr == "+=" for step in steps) and any(step.opname in _STORES for step in steps)
+    cells = []
+    with contextlib.suppress(ValueError):  # a cell may be empty
+        cells += [cell.cell_contents for cell in function.__closure__ or ()]
+    known = [getattr(hook, "__self__", hook), *map(function.__globals__.get, names), *cells]
+    # It stores with a number that grows, as in `calls += 1` or `seen[step] = value`.
+    grows = "len" in names or int in map(type, known) or any("step" in name for name in methods)
+    counts = (grows or any(step.argrepr == "+=" for step in steps)) and any(step.opname in _STORES for step in steps)
     if counts or names & _LOGGING or methods & _LOGGING_METHODS:
         return True
-    owner = type(getattr(hook, "__self__", hook))
-    called = [*map(function.__globals__.get, names), *(getattr(owner, name, None) for name in methods)]
-    with contextlib.suppress(ValueError):  # a cell may be empty
-        called += [cell.cell_contents for cell in function.__closure__ or ()]
+    called = [*known[1:], *(getattr(type(each), name, None) for each in known for name in methods)]
     return depth > 0 and any(inspect.isfunction(each) and _is_users(each) and _logs(each, depth - 1) for each in called)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -78,6 +79,7 @@ class ModelRuntime(Runtime):
         return turns.of(axes, serve) if axes.dp.size > 1 else None
 
     def install(self) -> None:
+        runtimes.add(self)
         self.hooks = Hooks(self.model, self.setting.axes.peers)
         pin_grouped_experts(self.model, every=self.setting.deals_experts)
         blocks = {block for kind in repeated_blocks(self.model) for block in kind.values()}
@@ -166,6 +168,10 @@ class ModelRuntime(Runtime):
         return self.entry_points[key]
 
 
+#: Those of the models that `parallelize` has been given.
+runtimes: WeakSet[ModelRuntime] = WeakSet()
+
+
 def runtime_of(model: nn.Module) -> ModelRuntime | None:
     return next((forward.runtime for forward in map(forward_of, model.modules()) if forward is not None), None)
 
@@ -232,6 +238,8 @@ class Forward:
         try:
             return self._finished(call_watched(self.runtime.setting, self.inner, args, kwargs), by_user)
         except BaseException as error:
+            if by_user:
+                self.runtime.hooks.blame(error)
             _close(stack, error)
             raise
         finally:

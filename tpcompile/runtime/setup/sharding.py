@@ -1,12 +1,14 @@
 """Turning a model's parameters into sharded ones, in place."""
 
 import contextlib
+import gc
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from tpcompile.compat.autograd import clear_hooks, hooks
 from tpcompile.compat.modules import tensor_tables
@@ -31,17 +33,26 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
         else:
             piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
         shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta, model_id=model_id)
-        sharded = in_place_of(parameter, ShardedTensor(shard))
-        if sharded is not parameter:
-            replaced[parameter] = sharded
-    if replaced:
-        context.warn_user(
-            f"{len(replaced)} parameters are held by an autograd graph or by torch.compile, so they were replaced "
-            "by new objects. Make the optimizer after parallelize."
-        )
-    replaced |= {buffer: _rank_zeros(buffer, axes, device) for buffer in model.buffers() if not buffer.is_meta}
-    replace_tensors(model, replaced)
+        replaced[parameter] = in_place_of(parameter, ShardedTensor(shard))
+    replace_parameters(model, replaced)
+    replace_tensors(model, {each: _rank_zeros(each, axes, device) for each in model.buffers() if not each.is_meta})
     turns.weights.update({each.shard.key: each for each in model.parameters() if isinstance(each, ShardedTensor)})
+
+
+def replace_parameters(model: nn.Module, made: Mapping[Any, Tensor]) -> None:
+    """Give the model and all optimizers those results of `in_place_of` that are new objects."""
+    if not (replaced := {old: new for old, new in made.items() if new is not old}):
+        return
+    replace_tensors(model, replaced)
+    for optimizer in [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]:
+        for group in vars(optimizer).get("param_groups", ()):  # a wrapper has none of its own
+            group["params"][:] = [replaced.get(each, each) for each in group["params"]]
+        for old in replaced.keys() & vars(optimizer).get("state", {}).keys():
+            optimizer.state[replaced[old]] = optimizer.state.pop(old)
+    context.warn_user(
+        f"{len(replaced)} parameters are held by a view, an autograd graph or torch.compile, so they were replaced by "
+        "new objects, also in optimizers. Any other reference to one is stale."
+    )
 
 
 def replace_tensors(model: nn.Module, replaced: Mapping[Any, Tensor]) -> None:
@@ -94,7 +105,7 @@ def make_dense(model: nn.Module, parameters: Iterable[Any]) -> None:
             if averaging := vars(parameter).pop("averaging", None):
                 averaging.remove()
             replaced[parameter] = in_place_of(parameter, parameter.full_tensor().clone(), ["shard"])  # type: ignore[arg-type]
-    replace_tensors(model, replaced)
+    replace_parameters(model, replaced)
 
 
 def _rank_zeros(tensor: Tensor, axes: Axes, device: torch.device) -> Tensor:
