@@ -189,7 +189,7 @@ def _held(mesh, folder):
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, dense)]
     held = [model.lm_head.weight[:3], model.model.norm.weight.norm()]
     for each in model, dense:
-        each.get_input_embeddings().weight.detach().numpy()[:50] = 0
+        each.get_input_embeddings().weight.detach().numpy()[:50] += 0.1
     if torch.distributed.get_rank() == 0:
         with pytest.warns(UserWarning, match="reads all its weights"):
             held.append(model.model.layers[0].mlp(torch.ones(zoo.WIDTH)))

@@ -62,7 +62,7 @@ def _name_of(module: nn.Module) -> tuple[str, str]:
     runtime = runtime_of(module)
     assert runtime is not None
     paths = (path for path, each in runtime.model.named_modules() if each is module)
-    return _key_of(runtime.model), next(paths, "")
+    return _key_of(runtime.model), next(paths, "a module around the parallelized one")
 
 
 def _named(name: tuple[str, str]) -> nn.Module:

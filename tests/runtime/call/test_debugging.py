@@ -1,5 +1,6 @@
 """Hooks that log, `uncompiled` and `stats`."""
 
+import sys
 import warnings
 
 import parity
@@ -10,6 +11,7 @@ import zoo
 from commands import TORCHRUN, run
 from parity import BOTH, CP2, TP2, assert_close, mesh_id, pair
 from ragged import distinct_tokens, ragged_batch
+from ranks import wide
 from torch._dynamo.utils import counters
 
 import tpcompile
@@ -141,28 +143,9 @@ def _failing(module, args):
     raise KeyError("absent")
 
 
-def _changes_alone(mesh, hook):
-    warnings.simplefilter("ignore", tpcompile.FallbackWarning)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
-    tpcompile.parallelize(model, mesh, backend="eager", overrides={"0": "replicate"})
-    for _ in range(2):  # later calls end with no exchange, in which the other rank would wait
-        model(torch.ones(2, 4))
-    if dist.get_rank():
-        model(torch.ones(2, 4))
-        return
-    model[0].register_forward_hook(hook)
-    with pytest.raises(ValueError, match=f"Only some peers have the forward hook {hook.__name__} of 0, and it changes"):
-        model(torch.ones(2, 4))
-
-
-@pytest.mark.parametrize("hook", [_doubling, _zeroing])
-def test_one_peer_alone_may_not_change_values(ranks, hook):
-    ranks.run(_changes_alone, TP2, hook)
-
-
 def _in_a_hook(mesh):
     warnings.simplefilter("ignore", tpcompile.FallbackWarning)
-    _, model = pair(lambda: zoo.build("llama", layers=1), mesh)
+    _, model = pair(lambda: zoo.build("llama", layers=1), mesh, check_batches=True)
     handle = model.model.norm.register_forward_pre_hook(_failing)
     with pytest.raises(KeyError, match=r"raised in the forward pre-hook _failing of model\.norm"):
         model(**zoo.batch())
@@ -179,10 +162,22 @@ def test_an_error_names_the_hook(ranks):
     ranks.run(_in_a_hook, TP2)
 
 
+def _weight_norm(module, args, output):
+    print(module.weight.norm().item())
+
+
+ON_ONE_PEER = {
+    "_weight_norm": "rank 0 reads a weight in the forward hook _weight_norm of model.layers.0.mlp.up_proj",
+    "_doubling": "Only some peers have the forward hook _doubling of model.layers.0.mlp.up_proj, and it changes",
+    "_zeroing": "Only some peers have the forward hook _zeroing of model.layers.0.mlp.up_proj, and it changes",
+}
+
+
 @pytest.mark.slow
-def test_a_hook_that_reads_a_weight_on_one_peer_ends_the_job_with_its_name():
-    result = run(*TORCHRUN, __file__, PYTHONPATH="tests:.")
-    assert result.returncode and "rank 0 reads a weight in the forward hook weight_norm of" in result.stderr
+@pytest.mark.parametrize("hook", wide(ON_ONE_PEER, but=["_weight_norm", "_zeroing"]))
+def test_a_hook_that_one_peer_may_not_run_alone_ends_the_job_with_its_name(hook):
+    result = run(*TORCHRUN, __file__, hook, PYTHONPATH="tests:.")
+    assert result.returncode and ON_ONE_PEER[hook] in result.stderr, result.stderr
 
 
 def _debugged(mesh):
@@ -253,12 +248,8 @@ def test_the_formula_for_work_is_near_torchs_count(name, trains):
     assert stats._flops(model, reading) == pytest.approx(counter.get_total_flops(), 0.01)
 
 
-def weight_norm(module, args, output):
-    if dist.get_rank() == 0:
-        print(module.weight.norm().item())
-
-
 if __name__ == "__main__":
     llama = tpcompile.parallelize(zoo.build("llama", layers=1), tpcompile.init_mesh(tp=2), backend="eager")
-    llama.model.layers[0].mlp.up_proj.register_forward_hook(weight_norm)
+    if dist.get_rank() == 0:
+        llama.model.layers[0].mlp.up_proj.register_forward_hook(globals()[sys.argv[1]])
     llama(**zoo.batch())

@@ -1,17 +1,12 @@
-"""Users' forward hooks that log, or that only some peers have. They run between graphs, as plain Python.
+"""Users' hooks that log, or that only some peers have. They run between graphs, as plain Python.
 
 Any other hook is traced with the model. One that logs would be traced anew for each entry that it adds, and one that
 a single peer has would give that peer another graph. So all peers end their graphs at such a hook's module.
 """
 
-import contextlib
-import dis
-import functools
-import inspect
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -23,18 +18,10 @@ from tpcompile.compat.modules import backward_hooks, forward_hooks
 from tpcompile.distributed import Axes, collectives, context, fallbacks
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.hosts import Hosts
+from tpcompile.runtime.call.hook_code import function_of, is_users, logs
 from tpcompile.runtime.in_step.batches import DifferentOpsError
 from tpcompile.tensors import SplitTensor
 
-#: Their hooks are part of the model.
-_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "diffusers", "tpcompile"}
-#: Functions and methods by which a hook reads values on the host, or adds to a record.
-_LOGGING = {"print", "pprint", "breakpoint", "open", "float", "int"}
-_LOGGING_METHODS = {
-    "item", "tolist", "numpy", "append", "appendleft", "extend", "put", "write", "save", "log", "log_dict", "debug",
-    "info", "warning", "add_scalar", "add_scalars", "add_histogram", "set_trace",
-}  # fmt: skip
-_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR"}
 _SIDES = ("forward pre-hook", "forward hook", "backward pre-hook", "backward hook")
 
 
@@ -44,7 +31,7 @@ class _Place(NamedTuple):
     side: int
 
     def named(self, hook: Any) -> str:
-        name = getattr(_function_of(hook), "__qualname__", type(hook).__qualname__)
+        name = getattr(function_of(hook), "__qualname__", type(hook).__qualname__)
         return f"the {_SIDES[self.side]} {name} of {self.path}"
 
 
@@ -117,14 +104,14 @@ class Hooks:
         for place, table in self.tables:
             for key, hook in list(table.items()) if table else ():
                 hook = hook.hook if isinstance(hook, _Outside) else hook
-                if _is_users(hook):
+                if is_users(hook):
                     yield place, key, hook
 
     def have_changed(self) -> bool:
         """Whether this rank has other hooks than peers know of. One that is added anew for each call is the same."""
         users = list(self._users())
         if (keys := [key for _, key, _ in users]) != self.keys:
-            self.keys, self.own = keys, [(place, _logs(hook)) for place, _, hook in users]
+            self.keys, self.own = keys, [(place, logs(hook)) for place, _, hook in users]
             self._move_out()
         return self.own != self.agreed
 
@@ -133,7 +120,10 @@ class Hooks:
         every = list(Hosts(self.peers, "hooks").distinct(self.own).values())
         counts = [Counter(place for place, _ in rank) for rank in every]
         self.uneven = frozenset(at for rank in counts for at in rank if len({each[at] for each in counts}) > 1)
-        self.ends, self.agreed = self.uneven | {place for rank in every for place, logs in rank if logs}, self.own
+        self.ends, self.agreed = (
+            self.uneven | {place for rank in every for place, is_logging in rank if is_logging},
+            self.own,
+        )
         self._move_out()
         fresh, self.reported = self.ends - self.reported, self.reported | self.ends
         if names := [place.named(hook) for place, _, hook in self._users() if place in fresh]:
@@ -166,16 +156,17 @@ class Hooks:
             )
         self.agreed = self.own
 
-    @torch.compiler.disable
-    def blame(self, error: BaseException) -> None:
-        """Have an error name the hook that has raised it or, if ranks have parted, those that may be why."""
+    def blame(self, kind: Any, error: BaseException | None, frames: Any) -> None:
+        """Have a call's error name the hook that raised it or, if ranks have parted, those that may be why."""
+        if error is None:
+            return
         users = list(self._users())
         running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
         traced = {(frame.filename, frame.name) for frame in getattr(error, "real_stack", None) or ()}
         inside = [
             place.named(hook)
             for place, _, hook in users
-            if (code := getattr(_function_of(hook), "__code__", None))
+            if (code := getattr(function_of(hook), "__code__", None))
             and (code in running or (code.co_filename, code.co_name) in traced)
         ]
         if inside:
@@ -188,47 +179,3 @@ class Hooks:
             error.args = (f"{error} {text}",)
         else:
             error.add_note(text)
-
-
-def _function_of(hook: Any) -> Any:
-    """Return the function whose code a hook runs."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    if isinstance(hook, nn.Module):
-        hook = hook.forward
-    hook = hook if inspect.isroutine(hook) else type(hook).__call__
-    return getattr(hook, "__func__", hook)
-
-
-def _is_users(hook: Any) -> bool:
-    return str(getattr(_function_of(hook), "__module__", "")).partition(".")[0] not in _LIBRARIES
-
-
-def _logs(hook: Any, depth: int = 2) -> bool:
-    """Whether a hook, or a function of the user's that it calls, seems to log.
-
-    That is read from its code, so that it is the same on all ranks. A wrong answer costs time, and changes no number.
-    """
-    if not inspect.isfunction(function := _function_of(hook)):
-        return False
-    steps = list(_instructions(function.__code__))
-    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    methods = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-    cells = []
-    with contextlib.suppress(ValueError):  # a cell may be empty
-        cells += [cell.cell_contents for cell in function.__closure__ or ()]
-    known = [getattr(hook, "__self__", hook), *map(function.__globals__.get, names), *cells]
-    # It stores with a number that grows, as in `calls += 1` or `seen[step] = value`.
-    grows = "len" in names or int in map(type, known) or any("step" in name for name in methods)
-    counts = (grows or any(step.argrepr == "+=" for step in steps)) and any(step.opname in _STORES for step in steps)
-    if counts or names & _LOGGING or methods & _LOGGING_METHODS:
-        return True
-    called = [*known[1:], *(getattr(type(each), name, None) for each in known for name in methods)]
-    return depth > 0 and any(inspect.isfunction(each) and _is_users(each) and _logs(each, depth - 1) for each in called)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

@@ -63,6 +63,10 @@ class ModelRuntime(Runtime):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entry_points": {}, "last_graphs": []}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        runtimes.add(self)
+
     def forget_graphs(self) -> None:
         """Compile anew, because the weights have other names."""
         self.entry_points = {}
@@ -238,8 +242,6 @@ class Forward:
         try:
             return self._finished(call_watched(self.runtime.setting, self.inner, args, kwargs), by_user)
         except BaseException as error:
-            if by_user:
-                self.runtime.hooks.blame(error)
             _close(stack, error)
             raise
         finally:
@@ -252,18 +254,15 @@ class Forward:
     @torch.compiler.disable
     def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stack, by_user = self._enter(args, kwargs)
-        try:
-            with stack:
+        with stack:
+            try:
                 run = self.runtime.entry_point(self.module)
-                return self._finished(run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {}), by_user)
-        except Exception as error:
-            cause = dynamo.cause_of(error)
-            raised = cause if isinstance(cause, _RAISED_AS_THEY_ARE) else error
-            if by_user:
-                self.runtime.hooks.blame(raised)
-            if raised is error:
+                result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
+            except Exception as error:
+                if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
+                    raise cause from None
                 raise
-            raise raised from None
+            return self._finished(result, by_user)
 
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
@@ -276,6 +275,8 @@ class Forward:
                 stack.enter_context(context.changed("is_uncompiled", runtime.ran_uncompiled))
             elif context.current.rng_is_shared and not rng.has_our_seed():
                 self.found_reseeded = True
+            if outermost:
+                stack.push(runtime.hooks.blame)
             prepare = functools.partial(runtime.prepare, self.module, args, kwargs)
             by_user = stack.enter_context(runtime.calling(prepare, type(self.module).__name__))
             if by_user:
@@ -314,7 +315,7 @@ class Forward:
 @torch.compiler.disable
 def _close(stack: contextlib.ExitStack, error: BaseException | None) -> None:
     """Close the call. After an error that starts no collective."""
-    stack.__exit__(None if error is None else type(error), error, None)
+    stack.__exit__(*(None, None, None) if error is None else (type(error), error, error.__traceback__))
 
 
 dynamo.never_compile_frame(Forward.__call__)
