@@ -6,6 +6,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -107,6 +108,17 @@ def test_what_a_waiting_rank_says(notes, expected):
 
 def test_rank_that_goes_on_alone_does_not_take_the_silent_ones_for_late():
     assert waiting._awaited([0, 1], dist.HashStore(), waiting._Note(7), is_stuck=False) == ""
+
+
+def test_rank_that_moves_on_takes_back_its_note():
+    ledger, watcher = SimpleNamespace(count=3, checksum=0, rank=1, store=dist.HashStore()), waiting._Watcher()
+    with mock.patch.multiple(waiting, watched={None: ("dp", ledger)}, collectives_started=lambda group: 0):
+        for _ in range(waiting._WRITES + 1):
+            watcher.tick()
+        assert ledger.store.check(["waiting/1"])
+        ledger.count += 1
+        watcher.tick()
+    assert not ledger.store.check(["waiting/1"])
 
 
 @pytest.mark.parametrize(("rank", "absent"), [(0, "1-3"), (1, "0")])

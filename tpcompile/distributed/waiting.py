@@ -65,6 +65,7 @@ class _Watcher:
         axes = list(watched.items())
         counts = [ledger.count + collectives_started(group) for group, (_, ledger) in axes]
         stack = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(main_frame())]
+        is_stale = self.ticks >= _WRITES and counts != self.counts
         self.ticks, self.has_read = (self.ticks + 1, self.has_read) if counts == self.counts else (0, False)
         reads = self.ticks >= _READS and stack == self.stack and not self.has_read
         self.counts, self.stack, self.has_read = counts, stack, self.has_read or reads
@@ -75,6 +76,8 @@ class _Watcher:
             own, store = _Note(count, ledger.checksum, line), dist.PrefixStore("waiting", ledger.store)
             if writes:
                 store.set(str(ledger.rank), json.dumps(own))
+            elif is_stale:  # or a rank that idles later would take this one for late
+                store.delete_key(str(ledger.rank))
             if not reads:
                 continue
             if others := _awaited(dist.get_process_group_ranks(group), store, own, _is_stuck(stack, ledger)):
