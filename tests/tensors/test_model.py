@@ -37,9 +37,11 @@ def _same_model(mesh):
     printed = parity.measure(lambda: (repr(model), str(list(model.parameters())), f"{model.lm_head.weight}"))
     assert printed.collectives == [] and printed.result[0] == text
 
-    model(**own_rows(zoo.batch(), mesh))
+    with pytest.warns(tpcompile.FallbackWarning, match="model.layers.0, which logs|A graph break"):
+        model(**own_rows(zoo.batch(), mesh))
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: seen.append("late"))
-    model(**own_rows(zoo.batch(), mesh)).loss.backward()
+    with pytest.warns(tpcompile.FallbackWarning, match="model.layers.1.mlp, which logs|A graph break"):
+        model(**own_rows(zoo.batch(), mesh)).loss.backward()
     assert seen == ["early", "early", "late"]
     old = model.lm_head.weight.full_tensor()
     optimizer.step()  # it was made before parallelize

@@ -35,6 +35,8 @@ class Call:
     check_parameters: Callable[[], None]
     #: Told the `Steps` of each graph that is about to run.
     before_graph: Callable[[Any], None]
+    #: `BatchCheck.same_tokens`.
+    same_tokens: Callable[[Any, int], bool]
     #: The `Turns` of its data ranks, if they may run different modules.
     turns: Any = None
     #: The `Fallback`s to warn of at its end.

@@ -131,6 +131,25 @@ def test_a_hook_that_logs_sees_dense_values_and_recompiles_nothing(ranks, case):
     ranks.run(_logging, *HOOKS[case])
 
 
+def _logs_in_forward(mesh, steps):
+    (dense, model), seen = pair(lambda: zoo.build("llama", layers=1), mesh), {}
+    mlp = model.model.layers[0].mlp
+
+    def keep(module, args, output):
+        if module.logs:
+            seen["std"] = output.detach().std()
+
+    mlp.register_forward_hook(keep)
+    for logs in steps:
+        mlp.logs = logs and dist.get_rank() == 0
+        _same_step(model, dense, mesh, ragged_batch())
+        assert parity.skips_tokens(model) != logs
+
+
+def test_one_peer_may_read_padding_that_the_others_would_skip(ranks):
+    ranks.run(_logs_in_forward, TP2, (False, True, False, False, True, False))
+
+
 def _doubling(module, args, output):
     return 2 * output
 
@@ -167,6 +186,7 @@ def _weight_norm(module, args, output):
 
 
 ON_ONE_PEER = {
+    "late": "rank 0 chooses its own tokens to skip (to log on one peer alone, pass check_batches=True)",
     "_weight_norm": "rank 0 reads a weight in the forward hook _weight_norm of model.layers.0.mlp.up_proj",
     "_doubling": "Only some peers have the forward hook _doubling of model.layers.0.mlp.up_proj, and it changes",
     "_zeroing": "Only some peers have the forward hook _zeroing of model.layers.0.mlp.up_proj, and it changes",
@@ -174,7 +194,7 @@ ON_ONE_PEER = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hook", wide(ON_ONE_PEER, but=["_weight_norm", "_zeroing"]))
+@pytest.mark.parametrize("hook", wide(ON_ONE_PEER, but=["late", "_weight_norm", "_zeroing"]))
 def test_a_hook_that_one_peer_may_not_run_alone_ends_the_job_with_its_name(hook):
     result = run(*TORCHRUN, __file__, hook, PYTHONPATH="tests:.")
     assert result.returncode and ON_ONE_PEER[hook] in result.stderr, result.stderr
@@ -249,7 +269,10 @@ def test_the_formula_for_work_is_near_torchs_count(name, trains):
 
 
 if __name__ == "__main__":
-    llama = tpcompile.parallelize(zoo.build("llama", layers=1), tpcompile.init_mesh(tp=2), backend="eager")
+    two = tpcompile.init_mesh(tp=2)
+    if sys.argv[1] == "late":
+        _logs_in_forward(two, (False, False, True))
+    llama = tpcompile.parallelize(zoo.build("llama", layers=1), two, backend="eager")
     if dist.get_rank() == 0:
         llama.model.layers[0].mlp.up_proj.register_forward_hook(globals()[sys.argv[1]])
     llama(**zoo.batch())

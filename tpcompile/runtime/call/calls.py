@@ -59,7 +59,12 @@ class Runtime:
             return
         axes, by_user, limit = self.setting.axes, not in_backward(), dynamo.recompile_limit()
         call = context.Call(
-            axes, self.setting.device, self.setting.strict, self.check_parameters, self.batches.before_graph
+            axes,
+            self.setting.device,
+            self.setting.strict,
+            self.check_parameters,
+            self.batches.before_graph,
+            self.batches.same_tokens,
         )
 
         def ending() -> str:

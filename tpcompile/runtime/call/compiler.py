@@ -133,7 +133,8 @@ class _Job:
         prepared = Prepared(graph, setting, history, wrap, short.inputs, repeated)
         if setting.compact_tokens and (symbols := symbols_of(graph)) is not None:
             symbols = {symbol: short.inputs[at] for symbol, at in symbols.items()}
-            return Skipping(prepared, symbols, self._habits(plan), self.ends_in_break).start(values)
+            peers = setting.axes.peers if steps.ops else Axes()  # or one rank may run it alone
+            return Skipping(prepared, symbols, self._habits(plan), self.ends_in_break, peers).start(values)
         with dynamo.fake_mode(), dynamo.running_passes():
             return prepared.program(graph)
 

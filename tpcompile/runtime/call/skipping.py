@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from tpcompile.compat import dynamo
 from tpcompile.compat.checkpoints import in_checkpoint, in_reentrant_checkpoint
 from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.compat.sizes import Sizes
-from tpcompile.distributed import context
+from tpcompile.distributed import Axes, context
+from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops import transfers
 from tpcompile.passes.ir import remove_dead
 from tpcompile.passes.ir.emitter import subgraph
@@ -72,10 +74,16 @@ class Skipping:
     """What Dynamo runs in place of a graph that may skip tokens, or whose data ranks may."""
 
     def __init__(
-        self, prepared: Prepared, symbols: dict[Any, int], habits: Callable[[], Habits], ends_in_break: bool
+        self,
+        prepared: Prepared,
+        symbols: dict[Any, int],
+        habits: Callable[[], Habits],
+        ends_in_break: bool,
+        peers: Axes,
     ) -> None:
-        """`symbols` has the place in the call of the input that gives each."""
+        """`symbols` has the place in the call of the input that gives each. `peers` must choose the same tokens."""
         self.prepared, self.symbols, self.habits, self.ends_in_break = prepared, symbols, habits, ends_in_break
+        self.peers = peers
         self.is_random = any(map(is_random, prepared.graph.nodes))
         self.dense = Versions("rewriting the model for whole batches", lambda graph, _: self.prepared.program(graph))
         self.compact = Versions("rewriting the model to skip tokens", self._on_tokens)
@@ -144,9 +152,18 @@ class Skipping:
 
         def tokens() -> Tokens:
             with without_torch_function():
-                return choose(findings.run(arrived()), unit, skips_padding, keeps_logits, is_whole)
+                batch = findings.run(arrived())
+                found = choose(batch, unit, skips_padding, keeps_logits, is_whole)
+            return found if is_compiling or not self.peers else self._agreed(found, len(batch.reads))
 
         return tokens
+
+    def _agreed(self, tokens: Tokens, readers: int) -> Tokens:
+        """One peer alone may read more places than the others, as to log them. Their collectives would then differ."""
+        choice, call = tuple(zlib.crc32(each.tobytes()) for each in tokens.inputs), context.current.call
+        if call.same_tokens(choice, readers) if call else len(Hosts(self.peers, "tokens").distinct(choice)) == 1:
+            return tokens
+        return _all("All are computed, because one peer reads places that the others do not.")
 
     def _tokens(self, values: Sequence[Any], habits: Habits) -> Tokens:
         """Look for the batch's tokens, unless the last batches have shown that it is not worth it."""

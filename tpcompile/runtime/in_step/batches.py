@@ -102,6 +102,8 @@ class BatchCheck:
     is_whole: bool | None = None
     #: The graphs of the last call that was sampled. The next one compares them.
     ran: list[Steps] = field(default_factory=list)
+    #: Whether one peer has been seen to read what the others do not.
+    read_apart: bool = False
 
     @property
     def is_early(self) -> bool:
@@ -121,6 +123,20 @@ class BatchCheck:
             _require_same_steps([steps], self.peers)
         elif steps.ops and self.is_whole is not None:
             self.ran.append(steps)
+
+    def same_tokens(self, choice: Any, readers: int) -> bool:
+        """Whether the peers have chosen the same tokens to compute. `readers` counts what reads a graph's places.
+
+        A steady step makes no exchange for it. Each rank then waits for its parent's word, and raises if that differs.
+        """
+        if self.is_whole or self.read_apart:
+            found = Hosts(self.peers, "tokens").distinct((choice, readers)).values()
+            self.read_apart |= len(found) > 1
+            return len({theirs for theirs, _ in found}) == 1
+        skips = "chooses its own tokens to skip (to log on one peer alone, pass check_batches=True)"
+        for axis in self.peers:
+            collectives.announce(f"tokens:{choice}", axis, skips, follows=True)
+        return True
 
     def end(self) -> None:
         if self.is_whole:  # it meets a peer that has one more graph to run
