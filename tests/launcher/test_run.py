@@ -110,6 +110,12 @@ def test_a_rank_that_loads_a_policy_and_its_reference_holds_about_its_shares(tmp
     shutil.rmtree(tmp_path / "base")
 
 
+@pytest.mark.wide
+def test_an_accelerator_takes_a_loader_without_a_length():
+    result = _succeeded(python(*RUN, "--dp", 2, SCRIPT, "stream", "", "", 2))
+    assert result.stdout.count("batches: 2") == 2 and "the global batch is 4 rows" in result.stderr
+
+
 REFUSED = {
     "own_loop": "trains in a loop of its own",
     "from_scratch": "trains in a loop of its own",

@@ -98,6 +98,17 @@ def accelerator():
     accelerator.end_training()
 
 
+def stream():
+    import accelerate
+
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(IDS)
+
+    loader = accelerate.Accelerator().prepare(torch.utils.data.DataLoader(Rows(), batch_size=rows))
+    print(f"batches: {sum(1 for _ in loader)}")
+
+
 def lightning():
     import lightning
 

@@ -97,9 +97,9 @@ def _accelerators(launch: Launch, module: Any) -> Any:
             process_index = property(lambda _: dist.get_rank() // launch.choice.peers)
 
             def prepare(self, *objects: Any, **options: Any) -> Any:
-                loader = next((each for each in objects if isinstance(each, torch.utils.data.DataLoader)), None)
+                loader: Any = next((each for each in objects if isinstance(each, torch.utils.data.DataLoader)), None)
                 is_first = loader is not None and not self._dataloaders
-                rows = loader and is_first and (loader.batch_size or getattr(loader.batch_sampler, "batch_size", None))
+                rows = is_first and (loader.batch_size or getattr(loader.batch_sampler, "batch_size", None))
                 launch.rows = rows or launch.rows
                 for each in objects:
                     launch.note_model(each)
