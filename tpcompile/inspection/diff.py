@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from tpcompile.distributed import Placement, rng
-from tpcompile.inspection.costs import sizes
 from tpcompile.inspection.traffic import Collective
 from tpcompile.ops import flat, pairs
 from tpcompile.ops.quantized import dequantize
@@ -19,6 +18,7 @@ from tpcompile.ops.wide import wide_gradient
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, tensor_val, val
 from tpcompile.passes.ir.graph import args_of, is_cast, is_view, local_of, operands
+from tpcompile.passes.memory.costs import sizes
 from tpcompile.passes.rules.table import is_product
 from tpcompile.tensors import deferred
 

@@ -17,14 +17,14 @@ from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.compat.modules import shortened
 from tpcompile.distributed import Axes, Axis
 from tpcompile.inspection import timing
-from tpcompile.inspection.accounts import accounts_of
 from tpcompile.inspection.dry_run import rewrite
 from tpcompile.inspection.facts import stored
-from tpcompile.inspection.timeline import timeline
 from tpcompile.inspection.traffic import collectives_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import subgraph
+from tpcompile.passes.memory.accounts import accounts_of
+from tpcompile.passes.memory.timeline import timeline
 from tpcompile.passes.planner.plan import deal_experts
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan

@@ -14,14 +14,14 @@ from torch.fx import Node
 from tpcompile.checkpoint.huggingface import base_of, is_peft
 from tpcompile.distributed import Pattern
 from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback, how_to_add_a_rule
-from tpcompile.inspection import costs
-from tpcompile.inspection.accounts import accounts_of
 from tpcompile.inspection.diff import Section, diff, short_path
 from tpcompile.inspection.dry_run import axes_like
-from tpcompile.inspection.timeline import KINDS, Moment, timeline
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import readers_past
+from tpcompile.passes.memory import costs
+from tpcompile.passes.memory.accounts import accounts_of
+from tpcompile.passes.memory.timeline import KINDS, Moment, timeline
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for

@@ -7,7 +7,7 @@ import jinja2
 from tpcompile.inspection import drawing
 from tpcompile.inspection.diff import LEGEND, Section
 from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, collective_totals, cost_rows, human
-from tpcompile.inspection.timeline import KINDS, Moment
+from tpcompile.passes.memory.timeline import KINDS, Moment
 
 
 def render(report: Facts) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from tpcompile.distributed import Axes
-from tpcompile.inspection.accounts import Account
 from tpcompile.inspection.traffic import Collective
+from tpcompile.passes.memory.accounts import Account
 
 #: The shares of the data sheets' rates that products, attention kernels and transfers reach.
 _PRODUCTS, _ATTENTION, _TRANSFERS = 0.55, 0.35, 0.7

@@ -13,10 +13,10 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
-from tpcompile.inspection.costs import blank, nbytes, run_node, signature, sizes
 from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, pairs, routing
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
+from tpcompile.passes.memory.costs import blank, nbytes, run_node, signature, sizes
 
 _WATCHED = (loss.cross_entropy_rows, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 _KINDS = {

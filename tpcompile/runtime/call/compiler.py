@@ -15,7 +15,6 @@ from tpcompile.capture import buffers, lower, masked_losses
 from tpcompile.capture.folding import Fold, fold
 from tpcompile.capture.lineage import Lineage
 from tpcompile.capture.recorder import CannotCapture
-from tpcompile.capture.resizing import symbols_of
 from tpcompile.capture.unfolding import DoesNotRepeat
 from tpcompile.compat import dynamo
 from tpcompile.compat.tracing import example_value, trace_again
@@ -27,6 +26,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import is_random, written
+from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.program import Program, as_it_is

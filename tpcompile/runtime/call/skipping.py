@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from tpcompile.capture.resizing import resized
 from tpcompile.capture.unfolding import DoesNotRepeat
 from tpcompile.compat import dynamo
 from tpcompile.compat.checkpoints import in_checkpoint, in_reentrant_checkpoint
@@ -22,6 +21,7 @@ from tpcompile.ops import transfers
 from tpcompile.passes.ir import remove_dead
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.graph import args_of, is_random
+from tpcompile.passes.ir.resizing import resized
 from tpcompile.passes.prepare.fuse_head import fuse_head
 from tpcompile.passes.tokens import host
 from tpcompile.passes.tokens.choosing import Tokens, choose

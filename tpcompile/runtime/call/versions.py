@@ -13,7 +13,6 @@ import torch
 from torch.fx import Graph
 
 from tpcompile.capture.folding import Fold
-from tpcompile.capture.resizing import resized
 from tpcompile.capture.unfolding import Unfolding
 from tpcompile.compat.sizes import Sizes
 from tpcompile.distributed import context
@@ -23,6 +22,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input
 from tpcompile.passes.ir.graph import fallbacks, has_policy
 from tpcompile.passes.ir.module import as_module
+from tpcompile.passes.ir.resizing import resized
 from tpcompile.passes.schedule.steps import prefetch
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.program import Program

@@ -16,7 +16,6 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
-from tpcompile.inspection.costs import Effect, effect_of, nbytes, sizes, tensors_in
 from tpcompile.ops import chunks, flat, loss, pairs
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
@@ -39,6 +38,7 @@ from tpcompile.passes.ir.graph import (
     pair_of,
     runs_foreign_code,
 )
+from tpcompile.passes.memory.costs import Effect, effect_of, nbytes, sizes, tensors_in
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.tensors import pieces

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tpcompile.inspection.accounts import Account
+from tpcompile.passes.memory.accounts import Account
 from tpcompile.passes.schedule import steps
 from tpcompile.passes.schedule.steps import Action
 
