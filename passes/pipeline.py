@@ -13,6 +13,7 @@ from tpcompile.passes.ir.facts import facts
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.verify import verify
+from tpcompile.passes.memory.choosing import Choice
 from tpcompile.passes.parallel.agree_routes import agree_routes
 from tpcompile.passes.parallel.context_parallel import context_parallel, token_streams
 from tpcompile.passes.parallel.merge_reduces import merge_reduces
@@ -100,6 +101,8 @@ class History:
     last: Graph = field(default_factory=Graph)
     #: How many tokens the graph's last batch had computed, and why no fewer.
     tokens: str = ""
+    #: What the memory budget has chosen for that batch.
+    choice: Choice | None = None
 
     def branch(self) -> "History":
         return replace(self, _graphs=dict(self._graphs))

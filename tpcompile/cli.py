@@ -46,6 +46,20 @@ class _Positive(click.IntRange):
         raise click.ClickException(f"{param.opts[0]} must be a positive integer, up to {self.max:,}: {message}")
 
 
+def _gib_or_auto(text: str) -> float | str:
+    try:
+        return Options(memory_budget="auto" if text == "auto" else float(text)).memory_budget or text
+    except ValueError:
+        raise click.ClickException(
+            f"--memory-budget must be a positive number of GiB or auto, but is {text!r}."
+        ) from None
+
+
+_memory_budget = click.option(
+    "--memory-budget", type=_gib_or_auto, metavar="GIB", help="Recompute as few blocks as fit into this, or auto."
+)
+
+
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for name, default, most, text in reversed(
@@ -69,6 +83,7 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         command = click.option("--compact-tokens/--no-compact-tokens", default=True, help=text)(command)
         text = "Compute again in backward: each block's cheap ops, or all of it."
         command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
+        command = _memory_budget(command)
         text = "Keep each expert on one dp rank, and send it its tokens."
         return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 
@@ -131,6 +146,7 @@ def main() -> None:
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
+@_memory_budget
 @_switches
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")

@@ -15,6 +15,8 @@ from tpcompile.distributed import Axis, Layout, Placement, Split
 from tpcompile.distributed.fallbacks import Fallback
 
 Size = int | SymInt
+#: In a folded model, the numbers of a repeat's segments and checkpoints are the first period's plus a multiple of this.
+REPEATS_APART = 10**6
 
 
 class ModuleCall(NamedTuple):
@@ -35,6 +37,8 @@ class Origin:
     checkpoint: int | None = None
     #: That checkpoint's `context_fn`, which may hold a policy of what to save.
     contexts: Callable[[], Any] | None = None
+    #: Whether the memory budget decides, in each call, how much of that checkpoint is recomputed.
+    is_optional: bool = False
     #: Which captured op the node is, or was made from.
     serial: int = -1
     #: For a loss: whether its labels were picked out of the batch, so that its mean is not joined over dp.

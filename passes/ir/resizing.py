@@ -16,10 +16,15 @@ from tpcompile.passes.ir.graph import concrete
 from tpcompile.passes.ir.module import SYMBOLIC
 
 
+def given_symbols(graph: Graph) -> dict[Any, int]:
+    """Return the inputs that are symbols, each with its place."""
+    inputs = enumerate(map(val, graph.find_nodes(op="placeholder")))
+    return {size.node.expr: at for at, size in inputs if isinstance(size, SYMBOLIC) and size.node.expr.is_symbol}
+
+
 def symbols_of(graph: Graph) -> dict[Any, int] | None:
-    """Return the place of the input that gives each symbol. `None` if sizes depend on data, or a tensor is sparse."""
-    inputs = enumerate(graph.find_nodes(op="placeholder"))
-    given = {val(node).node.expr: at for at, node in inputs if not is_tensor(node) and val(node).node.expr.is_symbol}
+    """Return `given_symbols`, or `None` if they do not give every size, or if a tensor is sparse."""
+    given = given_symbols(graph)
     for value in tree_leaves([val(node) for node in graph.nodes]):
         if isinstance(value, Tensor) and value.layout != torch.strided:
             return None
@@ -49,7 +54,8 @@ def resized(graph: Graph, sizes: Sizes) -> Graph:
         copy.args, copy.kwargs = map_aggregate((node.args, node.kwargs), inner)
         if node.op == "placeholder" and is_tensor(node):
             value = blank(value) if value.is_leaf else blank(value).clone()
-        elif node.op != "placeholder" or concrete(value) is None:  # an input that became a constant stays symbolic
+        elif not (node.op == "placeholder" and isinstance(value, torch.SymInt) and concrete(value) is not None):
+            # An input that became a constant stays symbolic.
             value = [*map(inner, value)] if isinstance(value, tuple | list) else inner(value)
         copies[node] = with_value(copy, value, replace(facts(node)))
     return new

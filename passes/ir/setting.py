@@ -1,6 +1,7 @@
 """The options that the user chooses, and what a pass is given beside the graph."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -28,6 +29,8 @@ class Options:
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
             `"selective"` also the results of matrix products, attention and collectives.
+        memory_budget: the GiB that a rank's tensors may take, or `"auto"` for what is free. Each call then recomputes
+            as few blocks as it must, and keeps gathered weights in the room that is left.
         compact_tokens: skip padding that no result reads, and compute a prefix that rows share once.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
@@ -43,6 +46,7 @@ class Options:
     sequence_parallel: bool = False
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
+    memory_budget: float | Literal["auto"] | None = field(default=None, metadata=_FOR_THE_MODEL)
     compact_tokens: bool = True
     keep_weights: bool = False
     keep_logits: bool = False
@@ -54,6 +58,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.recompute not in (None, "selective", "full"):
             raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
+        budget = self.memory_budget
+        is_size = isinstance(budget, int | float) and not isinstance(budget, bool) and 0 < budget < math.inf
+        if not is_size and budget not in (None, "auto"):
+            raise ValueError(f"memory_budget must be a positive number of GiB or 'auto', but is {budget!r}.")
         if self.reduce_dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"reduce_dtype must be torch.float32 or torch.bfloat16, but is {self.reduce_dtype!r}.")
 

@@ -66,8 +66,9 @@ class Account:
     written: int = 0
     largest: int = 0
     scratch: int = 0
-    #: The weights that are gathered over dp in forward, and again in backward.
+    #: The weights that are gathered over dp in forward, those kept for backward, and those gathered again there.
     gathered: int = 0
+    kept: int = 0
     regathered: int = 0
     #: Their gradients: as backward gives them, as they are sent, and this rank's pieces.
     full_gradients: int = 0
@@ -241,6 +242,7 @@ class _Ledger:
         for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
             size = nbytes(weight) * (ranks > 1)
             own.gathered, own.regathered = own.gathered + size, own.regathered + size * spec.regathered[at]
+            own.kept += size * (at in spec.kept)
             if needs_grad(parameter):
                 sent = pieces.summed_in(val(parameter).dtype, spec.reduce_dtype)
                 is_sent_as_made = at in spec.received or (at in spec.alone and weight.dtype == sent)

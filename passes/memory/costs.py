@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tpcompile.compat.attention import CPU_FLASH, FLASH
 from tpcompile.compat.dispatch import GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
+from tpcompile.ops import grouped, quantized, sparse_attention  # noqa: F401 (they define the ops of `_FORMULAS`)
 from tpcompile.passes.ir.facts import val
 from tpcompile.passes.ir.graph import Opaque, heads_of, operands, written
 

@@ -3,12 +3,23 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tpcompile.passes.memory.accounts import Account
 from tpcompile.passes.schedule import steps
 from tpcompile.passes.schedule.steps import Action
 
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
+
+
+class Held(NamedTuple):
+    """What a rank holds apart from a step's own values."""
+
+    #: The bytes of its parameters with their optimizer state, and of all its gradients.
+    state: int
+    gradients: int
+    #: Whether an earlier micro-batch has left its gradients.
+    accumulates: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,18 +37,13 @@ class Moment:
         return sum(self.bytes)
 
 
-def timeline(accounts: Sequence[Account], state: int, gradients: int, keeps: bool, accumulates: bool) -> list[Moment]:
-    """Return forward's moments and then backward's.
-
-    Args:
-        state, gradients: the bytes of the rank's parameters with their optimizer state, and of all its gradients.
-        keeps: whether gathered weights are kept for backward.
-        accumulates: whether an earlier micro-batch has left its gradients.
-    """
-    saved = list(itertools.accumulate(each.saved + each.gathered * keeps for each in accounts))
+def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
+    """Return forward's moments and then backward's."""
+    state, gradients, accumulates = held_before
+    saved = list(itertools.accumulate(each.saved + each.kept for each in accounts))
     moments, done = [], 0
     for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: each.gathered):
-        gathered -= own.gathered * keeps  # those count as saved
+        gathered -= own.kept  # those count as saved
         kinds = state, gradients * accumulates, held, gathered, own.scratch + 3 * own.largest
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, lambda each: each.regathered):

@@ -1,4 +1,7 @@
-"""Which nodes of a segment are in an activation checkpoint: those that `recompute` adds, less each one's tail."""
+"""Which nodes of a segment are in an activation checkpoint: those that `recompute` adds, less each one's tail.
+
+Under a memory budget every block gets a full checkpoint, which is *optional*: a call may make it selective, or drop it.
+"""
 
 import itertools
 import math
@@ -9,14 +12,17 @@ from torch.fx import Node
 
 from tpcompile.distributed import rng
 from tpcompile.ops import loss, recomputing
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir import Emitter
 from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, needs_grad, origin, val
-from tpcompile.passes.ir.graph import aten, concrete, pair_of, touches_mutated
+from tpcompile.passes.ir.graph import aten, concrete, has_policy, pair_of, touches_mutated
+from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
 
 #: A larger buffer, such as a table, is not copied.
 _SMALL_BUFFER = 2**16
+_OVER_DATA = (loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 
 
 def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> None:
@@ -34,6 +40,38 @@ def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> N
                 for node in run:
                     facts(node).origin = replace(origin(node), checkpoint=number, contexts=contexts)
                     _read_copies_of_buffers(node, copies)
+
+
+def make_optional(nodes: list[Node], is_block: bool, deals_experts: bool) -> None:
+    """Leave a segment's checkpoints to the memory budget: those that were added, and the model's own around a block.
+
+    The model's own stays if it has a policy, writes to a buffer, or has a collective over dp.
+    """
+
+    def must_stay(node: Node) -> bool:
+        is_over_dp = node.target in _OVER_DATA or (deals_experts and node.target is grouped_product)
+        return has_policy(node) or is_over_dp or any(map(is_written_buffer, node.all_input_nodes))
+
+    takes_own = is_block and not any(map(must_stay, nodes))
+    for node in nodes:
+        if is_in_added_checkpoint(node) or (takes_own and origin(node).checkpoint is not None):
+            facts(node).origin = replace(origin(node), is_optional=True)
+
+
+def is_optional(node: Node) -> bool:
+    return origin(node).checkpoint is not None and origin(node).is_optional
+
+
+def settle(nodes: Iterable[Node], mode: RecomputeMode) -> None:
+    """Make the optional checkpoints among `nodes` what `recompute=mode` would have made."""
+    contexts = recomputing.selective if mode == "selective" else None
+    for node in filter(is_optional, nodes):
+        number = origin(node).checkpoint if mode else None
+        facts(node).origin = replace(origin(node), checkpoint=number, contexts=contexts, is_optional=False)
+
+
+def is_written_buffer(node: Node) -> bool:
+    return node.op == "placeholder" and is_mutated(node) and input_of(node).kind == "buffer"
 
 
 def is_in_added_checkpoint(node: Node) -> bool:

@@ -39,7 +39,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
                 continue
             narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if over.dp.size > 1}
             values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
-            regathered = tuple(not setting.keep_weights and _is_saved(weight, users) for weight, users in uses.items())
+            regathered = tuple(_is_saved(weight, users) for weight, users in uses.items())
             parameters = [operands(weight)[0] for weight in uses]
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
             alone = tuple(at for at, value in enumerate(values) if over.dp.size > 1 and value.numel() >= _LARGE)
@@ -50,6 +50,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             )
             is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
+            spec = spec.keeping() if setting.keep_weights else spec
             for at in received:
                 values.append(wide.receiver(values[at].shape, spec.reduce_dtype, values[at].device).requires_grad_())
             weights = list(uses)

@@ -3,7 +3,8 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import sympy
@@ -17,13 +18,14 @@ from tpcompile.compat import any_rows, dynamo
 from tpcompile.compat.checkpoints import around_buffers
 from tpcompile.compat.dispatch import without_autocast
 from tpcompile.compat.tracing import example_value
+from tpcompile.distributed import context
 from tpcompile.ops import pairs, routing
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import Emitter, subgraph
 from tpcompile.passes.ir.facts import (
+    Input,
     NodeFacts,
     facts,
-    input_of,
     is_mutated,
     is_tensor,
     needs_grad,
@@ -46,10 +48,18 @@ from tpcompile.passes.ir.graph import (
     touches_mutated,
 )
 from tpcompile.passes.ir.module import SYMBOLIC, as_module, bind_sizes
+from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.joint.anchors import Recompute
 from tpcompile.passes.rules.experts import is_choice
 from tpcompile.passes.rules.table import is_product
-from tpcompile.passes.schedule.checkpoints import is_sum_over_ranks, saves_nothing
+from tpcompile.passes.schedule.checkpoints import (
+    is_in_added_checkpoint,
+    is_optional,
+    is_sum_over_ranks,
+    is_written_buffer,
+    saves_nothing,
+    settle,
+)
 from tpcompile.passes.schedule.segments import by_segment
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
@@ -58,7 +68,10 @@ _JOINS = ("cat", "constant_pad_nd")
 
 
 def regions(graph: Graph, setting: Setting) -> Graph:
-    symbols = {val(node).node.expr: node for node in graph.nodes if node.op == "placeholder" and not is_tensor(node)}
+    symbols = {
+        val(node).node.expr: node for node in graph.find_nodes(op="placeholder") if isinstance(val(node), SYMBOLIC)
+    }
+    _outline_optional(graph, symbols, setting)
     distinct: dict[Any, _Region] = {}
 
     def shared(inner: Graph, recompute: Recompute | None = None, varying: tuple[int, ...] = ()) -> _Region:
@@ -78,7 +91,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
     to_compile = list(distinct.values()) if compiles else []
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
-        buffers = [at for at, source in enumerate(call.all_input_nodes) if _is_written_buffer(source)]
+        buffers = [at for at, source in enumerate(call.all_input_nodes) if is_written_buffer(source)]
         functions: Any = shared(inner), origin(call).contexts or noop_context_fn, buffers
         call.args = (*functions, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
@@ -90,6 +103,53 @@ def regions(graph: Graph, setting: Setting) -> Graph:
         else:
             region.run = _compiled(region.module, region.recompute, setting)
     return graph
+
+
+@dataclass(eq=False)
+class Variants:
+    """The target of every call to one distinct segment with an optional checkpoint.
+
+    Before a graph runs, the memory budget puts a function for each such call into `context.current.variants`.
+    """
+
+    graph: Graph
+    setting: Setting
+    __name__ = "variant"
+
+    @cached_property
+    def as_written(self) -> RecomputeMode:
+        """What it would recompute without a budget."""
+        is_own = any(is_optional(node) and not is_in_added_checkpoint(node) for node in self.graph.nodes)
+        return "full" if is_own else self.setting.recompute
+
+    def compiled(self, copy: Graph, mode: RecomputeMode) -> Callable[..., Any]:
+        """Make one variant from a copy of `graph`, in the copy's fake mode."""
+        settle(copy.nodes, mode)
+        return as_module(regions(copy, self.setting)).forward
+
+    def __call__(self, *args: Any) -> Any:
+        return next(context.current.variants)(*args)
+
+
+def _outline_optional(graph: Graph, symbols: dict[sympy.Expr, Node], setting: Setting) -> None:
+    distinct: dict[str, Variants] = {}
+    for nodes in [nodes for nodes in by_segment(graph) if any(map(is_optional, nodes))]:
+        marks = list(map(_marks, nodes))
+        call, inner = _outline(graph, nodes, symbols)
+        for node in (call, *call.users):
+            facts(node).origin = replace(origin(node), checkpoint=None)
+        call.target = distinct.setdefault(spelled(inner, _identity) + repr(marks), Variants(inner, setting))
+
+
+def _marks(node: Node) -> tuple[bool, ...]:
+    """Return what decides how a segment is cut into regions and checkpoints."""
+    return (
+        origin(node).checkpoint is None,
+        is_optional(node),
+        is_in_added_checkpoint(node),
+        facts(node).eager,
+        touches_mutated(node),
+    )
 
 
 def _compiled(module: GraphModule, recompute: Recompute | None, setting: Setting) -> Callable[..., Any]:
@@ -185,10 +245,6 @@ class _Region:
         return self.run(*args)
 
 
-def _is_written_buffer(node: Node) -> bool:
-    return node.op == "placeholder" and is_mutated(node) and input_of(node).kind == "buffer"
-
-
 def _recomputed(run: Callable[..., Any], contexts: Callable[[], Any], buffers: list[int], *args: Any) -> Any:
     def as_it_is(*args: Any) -> Any:  # casts are in the graph, and backward may run under autocast
         with without_autocast():
@@ -217,7 +273,11 @@ def _outline(graph: Graph, nodes: list[Node], symbols: dict[sympy.Expr, Node]) -
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a) if isinstance(a, SYMBOLIC) else None)
     used = {symbol for size in sizes for symbol in free_symbols(size)}
     inputs = list(dict.fromkeys([*(node for symbol, node in symbols.items() if symbol in used), *sources]))
-    inner = subgraph({node: NodeFacts(mutated=facts(node).mutated) for node in inputs}, nodes, results)
+    inner = subgraph(
+        {node: NodeFacts(input=facts(node).input or Input(node.name), mutated=facts(node).mutated) for node in inputs},
+        nodes,
+        results,
+    )
     emit = Emitter(graph, nodes[0])
     with graph.inserting_before(nodes[0]):
         call = emit.eager([val(node) for node in results], _recomputed, *inputs)

@@ -15,7 +15,14 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin
 from tpcompile.passes.ir.graph import is_weight, local_of, written
-from tpcompile.passes.schedule.checkpoints import add_checkpoints, is_sum_over_ranks, tail_of, trim_checkpoints
+from tpcompile.passes.ir.resizing import symbols_of
+from tpcompile.passes.schedule.checkpoints import (
+    add_checkpoints,
+    is_sum_over_ranks,
+    make_optional,
+    tail_of,
+    trim_checkpoints,
+)
 
 _LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss, head_scores.head_scores)
 
@@ -48,9 +55,11 @@ def segments(graph: Graph, setting: Setting) -> Graph:
         was_aside = aside
         has_weight |= _reads_weight(node)
         facts(node).segment = number
-    if setting.recompute:
-        found = ((each, any(blocks.get(block_of(node, blocks) or ()) for node in each)) for each in by_segment(graph))
-        add_checkpoints(found, setting.recompute)
+    if mode := "full" if setting.memory_budget else setting.recompute:
+        found = [(each, any(blocks.get(block_of(node, blocks) or ()) for node in each)) for each in by_segment(graph)]
+        add_checkpoints(found, mode)
+        for members, is_block in found if setting.memory_budget and symbols_of(graph) is not None else ():
+            make_optional(members, is_block, setting.deals_experts)
     if setting.sequence_parallel:
         _pass_on_last_sums(list(by_segment(graph)))
     trim_checkpoints(nodes)

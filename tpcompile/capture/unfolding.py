@@ -9,11 +9,19 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from tpcompile.capture.folding import Fold, Period, Run
-from tpcompile.passes.ir.facts import Input, ModuleCall, NodeFacts, Origin, facts, input_of, origin, val, with_value
+from tpcompile.passes.ir.facts import (
+    REPEATS_APART,
+    Input,
+    ModuleCall,
+    NodeFacts,
+    Origin,
+    facts,
+    input_of,
+    origin,
+    val,
+    with_value,
+)
 from tpcompile.passes.ir.graph import Opaque, args_of, operands
-
-#: The numbers of a repeat's segments and checkpoints are the period's, and a multiple of this.
-_APART = 10**6
 
 
 class DoesNotRepeat(Exception):
@@ -135,7 +143,7 @@ class _Repeat:
 
     def _facts(self, known: NodeFacts) -> NodeFacts:
         def apart(number: Any) -> Any:
-            return number if number is None else number + self.number * _APART * (-1 if number < 0 else 1)
+            return number if number is None else number + self.number * REPEATS_APART * (-1 if number < 0 else 1)
 
         at = replace(self.moved(known.origin), checkpoint=apart(known.origin.checkpoint))
         return replace(known, origin=at, segment=apart(known.segment))

@@ -94,3 +94,14 @@ def _leave() -> None:
         ledger.close()
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
+
+
+def ranks_of_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or min(dist.get_world_size(), torch.cuda.device_count() or 2**20))
+
+
+def memory_of_rank(device: torch.device) -> int:
+    """Return the bytes that this rank's tensors could take: what others leave of its GPU, or its share of RAM."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_of_node()

@@ -18,7 +18,7 @@ from tpcompile.compat.modules import shortened
 from tpcompile.distributed import Axes, Axis
 from tpcompile.inspection import timing
 from tpcompile.inspection.dry_run import rewrite
-from tpcompile.inspection.facts import stored
+from tpcompile.inspection.facts import held_by
 from tpcompile.inspection.traffic import collectives_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
@@ -95,12 +95,12 @@ class Estimate:
         sent = collectives_of(graph, axes, self.watched)
         blocks = itertools.groupby(accounts_of(graph, True, self.effects), lambda account: account.block)
         accounts = [replace(each) for block, run in blocks for each in list(run) * self._times(block)]
-        weights, gradients = (stored(self.model, plan, trains, self._times).rank for trains in (False, True))
         accumulation = accumulation or axes.peers.size
-        moments = timeline(accounts, weights + 2 * gradients, gradients, setting.keep_weights, accumulation > 1)
+        held = held_by(self.model, plan, self._times)._replace(accumulates=accumulation > 1)
+        moments = timeline(accounts, held)
         segments = ((own, [each for node in own.nodes for each in sent.get(node, ())]) for own in accounts)
         seconds = accumulation * timing.micro_batch_seconds(segments, axes, self.device, self.per_node)
-        seconds += timing.optimizer_seconds(4 * gradients, self.device)
+        seconds += timing.optimizer_seconds(4 * held.gradients, self.device)
         options = ({"param_dtype": self.param_dtype} if self.param_dtype else {}) | options
         return Suggestion(mesh, options, max(moment.total for moment in moments), seconds, accumulation)
 

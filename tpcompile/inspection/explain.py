@@ -14,12 +14,13 @@ from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
 from tpcompile.inspection.dry_run import Batch, axes_like, rewrite
-from tpcompile.inspection.facts import build
+from tpcompile.inspection.facts import build, held_by
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import is_tensor, shape
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import Options, Setting, taking_options
+from tpcompile.passes.memory.choosing import GIB, Ladder, refusal, segments_of
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.call.model import runtime_of
@@ -72,6 +73,8 @@ def explain(
 def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides: Any, after: str | None) -> Report:
     if after is not None and after not in pipeline.SHOWN:
         raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
+    if setting.memory_budget == "auto":
+        raise ValueError("memory_budget='auto' needs a device. To explain a dense model, give the budget in GiB.")
     call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
@@ -88,6 +91,11 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
             if not plan.decisions.keys() >= dict(model.named_parameters()).keys():
                 plan.extend(graph)  # as a real graph would, for weights that the plan has not seen
         rewrite(graph, plan, history, None if example_inputs is None else _batch(model, call, inside))
+    if isinstance(budget := setting.memory_budget, int | float):
+        ladder = Ladder.of(history.last, segments_of(history.last), True, setting.recompute)
+        if (needs := ladder.needs(held := held_by(model, plan))) > budget * GIB:
+            raise ValueError(refusal(needs, budget * GIB, held))
+        history.choice = ladder.choose(budget * GIB, held)
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
     advice = "Call explain on the parallelized model after a real step." if step.branches else REMOVE_THE_BREAK
     guess = [Fallback(f"The model {reads}. A real run has a graph break there.", advice)] * step.reads_data

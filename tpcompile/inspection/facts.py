@@ -1,5 +1,6 @@
 """What a report says, and how that is worked out from a plan and its graphs."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -18,10 +19,10 @@ from tpcompile.inspection.diff import Section, diff, short_path
 from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.passes.ir.facts import input_of, origin, val
-from tpcompile.passes.ir.graph import readers_past
-from tpcompile.passes.memory import costs
-from tpcompile.passes.memory.accounts import accounts_of
-from tpcompile.passes.memory.timeline import KINDS, Moment, timeline
+from tpcompile.passes.ir.graph import is_selective, readers_past
+from tpcompile.passes.memory import choosing, costs
+from tpcompile.passes.memory.accounts import Account, accounts_of
+from tpcompile.passes.memory.timeline import KINDS, Held, Moment, timeline
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
@@ -48,6 +49,14 @@ class ParameterRow:
     piece: int
     reason: str
     count: int = 0
+
+
+@dataclass(frozen=True)
+class BlockChoice:
+    block: str
+    #: `None`, "selective" or "full".
+    recompute: str | None
+    keeps_weights: bool
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,8 @@ class Facts:
     #: What checkpoints cost: the multiplications that backward repeats, and the largest block's bytes.
     repeated_work: int
     recomputed_bytes: int
+    #: Under a memory budget, what it has chosen for each block.
+    choices: list[BlockChoice]
 
     @property
     def peak_bytes(self) -> int:
@@ -102,6 +113,12 @@ def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str],
     return Amount(sum(p.numel() * size for _, p, size in chosen), pieces)
 
 
+def held_by(model: nn.Module, plan: Plan, times: Callable[[str], int] = lambda name: 1) -> Held:
+    """Return what a rank holds with AdamW."""
+    weights, gradients = (stored(model, plan, trains, times).rank for trains in (False, True))
+    return Held(weights + 2 * gradients, gradients)
+
+
 def build(
     model: nn.Module,
     plan: Plan,
@@ -113,18 +130,19 @@ def build(
     """`fuses` says whether the rank's graph is compiled."""
     axes, watched, effects = plan.setting.axes, dict[Any, Any](), dict[Any, Any]()
     sections, sent, sides = [], [], ("dense", f"rank {axes.rank} of {axes.size}")
-    for history in histories:
-        found = collectives_of(history.rewritten, axes, watched)
+    graphs = [choosing.as_chosen(each.rewritten, each.choice) if each.choice else each.rewritten for each in histories]
+    for history, rewritten in zip(histories, graphs, strict=True):
+        found = collectives_of(rewritten, axes, watched)
         sent += [each for collectives in found.values() for each in collectives]
-        pair = history.around(after) if after else (history.dense, history.rewritten)
+        pair = history.around(after) if after else (history.dense, rewritten)
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, watched)
         sections += diff(*pair, found)
 
     dense = [own for each in histories for own in accounts_of(each.dense, False, effects)]
-    ours = [own for each in histories for own in accounts_of(each.rewritten, fuses, effects)]
+    ours = [own for graph in graphs for own in accounts_of(graph, fuses, effects)]
     weights, gradients = stored(model, plan, False), stored(model, plan, True)
-    moments = timeline(ours, weights.rank + 2 * gradients.rank, gradients.rank, plan.setting.keep_weights, False)
+    moments = timeline(ours, held_by(model, plan))
     moments = [replace(each, block=short_path(each.block)) for each in moments]
     work, activations = (Amount(*(sum(getattr(own, name) for own in side) for side in (dense, ours))) for name in _SUMS)
     memory = {
@@ -141,8 +159,17 @@ def build(
         _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
         _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
         _about(model, plan, histories), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
-        max(own.recomputed for own in ours),
+        max(own.recomputed for own in ours), _choices(ours) if plan.setting.memory_budget else [],
     )  # fmt: skip
+
+
+def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
+    found = []
+    for own in (each for each in accounts if each.block):
+        inside = [node for node in own.nodes if origin(node).checkpoint is not None]
+        mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
+        found.append(BlockChoice(short_path(own.block), mode, own.kept > 0))
+    return found
 
 
 def _title(model: nn.Module) -> str:
@@ -265,3 +292,13 @@ def addition_rows(report: Facts) -> list[tuple[str, str]]:
         + [f"{human(report.recomputed_bytes)} for one block"] * bool(report.recomputed_bytes),
     }
     return [(name, ", ".join(parts)) for name, parts in rows.items() if parts]
+
+
+def choice_rows(report: Facts) -> list[tuple[str, str, str]]:
+    """Return a row for each run of blocks for which the memory budget has chosen alike."""
+    rows = []
+    for (mode, keeps), run in itertools.groupby(report.choices, lambda each: (each.recompute, each.keeps_weights)):
+        names = [each.block for each in run]
+        weights = "kept" if keeps else "gathered again" if "gathered blocks" in report.memory else "not gathered"
+        rows.append((" to ".join(dict.fromkeys((names[0], names[-1]))), mode or "nothing", weights))
+    return rows

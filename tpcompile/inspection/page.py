@@ -6,7 +6,7 @@ import jinja2
 
 from tpcompile.inspection import drawing
 from tpcompile.inspection.diff import LEGEND, Section
-from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, choice_rows, collective_totals, cost_rows, human
 from tpcompile.passes.memory.timeline import KINDS, Moment
 
 
@@ -24,6 +24,7 @@ def render(report: Facts) -> str:
         collectives=[(*key, count, human(size)) for *key, count, size in collective_totals(report.collectives)],
         outside=(len(report.collectives) - in_graph) * is_whole,
         additions=addition_rows(report),
+        choices=choice_rows(report),
         areas=_areas(report.timeline, peak.total),
         kinds=KINDS,
         peak=f"The peak is {human(peak.total)}, in {peak.phase}{f' of {peak.block}' if peak.block else ''}.",

@@ -15,9 +15,8 @@ from tpcompile.inspection import timing
 from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
 from tpcompile.inspection.facts import human
 from tpcompile.inspection.models import ModelSpec
+from tpcompile.passes.memory.choosing import USABLE
 
-#: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
-USABLE = 0.9
 #: Below this many tokens for a rank, cp is not tried.
 _FEWEST_TOKENS = 4096
 

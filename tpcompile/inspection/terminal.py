@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
 from tpcompile.inspection.estimate import Suggestion
-from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, choice_rows, collective_totals, cost_rows, human
 
 WIDTH = 100
 _MARKS = {
@@ -65,6 +65,9 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     heading("Per rank")
     console.print(_table(("", "dense", "this rank", "share"), cost_rows(report), right=(1, 2, 3)))
     console.print(Text(LEFT_OUT, "dim"))
+    if report.choices:
+        heading("Chosen for the memory budget")
+        console.print(_table(("blocks", "recompute", "weights for backward"), choice_rows(report)))
     heading("Collectives in a step")
     totals = [(*key, str(count), human(size)) for *key, count, size in collective_totals(report.collectives)]
     console.print(_table(("", "axis", "kind", "count", "bytes"), totals, right=(3, 4)) if totals else "None.")

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tpcompile.distributed.job import memory_of_rank, ranks_of_node
 from tpcompile.distributed.mesh import init_mesh
 from tpcompile.inspection import timing
 from tpcompile.inspection.suggest import NothingFitsError, suggest
@@ -45,10 +46,6 @@ class Choice:
 def tell(text: str) -> None:
     if (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0:
         print(f"tpcompile: {text}", file=sys.stderr, flush=True)
-
-
-def ranks_of_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or min(dist.get_world_size(), torch.cuda.device_count() or 2**20))
 
 
 class Launch(Target):
@@ -147,7 +144,7 @@ class Launch(Target):
 def _device() -> dict[str, Any]:
     """Return the keywords of `suggest` for this rank's device. An unknown GPU is taken for an A100 of its size."""
     if not torch.cuda.is_available():
-        return _CPU | {"memory_gib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30 / ranks_of_node()}
+        return _CPU | {"memory_gib": memory_of_rank(torch.device("cpu")) / 2**30}
     gpu = torch.device("cuda", torch.cuda.current_device())
     return {
         "gpu": timing.name_of(gpu) or "a100",

@@ -18,7 +18,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from tpcompile.checkpoint import lazy_models
 from tpcompile.compat.libraries import replaced
 from tpcompile.distributed import context
-from tpcompile.launcher.choosing import Launch, ranks_of_node
+from tpcompile.distributed.job import ranks_of_node
+from tpcompile.launcher.choosing import Launch
 from tpcompile.tensors import ShardedTensor
 
 _LOOPS = "transformers' or TRL's trainers, accelerate's Accelerator, or Lightning's Trainer or Fabric"

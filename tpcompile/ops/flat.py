@@ -88,8 +88,8 @@ class Block:
 
     def release(self, *results: Tensor) -> None:
         # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
-        recomputing = in_backward()
-        self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not recomputing]
+        keeps = in_backward() or next(context.current.keeps, False)
+        self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not keeps]
         self._free()
         # A later write to a view would detach a hook on the view itself, so its base is hooked too.
         for tensor in dict.fromkeys((*results, *map(base, results))) if self.buffers else ():

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -50,6 +50,13 @@ class BlockSpec:
     is_last: bool = False
     #: How many of the ranks along dp have terms of one gradient, as cp peers do. Those are summed, and not averaged.
     terms: int = 1
+    #: The weights that backward reads, and that stay gathered until then.
+    kept: tuple[int, ...] = ()
+
+    def keeping(self) -> "BlockSpec":
+        """Return the spec of a block that gathers nothing again."""
+        again = (at for at, is_regathered in enumerate(self.regathered) if is_regathered)
+        return replace(self, regathered=(False,) * len(self.regathered), kept=(*self.kept, *again))
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:

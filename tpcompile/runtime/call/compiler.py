@@ -29,9 +29,9 @@ from tpcompile.passes.ir.graph import is_random, written
 from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.prepared import Prepared, unfolding
 from tpcompile.runtime.call.program import Program, as_it_is
 from tpcompile.runtime.call.skipping import Habits, Skipping
-from tpcompile.runtime.call.versions import Prepared, unfolding
 from tpcompile.runtime.in_step.batches import Steps
 from tpcompile.runtime.setup import plain_weights, planning
 from tpcompile.tensors import ShardedTensor, SplitTensor

@@ -24,6 +24,7 @@ from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.passes.joint import pipeline as joint
 from tpcompile.passes.joint.anchors import Recompute
 from tpcompile.runtime.call import progress, recomputed
+from tpcompile.runtime.call.budget import Budget
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
@@ -38,6 +39,7 @@ _OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rn
 class Program:
     run: Callable[..., Any]
     history: pipeline.History
+    budget: Budget | None
     #: It opens the call, unless the graph is part of a parallelized model's.
     runtime: Runtime
     inputs: list[Input]
@@ -110,12 +112,16 @@ class Program:
             context.current.call.graphs.append(self.history)
             context.current.call.before_graph(self.steps)
             self.lineage.require_same_picks(values)
+            run, recomputes = self.run, bool(setting.recompute)
+            if self.budget:
+                peers = setting.axes.peers if self.steps.ops else Axes()  # or one rank may run it alone
+                run, recomputes = self.budget.chosen(run, (*values, *further), peers, self.vocabularies is not None)
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
-                results = self.run(*(self._unversioned(values) if self.statistics else values), *further)
+                results = run(*(self._unversioned(values) if self.statistics else values), *further)
                 results = complete(results) if complete and self.defers_logits else results
                 self.lineage.mark(results)
-                if setting.recompute and self._read_again:
+                if recomputes and self._read_again:
                     read = {self.inputs[at].name: values[at] for at in self._read_again}
                     recomputed.require_unchanged_until_backward(read, results)
         if by_user and self.vocabularies is not None:

@@ -53,14 +53,14 @@ def require_unchanged_until_backward(inputs: Mapping[str, Tensor], results: Any)
                     "backward, or assign a new tensor in its place.",
                 )
 
-    torch.autograd.graph.register_multi_grad_hook(list(_starts(results)), check, mode="any")
+    torch.autograd.graph.register_multi_grad_hook(list(starts(results)), check, mode="any")
 
 
-def _starts(results: Any) -> Iterator[Tensor]:
+def starts(results: Any) -> Iterator[Tensor]:
     """Give the tensors through which a backward can enter the graph."""
     for each in tree_leaves(results):
         if isinstance(each, DeferredTensor):
-            yield from _starts(each.recipe.inputs)
+            yield from starts(each.recipe.inputs)
         elif isinstance(each, Tensor) and each.grad_fn is not None:
             yield each
 

@@ -28,8 +28,9 @@ from tpcompile.passes.tokens.choosing import Tokens, choose
 from tpcompile.passes.tokens.compact import unit_of
 from tpcompile.passes.tokens.labelling import CannotSkip, grid_of
 from tpcompile.passes.tokens.survey import survey
+from tpcompile.runtime.call.prepared import Prepared
 from tpcompile.runtime.call.program import Program
-from tpcompile.runtime.call.versions import Prepared, Versions
+from tpcompile.runtime.call.versions import Versions
 from tpcompile.runtime.call.whole_logits import Completion
 from tpcompile.tensors.deferred import defer
 

@@ -1,0 +1,56 @@
+"""What a memory budget chooses on the mock GPU, and the allocator's peak over three steps of each batch.
+
+.venv-mock-gpu/bin/python tests/mock_gpu/launch.py benchmarks/mock_budget.py [CASE ...]
+"""
+
+import gc
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import tpcompile
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "mock_gpu"))
+import rehearsal
+
+SHAPES = {
+    "8B": transformers.LlamaConfig(**rehearsal.LLAMA_8B),
+    "3B": transformers.Qwen2Config(
+        hidden_size=2048, intermediate_size=11_008, num_hidden_layers=36, num_attention_heads=16,
+        num_key_value_heads=2, tie_word_embeddings=True, use_cache=False,
+    ),
+}  # fmt: skip
+SP = {"sequence_parallel": True}
+#: The shape, its adapters, the mesh, the options, and the rows and tokens of each batch.
+CASES = {
+    "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
+    "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
+    "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),
+}  # fmt: skip
+
+
+def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str, Any], batches: Any) -> None:
+    with rehearsal.mesh_of(**sizes) as mesh:
+        model = rehearsal.built(SHAPES[shape], **adapters)
+        tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True, **options)
+        step = rehearsal.training_step(rehearsal.as_if_loaded(model))
+        for rows, tokens in batches:
+            torch.cuda.reset_peak_memory_stats()
+            for _ in range(3):
+                step(rehearsal.text(rows, tokens))
+            peak, choices = torch.cuda.max_memory_allocated() / rehearsal.GIB, tpcompile.explain(model).choices
+            modes, kept = Counter(each.recompute for each in choices), sum(each.keeps_weights for each in choices)
+            figures = name, f"{rows} × {tokens:,}", modes["full"], modes["selective"], kept, options["memory_budget"]
+            print("", *figures, f"{peak:.1f}", "", sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    print("| Case | Tokens | Full | Selective | Weights kept | Budget, GiB | Peak, GiB |\n|" + "---|" * 7)
+    for name in sys.argv[1:] or CASES:
+        measure(name, *CASES[name])
+        while gc.collect():
+            pass

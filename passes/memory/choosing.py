@@ -1,0 +1,157 @@
+"""The one decision of a memory budget: what each block recomputes, and which blocks keep their gathered weights.
+
+The choices form a ladder. On rung 0 nothing is recomputed. Each further rung makes one more block selective, and once
+all are, one more full. The first blocks go first, because their values are held longest. Room that is left on the
+lowest rung that fits goes to the gathered weights of the last blocks, which are held shortest.
+"""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from tpcompile.ops import flat
+from tpcompile.passes.ir.emitter import subgraph
+from tpcompile.passes.ir.facts import REPEATS_APART, facts
+from tpcompile.passes.ir.graph import args_of
+from tpcompile.passes.ir.setting import RecomputeMode
+from tpcompile.passes.memory.accounts import Account, accounts_of
+from tpcompile.passes.memory.timeline import Held, timeline
+from tpcompile.passes.schedule.checkpoints import is_optional, settle
+from tpcompile.passes.schedule.segments import by_segment
+
+GIB = 2**30
+MODES: tuple[RecomputeMode, ...] = (None, "selective", "full")
+#: The share of a budget that the estimate may fill. The rest is for its error.
+_FILLED = 0.98
+#: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
+USABLE = 0.9
+
+
+class Choice(NamedTuple):
+    rung: int
+    #: How many of the last blocks keep their gathered weights.
+    keeps: int = 0
+
+    def modes(self, blocks: int) -> list[RecomputeMode]:
+        """Return what each of so many blocks recomputes."""
+        return [MODES[(self.rung > at) + (self.rung > blocks + at)] for at in range(blocks)]
+
+    def kept(self, blocks: int) -> list[bool]:
+        return [at >= blocks - self.keeps for at in range(blocks)]
+
+
+@dataclass
+class Ladder:
+    """The accounts of a graph's segments, in order, at one size of its batch."""
+
+    #: Each segment has one for each of `MODES`, or else only one.
+    accounts: list[Sequence[Account]]
+    #: The least that is recomputed.
+    floor: RecomputeMode
+
+    @staticmethod
+    def of(graph: Graph, segments: Sequence[int], fuses: bool, floor: RecomputeMode) -> "Ladder":
+        """`graph` may be a folded model's. `segments` has the numbers of the whole model's."""
+        found: dict[Any, list[Account]] = {facts(nodes[0]).segment: [] for nodes in by_segment(graph)}
+        optional, effects = {facts(node).segment for node in graph.nodes if is_optional(node)}, dict[Any, Any]()
+        for mode in MODES:
+            settle((copy := subgraph({}, graph.nodes)).nodes, mode)
+            for own in accounts_of(copy, fuses, effects):
+                number = facts(own.nodes[-1]).segment
+                if number in optional or (number is not None and mode is None):
+                    found[number].append(replace(own, nodes=[]))
+        return Ladder([found[number % REPEATS_APART] for number in segments], floor)
+
+    def scaled(self, growth: float) -> "Ladder":
+        """Return the ladder of a batch that is larger by this factor."""
+
+        def grown(own: Account) -> Account:
+            sizes: Any = {
+                name: int(getattr(own, name) * growth) for name in ("saved", "recomputed", "largest", "scratch")
+            }
+            return replace(own, **sizes)
+
+        return replace(self, accounts=[list(map(grown, each)) for each in self.accounts])
+
+    @property
+    def blocks(self) -> int:
+        return sum(len(each) > 1 for each in self.accounts)
+
+    @property
+    def gathers(self) -> int:
+        return sum(each[0].gathered > 0 for each in self.accounts)
+
+    @property
+    def fastest(self) -> Choice:
+        return Choice(MODES.index(self.floor) * self.blocks, self.gathers)
+
+    @property
+    def smallest(self) -> Choice:
+        return Choice(2 * self.blocks)
+
+    def peak(self, choice: Choice, held: Held) -> int:
+        modes, keeps = iter(choice.modes(self.blocks)), iter(choice.kept(self.gathers))
+        chosen = []
+        for each in self.accounts:
+            own = each[MODES.index(next(modes)) if len(each) > 1 else 0]
+            if own.gathered and next(keeps):
+                own = replace(own, kept=own.kept + own.regathered, regathered=0)
+            chosen.append(own)
+        return max(moment.total for moment in timeline(chosen, held))
+
+    def needs(self, held: Held) -> int:
+        """Return the smallest budget that is not refused."""
+        return int(self.peak(self.smallest, held) / _FILLED)
+
+    def choose(self, budget: float, held: Held) -> Choice:
+        """Return the fastest choice that fits, or else the smallest."""
+
+        def fits(choice: Choice) -> bool:
+            return self.peak(choice, held) <= _FILLED * budget
+
+        rungs = range(self.fastest.rung, self.smallest.rung)
+        rung = rungs.start + bisect.bisect_left(rungs, True, key=lambda rung: fits(Choice(rung)))
+        counts = range(1, self.gathers + 1)
+        return Choice(rung, bisect.bisect_left(counts, True, key=lambda keeps: not fits(Choice(rung, keeps))))
+
+
+def segments_of(graph: Graph) -> list[int]:
+    return [facts(nodes[0]).segment or 0 for nodes in by_segment(graph)]
+
+
+def optional_segments(graph: Graph) -> list[list[Node]]:
+    return [nodes for nodes in by_segment(graph) if any(map(is_optional, nodes))]
+
+
+def releases(graph: Graph) -> list[Node]:
+    """Return a node for each block that gathers weights over dp."""
+    return [node for node in graph.nodes if node.target is flat.Block.release]
+
+
+def as_chosen(graph: Graph, choice: Choice) -> Graph:
+    """Return a copy of a rank's graph that shows what a call with this choice runs."""
+    copy = subgraph({}, graph.nodes)
+    segments, gathers = optional_segments(copy), releases(copy)
+    for nodes, mode in zip(segments, choice.modes(len(segments)), strict=True):
+        settle(nodes, mode)
+    for release, keeps in zip(gathers, choice.kept(len(gathers)), strict=True):
+        if keeps:
+            block = args_of(release)[0]
+            block.update_arg(0, block.args[0].keeping())
+    return copy
+
+
+def refusal(needs: int, budget: float, held: Held) -> str:
+    """Say that a step does not fit, and what would help most."""
+    state = held.state + held.gradients
+    advice = "Shard over more ranks, or train adapters on a frozen or 4-bit base"
+    if state < _FILLED * budget:
+        advice = "Use fewer or shorter rows, split them with cp or sequence_parallel, or shard over more ranks"
+    return (
+        f"This step needs a memory_budget of {needs / GIB:.3g} GiB ({needs:,} bytes) even with every block recomputed, "
+        f"and has {budget / GIB:.3g} GiB. Of that need, {state / GIB:.3g} GiB are weights, gradients, optimizer state "
+        f"and other tensors that the rank already holds. {advice}."
+    )

@@ -1,0 +1,240 @@
+"""`memory_budget`: the dense numbers with every choice, and no more recomputed than the budget needs."""
+
+import re
+from unittest import mock
+
+import parity
+import plain_models as plain
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tpcompile
+from tpcompile.passes.memory.choosing import GIB, Choice, Ladder
+from tpcompile.passes.schedule.regions import Variants
+from tpcompile.runtime.call.room import Room
+
+BLOCKS, NEURONS = 6, 96
+
+
+class Block(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.norm, self.dropout = nn.LayerNorm(plain.WIDTH), dropout
+        self.gate, self.up = nn.Linear(plain.WIDTH, NEURONS), nn.Linear(plain.WIDTH, NEURONS)
+        self.down = nn.Linear(NEURONS, plain.WIDTH)
+
+    def forward(self, x):
+        h = self.norm(x)
+        return x + F.dropout(self.down(F.dropout(F.silu(self.gate(h)) * self.up(h), self.dropout)), self.dropout)
+
+
+def stack(dropout=0.0, checkpoints=False):
+    def forward(m, x):
+        for block in m.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if checkpoints else block(x)
+        return x
+
+    return plain.WithLoss(plain.Function(forward, blocks=nn.ModuleList(Block(dropout) for _ in range(BLOCKS))))
+
+
+def limited(size):
+    """Gives each call a budget of so many bytes, with no new model to compile."""
+    return mock.patch.object(Room, "limits", lambda self: (size, size))
+
+
+def forced(rung, keeps=0):
+    return mock.patch.object(Ladder, "choose", lambda *args: Choice(rung, keeps))
+
+
+def chosen(model):
+    return [each.recompute for each in tpcompile.explain(model).choices]
+
+
+def needed(model, batch):
+    with limited(1), pytest.raises(torch.OutOfMemoryError) as refusal:
+        parity.loss_of(model, batch)
+    return int(re.search(r"\(([\d,]+) bytes\)", str(refusal.value))[1].replace(",", ""))
+
+
+def step(model, batch):
+    """Two, since the first leaves room for a second forward."""
+    for _ in range(2):
+        model.zero_grad()
+        parity.loss_of(model, batch).backward()
+
+
+def _every_choice(mesh, options, checkpoints):
+    dense, model = pair(lambda: stack(checkpoints=checkpoints), mesh, memory_budget=1, **options)
+    batch, work, gathers = plain.batch(tokens=32), [], []
+    for at, (rung, keeps) in enumerate([(0, 0), (0, 2), (2, 6), (BLOCKS + 2, 3), (2 * BLOCKS, 0)]):
+        with forced(rung, keeps), limited(GIB + at):
+            found = compare_step(mesh, dense, model, batch)
+        assert chosen(model) == Choice(rung).modes(BLOCKS)
+        work.append(found.backward.work)
+        gathers.append(found.backward.counts.get("all_gather", 0))
+    assert work[0] == work[1] < work[3] < work[4], work
+    if mesh["dp"].size() > 1 and not options.get("sequence_parallel"):
+        assert [gathers[0] - each for each in gathers] == [0, 2, 6, 3, 0], gathers
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "checkpoints"),
+    [
+        (DP2, {}, True),
+        (TP2, {"sequence_parallel": True}, False),
+        pytest.param(BOTH, {"backend": "inductor"}, False, marks=pytest.mark.slow),
+    ],
+    ids=mesh_id,
+)
+def test_every_choice_gives_the_dense_gradients(ranks, shape, options, checkpoints):
+    ranks.run(_every_choice, shape, options, checkpoints)
+
+
+def _with_dropout(mesh):
+    _, plainly = pair(lambda: stack(0.5), mesh, sequence_parallel=True)
+    _, model = pair(lambda: stack(0.5), mesh, sequence_parallel=True, memory_budget=1)
+
+    def gradients(each):
+        each.zero_grad(), torch.manual_seed(0)
+        (each(**plain.batch()) + each(**plain.batch())).backward()
+        return [*(parameter.grad.full_tensor() for parameter in each.parameters()), torch.rand(3)]
+
+    expected = gradients(plainly)
+    for rung in 0, 3, BLOCKS + 3:
+        with forced(rung), limited(GIB + rung):
+            for actual, wanted in zip(gradients(model), expected, strict=True):
+                parity.assert_close(actual, wanted)
+        assert chosen(model) == Choice(rung).modes(BLOCKS)
+
+
+def test_dropout_is_drawn_the_same_with_every_choice(ranks):
+    ranks.run(_with_dropout, TP2)
+
+
+def _allocated(model, batch):
+    """The bytes that a forward has not freed."""
+    model.zero_grad()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss = parity.loss_of(model, batch)
+    loss.backward()
+    return sum(event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+
+
+def _less_room(mesh):
+    _, model = pair(stack, mesh, memory_budget=1, compact_tokens=False)
+    step(model, batch := plain.batch(tokens=256))
+    assert chosen(model) == [None] * BLOCKS
+    model.zero_grad()
+    most, least, held = tpcompile.explain(model).peak_bytes, needed(model, batch), []
+    for share in 0.7, 0.4, 0.15, 0:
+        with limited(budget := least + share * (most - least)):
+            step(model, batch)
+            held.append(_allocated(model, batch))
+        assert held[-1] < tpcompile.explain(model).peak_bytes <= budget
+    assert held == sorted(set(held), reverse=True) and chosen(model)[:-1] == ["full"] * (BLOCKS - 1)
+    model.zero_grad()
+    with limited(least - 1), pytest.raises(torch.OutOfMemoryError, match="shorter rows"):
+        parity.loss_of(model, batch)
+
+
+def test_less_room_holds_less_and_too_little_is_refused(ranks):
+    ranks.run(_less_room, ONE)
+
+
+def _rows_grow(mesh):
+    dense, model = pair(stack, mesh, memory_budget=1, compact_tokens=False)
+    rank, recomputed = mesh["dp"].get_local_rank(), []
+    budget = 1.05 * needed(model, plain.batch(tokens=400))
+    with limited(budget), mock.patch.object(Variants, "compiled", autospec=True, side_effect=Variants.compiled) as made:
+        for tokens in 20, 50, 120, 200, 300, 400, 30:
+            batches = [plain.batch(at, tokens=length) for at, length in enumerate((tokens, 11))]
+            dense.zero_grad(), step(model, batches[rank])
+            sum(parity.loss_of(dense, batch) / 2 for batch in batches).backward()
+            parity.assert_same_gradients(model, dense)
+            recomputed.append(sum(map([None, "selective", "full"].index, chosen(model))))
+    assert recomputed[0] == recomputed[-1] == 0 < recomputed[3] < recomputed[5], recomputed
+    assert made.call_count <= 6  # three variants of the first block, whose input has no gradient, and of the others
+    model.zero_grad()
+    with limited(budget), pytest.raises(torch.OutOfMemoryError, match="On rank 0" if rank else "^This step"):
+        parity.loss_of(model, plain.batch(tokens=11 if rank else 800))
+    step(model, plain.batch(tokens=20))
+
+
+def test_choice_follows_the_longest_rows_of_any_rank(ranks):
+    ranks.run(_rows_grow, DP2)
+
+
+def _several_forwards(mesh):
+    _, model = pair(stack, mesh, memory_budget=1, compact_tokens=False)
+    step(model, batch := plain.batch(tokens=256))
+    with limited(1.05 * tpcompile.explain(model).peak_bytes):
+        step(model, batch)
+        assert not any(chosen(model))
+        (parity.loss_of(model, batch) + parity.loss_of(model, batch)).backward()
+        model.zero_grad()
+        parity.loss_of(model, batch)
+        assert any(chosen(model))
+
+
+def test_forward_leaves_room_for_those_that_came_before_the_last_backward(ranks):
+    ranks.run(_several_forwards, ONE)
+
+
+def _floor(mesh):
+    _, model = pair(stack, mesh, memory_budget="auto", recompute="selective")
+    step(model, plain.batch())
+    assert chosen(model) == ["selective"] * BLOCKS
+
+
+def test_recompute_is_the_least_that_a_budget_recomputes(ranks):
+    ranks.run(_floor, ONE)
+
+
+def _transformer(mesh, name, options, checkpoints):
+    def build():
+        model = zoo.build(name, use_cache=False)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        return model.train()
+
+    dense, model = pair(build, mesh, memory_budget=1, **options)
+    for rung in 0, 3:
+        with forced(rung, 1), limited(GIB + rung):
+            compare_step(mesh, dense, model, zoo.batch())
+        assert set(chosen(model)) - {None} == ({"selective", "full"} if rung else set()), chosen(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "name", "options", "checkpoints"),
+    [(BOTH, "llama", {"sequence_parallel": True}, True), (DP2, "mixtral", {"expert_parallel": True}, False)],
+    ids=mesh_id,
+)
+def test_transformer_with_a_budget(ranks, shape, name, options, checkpoints):
+    ranks.run(_transformer, shape, name, options, checkpoints)
+
+
+def test_explain_shows_the_choice_for_each_block():
+    def report(**options):
+        return tpcompile.explain(stack(), dp=2, example_inputs=plain.batch(tokens=256), **options)
+
+    most, least = report(keep_weights=True), report(recompute="full")
+    roomy, tight = (report(memory_budget=size / GIB) for size in (2 * most.peak_bytes, 1.3 * least.peak_bytes))
+    assert roomy.peak_bytes == most.peak_bytes and len(roomy.collectives) == len(most.collectives)
+    assert re.search(r"blocks\.0 to \S*blocks\.5 +nothing +kept", roomy.text()) and 'id="choices"' in roomy.html()
+    assert (
+        least.peak_bytes < tight.peak_bytes <= 1.3 * least.peak_bytes and 0 < tight.repeated_work < least.repeated_work
+    )
+    with pytest.raises(ValueError, match="needs a memory_budget of"):
+        report(memory_budget=0.9 * least.peak_bytes / GIB)
+
+
+@pytest.mark.parametrize("budget", [0, -1, True, "40", "Auto", float("nan"), float("inf")])
+def test_budget_is_a_size_or_auto(budget):
+    with pytest.raises(ValueError, match="memory_budget must be"):
+        tpcompile.explain(stack(), memory_budget=budget)
