@@ -19,6 +19,7 @@ import rehearsal
 
 SHAPES = {
     "8B": transformers.LlamaConfig(**rehearsal.LLAMA_8B),
+    "mixture": transformers.Qwen3MoeConfig(num_experts=32, use_cache=False),
     "3B": transformers.Qwen2Config(
         hidden_size=2048, intermediate_size=11_008, num_hidden_layers=36, num_attention_heads=16,
         num_key_value_heads=2, tie_word_embeddings=True, use_cache=False,
@@ -29,6 +30,8 @@ SP = {"sequence_parallel": True}
 CASES = {
     "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
+    "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 180_224)]),
+    "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
     "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),
 }  # fmt: skip
 
@@ -44,12 +47,20 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
                 step(rehearsal.text(rows, tokens))
             peak, choices = torch.cuda.max_memory_allocated() / rehearsal.GIB, tpcompile.explain(model).choices
             modes, kept = Counter(each.recompute for each in choices), sum(each.keeps_weights for each in choices)
-            figures = name, f"{rows} × {tokens:,}", modes["full"], modes["selective"], kept, options["memory_budget"]
-            print("", *figures, f"{peak:.1f}", "", sep=" | ", flush=True)
+            figures = (
+                name,
+                f"{rows} × {tokens:,}",
+                modes["selective"],
+                modes["full"],
+                modes["host"],
+                kept,
+                options["memory_budget"],
+            )
+            print("|", " | ".join(map(str, figures)), f"| {peak:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Case | Tokens | Full | Selective | Weights kept | Budget, GiB | Peak, GiB |\n|" + "---|" * 7)
+    print("| Case | Tokens | Selective | Full | Host | Weights kept | Budget, GiB | Peak, GiB |\n|" + "---|" * 8)
     for name in sys.argv[1:] or CASES:
         measure(name, *CASES[name])
         while gc.collect():

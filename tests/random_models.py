@@ -27,12 +27,14 @@ from torch._inductor import compile_fx
 import tpcompile
 from tpcompile.distributed import layout
 from tpcompile.ops import chunks
+from tpcompile.passes.memory.choosing import Choice, Ladder
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
 CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
 RAGGED_SHARE = float(os.environ.get("TPCOMPILE_TEST_RAGGED_SHARE", 0.4))
 RECOMPUTE = [None, None, "selective", "full"]
+BUDGET_SHARE = float(os.environ.get("TPCOMPILE_TEST_BUDGET_SHARE", 0.3))
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -60,6 +62,19 @@ def _shortcuts(mode):
         yield mock.patch.object(compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=_interpreted))
     elif mode is None:
         yield parity.outlined()
+
+
+def _any_choice(seed):
+    """Each rank would take another rung of a memory budget's ladder, and keep other weights."""
+
+    def choose(ladder, *given):
+        shared, own = random.Random(f"choice {seed}"), random.Random(f"choice {seed} {torch.distributed.get_rank()}")
+        rung = shared.randint(ladder.fastest.rung, 3 * ladder.blocks)
+        return Choice(
+            max(ladder.fastest.rung, rung - own.randint(0, 2)), own.randint(ladder.gathers // 2, ladder.gathers)
+        )
+
+    return mock.patch.object(Ladder, "choose", choose)
 
 
 def _shares(dense, batches):
@@ -111,7 +126,7 @@ def compare(mesh, build, job, mode, seed=0):
         loss.backward()
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        for shortcut in _shortcuts(mode):
+        for shortcut in (*_shortcuts(mode), _any_choice(seed)):
             stack.enter_context(shortcut)
         if job.aligns:
             stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
@@ -159,6 +174,7 @@ def _compare_drawn(mesh, seed, mode):
     options["recompute"], options["backend"] = rng.choice(RECOMPUTE), "inductor" if mode or outlined else "eager"
     job.twice, job.empty_scale = rng.random() < 0.2, rng.choice([None] * 9 + [0.0, 1.0, torch.inf])
     job.repeats = rng.random() < RAGGED_SHARE
+    options["memory_budget"] = 64 if rng.random() < BUDGET_SHARE else None
     job.rows += 3 * job.repeats
 
     def build():
@@ -202,8 +218,9 @@ def _with_dropout(mesh, seed, mode):
     rng, rank = random.Random(f"dropout {seed}"), torch.distributed.get_rank()
     options = {name: rng.random() < 0.4 for name in ("sequence_parallel", "keep_weights")}
     options |= {"backend": "inductor" if rng.random() < 0.5 or mode else "eager", "recompute": rng.choice(RECOMPUTE)}
+    options["memory_budget"] = 64 if random.Random(f"budget {seed}").random() < BUDGET_SHARE else None
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        for shortcut in _shortcuts(mode):
+        for shortcut in (*_shortcuts(mode), _any_choice(seed)):
             stack.enter_context(shortcut)
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, **options)
         model.breaks_at = 2 if rng.random() < 0.2 else None

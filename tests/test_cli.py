@@ -108,11 +108,11 @@ def test_verify_starts_ranks_and_fails_on_a_planted_rule(folder):
 def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
     command = "suggest", folder / "llama", "--gpus", 2, "--seq", 64
     found = json.loads(run(*command, "--json").output)
-    assert sorted(each["mesh"]["tp"] for each in found) == [1, 2] and "recompute" not in found[0]["options"]
+    assert sorted(each["mesh"]["tp"] for each in found) == [1, 2] and "memory_budget" not in found[0]["options"]
     assert 0 < found[0]["step_seconds"] <= found[1]["step_seconds"]
     least = min(each["peak_bytes"] for each in found) / 2**30
     text = run(*command, "--memory-gib", least / 0.9 * 0.97).output
-    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "recompute=" in text.splitlines()[-1]
+    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "memory_budget=" in text.splitlines()[-1]
     refused = run(*command, "--memory-gib", least / 10)
     assert refused.exit_code == 1 and "Nothing fits" in refused.output and "--lora" in refused.output
 

@@ -46,18 +46,21 @@ class _Positive(click.IntRange):
         raise click.ClickException(f"{param.opts[0]} must be a positive integer, up to {self.max:,}: {message}")
 
 
-def _gib_or_auto(text: str) -> float | str:
+def _budget(text: str) -> float | str | None:
     try:
-        return Options(memory_budget="auto" if text == "auto" else float(text)).memory_budget or text
+        return (
+            None if text == "none" else Options(memory_budget="auto" if text == "auto" else float(text)).memory_budget
+        )
     except ValueError:
-        raise click.ClickException(
-            f"--memory-budget must be a positive number of GiB or auto, but is {text!r}."
-        ) from None
+        what = f"--memory-budget must be a positive number of GiB, auto or none, but is {text!r}."
+        raise click.ClickException(what) from None
 
 
-_memory_budget = click.option(
-    "--memory-budget", type=_gib_or_auto, metavar="GIB", help="Recompute as few blocks as fit into this, or auto."
-)
+def _memory_budget(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    text = "Recompute as few blocks as fit into so many GiB, or into what is free."
+    return click.option(
+        "--memory-budget", type=_budget, default=default, show_default=True, metavar="GIB|auto|none", help=text
+    )
 
 
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -83,7 +86,7 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         command = click.option("--compact-tokens/--no-compact-tokens", default=True, help=text)(command)
         text = "Compute again in backward: each block's cheap ops, or all of it."
         command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
-        command = _memory_budget(command)
+        command = _memory_budget("none")(command)
         text = "Keep each expert on one dp rank, and send it its tokens."
         return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 
@@ -146,7 +149,7 @@ def main() -> None:
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
-@_memory_budget
+@_memory_budget("auto")
 @_switches
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")

@@ -39,6 +39,8 @@ class Origin:
     contexts: Callable[[], Any] | None = None
     #: Whether the memory budget decides, in each call, how much of that checkpoint is recomputed.
     is_optional: bool = False
+    #: Whether it has decided that the checkpoint's inputs wait for backward on the host.
+    is_on_host: bool = False
     #: Which captured op the node is, or was made from.
     serial: int = -1
     #: For a loss: whether its labels were picked out of the batch, so that its mean is not joined over dp.

@@ -41,6 +41,7 @@ from tpcompile.passes.ir.graph import (
 from tpcompile.passes.memory.costs import Effect, effect_of, nbytes, sizes, tensors_in
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
+from tpcompile.passes.schedule.checkpoints import own_inputs
 from tpcompile.tensors import pieces
 
 _GPU = torch.device("cuda")
@@ -70,6 +71,8 @@ class Account:
     gathered: int = 0
     kept: int = 0
     regathered: int = 0
+    #: Those that stay gathered from call to call, and are not among the three above.
+    lasting: int = 0
     #: Their gradients: as backward gives them, as they are sent, and this rank's pieces.
     full_gradients: int = 0
     sent_gradients: int = 0
@@ -132,6 +135,10 @@ class _Ledger:
             is_less = sum(root.nbytes for root in roots) <= memory.nbytes
             self._keep(roots if is_less else [memory], in_checkpoint)
         own.recomputed = sum(memory.nbytes for memory in (self.remade | self.cheap) - self.saved)
+        if any(origin(node).is_on_host for node in own.nodes):
+            inner = [node for node in own.nodes if facts(node).segment is not None]
+            sent = min(own.saved, sum(nbytes(val(each)) for each in own_inputs(inner)))
+            own.saved, own.recomputed = own.saved - sent, own.recomputed + 2 * sent  # the next block's comes back too
         return own
 
     def _roots(self, memory: _Memory) -> set[_Memory]:
@@ -178,7 +185,8 @@ class _Ledger:
         is_written = is_product or is_foreign or bool(pair_of(node)) or is_random(node) or facts(node).eager
         made = [_Memory(size, own) for size in effect.nbytes[len(given) :]]
         for memory in made if self.fuses else ():
-            memory.sources = None if is_written else given
+            is_of_weights = not any(each.nbytes for each in given)  # a weight's cast is saved, and not made again
+            memory.sources = None if is_written or (is_of_weights and is_cast(node)) else given
             if node.target is pairs.gather_tokens or op_name(node) == "index":
                 memory.instead = given
             elif is_cast(node) or op_name(node) == "masked_fill":
@@ -241,6 +249,7 @@ class _Ledger:
         ranks = spec.axes.dp.size
         for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
             size = nbytes(weight) * (ranks > 1)
+            own.lasting, size = own.lasting + size * spec.lasts, size * (not spec.lasts)
             own.gathered, own.regathered = own.gathered + size, own.regathered + size * spec.regathered[at]
             own.kept += size * (at in spec.kept)
             if needs_grad(parameter):

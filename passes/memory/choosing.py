@@ -1,8 +1,9 @@
 """The one decision of a memory budget: what each block recomputes, and which blocks keep their gathered weights.
 
-The choices form a ladder. On rung 0 nothing is recomputed. Each further rung makes one more block selective, and once
-all are, one more full. The first blocks go first, because their values are held longest. Room that is left on the
-lowest rung that fits goes to the gathered weights of the last blocks, which are held shortest.
+The choices form a ladder. On rung 0 nothing is recomputed. Each further rung makes one more block selective. Once all
+are, each makes one more full, and after that each sends one more block's input to the host. The first blocks go first,
+because their values are held longest. Room that is left on the lowest rung that fits goes to the last blocks' gathered
+weights.
 """
 
 import bisect
@@ -19,11 +20,11 @@ from tpcompile.passes.ir.graph import args_of
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.memory.accounts import Account, accounts_of
 from tpcompile.passes.memory.timeline import Held, timeline
-from tpcompile.passes.schedule.checkpoints import is_optional, settle
-from tpcompile.passes.schedule.segments import by_segment
+from tpcompile.passes.schedule.checkpoints import Mode, settle
+from tpcompile.passes.schedule.segments import by_segment, optional_segments
 
 GIB = 2**30
-MODES: tuple[RecomputeMode, ...] = (None, "selective", "full")
+MODES: tuple[Mode, ...] = (None, "selective", "full", "host")
 #: The share of a budget that the estimate may fill. The rest is for its error.
 _FILLED = 0.98
 #: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
@@ -35,9 +36,9 @@ class Choice(NamedTuple):
     #: How many of the last blocks keep their gathered weights.
     keeps: int = 0
 
-    def modes(self, blocks: int) -> list[RecomputeMode]:
+    def modes(self, blocks: int) -> list[Mode]:
         """Return what each of so many blocks recomputes."""
-        return [MODES[(self.rung > at) + (self.rung > blocks + at)] for at in range(blocks)]
+        return [MODES[min(len(MODES) - 1, (self.rung - at + blocks - 1) // blocks)] for at in range(blocks)]
 
     def kept(self, blocks: int) -> list[bool]:
         return [at >= blocks - self.keeps for at in range(blocks)]
@@ -51,19 +52,28 @@ class Ladder:
     accounts: list[Sequence[Account]]
     #: The least that is recomputed.
     floor: RecomputeMode
+    #: Whether the host's memory is apart from the device's.
+    has_host: bool = True
 
     @staticmethod
-    def of(graph: Graph, segments: Sequence[int], fuses: bool, floor: RecomputeMode) -> "Ladder":
-        """`graph` may be a folded model's. `segments` has the numbers of the whole model's."""
-        found: dict[Any, list[Account]] = {facts(nodes[0]).segment: [] for nodes in by_segment(graph)}
-        optional, effects = {facts(node).segment for node in graph.nodes if is_optional(node)}, dict[Any, Any]()
-        for mode in MODES:
+    def of(graph: Graph, fuses: bool, floor: RecomputeMode, effects: dict[Any, Any] | None = None) -> "Ladder":
+        found: dict[Any, list[Account]] = {number: [] for number in segments_of(graph)}
+        optional, effects = (
+            {facts(each[0]).segment for each in optional_segments(graph)},
+            {} if effects is None else effects,
+        )
+        for mode in MODES if optional else MODES[:1]:
             settle((copy := subgraph({}, graph.nodes)).nodes, mode)
             for own in accounts_of(copy, fuses, effects):
                 number = facts(own.nodes[-1]).segment
                 if number in optional or (number is not None and mode is None):
-                    found[number].append(replace(own, nodes=[]))
-        return Ladder([found[number % REPEATS_APART] for number in segments], floor)
+                    found[number].append(own)
+        return Ladder(list(found.values()), floor)
+
+    def unfolded(self, short: Graph, whole: Graph) -> "Ladder":
+        """Return the whole model's ladder, given the folded one's."""
+        by_number = dict(zip(segments_of(short), self.accounts, strict=True))
+        return replace(self, accounts=[by_number[number % REPEATS_APART] for number in segments_of(whole)])
 
     def scaled(self, growth: float) -> "Ladder":
         """Return the ladder of a batch that is larger by this factor."""
@@ -75,6 +85,13 @@ class Ladder:
             return replace(own, **sizes)
 
         return replace(self, accounts=[list(map(grown, each)) for each in self.accounts])
+
+    def correct(self, block: int, mode: Mode, saved: int) -> None:
+        """Put what a block was seen to save in place of the estimate. Its backward is taken to need no less."""
+        at = [at for at, each in enumerate(self.accounts) if len(each) > 1][block]
+        own, accounts = self.accounts[at][MODES.index(mode)], list(self.accounts[at])
+        accounts[MODES.index(mode)] = replace(own, saved=saved, recomputed=own.recomputed + max(0, own.saved - saved))
+        self.accounts[at] = accounts
 
     @property
     def blocks(self) -> int:
@@ -90,17 +107,24 @@ class Ladder:
 
     @property
     def smallest(self) -> Choice:
-        return Choice(2 * self.blocks)
+        return Choice((2 + self.has_host) * self.blocks)
 
-    def peak(self, choice: Choice, held: Held) -> int:
+    def chosen(self, choice: Choice) -> list[Account]:
         modes, keeps = iter(choice.modes(self.blocks)), iter(choice.kept(self.gathers))
-        chosen = []
+        found = []
         for each in self.accounts:
             own = each[MODES.index(next(modes)) if len(each) > 1 else 0]
             if own.gathered and next(keeps):
-                own = replace(own, kept=own.kept + own.regathered, regathered=0)
-            chosen.append(own)
-        return max(moment.total for moment in timeline(chosen, held))
+                own = replace(own, lasting=own.gathered, gathered=0, kept=0, regathered=0)
+            found.append(own)
+        return found
+
+    def peak(self, choice: Choice, held: Held) -> int:
+        accounts = self.chosen(choice)
+        peak = max(moment.total for moment in timeline(accounts, held))
+        if lasting := sum(each.lasting for each in accounts):  # torch's default AdamW makes a tensor for each weight
+            return max(peak, held.state + 2 * held.gradients + lasting)
+        return peak
 
     def needs(self, held: Held) -> int:
         """Return the smallest budget that is not refused."""
@@ -122,25 +146,19 @@ def segments_of(graph: Graph) -> list[int]:
     return [facts(nodes[0]).segment or 0 for nodes in by_segment(graph)]
 
 
-def optional_segments(graph: Graph) -> list[list[Node]]:
-    return [nodes for nodes in by_segment(graph) if any(map(is_optional, nodes))]
-
-
-def releases(graph: Graph) -> list[Node]:
-    """Return a node for each block that gathers weights over dp."""
-    return [node for node in graph.nodes if node.target is flat.Block.release]
+def gathering_blocks(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target is flat.Block and args_of(node)[0].axes.dp.size > 1]
 
 
 def as_chosen(graph: Graph, choice: Choice) -> Graph:
     """Return a copy of a rank's graph that shows what a call with this choice runs."""
     copy = subgraph({}, graph.nodes)
-    segments, gathers = optional_segments(copy), releases(copy)
+    segments, gathers = optional_segments(copy), gathering_blocks(copy)
     for nodes, mode in zip(segments, choice.modes(len(segments)), strict=True):
         settle(nodes, mode)
-    for release, keeps in zip(gathers, choice.kept(len(gathers)), strict=True):
+    for block, keeps in zip(gathers, choice.kept(len(gathers)), strict=True):
         if keeps:
-            block = args_of(release)[0]
-            block.update_arg(0, block.args[0].keeping())
+            block.update_arg(0, replace(args_of(block)[0].keeping(), lasts=True))
     return copy
 
 

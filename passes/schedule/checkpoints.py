@@ -7,11 +7,12 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal
 
 from torch.fx import Node
 
 from tpcompile.distributed import rng
-from tpcompile.ops import loss, recomputing
+from tpcompile.ops import flat, loss, recomputing
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir import Emitter
@@ -20,6 +21,8 @@ from tpcompile.passes.ir.graph import aten, concrete, has_policy, pair_of, touch
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
 
+#: What a memory budget may choose for a block. "host" is "full", with the inputs sent to the host.
+Mode = RecomputeMode | Literal["host"]
 #: A larger buffer, such as a table, is not copied.
 _SMALL_BUFFER = 2**16
 _OVER_DATA = (loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
@@ -62,12 +65,20 @@ def is_optional(node: Node) -> bool:
     return origin(node).checkpoint is not None and origin(node).is_optional
 
 
-def settle(nodes: Iterable[Node], mode: RecomputeMode) -> None:
+def settle(nodes: Iterable[Node], mode: Mode) -> None:
     """Make the optional checkpoints among `nodes` what `recompute=mode` would have made."""
     contexts = recomputing.selective if mode == "selective" else None
     for node in filter(is_optional, nodes):
-        number = origin(node).checkpoint if mode else None
-        facts(node).origin = replace(origin(node), checkpoint=number, contexts=contexts, is_optional=False)
+        at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=mode == "host")
+        facts(node).origin = at if mode else replace(at, checkpoint=None)
+
+
+def own_inputs(nodes: list[Node]) -> list[Node]:
+    """Return the activations that an earlier segment makes for this one alone. Sending them away frees their memory."""
+    inside = set(nodes)
+    sources = {source: None for node in nodes for source in node.all_input_nodes if source not in inside}
+    made = (each for each in sources if facts(each).segment is not None and is_tensor(each) and not is_mutated(each))
+    return [each for each in made if all(user in inside or user.target is flat.Block.release for user in each.users)]
 
 
 def is_written_buffer(node: Node) -> bool:

@@ -6,6 +6,7 @@ then starts each gather early, so two segments' weights are alive. With dp=1 the
 
 import operator
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch.fx import Graph, Node
@@ -51,6 +52,8 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
             spec = spec.keeping() if setting.keep_weights else spec
+            if setting.memory_budget:
+                spec = replace(spec, frozen=tuple(at for at, each in enumerate(parameters) if not needs_grad(each)))
             for at in received:
                 values.append(wide.receiver(values[at].shape, spec.reduce_dtype, values[at].device).requires_grad_())
             weights = list(uses)

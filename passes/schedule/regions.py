@@ -57,10 +57,11 @@ from tpcompile.passes.schedule.checkpoints import (
     is_optional,
     is_sum_over_ranks,
     is_written_buffer,
+    own_inputs,
     saves_nothing,
     settle,
 )
-from tpcompile.passes.schedule.segments import by_segment
+from tpcompile.passes.schedule.segments import by_segment, optional_segments
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
 _FEW_NODES = 10
@@ -114,6 +115,8 @@ class Variants:
 
     graph: Graph
     setting: Setting
+    #: The places of the arguments that may wait on the host.
+    sendable: tuple[int, ...]
     __name__ = "variant"
 
     @cached_property
@@ -133,12 +136,16 @@ class Variants:
 
 def _outline_optional(graph: Graph, symbols: dict[sympy.Expr, Node], setting: Setting) -> None:
     distinct: dict[str, Variants] = {}
-    for nodes in [nodes for nodes in by_segment(graph) if any(map(is_optional, nodes))]:
+    # From the last to the first, so that the segments before one are still as they were.
+    for nodes in reversed(optional_segments(graph)):
+        inputs = own_inputs(nodes)
         marks = list(map(_marks, nodes))
         call, inner = _outline(graph, nodes, symbols)
         for node in (call, *call.users):
             facts(node).origin = replace(origin(node), checkpoint=None)
-        call.target = distinct.setdefault(spelled(inner, _identity) + repr(marks), Variants(inner, setting))
+        sendable = tuple(map(call.args.index, inputs))
+        key = spelled(inner, _identity) + repr((marks, sendable))
+        call.target = distinct.setdefault(key, Variants(inner, setting, sendable))
 
 
 def _marks(node: Node) -> tuple[bool, ...]:

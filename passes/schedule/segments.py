@@ -18,6 +18,7 @@ from tpcompile.passes.ir.graph import is_weight, local_of, written
 from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.passes.schedule.checkpoints import (
     add_checkpoints,
+    is_optional,
     is_sum_over_ranks,
     make_optional,
     tail_of,
@@ -86,6 +87,10 @@ def _pass_on_last_sums(members: list[list[Node]]) -> None:
 def by_segment(graph: Graph) -> Iterator[list[Node]]:
     numbered = [node for node in graph.nodes if facts(node).segment is not None]
     return (list(nodes) for _, nodes in itertools.groupby(numbered, lambda node: facts(node).segment))
+
+
+def optional_segments(graph: Graph) -> list[list[Node]]:
+    return [nodes for nodes in by_segment(graph) if any(map(is_optional, nodes))]
 
 
 def _reads_weight(node: Node) -> bool:

@@ -93,9 +93,9 @@ class Context:
     #: The plans of the models for which `no_sync` is in force.
     no_sync: tuple[Any, ...] = ()
     #: What the memory budget has chosen for the running graph, in the order in which that asks: the function of each
-    #: block that may be recomputed, and whether each block keeps its gathered weights.
+    #: block that may be recomputed, and the `Kept` of each block that gathers, if it has one.
     variants: Iterator[Callable[..., Any]] = field(default_factory=lambda: iter(()))
-    keeps: Iterator[bool] = field(default_factory=lambda: iter(()))
+    keeps: Iterator[Any] = field(default_factory=lambda: iter(()))
     #: The blocks whose weights the backward in progress has gathered again, or begun to.
     regathered: list[Any] = field(default_factory=list)
     #: The `Turns` of the last call that a backward may follow.

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,8 +23,8 @@ from tpcompile.inspection.traffic import collectives_of
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.emitter import subgraph
-from tpcompile.passes.memory.accounts import accounts_of
-from tpcompile.passes.memory.timeline import timeline
+from tpcompile.passes.memory.choosing import GIB, USABLE, Choice, Ladder
+from tpcompile.passes.memory.timeline import Held
 from tpcompile.passes.planner.plan import deal_experts
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
@@ -40,6 +40,8 @@ class Suggestion:
     step_seconds: float
     #: The micro-batches of each dp rank that make up that batch.
     accumulation: int
+    #: How many blocks the memory budget would make "selective" or "full", or "host", which also sends their input away.
+    blocks: dict[str, int]
 
     @property
     def code(self) -> str:
@@ -87,22 +89,39 @@ class Estimate:
     def _times(self, path: str) -> int:
         return next((count for block, count in self.stands_for.items() if f"{path}.".startswith(f"{block}.")), 1)
 
-    def __call__(self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None) -> Suggestion:
-        axes = Axes(*(Axis(name, size, group=name) for name, size in mesh.items()))
+    def ladder(
+        self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None
+    ) -> tuple[Ladder, Held]:
+        """Return the whole model's choices on a mesh, which are one without a memory budget, and what a rank holds."""
+        axes = _axes(mesh)
         setting = Setting(axes, torch.device("cpu"), joined_loss=False, param_dtype=self.param_dtype, **options)
         graph, plan = self._planned(setting)
-        graph = rewrite(graph, plan, pipeline.History()).rewritten
-        sent = collectives_of(graph, axes, self.watched)
-        blocks = itertools.groupby(accounts_of(graph, True, self.effects), lambda account: account.block)
-        accounts = [replace(each) for block, run in blocks for each in list(run) * self._times(block)]
-        accumulation = accumulation or axes.peers.size
-        held = held_by(self.model, plan, self._times)._replace(accumulates=accumulation > 1)
-        moments = timeline(accounts, held)
+        ladder = Ladder.of(rewrite(graph, plan, pipeline.History()).rewritten, True, setting.recompute, self.effects)
+        blocks = itertools.groupby(ladder.accounts, lambda each: each[0].block)
+        ladder.accounts = [each for block, run in blocks for each in list(run) * self._times(block)]
+        return ladder, held_by(self.model, plan, self._times)._replace(
+            accumulates=(accumulation or axes.peers.size) > 1
+        )
+
+    def __call__(self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None) -> Suggestion:
+        ladder, held = self.ladder(mesh, options, accumulation)
+        axes, room = _axes(mesh), USABLE * self.device.memory_gib * GIB
+        choice = Choice(ladder.choose(room, held).rung)  # kept weights fill what is left, and are not needed
+        accounts, accumulation = ladder.chosen(choice), accumulation or axes.peers.size
+        graphs = {own.nodes[0].graph for own in accounts}
+        sent = ChainMap(*(collectives_of(graph, axes, self.watched) for graph in graphs))
         segments = ((own, [each for node in own.nodes for each in sent.get(node, ())]) for own in accounts)
         seconds = accumulation * timing.micro_batch_seconds(segments, axes, self.device, self.per_node)
         seconds += timing.optimizer_seconds(4 * held.gradients, self.device)
         options = ({"param_dtype": self.param_dtype} if self.param_dtype else {}) | options
-        return Suggestion(mesh, options, max(moment.total for moment in moments), seconds, accumulation)
+        if not choice.rung:
+            options.pop("memory_budget", None)
+        modes = dict(Counter(str(mode) for mode in choice.modes(ladder.blocks) if mode))
+        return Suggestion(mesh, options, ladder.peak(choice, held), seconds, accumulation, modes)
+
+
+def _axes(mesh: dict[str, int]) -> Axes:
+    return Axes(*(Axis(name, size, group=name) for name, size in mesh.items()))
 
 
 @contextlib.contextmanager

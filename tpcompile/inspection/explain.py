@@ -20,7 +20,7 @@ from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import is_tensor, shape
 from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.setting import Options, Setting, taking_options
-from tpcompile.passes.memory.choosing import GIB, Ladder, refusal, segments_of
+from tpcompile.passes.memory.choosing import GIB, Ladder, refusal
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.call.model import runtime_of
@@ -92,7 +92,7 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
                 plan.extend(graph)  # as a real graph would, for weights that the plan has not seen
         rewrite(graph, plan, history, None if example_inputs is None else _batch(model, call, inside))
     if isinstance(budget := setting.memory_budget, int | float):
-        ladder = Ladder.of(history.last, segments_of(history.last), True, setting.recompute)
+        ladder = Ladder.of(history.last, True, setting.recompute)
         if (needs := ladder.needs(held := held_by(model, plan))) > budget * GIB:
             raise ValueError(refusal(needs, budget * GIB, held))
         history.choice = ladder.choose(budget * GIB, held)

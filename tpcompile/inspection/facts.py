@@ -33,6 +33,7 @@ LEFT_OUT = (
     "fragmentation. Dense activations are those of uncompiled code."
 )
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
+_CHOICES = {None: "nothing", "host": "full, with its input on the host"}
 _SUMS = ("work", "saved")
 
 
@@ -54,7 +55,7 @@ class ParameterRow:
 @dataclass(frozen=True)
 class BlockChoice:
     block: str
-    #: `None`, "selective" or "full".
+    #: `None`, "selective", "full", or "host", which is "full" with the block's input sent to the host.
     recompute: str | None
     keeps_weights: bool
 
@@ -168,7 +169,8 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
     for own in (each for each in accounts if each.block):
         inside = [node for node in own.nodes if origin(node).checkpoint is not None]
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
-        found.append(BlockChoice(short_path(own.block), mode, own.kept > 0))
+        mode = "host" if inside and origin(inside[0]).is_on_host else mode
+        found.append(BlockChoice(short_path(own.block), mode, own.kept + own.lasting > 0))
     return found
 
 
@@ -300,5 +302,5 @@ def choice_rows(report: Facts) -> list[tuple[str, str, str]]:
     for (mode, keeps), run in itertools.groupby(report.choices, lambda each: (each.recompute, each.keeps_weights)):
         names = [each.block for each in run]
         weights = "kept" if keeps else "gathered again" if "gathered blocks" in report.memory else "not gathered"
-        rows.append((" to ".join(dict.fromkeys((names[0], names[-1]))), mode or "nothing", weights))
+        rows.append((" to ".join(dict.fromkeys((names[0], names[-1]))), _CHOICES.get(mode) or str(mode), weights))
     return rows

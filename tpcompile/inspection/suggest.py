@@ -1,6 +1,7 @@
 """`suggest`: run the passes for each mesh that could serve, and rank those that fit by their estimated time."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
 from tpcompile.inspection.facts import human
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.passes.memory.choosing import USABLE
+from tpcompile.passes.memory.timeline import Held
 
 #: Below this many tokens for a rank, cp is not tried.
 _FEWEST_TOKENS = 4096
@@ -63,10 +65,12 @@ def suggest(
         ):
             options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
             options |= {"expert_parallel": True} if deals else {}
-            if fitting := _least_recomputation(estimate, mesh, options, room):
+            if fitting := _within_budget(estimate, mesh, options):
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
         if not found:
-            raise NothingFitsError(_what_would_help(model, min(closest, key=lambda each: each.peak_bytes), room))
+            raise NothingFitsError(
+                _what_would_help(model, estimate, min(closest, key=lambda each: each.peak_bytes), room)
+            )
     return sorted(found, key=lambda each: each.step_seconds)
 
 
@@ -82,30 +86,39 @@ def _meshes(gpus: int, per_node: int, seq: int) -> Iterator[dict[str, int]]:
             yield {"dp_replicate": gpus // per_node, "dp": per_node // tp // cp} | inner
 
 
-def _least_recomputation(estimate: Estimate, mesh: dict[str, int], options: Any, room: int) -> Suggestion | None:
+def _within_budget(estimate: Estimate, mesh: dict[str, int], options: Any) -> Suggestion | None:
     if options.get("expert_parallel") and mesh["dp"] * mesh.get("cp", 1) == 1:
         return None
     try:
-        least = estimate(mesh, options | {"recompute": "full"})
+        return estimate(mesh, options | {"memory_budget": "auto"})
     except ValueError:
         if options.get("expert_parallel"):  # there are fewer experts than ranks
             return None
         raise
-    for each in ({}, {"recompute": "selective"}) if least.peak_bytes <= room else ():
-        if (faster := estimate(mesh, options | each)).peak_bytes <= room:
-            return faster
-        if faster.peak_bytes - least.peak_bytes > 2 * (room - least.peak_bytes):  # a selective one saves under half
-            break
-    return least
 
 
-def _what_would_help(model: nn.Module, closest: Suggestion, room: int) -> str:
+def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, room: int) -> str:
+    """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
+    options = {name: value for name, value in closest.options.items() if name != "param_dtype"}
+    ladder, held = estimate.ladder(closest.mesh, options)
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
-    smaller = ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(p.itemsize > 1 for p in weights)
+    found = []
+    if ladder.needs(Held(0, 0)) <= room:  # or the activations are too large by themselves
+        found += ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(
+            p.itemsize > 1 for p in weights
+        )
+    parts = (2**power for power in range(1, estimate.tokens.bit_length()))
+    if part := next((each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None):
+        found.append(f"shorter rows, of about {estimate.tokens // part:,} tokens")
+    for times in (2**power for power in range(1, 11)):
+        if ladder.needs(held._replace(state=held.state // times, gradients=held.gradients // times)) <= room:
+            found.append(f"about {times * math.prod(closest.mesh.values()):,} GPUs")
+            break
+    found.append(f"GPUs of {human(ladder.needs(held) / USABLE)}")
     return (
-        f"Nothing fits. The closest is {closest.mesh} with recompute='full', at an estimated "
+        f"Nothing fits. The closest is {closest.mesh} with every block recomputed, at an estimated "
         f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
-        f"may take. It would help to have {', '.join([*smaller, 'shorter rows'])}, or about "
-        f"{closest.peak_bytes / room:.1f} times as many GPUs."
+        f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients)} of that. "
+        f"It would help to have {'; or '.join(found)}."
     )

@@ -37,13 +37,16 @@ def suggestions(found: Sequence[Suggestion], step: str) -> str:
         (
             " ".join(f"{name}={size}" for name, size in each.mesh.items()),
             " ".join(f"{k}={v}".removesuffix("=True") for k, v in each.options.items() if k != "param_dtype"),
+            ", ".join(f"{count} {mode}" for mode, count in each.blocks.items()),
             str(each.accumulation), human(each.peak_bytes), f"{each.step_seconds:.2f}",
         )
         for each in found
     ]  # fmt: skip
     console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
     console.print(Text(f"These are estimates, for a step of {step}. None was run.\n"))
-    console.print(_table(("mesh", "options", "micro-batches", "peak", "seconds"), rows, right=(2, 3, 4)))
+    console.print(
+        _table(("mesh", "options", "recomputed blocks", "micro-batches", "peak", "seconds"), rows, right=(3, 4, 5))
+    )
     return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), "", found[0].code])
 
 

@@ -60,8 +60,8 @@ class Launch(Target):
         #: Whether the script has made a trainer or an accelerator, and whether an optimizer.
         self.has_loop = self.has_optimizer = False
         self.models: list[weakref.ref[nn.Module]] = []
-        #: What is known of a micro-batch, and whether the script recomputes its blocks itself.
-        self.rows, self.length, self.checkpoints = 1, 0, False
+        #: What is known of a micro-batch.
+        self.rows, self.length = 1, 0
         self.dtype: torch.dtype | None = None
 
     def note_model(self, model: Any, report: Any = None) -> None:
@@ -70,7 +70,7 @@ class Launch(Target):
 
     def note_arguments(self, args: Any) -> None:
         """Take what a Trainer's arguments say."""
-        self.rows, self.checkpoints = args.per_device_train_batch_size, args.gradient_checkpointing
+        self.rows = args.per_device_train_batch_size
         self.length = getattr(args, "max_length", None) or 0
         self.note_precision(args.mixed_precision)
 
@@ -88,20 +88,16 @@ class Launch(Target):
         model = max(models, key=lambda each: sum(p.numel() for p in each.parameters() if p.requires_grad))
         config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None  # type: ignore[operator,union-attr]
         length = min(self.length or _USUAL_LENGTH, getattr(config, "max_position_embeddings", None) or 2**30)
-        self.checkpoints |= any(getattr(each, "gradient_checkpointing", None) is True for each in model.modules())
         try:
             best, *_ = suggest(
                 model, dist.get_world_size(), ranks_of_node(), seq=length, batch=self.rows, param_dtype=self.dtype,
                 **_device(),
             )  # fmt: skip
         except NothingFitsError as error:
-            return Choice(
-                everyone, {} if self.checkpoints else {"recompute": "full"}, f"and memory may run out: {error}"
-            )
+            return Choice(everyone, {}, f"and memory may run out: {error}")
         except Exception as error:  # any mesh gives the same numbers
             return Choice(everyone, {}, f"because the model could not be estimated: {str(error).partition(chr(10))[0]}")
-        # The script's own precision and checkpoints stay as they are.
-        left_out = ("param_dtype", *["recompute"] * self.checkpoints)
+        left_out = "param_dtype", "memory_budget"  # the script and the flags say those
         options = {name: value for name, value in best.options.items() if name not in left_out}
         return Choice(best.mesh, options, f"as estimated for micro-batches of {self.rows} × {length} tokens")
 

@@ -47,14 +47,21 @@ class Block:
         self.buffers: list[Buffer] = []
         self.pending: collectives.Pending | None = None
         self.filled = self.has_backward = False
+        #: Where its buffers stay after the call, if the memory budget has room for them.
+        self.kept = next(context.current.keeps, None) if spec.axes.dp.size > 1 else None
+        #: Those that an earlier call has left there.
+        self.reused: list[Buffer] = []
 
     def prefetch(self) -> None:
         """Start the all-gather."""
         self.writes = [shard.writes for shard in self.shards]
         self.link = self.averaging.link()
         if self.spec.axes.dp.size > 1:
-            self.buffers = [Buffer(self.spec, group, self.shards[0].piece.device) for group in self.spec.groups]
-            self._start(again=False)
+            found, device = self.kept.current(self.shards) if self.kept else {}, self.shards[0].piece.device
+            self.buffers = [Buffer(self.spec, group, device) for group in self.spec.groups if group not in found]
+            self.reused = list(found.values())
+            if self.buffers:
+                self._start(again=False)
 
     def _start(self, again: bool) -> None:
         fields = self.spec.dtypes, self.spec.regathered, self.spec.alone
@@ -83,12 +90,17 @@ class Block:
         self._finish()
         if self.spec.is_last:
             self.checks[self.spec.axes.dp].run()
-        slices = {index: weight for buffer in self.buffers for index, weight in buffer.weights().items()}
+        if self.kept and self.writes == [shard.writes for shard in self.shards]:
+            for buffer in self.buffers:
+                self.kept.put(buffer, self.shards)
+        slices = {
+            index: weight for buffer in (*self.reused, *self.buffers) for index, weight in buffer.weights().items()
+        }
         return [slices[index] for index in range(len(self.shards))]
 
     def release(self, *results: Tensor) -> None:
         # In backward a checkpoint recomputes, and hands these very buffers to the first run's nodes.
-        keeps = in_backward() or next(context.current.keeps, False)
+        keeps, self.kept, self.reused = in_backward() or self.kept, None, []
         self.buffers = [buffer for buffer in self.buffers if buffer.group.regathered and not keeps]
         self._free()
         # A later write to a view would detach a hook on the view itself, so its base is hooked too.

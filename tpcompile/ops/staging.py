@@ -52,6 +52,10 @@ class BlockSpec:
     terms: int = 1
     #: The weights that backward reads, and that stay gathered until then.
     kept: tuple[int, ...] = ()
+    #: Under a memory budget, the weights that do not train. They get buffers of their own, which may outlive a step.
+    frozen: tuple[int, ...] = ()
+    #: Whether the memory budget keeps them all from call to call. Only a report's graph says so.
+    lasts: bool = False
 
     def keeping(self) -> "BlockSpec":
         """Return the spec of a block that gathers nothing again."""
@@ -73,11 +77,13 @@ class BlockSpec:
 
     @cached_property
     def groups(self) -> list[Group]:
-        members: dict[tuple[bool, int], list[int]] = defaultdict(list)
+        members: dict[tuple[bool, bool, int], list[int]] = defaultdict(list)
         for index, regathered in enumerate(self.regathered):
-            members[regathered, index if index in self.alone and not regathered else -1].append(index)
+            members[regathered, index in self.frozen, index if index in self.alone and not regathered else -1].append(
+                index
+            )
         groups = []
-        for (regathered, _), indices in members.items():
+        for (regathered, *_), indices in members.items():
             sizes = (-(-self.axes.dp.size * self.piece_bytes[at] // _ALIGNMENT) * _ALIGNMENT for at in indices)
             groups.append(Group(tuple(indices), tuple(itertools.accumulate(sizes, initial=0)), regathered))
         return groups
@@ -130,7 +136,7 @@ def start_filling(
     axis = spec.axes.dp
     rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
     alone = [index for index in spec.alone if index in rows]
-    order, message = _packed([index for index in rows if index not in alone], pieces, keys, spec)
+    order, message = _packed([index for index in sorted(rows) if index not in alone], pieces, keys, spec)
     for buffer in buffers:
         buffer.allocate()
     # A piece that must be cast is written to its own place among the ranks', and gathered from there.

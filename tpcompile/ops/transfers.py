@@ -1,5 +1,6 @@
-"""Small copies between the host and a device, through pinned memory, so that the host waits only when it reads."""
+"""Copies between the host and a device, through pinned memory, so that the host waits only when it reads."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,3 +31,24 @@ def start_to_host(values: Sequence[Any]) -> Callable[[], list[Any]]:
         return results
 
     return arrived
+
+
+@functools.cache
+def _stream_beside(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def start_copy(target: Tensor, source: Tensor) -> Callable[[], None]:
+    """Start a copy to or from pinned memory, after the work so far and beside what follows.
+
+    Return what makes later work wait for it. Until that is called, the device's tensor must stay allocated.
+    """
+    device = source.device if target.is_cpu else target.device
+    if device.type == "cpu":
+        target.copy_(source)
+        return lambda: None
+    beside, work = _stream_beside(device), torch.accelerator.current_stream(device)
+    beside.wait_stream(work)
+    with beside:
+        target.copy_(source, non_blocking=True)
+    return functools.partial(work.wait_event, beside.record_event())

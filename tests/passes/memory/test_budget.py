@@ -1,5 +1,6 @@
 """`memory_budget`: the dense numbers with every choice, and no more recomputed than the budget needs."""
 
+import ctypes
 import re
 from unittest import mock
 
@@ -11,9 +12,12 @@ import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tpcompile
+from tpcompile.ops import transfers
 from tpcompile.passes.memory.choosing import GIB, Choice, Ladder
 from tpcompile.passes.schedule.regions import Variants
 from tpcompile.runtime.call.room import Room
@@ -71,13 +75,16 @@ def step(model, batch):
 def _every_choice(mesh, options, checkpoints):
     dense, model = pair(lambda: stack(checkpoints=checkpoints), mesh, memory_budget=1, **options)
     batch, work, gathers = plain.batch(tokens=32), [], []
-    for at, (rung, keeps) in enumerate([(0, 0), (0, 2), (2, 6), (BLOCKS + 2, 3), (2 * BLOCKS, 0)]):
+    for at, (rung, keeps) in enumerate([(0, 0), (0, 2), (2, 6), (BLOCKS + 2, 3), (2 * BLOCKS + 4, 0)]):
         with forced(rung, keeps), limited(GIB + at):
             found = compare_step(mesh, dense, model, batch)
+            loss = parity.loss_of(model, parity.own_rows(batch, mesh))
+        with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
+            loss.backward()
         assert chosen(model) == Choice(rung).modes(BLOCKS)
-        work.append(found.backward.work)
+        work.append(counter.get_total_flops())
         gathers.append(found.backward.counts.get("all_gather", 0))
-    assert work[0] == work[1] < work[3] < work[4], work
+    assert work[0] == work[1] == work[2] < work[3] < work[4], work
     if mesh["dp"].size() > 1 and not options.get("sequence_parallel"):
         assert [gathers[0] - each for each in gathers] == [0, 2, 6, 3, 0], gathers
 
@@ -105,7 +112,7 @@ def _with_dropout(mesh):
         return [*(parameter.grad.full_tensor() for parameter in each.parameters()), torch.rand(3)]
 
     expected = gradients(plainly)
-    for rung in 0, 3, BLOCKS + 3:
+    for rung in 0, 3, BLOCKS + 3, 3 * BLOCKS:
         with forced(rung), limited(GIB + rung):
             for actual, wanted in zip(gradients(model), expected, strict=True):
                 parity.assert_close(actual, wanted)
@@ -154,7 +161,8 @@ def _rows_grow(mesh):
         for tokens in 20, 50, 120, 200, 300, 400, 30:
             batches = [plain.batch(at, tokens=length) for at, length in enumerate((tokens, 11))]
             dense.zero_grad(), step(model, batches[rank])
-            sum(parity.loss_of(dense, batch) / 2 for batch in batches).backward()
+            counts = [(batch["y"] >= 0).sum() for batch in batches]
+            (sum(count * dense(**batch) for count, batch in zip(counts, batches, strict=True)) / sum(counts)).backward()
             parity.assert_same_gradients(model, dense)
             recomputed.append(sum(map([None, "selective", "full"].index, chosen(model))))
     assert recomputed[0] == recomputed[-1] == 0 < recomputed[3] < recomputed[5], recomputed
@@ -183,6 +191,89 @@ def _several_forwards(mesh):
 
 def test_forward_leaves_room_for_those_that_came_before_the_last_backward(ranks):
     ranks.run(_several_forwards, ONE)
+
+
+def _gathered(model, batch):
+    """The bytes that a forward and a backward put into all-gathers."""
+    found = parity.measure(lambda: parity.loss_of(model, batch).backward())
+    return sum(size for (kind, _), size in zip(found.collectives, found.bytes, strict=True) if kind == "all_gather")
+
+
+def _kept_weights(mesh):
+    def build():
+        model = stack()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("norm" in name)
+        return model
+
+    dense, model = pair(build, mesh, memory_budget=1)
+    batch = parity.own_rows(whole := plain.batch(), mesh)
+    everything = _gathered(model, batch)
+    assert _gathered(model, batch) == 0 < everything
+    model.zero_grad()
+    fused = lambda parameters: torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3, fused=True)  # noqa: E731
+    parity.compare_training(mesh, dense, model, [plain.batch(seed) for seed in range(3)], fused)
+    assert 0 < _gathered(model, batch) < everything / 20  # the norms
+    for change in (
+        lambda p: p.data.mul_(2),
+        lambda p: p.detach()[0].zero_(),
+        lambda p: setattr(p, "data", p.data + 1),
+        lambda p: p.piece[:1].add_(not mesh.get_rank()) if hasattr(p, "piece") else p.view(-1)[:1].add_(1),
+        lambda p: (not mesh.get_rank() and p.piece[:1].add_(1)) if hasattr(p, "piece") else p.view(-1)[:1].add_(1),
+    ):
+        for each in dense, model:
+            change(each.body.blocks[3].up.weight)
+        compare_step(mesh, dense, model, whole)
+    with torch.no_grad():
+        parity.loss_of(model, batch)
+    assert _gathered(model, batch) == everything
+
+
+def test_gathered_weights_are_kept_until_they_change(ranks):
+    ranks.run(_kept_weights, DP2)
+
+
+def _late_copies(mesh, backend, dropout):
+    started = []
+
+    def start_copy(target, source):
+        target.fill_(torch.nan)
+        expected, memories = source.clone(), [StorageWeakRef(each.untyped_storage()) for each in (target, source)]
+        views = [(each.data_ptr(), each.nbytes) for each in (target, source)]
+        started.append(at := len(started) and max(started) + 1)
+
+        def wait():
+            assert not any(each.expired() for each in memories), "freed in flight"
+            assert ctypes.string_at(*views[1]) == expected.numpy().tobytes(), "written in flight"
+            ctypes.memmove(views[0][0], *views[1])
+            started.remove(at)
+
+        most.append(len(started))
+        return wait
+
+    def gradients(rung, start):
+        model.zero_grad(), torch.manual_seed(0)
+        with forced(rung), limited(GIB + rung), mock.patch.object(transfers, "start_copy", start_copy):
+            loss = model(**plain.batch())
+            assert not started
+            for again in True, False:
+                loss.backward(inputs=list(model.body.blocks[start:].parameters()), retain_graph=again)
+            del loss
+        return [parameter.grad.full_tensor() for parameter in model.body.blocks[start:].parameters()]
+
+    _, model = pair(lambda: stack(dropout), mesh, memory_budget=1, backend=backend)
+    for start in 0, 3:
+        most = []
+        for actual, expected in zip(gradients(3 * BLOCKS, start), gradients(2 * BLOCKS, start), strict=True):
+            assert torch.equal(actual, expected)
+        assert not started and max(most) >= 2 and (start or len(most) == 3 * (BLOCKS - 1)), most
+
+
+@pytest.mark.parametrize(
+    ("backend", "dropout"), [("eager", 0.5), pytest.param("inductor", 0.0, marks=pytest.mark.slow)]
+)
+def test_copies_to_the_host_and_back_may_complete_late(ranks, backend, dropout):
+    ranks.run(_late_copies, DP2, backend, dropout)
 
 
 def _floor(mesh):
@@ -225,13 +316,15 @@ def test_explain_shows_the_choice_for_each_block():
 
     most, least = report(keep_weights=True), report(recompute="full")
     roomy, tight = (report(memory_budget=size / GIB) for size in (2 * most.peak_bytes, 1.3 * least.peak_bytes))
-    assert roomy.peak_bytes == most.peak_bytes and len(roomy.collectives) == len(most.collectives)
+    assert most.peak_bytes <= roomy.peak_bytes < 1.1 * most.peak_bytes and len(roomy.collectives) == len(
+        most.collectives
+    )
     assert re.search(r"blocks\.0 to \S*blocks\.5 +nothing +kept", roomy.text()) and 'id="choices"' in roomy.html()
     assert (
         least.peak_bytes < tight.peak_bytes <= 1.3 * least.peak_bytes and 0 < tight.repeated_work < least.repeated_work
     )
     with pytest.raises(ValueError, match="needs a memory_budget of"):
-        report(memory_budget=0.9 * least.peak_bytes / GIB)
+        report(memory_budget=0.5 * least.peak_bytes / GIB)
 
 
 @pytest.mark.parametrize("budget", [0, -1, True, "40", "Auto", float("nan"), float("inf")])

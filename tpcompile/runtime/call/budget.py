@@ -5,38 +5,36 @@ nothing, once each variant exists.
 """
 
 import functools
-import math
-from collections import Counter
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import sympy
 import torch
-from torch import Tensor
 from torch.fx import Graph
 
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_checkpoint
-from tpcompile.compat.dispatch import without_modes
-from tpcompile.compat.sizes import Sizes
 from tpcompile.distributed import Axes, context, turns
 from tpcompile.distributed.hosts import Hosts
+from tpcompile.ops.hosting import Sender
+from tpcompile.ops.keeping import Kept
+from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val
-from tpcompile.passes.ir.graph import is_view
-from tpcompile.passes.ir.resizing import given_symbols, resized, symbols_of
+from tpcompile.passes.ir.graph import args_of
+from tpcompile.passes.ir.resizing import given_symbols, symbols_of
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.memory import choosing
-from tpcompile.passes.memory.choosing import Choice, Ladder
-from tpcompile.passes.memory.timeline import Held
+from tpcompile.passes.memory.choosing import Choice
 from tpcompile.passes.pipeline import History
+from tpcompile.passes.schedule.checkpoints import Mode
 from tpcompile.passes.schedule.regions import Variants
 from tpcompile.runtime.call import recomputed
+from tpcompile.runtime.call.ladders import Ladders, summed
 from tpcompile.runtime.call.room import Room
 from tpcompile.runtime.call.versions import Versions
+from tpcompile.tensors import Shard
 
-#: Accounts serve batches of these sizes, relative to the one for which they were worked out.
-_SMALLEST, _LARGEST = 0.97, 1.15
 #: A loss outside the model holds about so many bytes for each element of the results: copies in fp32, and gradients.
 _LOSS_BYTES = 14
 
@@ -48,11 +46,8 @@ class Budget:
         """`graph` is the whole model's, as it runs."""
         self.history, self.setting = history, setting
         self.blocks = [node.target for node in graph.nodes if isinstance(node.target, Variants)]
-        self.gathers, self.symbols = len(choosing.releases(graph)), given_symbols(graph)
+        self.symbols = given_symbols(graph)
         self.versions: dict[tuple[Variants, RecomputeMode], Versions[Callable[..., Any]]] = {}
-        #: By the bytes of the values whose sizes follow the batch.
-        self.ladders: dict[int, Ladder] = {}
-        self._decided = functools.lru_cache(1024)(self._decide)
 
     def chosen(
         self, run: Callable[..., Any], values: Sequence[Any], peers: Axes, is_last: bool
@@ -61,20 +56,32 @@ class Budget:
 
         `peers` run the graph together. `is_last` says that no other graph of the call follows.
         """
-        hints, room = {symbol: values[at] for symbol, at in self.symbols.items()}, None
-        if not self._results or in_backward() or in_checkpoint():  # a checkpoint's two runs must save the same
-            modes, keeps = [each.as_written for each in self.blocks], []
-        else:
-            room = Room(values, self.setting)
-            self.history.choice = choice = self._agreed(hints, room, peers, is_last)
-            modes, keeps = choice.modes(len(self.blocks)), choice.kept(self.gathers)
-        variants = list(zip(self.blocks, modes, strict=True))
-        compiled = {each: self._variant(*each, hints) for each in dict.fromkeys(variants)}
+        hints, room = {symbol: values[at] for symbol, at in self.symbols.items()}, Room(values, self.setting)
+        modes: list[Mode] = [each.as_written for each in self.blocks]
+        keeps: list[Kept | None] = []
+        decides = self._results and not (in_backward() or in_checkpoint())  # a checkpoint's two runs must save the same
+        if decides:
+            blocks = [(spec, [values[at].shard for at in places]) for spec, places in self._gathers]
+            self.history.choice, keeps = self._agreed(hints, room, blocks, peers, is_last)
+            modes = self.history.choice.modes(len(self.blocks))
+        else:  # what it needs, as for a KV cache, is not planned
+            room.keep({})
+        sender, compiled = Sender(), functools.cache(functools.partial(self._variant, hints=hints))
+        ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
+        for block, mode in zip(self.blocks, modes, strict=True):
+            if mode == "host":
+                variants.append(functools.partial(sender.run, compiled(block, "full"), block.sendable))
+            else:
+                variants.append(
+                    ladders.watched(compiled(block, mode), block, mode) if ladders else compiled(block, mode)
+                )
 
         def run_as_chosen(*values: Any) -> Any:
-            with context.changed("variants", map(compiled.get, variants)), context.changed("keeps", iter(keeps)):
+            with context.changed("variants", iter(variants)), context.changed("keeps", iter(keeps)):
                 results = run(*values)
-            if room is not None:
+            sender.finish()
+            if ladders:
+                ladders.learn()
                 room.note_forward(recomputed.starts(results))
             return results
 
@@ -86,50 +93,59 @@ class Budget:
             self.versions[block, mode] = Versions(doing, lambda graph, _: block.compiled(graph, mode))
         return self.versions[block, mode].fitting(block.graph, hints)
 
-    def _agreed(self, hints: dict[Any, int], room: Room, peers: Axes, is_last: bool) -> Choice:
+    def _agreed(
+        self, hints: dict[Any, int], room: Room, blocks: list[tuple[BlockSpec, list[Shard]]], peers: Axes, is_last: bool
+    ) -> tuple[Choice, list[Kept | None]]:
         """Choose with the other ranks, because recomputing and keeping both change collectives. One refuses for all."""
-        choice, refusal = Choice(2 * len(self.blocks)), ""
-        if turns.current():  # ranks that run different modules cannot meet here
-            return choice
-        if self._has_known_sizes:
-            held, (budget, limit) = room.held(), room.limits()
-            has_loss = any(not shape(each) for each in self._results)
-            budget -= 0 if has_loss or not is_last else _LOSS_BYTES * self._elements(*hints.values())
-            choice, needs = self._choice(hints, budget, room.share(is_last), held)
-            refusal = choosing.refusal(needs, limit, held) if needs > limit else ""
-        found = Hosts(Axes(*peers, *self._data_axes), "memory").distinct((*choice, refusal), "fits a memory budget")
-        rungs, keeps, refusals = zip(*found.values(), strict=True)
+        full = Choice(2 * len(self.blocks))
+        choice, refusal = self._own(self._ladders, hints, room, is_last) if self._ladders else (full, "")
+        if turns.current():  # ranks that run different modules cannot meet here, and the host's rungs send them nothing
+            room.keep({})
+            return Choice(max(full.rung, choice.rung)), []
+        keys = [(spec.dtypes, *spec.groups, *(shard.key for shard in shards)) for spec, shards in blocks]
+        kept = [room.kept.get(key) or Kept() for key in keys]
+        ready = [
+            [group.indices for group in own.current(shards)] for own, (_, shards) in zip(kept, blocks, strict=True)
+        ]
+        found = Hosts(Axes(*peers, *self._data_axes), "memory").distinct(
+            (*choice, refusal, ready), "fits a memory budget"
+        )
+        rungs, counts, refusals, readies = zip(*found.values(), strict=True)
         for rank, text in zip(found, refusals, strict=True):
             if text:
+                room.keep({})
                 raise torch.OutOfMemoryError(text if text == refusal else f"On rank {rank}: {text}")
-        return Choice(max(rungs), min(keeps))
+        for own, *groups in zip(kept, *readies, strict=True):
+            if any(each != groups[0] for each in groups):  # as when one rank alone has written to its piece
+                own.buffers.clear()
+        choice = Choice(max(rungs), min(counts))
+        flags = choice.kept(len(keys))
+        room.keep(dict(itertools.compress(zip(keys, kept, strict=True), flags)))
+        return choice, [room.kept[key] if keeps else None for key, keeps in zip(keys, flags, strict=True)]
 
-    def _choice(self, hints: dict[Any, int], budget: float, share: float, held: Held) -> tuple[Choice, int]:
-        """Working out accounts takes a second or so. Those of another batch serve if it was alike, or if all fits."""
-        size = max(1, self._bytes(*hints.values()))
-        for known in sorted(self.ladders, key=lambda known: abs(math.log(size / known))):
-            growth = max(1, math.ceil(200 * size / known) / 200)  # rounded, so that decisions are found again
-            if _SMALLEST <= size / known <= _LARGEST:
-                return self._decided(known, growth, budget, share, held)
-            found = self._decided(known, math.ceil(growth) ** 2, budget, share, held)
-            if found[0] == self.ladders[known].fastest and found[1] <= budget:
-                return found
-        sizes = Sizes(hints)
-        graph = sizes.compile(lambda: resized(self.history.last, sizes))
-        with without_modes():
-            fuses, segments = self.setting.compile_region is not None, choosing.segments_of(self.history.rewritten)
-            self.ladders[size] = Ladder.of(graph, segments, fuses, self.setting.recompute)
-        return self._decided(size, 1, budget, share, held)
-
-    def _decide(self, known: int, growth: float, budget: float, share: float, held: Held) -> tuple[Choice, int]:
-        """Return the choice that takes `share` of the room above the smallest, and what the smallest needs."""
-        ladder = self.ladders[known].scaled(growth)
-        needs = ladder.needs(held)
-        return ladder.choose(needs + share * (budget - needs), held), needs
+    def _own(self, ladders: Ladders, hints: dict[Any, int], room: Room, is_last: bool) -> tuple[Choice, str]:
+        """Return what this rank would choose, and why it refuses, if it does."""
+        held, (budget, limit) = room.held(), room.limits()
+        if is_last and all(map(shape, self._results)):  # none is a loss
+            budget -= _LOSS_BYTES * self._elements(hints)
+        choice, needs = ladders.choose(hints, budget, room.share(is_last), held)
+        return choice, choosing.refusal(needs, limit, held) if needs > limit else ""
 
     @functools.cached_property
-    def _has_known_sizes(self) -> bool:
-        return symbols_of(self.history.last) is not None and bool(choosing.segments_of(self.history.last))
+    def _ladders(self) -> Ladders | None:
+        """`None` if the graph's sizes depend on its data, or if it computes nothing."""
+        is_known = symbols_of(self.history.last) is not None and choosing.segments_of(self.history.last)
+        return Ladders(self.history, self.setting, self.blocks) if is_known else None
+
+    @functools.cached_property
+    def _gathers(self) -> list[tuple[BlockSpec, list[int]]]:
+        """The blocks that gather over dp, each with the places of its weights among the graph's inputs."""
+        graph = self.history.rewritten
+        places = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
+        return [
+            (args_of(node)[0], [places[each] for each in args_of(node)[2:]])
+            for node in choosing.gathering_blocks(graph)
+        ]
 
     @functools.cached_property
     def _results(self) -> list[Any]:
@@ -144,18 +160,5 @@ class Budget:
         return axes.data if any(map(needs_grad, weights)) else Axes(axes.dp) if weights else Axes()
 
     @functools.cached_property
-    def _bytes(self) -> Callable[..., int]:
-        made = (val(node) for node in self.history.last.nodes if is_tensor(node) and not is_view(node))
-        return self._sum([each.numel() * each.itemsize for each in made if isinstance(each.numel(), torch.SymInt)])
-
-    @functools.cached_property
-    def _elements(self) -> Callable[..., int]:
-        return self._sum([val(node).numel() for node in self._results if isinstance(val(node), Tensor)])
-
-    def _sum(self, sizes: list[Any]) -> Callable[..., int]:
-        """Return their sum as a function of the values of the graph's symbols."""
-        terms = Counter(size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes)
-        total = sympy.Add(*(count * term for term, count in terms.items()))
-        return functools.lru_cache(1024)(
-            lambda *values: int(total.xreplace(dict(zip(self.symbols, map(sympy.Integer, values), strict=True))))
-        )
+    def _elements(self) -> Callable[[dict[Any, int]], int]:
+        return summed([val(node).numel() for node in self._results if is_tensor(node)])

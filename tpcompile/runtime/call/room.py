@@ -1,7 +1,9 @@
 """What a memory budget knows of a rank before a graph runs: how much it may take, and how much it holds already."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch import Tensor
 from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.distributed import context, turns
 from tpcompile.distributed.job import memory_of_rank
+from tpcompile.ops.keeping import Kept
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.memory.choosing import GIB, USABLE
 from tpcompile.passes.memory.timeline import Held
@@ -17,6 +20,7 @@ from tpcompile.tensors import ShardedTensor
 
 #: What the device reports is rounded to this many bytes, so that equal steps find their decision again.
 _UNIT = 2**22
+_kept: WeakKeyDictionary[Plan, dict[Any, Kept]] = WeakKeyDictionary()
 
 
 class Room:
@@ -24,7 +28,19 @@ class Room:
         """`values` are the graph's inputs."""
         self.values, self.setting = values, setting
         self.plan = plan_among(values) or Plan(setting, {})
-        self.parameters = [each for each in turns.weights.values() if each.shard.plan is self.plan]
+
+    @cached_property
+    def parameters(self) -> list[ShardedTensor]:
+        return [each for each in turns.weights.values() if each.shard.plan is self.plan]
+
+    @property
+    def kept(self) -> dict[Any, Kept]:
+        """The model's gathered weights from earlier calls, by block."""
+        return _kept.get(self.plan, {})
+
+    def keep(self, blocks: dict[Any, Kept]) -> None:
+        """Keep these, and let go of all others."""
+        _kept[self.plan] = blocks
 
     def limits(self) -> tuple[float, float]:
         """Return the bytes to aim for, and those beyond which a call is refused."""
@@ -45,6 +61,8 @@ class Room:
             gradients *= 1 + self.setting.axes.storage.dp.size
         if self.setting.device.type == "cuda":
             allocated = torch.cuda.memory_allocated(self.setting.device) - gradients * accumulates
+            if not self.plan.open_calls:  # so no backward holds the kept weights, and the choice counts them anew
+                allocated -= sum(each.nbytes for each in self.kept.values())
             state = max(state, -(-allocated // _UNIT) * _UNIT)
         return Held(state, gradients, accumulates)
 

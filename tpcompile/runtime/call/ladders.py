@@ -1,0 +1,108 @@
+"""The ladders of one program, for the sizes of batch that it has met.
+
+Working one out takes a second or so. So another batch's serves if that was alike, or if everything fits by far. On a
+GPU, the first run of each variant shows what it really saves, and the ladder is corrected.
+"""
+
+import functools
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from tpcompile.compat.dispatch import without_modes
+from tpcompile.compat.sizes import Sizes
+from tpcompile.passes.ir import Setting
+from tpcompile.passes.ir.facts import is_tensor, val
+from tpcompile.passes.ir.graph import is_view
+from tpcompile.passes.ir.resizing import resized
+from tpcompile.passes.memory.choosing import Choice, Ladder
+from tpcompile.passes.memory.timeline import Held
+from tpcompile.passes.pipeline import History
+from tpcompile.passes.schedule.checkpoints import Mode
+
+#: A ladder serves batches of these sizes, relative to its own.
+_SMALLEST, _LARGEST = 0.97, 1.15
+#: A batch's growth is rounded up to this, so that decisions are found again.
+_STEP = 0.005
+
+
+class Ladders:
+    def __init__(self, history: History, setting: Setting, kinds: Sequence[Any]) -> None:
+        """`kinds` has a value for each block that may be recomputed, which is the same for equal blocks."""
+        self.history, self.setting, self.kinds = history, setting, kinds
+        made = (val(node) for node in history.last.nodes if is_tensor(node) and not is_view(node))
+        #: A batch's size is the bytes of all the values that follow it.
+        self.size_of = summed([x.numel() * x.itemsize for x in made if isinstance(x.numel(), torch.SymInt)])
+        self.known: dict[int, Ladder] = {}
+        #: The size of the ladder that was last found to be alike, and that of the batch.
+        self.in_use: tuple[int, int] | None = None
+        self.corrected: set[tuple[int, Any, Mode]] = set()
+        self.seen: dict[tuple[Any, Mode], list[int]] = defaultdict(list)
+        self._decided = functools.lru_cache(1024)(self._decide)
+
+    def choose(self, hints: dict[Any, int], budget: float, share: float, held: Held) -> tuple[Choice, int]:
+        """Return the choice that takes `share` of the room above the smallest choice, and the bytes that one needs."""
+        size, self.in_use = max(1, self.size_of(hints)), None
+        self.seen.clear()  # a forward may have failed
+        for known in sorted(self.known, key=lambda known: abs(math.log(size / known))):
+            if _SMALLEST <= size / known <= _LARGEST:
+                self.in_use = known, size
+                return self._decided(known, max(1, math.ceil(size / known / _STEP) * _STEP), budget, share, held)
+        for known, ladder in self.known.items():  # nothing grows faster than attention's scores
+            choice, needs = self._decided(known, math.ceil(size / known) ** 2, budget, share, held)
+            if choice == ladder.fastest and needs <= budget:
+                return choice, needs
+        sizes = Sizes(hints)
+        graph = sizes.compile(lambda: resized(self.history.last, sizes))
+        with without_modes():
+            ladder = Ladder.of(graph, self.setting.compile_region is not None, self.setting.recompute)
+        ladder.has_host = self.setting.device.type != "cpu"
+        self.known[size], self.in_use = ladder.unfolded(graph, self.history.rewritten), (size, size)
+        return self._decided(size, 1, budget, share, held)
+
+    def _decide(self, known: int, growth: float, budget: float, share: float, held: Held) -> tuple[Choice, int]:
+        ladder = self.known[known].scaled(growth)
+        needs = ladder.needs(held)
+        return ladder.choose(needs + share * (budget - needs), held), needs
+
+    def watched(self, run: Callable[..., Any], kind: Any, mode: Mode) -> Callable[..., Any]:
+        """Return a block's function that notes what it leaves allocated, if the ladder has yet to learn that.
+
+        Its result counts in place of its input. What a full checkpoint saves is known exactly.
+        """
+        device = self.setting.device
+        if device.type != "cuda" or mode not in (None, "selective") or not self.in_use:
+            return run
+
+        def watching(*args: Any) -> Any:
+            before, results = torch.cuda.memory_allocated(device), run(*args)
+            self.seen[kind, mode].append(torch.cuda.memory_allocated(device) - before)
+            return results
+
+        return run if (self.in_use[0], kind, mode) in self.corrected else watching
+
+    def learn(self) -> None:
+        """Correct the ladder by the blocks that were watched. One of them may have allocated a library's workspace."""
+        while self.seen and self.in_use:
+            (known, size), ((kind, mode), sizes) = self.in_use, self.seen.popitem()
+            for block in (at for at, each in enumerate(self.kinds) if each is kind):
+                self.known[known].correct(block, mode, max(0, int(statistics.median_high(sizes) * known / size)))
+            self.corrected.add((known, kind, mode))
+            self._decided.cache_clear()
+
+
+def summed(sizes: list[Any]) -> Callable[[dict[Any, int]], int]:
+    """Return the sum of some sizes as a function of their symbols' values."""
+    terms = Counter(size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes)
+    total = sympy.Add(*(count * term for term, count in terms.items()))
+
+    @functools.lru_cache(1024)
+    def evaluated(*hints: tuple[Any, int]) -> int:
+        return int(total.xreplace({symbol: sympy.Integer(value) for symbol, value in hints}))
+
+    return lambda hints: evaluated(*hints.items())
