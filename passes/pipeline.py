@@ -48,7 +48,7 @@ def deferred_logits(graph: Graph, setting: Setting) -> Graph:
     """Run the passes on the graphs that compute deferred logits."""
     for node in graph.find_nodes(op="call_function", target=deferred.defer):
         computation = node.args[0]
-        own = replace(setting, compile_region=None, results_stay_split=True, token_sizes=())
+        own = replace(setting, compile_region=None, results_stay_split=True, token_sizes=(), memory_budget=None)
         rewritten = run(REWRITE, computation.graph, own)
         facts(node).fallbacks = tuple(fallbacks(rewritten))
         computation.run = as_module(prefetch(rewritten)).forward

@@ -45,6 +45,9 @@ from tpcompile.passes.schedule.checkpoints import own_inputs
 from tpcompile.tensors import pieces
 
 _GPU = torch.device("cuda")
+#: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
+#: and the stream's. They are the most that the mock GPU's allocator has shown, which was for gated MLPs with adapters.
+_WORKING, _WORKING_IN_FULL = 3.75, 5
 
 
 @dataclass
@@ -79,6 +82,12 @@ class Account:
     gradients: int = 0
     #: The ops whose matrix work, if they have any, is not known.
     uncounted: list[str] = field(default_factory=list)
+    has_experts: bool = False
+
+    @property
+    def working(self) -> int:
+        """The temporaries of its backward. Experts' largest value is their gate and up together, and counts half."""
+        return int(self.largest * (_WORKING_IN_FULL if self.repeated else _WORKING) / (1 + self.has_experts))
 
 
 @dataclass(eq=False)
@@ -199,6 +208,7 @@ class _Ledger:
         self._count(node, effect.multiplications, isinstance(rule, Dims) and rule.attention)
         if is_foreign and not effect.multiplications and (not isinstance(rule, Dims) or rule.product):
             own.uncounted.append(describe(node))
+        own.has_experts |= node.target is grouped_product
         if node.target is quantized_product:
             own.scratch = max(
                 own.scratch, sizes(val(node))[-1] * sizes(val(operands(node)[0]))[-1] * val(node).itemsize

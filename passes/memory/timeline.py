@@ -10,9 +10,6 @@ from tpcompile.passes.schedule import steps
 from tpcompile.passes.schedule.steps import Action
 
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
-#: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
-#: and the stream's. Both are the most that the mock GPU's allocator has shown, for gated MLPs with adapters.
-_WORKING, _WORKING_IN_FULL = 3.75, 5
 
 
 class Held(NamedTuple):
@@ -51,8 +48,7 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, lambda each: each.regathered):
         summed = max(min(done, gradients), gradients * accumulates)
-        working = int(own.largest * (_WORKING_IN_FULL if own.repeated else _WORKING))
-        at_first = held + own.recomputed, own.full_gradients // 2 + own.scratch * (not own.saved) + working
+        at_first = held + own.recomputed, own.full_gradients // 2 + own.scratch * (not own.saved) + own.working
         at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))

@@ -92,10 +92,10 @@ class Context:
     is_uncompiled: bool = False
     #: The plans of the models for which `no_sync` is in force.
     no_sync: tuple[Any, ...] = ()
-    #: What the memory budget has chosen for the running graph, in the order in which that asks: the function of each
-    #: block that may be recomputed, and the `Kept` of each block that gathers, if it has one.
+    #: What the memory budget has chosen for the running graph: the functions of its blocks, in order, and a `Kept` for
+    #: each block whose gathered weights stay.
     variants: Iterator[Callable[..., Any]] = field(default_factory=lambda: iter(()))
-    keeps: Iterator[Any] = field(default_factory=lambda: iter(()))
+    kept: dict[Any, Any] = field(default_factory=dict)
     #: The blocks whose weights the backward in progress has gathered again, or begun to.
     regathered: list[Any] = field(default_factory=list)
     #: The `Turns` of the last call that a backward may follow.

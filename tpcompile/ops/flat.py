@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import Axis, collectives, context, identifiers, turns
-from tpcompile.ops import wide
+from tpcompile.ops import keeping, wide
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
 from tpcompile.tensors import ShardedTensor
@@ -48,7 +48,7 @@ class Block:
         self.pending: collectives.Pending | None = None
         self.filled = self.has_backward = False
         #: Where its buffers stay after the call, if the memory budget has room for them.
-        self.kept = next(context.current.keeps, None) if spec.axes.dp.size > 1 else None
+        self.kept = context.current.kept.get(keeping.key_of(spec, self.shards)) if context.current.kept else None
         #: Those that an earlier call has left there.
         self.reused: list[Buffer] = []
 

@@ -1,11 +1,16 @@
 """Gathered weights that a memory budget keeps from one call to the next, for as long as their pieces do not change."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from weakref import ref
 
 from tpcompile.compat.autograd import version
-from tpcompile.ops.staging import Buffer, Group
+from tpcompile.ops.staging import BlockSpec, Buffer, Group
 from tpcompile.tensors import Shard
+
+
+def key_of(spec: BlockSpec, shards: Sequence[Shard]) -> Hashable:
+    """Return what is equal for blocks that can read each other's buffers."""
+    return spec.dtypes, *spec.groups, *(shard.key for shard in shards)
 
 
 class _Stamp:

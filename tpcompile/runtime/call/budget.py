@@ -17,7 +17,7 @@ from tpcompile.compat.checkpoints import in_checkpoint
 from tpcompile.distributed import Axes, context, turns
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops.hosting import Sender
-from tpcompile.ops.keeping import Kept
+from tpcompile.ops.keeping import Kept, key_of
 from tpcompile.ops.staging import BlockSpec
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val
@@ -58,14 +58,14 @@ class Budget:
         """
         hints, room = {symbol: values[at] for symbol, at in self.symbols.items()}, Room(values, self.setting)
         modes: list[Mode] = [each.as_written for each in self.blocks]
-        keeps: list[Kept | None] = []
         decides = self._results and not (in_backward() or in_checkpoint())  # a checkpoint's two runs must save the same
         if decides:
             blocks = [(spec, [values[at].shard for at in places]) for spec, places in self._gathers]
-            self.history.choice, keeps = self._agreed(hints, room, blocks, peers, is_last)
+            self.history.choice = self._agreed(hints, room, blocks, peers, is_last)
             modes = self.history.choice.modes(len(self.blocks))
         else:  # what it needs, as for a KV cache, is not planned
             room.keep({})
+            self.history.choice = Choice(sum(map(choosing.MODES.index, modes)))
         sender, compiled = Sender(), functools.cache(functools.partial(self._variant, hints=hints))
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
         for block, mode in zip(self.blocks, modes, strict=True):
@@ -77,7 +77,7 @@ class Budget:
                 )
 
         def run_as_chosen(*values: Any) -> Any:
-            with context.changed("variants", iter(variants)), context.changed("keeps", iter(keeps)):
+            with context.changed("variants", iter(variants)), context.changed("kept", room.kept):
                 results = run(*values)
             sender.finish()
             if ladders:
@@ -95,14 +95,14 @@ class Budget:
 
     def _agreed(
         self, hints: dict[Any, int], room: Room, blocks: list[tuple[BlockSpec, list[Shard]]], peers: Axes, is_last: bool
-    ) -> tuple[Choice, list[Kept | None]]:
+    ) -> Choice:
         """Choose with the other ranks, because recomputing and keeping both change collectives. One refuses for all."""
         full = Choice(2 * len(self.blocks))
         choice, refusal = self._own(self._ladders, hints, room, is_last) if self._ladders else (full, "")
         if turns.current():  # ranks that run different modules cannot meet here, and the host's rungs send them nothing
             room.keep({})
-            return Choice(max(full.rung, choice.rung)), []
-        keys = [(spec.dtypes, *spec.groups, *(shard.key for shard in shards)) for spec, shards in blocks]
+            return Choice(max(full.rung, choice.rung))
+        keys = [key_of(*block) for block in blocks]
         kept = [room.kept.get(key) or Kept() for key in keys]
         ready = [
             [group.indices for group in own.current(shards)] for own, (_, shards) in zip(kept, blocks, strict=True)
@@ -119,9 +119,8 @@ class Budget:
             if any(each != groups[0] for each in groups):  # as when one rank alone has written to its piece
                 own.buffers.clear()
         choice = Choice(max(rungs), min(counts))
-        flags = choice.kept(len(keys))
-        room.keep(dict(itertools.compress(zip(keys, kept, strict=True), flags)))
-        return choice, [room.kept[key] if keeps else None for key, keeps in zip(keys, flags, strict=True)]
+        room.keep(dict(itertools.compress(zip(keys, kept, strict=True), choice.kept(len(keys)))))
+        return choice
 
     def _own(self, ladders: Ladders, hints: dict[Any, int], room: Room, is_last: bool) -> tuple[Choice, str]:
         """Return what this rank would choose, and why it refuses, if it does."""

@@ -136,7 +136,9 @@ class Skipping:
         fused = fuse_head(subgraph({}, graph.nodes), self.prepared.setting)
         results = zip(args_of(graph.output_node())[0], args_of(fused.output_node())[0], strict=True)
         graph.output_node().args = (tuple(own if getattr(x, "target", None) is defer else None for own, x in results),)
-        return self.prepared.program(remove_dead(graph), compile_region=None, results_stay_split=True)
+        # It runs when the logits are read, where no budget chooses. So under one it holds as little as it can.
+        thrift = {"memory_budget": None, "recompute": "full"} if self.prepared.setting.memory_budget else {}
+        return self.prepared.program(remove_dead(graph), compile_region=None, results_stay_split=True, **thrift)
 
     def _start_looking(
         self, values: Sequence[Any], keeps_logits: bool, is_compiling: bool = False

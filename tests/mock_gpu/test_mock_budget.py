@@ -1,0 +1,33 @@
+"""The allocator's peak under a memory budget."""
+
+import gc
+
+import pytest
+import torch
+from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, training_step
+
+import tpcompile
+
+SIZES = {
+    "hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2,
+    "num_hidden_layers": 24, "vocab_size": 8192,
+}  # fmt: skip
+
+
+def test_peak_stays_just_within_the_budget_as_rows_grow():
+    while gc.collect():  # the model of an earlier test
+        pass
+    budget, found = 6 + torch.cuda.memory_allocated() / GIB, []
+    with mesh_of(dp=4) as mesh:
+        model = parallelized(llama(LLAMA_8B, checkpointing=True, **SIZES), mesh, memory_budget=budget)
+        step = training_step(model)
+        for tokens in 512, 5000, 12_000, 48_000:
+            torch.cuda.reset_peak_memory_stats()
+            step(batch := text(tokens=tokens))
+            first, trace = torch.cuda.max_memory_allocated(), steady(step, batch)
+            found.append({each.recompute for each in tpcompile.explain(model).choices})
+            assert max(first, trace.peak_bytes) <= budget * GIB, (tokens, found)
+            assert found[-1] == {None} or trace.peak_bytes >= 0.9 * budget * GIB, (tokens, found)
+        with pytest.raises(torch.OutOfMemoryError, match="needs a memory_budget of"):
+            step(text(tokens=200_000))
+    assert found[0] == {None} and "selective" in found[1] and "full" in found[2] and "host" in found[3], found
