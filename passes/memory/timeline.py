@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import astuple, dataclass
 
 from tpcompile.passes.memory.accounts import Account
 from tpcompile.passes.schedule import steps
@@ -12,7 +11,8 @@ from tpcompile.passes.schedule.steps import Action
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
 
-class Held(NamedTuple):
+@dataclass(frozen=True)
+class Held:
     """What a rank holds apart from a step's own values."""
 
     #: The bytes of its parameters with their optimizer state, and of all its gradients.
@@ -39,7 +39,7 @@ class Moment:
 
 def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
     """Return forward's moments and then backward's."""
-    state, gradients, accumulates = held_before
+    state, gradients, accumulates = astuple(held_before)
     saved = list(itertools.accumulate(each.saved + each.kept for each in accounts))
     moments, done = [], 0
     for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: each.gathered):

@@ -99,8 +99,8 @@ class Estimate:
         ladder = Ladder.of(rewrite(graph, plan, pipeline.History()).rewritten, True, setting.recompute, self.effects)
         blocks = itertools.groupby(ladder.accounts, lambda each: each[0].block)
         ladder.accounts = [each for block, run in blocks for each in list(run) * self._times(block)]
-        return ladder, held_by(self.model, plan, self._times)._replace(
-            accumulates=(accumulation or axes.peers.size) > 1
+        return ladder, replace(
+            held_by(self.model, plan, self._times), accumulates=(accumulation or axes.peers.size) > 1
         )
 
     def __call__(self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None) -> Suggestion:

@@ -112,7 +112,7 @@ def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, 
     if part := next((each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None):
         found.append(f"shorter rows, of about {estimate.tokens // part:,} tokens")
     for times in (2**power for power in range(1, 11)):
-        if ladder.needs(held._replace(state=held.state // times, gradients=held.gradients // times)) <= room:
+        if ladder.needs(replace(held, state=held.state // times, gradients=held.gradients // times)) <= room:
             found.append(f"about {times * math.prod(closest.mesh.values()):,} GPUs")
             break
     found.append(f"GPUs of {human(ladder.needs(held) / USABLE)}")
