@@ -1,5 +1,6 @@
 """`explain` and `verify`. What is predicted in one process equals what real ranks do."""
 
+import re
 from collections import Counter
 from unittest import mock
 
@@ -203,3 +204,18 @@ def _verify(mesh):
 
 def test_verify_passes_and_names_the_first_module_that_differs(ranks):
     ranks.run(_verify, TP2)
+
+
+def test_advice_names_only_what_attacks_the_cause():
+    def advice(seq, memory):
+        with pytest.raises(ValueError, match="Nothing fits") as error:
+            tpcompile.suggest(model, 1, seq=seq, memory_gib=memory / 2**30)
+        return str(error.value).partition("It would help")[2]
+
+    model = zoo.build("llama", use_cache=False)
+    state = 4 * sum(parameter.nbytes for parameter in model.parameters())
+    for_weights, for_rows = advice(16, state), advice(2**14, 3 * state)
+    assert "--lora" in for_weights and "about 2 GPUs" in for_weights and "rows" not in for_weights
+    assert "--lora" not in for_rows and "about" not in for_rows.partition("tokens")[2]
+    tokens = int(re.search(r"rows, of about ([\d,]+) tokens", for_rows)[1].replace(",", ""))
+    assert tpcompile.suggest(model, 1, seq=tokens, memory_gib=3 * state / 2**30)

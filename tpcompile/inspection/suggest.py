@@ -104,7 +104,7 @@ def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, 
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
     found = []
-    if ladder.needs(Held(0, 0)) <= room:  # or the activations are too large by themselves
+    if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause
         found += ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(
             p.itemsize > 1 for p in weights
         )
