@@ -1,4 +1,4 @@
-"""What a memory budget chooses on the mock GPU, and the allocator's peak over three steps of each batch.
+"""What a memory budget chooses on the mock GPU, the allocator's peak over three steps, and a step's counted time.
 
 .venv-mock-gpu/bin/python tests/mock_gpu/launch.py benchmarks/mock_budget.py [CASE ...]
 """
@@ -15,6 +15,7 @@ import transformers
 import tpcompile
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "mock_gpu"))
+import counting
 import rehearsal
 
 SHAPES = {
@@ -33,7 +34,7 @@ CASES = {
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
     "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 180_224)]),
     "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
-    "8x7b": ("8x7B", {"lora": 8}, {"dp": 2, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
+    "8x7b": ("8x7B", {}, {"dp": 16, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
     "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),
 }  # fmt: skip
 
@@ -48,6 +49,8 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
             for _ in range(3):
                 step(rehearsal.text(rows, tokens))
             peak, choices = torch.cuda.max_memory_allocated() / rehearsal.GIB, tpcompile.explain(model).choices
+            with (clock := counting.Clock(0.5)).running():
+                step(rehearsal.text(rows, tokens))
             modes, kept = Counter(each.recompute for each in choices), sum(each.keeps_weights for each in choices)
             figures = (
                 name,
@@ -58,11 +61,14 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
                 kept,
                 options["memory_budget"],
             )
-            print("|", " | ".join(map(str, figures)), f"| {peak:.1f} |", flush=True)
+            print("|", " | ".join(map(str, figures)), f"| {peak:.1f} | {clock.milliseconds.total():,.0f} |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Case | Tokens | Selective | Full | Host | Weights kept | Budget, GiB | Peak, GiB |\n|" + "---|" * 8)
+    print(
+        "| Case | Tokens | Selective | Full | Host | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
+        + "---|" * 9
+    )
     for name in sys.argv[1:] or CASES:
         measure(name, *CASES[name])
         while gc.collect():
