@@ -22,6 +22,7 @@ SHAPES = {
     "8B": transformers.LlamaConfig(**rehearsal.LLAMA_8B),
     "mixture": transformers.Qwen3MoeConfig(num_experts=32, use_cache=False),
     "8x7B": transformers.MixtralConfig(use_cache=False),
+    "70B": transformers.LlamaConfig(**rehearsal.LLAMA_70B),
     "3B": transformers.Qwen2Config(
         hidden_size=2048, intermediate_size=11_008, num_hidden_layers=36, num_attention_heads=16,
         num_key_value_heads=2, tie_word_embeddings=True, use_cache=False,
@@ -33,6 +34,7 @@ CASES = {
     "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
     "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 180_224)]),
+    "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 23}, [(1, 2048)]),
     "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
     "8x7b": ("8x7B", {}, {"dp": 16, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
     "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),

@@ -7,6 +7,8 @@ weights.
 """
 
 import bisect
+import decimal
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -130,11 +132,19 @@ class Ladder:
         """Return the smallest budget that is not refused."""
         return int(self.peak(self.smallest, held) / _FILLED)
 
-    def choose(self, budget: float, held: Held) -> Choice:
-        """Return the fastest choice that fits, or else the smallest."""
+    def saved(self, choice: Choice) -> int:
+        """Return the bytes that stay from forward to backward."""
+        return sum(each.saved + each.kept + each.lasting for each in self.chosen(choice))
+
+    def choose(self, budget: float, held: Held, share: float = 1) -> Choice:
+        """Return the fastest choice that fits, or else the smallest.
+
+        Beyond what the smallest saves, it may save only `share` of the room that the smallest leaves.
+        """
+        most = self.saved(self.smallest) + share * (budget - self.needs(held)) if share < 1 else math.inf
 
         def fits(choice: Choice) -> bool:
-            return self.peak(choice, held) <= _FILLED * budget
+            return self.saved(choice) <= most and self.peak(choice, held) <= _FILLED * budget
 
         rungs = range(self.fastest.rung, self.smallest.rung)
         rung = rungs.start + bisect.bisect_left(rungs, True, key=lambda rung: fits(Choice(rung)))
@@ -163,13 +173,14 @@ def as_chosen(graph: Graph, choice: Choice) -> Graph:
 
 
 def refusal(needs: int, budget: float, held: Held) -> str:
-    """Say that a step does not fit, and what would help most."""
+    """Say that a step does not fit, and what would help most. accelerate knows the error by its first sentence."""
     state = held.state + held.gradients
     advice = "Shard over more ranks, or train adapters on a frozen or 4-bit base"
     if state < _FILLED * budget:
         advice = "Use fewer or shorter rows, split them with cp or sequence_parallel, or shard over more ranks"
+    enough = decimal.Context(prec=3, rounding=decimal.ROUND_UP).divide(needs, GIB)
     return (
-        f"This step needs a memory_budget of {needs / GIB:.3g} GiB ({needs:,} bytes) even with every block recomputed, "
-        f"and has {budget / GIB:.3g} GiB. Of that need, {state / GIB:.3g} GiB are weights, gradients, optimizer state "
-        f"and other tensors that the rank already holds. {advice}."
+        f"This step would run out of memory. It needs a memory_budget of {enough:f} GiB ({needs:,} bytes) even with "
+        f"every block recomputed, and has {budget / GIB:.3g} GiB. Of that need, {state / GIB:.3g} GiB are weights, "
+        f"gradients, Adam's state and other tensors that the rank already holds. {advice}."
     )

@@ -170,7 +170,7 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
         inside = [node for node in own.nodes if origin(node).checkpoint is not None]
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
         mode = "host" if inside and origin(inside[0]).is_on_host else mode
-        found.append(BlockChoice(short_path(own.block), mode, own.kept + own.lasting > 0))
+        found.append(BlockChoice(own.block.removeprefix("base_model.model."), mode, own.kept + own.lasting > 0))
     return found
 
 

@@ -1,7 +1,9 @@
 """`memory_budget`: the dense numbers with every choice, and no more recomputed than the budget needs."""
 
 import ctypes
+import gc
 import re
+import warnings
 from unittest import mock
 
 import parity
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from accelerate.utils.memory import should_reduce_batch_size
 from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -37,10 +40,12 @@ class Block(nn.Module):
         return x + F.dropout(self.down(F.dropout(F.silu(self.gate(h)) * self.up(h), self.dropout)), self.dropout)
 
 
-def stack(dropout=0.0, checkpoints=False):
+def stack(dropout=0.0, checkpoints=False, breaks=False):
     def forward(m, x):
         for block in m.blocks:
             x = checkpoint(block, x, use_reentrant=False) if checkpoints else block(x)
+            if breaks:
+                torch._dynamo.graph_break()
         return x
 
     return plain.WithLoss(plain.Function(forward, blocks=nn.ModuleList(Block(dropout) for _ in range(BLOCKS))))
@@ -123,11 +128,11 @@ def test_dropout_is_drawn_the_same_with_every_choice(ranks):
     ranks.run(_with_dropout, TP2)
 
 
-def _allocated(model, batch):
+def _allocated(model, batch, forwards=1):
     """The bytes that a forward has not freed."""
     model.zero_grad()
     with torch.profiler.profile(profile_memory=True) as profile:
-        loss = parity.loss_of(model, batch)
+        loss = sum(parity.loss_of(model, batch) for _ in range(forwards))
     loss.backward()
     return sum(event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
 
@@ -145,8 +150,9 @@ def _less_room(mesh):
         assert held[-1] < tpcompile.explain(model).peak_bytes <= budget
     assert held == sorted(set(held), reverse=True) and chosen(model)[:-1] == ["full"] * (BLOCKS - 1)
     model.zero_grad()
-    with limited(least - 1), pytest.raises(torch.OutOfMemoryError, match="shorter rows"):
+    with limited(least - 1), pytest.raises(torch.OutOfMemoryError, match="shorter rows") as refusal:
         parity.loss_of(model, batch)
+    assert should_reduce_batch_size(refusal.value)
 
 
 def test_less_room_holds_less_and_too_little_is_refused(ranks):
@@ -180,17 +186,33 @@ def test_choice_follows_the_longest_rows_of_any_rank(ranks):
 def _several_forwards(mesh):
     _, model = pair(stack, mesh, memory_budget=1, compact_tokens=False)
     step(model, batch := plain.batch(tokens=256))
-    with limited(1.05 * tpcompile.explain(model).peak_bytes):
+    with limited(budget := 1.05 * tpcompile.explain(model).peak_bytes):
         step(model, batch)
         assert not any(chosen(model))
-        (parity.loss_of(model, batch) + parity.loss_of(model, batch)).backward()
         model.zero_grad()
-        parity.loss_of(model, batch)
-        assert any(chosen(model))
+        with pytest.raises(torch.OutOfMemoryError):  # the first has taken all the room
+            sum(parity.loss_of(model, batch) for _ in range(3))
+    gc.collect()
+    sum(parity.loss_of(model, batch) for _ in range(3)).backward()
+    with limited(budget):
+        assert _allocated(model, batch, forwards=3) < 0.9 * budget and any(chosen(model))
 
 
 def test_forward_leaves_room_for_those_that_came_before_the_last_backward(ranks):
     ranks.run(_several_forwards, ONE)
+
+
+def _graph_for_each_block(mesh):
+    with warnings.catch_warnings(action="ignore"):
+        dense, model = pair(lambda: stack(breaks=True), mesh, memory_budget=1, compact_tokens=False, strict=False)
+        step(model, batch := plain.batch(tokens=256))
+        with limited(budget := 0.6 * _allocated(model, batch)):
+            assert _allocated(model, batch) < 0.7 * budget
+            compare_step(mesh, dense, model, batch)
+
+
+def test_blocks_that_are_graphs_of_their_own_leave_room_for_the_rest(ranks):
+    ranks.run(_graph_for_each_block, ONE)
 
 
 def _gathered(model, batch):
@@ -323,8 +345,9 @@ def test_explain_shows_the_choice_for_each_block():
     assert (
         least.peak_bytes < tight.peak_bytes <= 1.3 * least.peak_bytes and 0 < tight.repeated_work < least.repeated_work
     )
-    with pytest.raises(ValueError, match="needs a memory_budget of"):
+    with pytest.raises(ValueError, match="needs a memory_budget of") as refusal:
         report(memory_budget=0.5 * least.peak_bytes / GIB)
+    assert report(memory_budget=float(re.search(r"of ([\d.]+) GiB", str(refusal.value))[1])).repeated_work
 
 
 @pytest.mark.parametrize("budget", [0, -1, True, "40", "Auto", float("nan"), float("inf")])

@@ -61,11 +61,12 @@ class Budget:
         decides = self._results and not (in_backward() or in_checkpoint())  # a checkpoint's two runs must save the same
         if decides:
             blocks = [(spec, [values[at].shard for at in places]) for spec, places in self._gathers]
-            self.history.choice = self._agreed(hints, room, blocks, peers, is_last)
-            modes = self.history.choice.modes(len(self.blocks))
+            choice = self._agreed(hints, room, blocks, peers, is_last)
+            modes = choice.modes(len(self.blocks))
         else:  # what it needs, as for a KV cache, is not planned
             room.keep({})
-            self.history.choice = Choice(sum(map(choosing.MODES.index, modes)))
+            choice = Choice(sum(map(choosing.MODES.index, modes)))
+        self.history.choice = choice
         sender, compiled = Sender(), functools.cache(functools.partial(self._variant, hints=hints))
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
         for block, mode in zip(self.blocks, modes, strict=True):
@@ -82,7 +83,7 @@ class Budget:
             sender.finish()
             if ladders:
                 ladders.learn()
-                room.note_forward(recomputed.starts(results))
+                room.note_forward(recomputed.starts(results), ladders.saved(choice))
             return results
 
         return run_as_chosen, any(modes) or not modes
@@ -125,10 +126,10 @@ class Budget:
     def _own(self, ladders: Ladders, hints: dict[Any, int], room: Room, is_last: bool) -> tuple[Choice, str]:
         """Return what this rank would choose, and why it refuses, if it does."""
         held, (budget, limit) = room.held(), room.limits()
-        if is_last and all(map(shape, self._results)):  # none is a loss
-            budget -= _LOSS_BYTES * self._elements(hints)
-        choice, needs = ladders.choose(hints, budget, room.share(is_last), held)
-        return choice, choosing.refusal(needs, limit, held) if needs > limit else ""
+        is_loss_outside = is_last and all(map(shape, self._results))
+        left = budget - (_LOSS_BYTES * self._elements(hints) if is_loss_outside else 0)
+        choice, needs = ladders.choose(hints, left, room.share(is_last), held)
+        return choice, choosing.refusal(needs, budget, held) if needs > limit else ""
 
     @functools.cached_property
     def _ladders(self) -> Ladders | None:

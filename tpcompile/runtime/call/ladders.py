@@ -39,23 +39,24 @@ class Ladders:
         #: A batch's size is the bytes of all the values that follow it.
         self.size_of = summed([x.numel() * x.itemsize for x in made if isinstance(x.numel(), torch.SymInt)])
         self.known: dict[int, Ladder] = {}
-        #: The size of the ladder that was last found to be alike, and that of the batch.
-        self.in_use: tuple[int, int] | None = None
+        #: The size of the ladder that has served the last batch, and that of the batch.
+        self.in_use = 1, 1
         self.corrected: set[tuple[int, Any, Mode]] = set()
         self.seen: dict[tuple[Any, Mode], list[int]] = defaultdict(list)
         self._decided = functools.lru_cache(1024)(self._decide)
 
     def choose(self, hints: dict[Any, int], budget: float, share: float, held: Held) -> tuple[Choice, int]:
-        """Return the choice that takes `share` of the room above the smallest choice, and the bytes that one needs."""
-        size, self.in_use = max(1, self.size_of(hints)), None
+        """Return what `Ladder.choose` and `Ladder.needs` give for a batch with these sizes."""
+        size = max(1, self.size_of(hints))
         self.seen.clear()  # a forward may have failed
         for known in sorted(self.known, key=lambda known: abs(math.log(size / known))):
-            if _SMALLEST <= size / known <= _LARGEST:
+            if _are_alike(known, size):
                 self.in_use = known, size
                 return self._decided(known, max(1, math.ceil(size / known / _STEP) * _STEP), budget, share, held)
         for known, ladder in self.known.items():  # nothing grows faster than attention's scores
             choice, needs = self._decided(known, math.ceil(size / known) ** 2, budget, share, held)
             if choice == ladder.fastest and needs <= budget:
+                self.in_use = known, size
                 return choice, needs
         sizes = Sizes(hints)
         graph = sizes.compile(lambda: resized(self.history.last, sizes))
@@ -67,8 +68,12 @@ class Ladders:
 
     def _decide(self, known: int, growth: float, budget: float, share: float, held: Held) -> tuple[Choice, int]:
         ladder = self.known[known].scaled(growth)
-        needs = ladder.needs(held)
-        return ladder.choose(needs + share * (budget - needs), held), needs
+        return ladder.choose(budget, held, share), ladder.needs(held)
+
+    def saved(self, choice: Choice) -> int:
+        """Return about how many bytes the last batch has saved."""
+        known, size = self.in_use
+        return self.known[known].saved(choice) * size // known
 
     def watched(self, run: Callable[..., Any], kind: Any, mode: Mode) -> Callable[..., Any]:
         """Return a block's function that notes what it leaves allocated, if the ladder has yet to learn that.
@@ -76,7 +81,7 @@ class Ladders:
         Its result counts in place of its input. What a full checkpoint saves is known exactly.
         """
         device = self.setting.device
-        if device.type != "cuda" or mode not in (None, "selective") or not self.in_use:
+        if device.type != "cuda" or mode not in (None, "selective") or not _are_alike(*self.in_use):
             return run
 
         def watching(*args: Any) -> Any:
@@ -88,12 +93,16 @@ class Ladders:
 
     def learn(self) -> None:
         """Correct the ladder by the blocks that were watched. One of them may have allocated a library's workspace."""
-        while self.seen and self.in_use:
+        while self.seen:
             (known, size), ((kind, mode), sizes) = self.in_use, self.seen.popitem()
             for block in (at for at, each in enumerate(self.kinds) if each is kind):
                 self.known[known].correct(block, mode, max(0, int(statistics.median_high(sizes) * known / size)))
             self.corrected.add((known, kind, mode))
             self._decided.cache_clear()
+
+
+def _are_alike(known: int, size: int) -> bool:
+    return _SMALLEST <= size / known <= _LARGEST
 
 
 def summed(sizes: list[Any]) -> Callable[[dict[Any, int]], int]:

@@ -98,10 +98,10 @@ class Program:
         """`further` are the inputs that a compact graph adds. `complete` is given results that have deferred logits."""
         setting = self.runtime.setting
         shared_rng = rng.shared(setting.axes, setting.device) if self.is_random else contextlib.nullcontext()
+        is_last = self.vocabularies is not None and not context.current.is_watched
         if turns.current():
             # One graph may serve several layers, or several models.
             weights = [value.shard.key for value in values if type(value) is ShardedTensor]
-            is_last = self.vocabularies is not None and not context.current.is_watched
             turns.start_graph((self.schedule, self._is_differentiable, *sorted(weights)), is_last)
         with (
             context.changed("in_graph", True),
@@ -115,7 +115,7 @@ class Program:
             run, recomputes = self.run, bool(setting.recompute)
             if self.budget:
                 peers = setting.axes.peers if self.steps.ops else Axes()  # or one rank may run it alone
-                run, recomputes = self.budget.chosen(run, (*values, *further), peers, self.vocabularies is not None)
+                run, recomputes = self.budget.chosen(run, (*values, *further), peers, is_last)
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
                 results = run(*(self._unversioned(values) if self.statistics else values), *further)

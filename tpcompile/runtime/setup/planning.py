@@ -62,9 +62,6 @@ class Plan:
     vocabularies: set[int] = field(default_factory=set)
     #: For each graph, by its inputs, what its last batches have had to skip.
     habits: dict[Any, Any] = field(default_factory=dict)
-    #: For the memory budget: the numbers of the calls that await a backward, and how many the last backward followed.
-    open_calls: set[int] = field(default_factory=set)
-    forwards_to_a_backward: int = 2
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
