@@ -34,7 +34,7 @@ CASES = {
     "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
     "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 180_224)]),
-    "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 23}, [(1, 2048)]),
+    "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 24}, [(1, 2048)]),
     "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
     "8x7b": ("8x7B", {}, {"dp": 16, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
     "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),
