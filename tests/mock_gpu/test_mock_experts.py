@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from rehearsal import SMALL, mesh_of, parallelized, steady, text, traced, training_step
+from rehearsal import SMALL, as_if_loaded, built, mesh_of, parallelized, steady, text, traced, training_step
 
+import tpcompile
 from tpcompile.ops import routing
 
 LAYERS = 2
@@ -69,3 +70,12 @@ def test_sorted_rows_go_back_to_their_tokens_with_no_atomic_addition():
         model.get_input_embeddings().requires_grad_(False)
         training_step(parallelized(model, mesh))(text())
     assert set(widths) == {()}  # the inverse of the order
+
+
+def test_adapters_of_experts_reach_the_grouped_kernel_in_a_layout_that_it_takes():
+    """PEFT stores them with the experts innermost, and Inductor would give their copy the same order."""
+    with mesh_of(dp=2, tp=2) as mesh:
+        model = built(transformers.MixtralConfig(**SMALL), lora=8)
+        step = training_step(as_if_loaded(tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16)))
+        steady(step, text())
+        assert _count(step) > 2 * 3
