@@ -73,9 +73,8 @@ class Budget:
             if mode == "host":
                 variants.append(functools.partial(sender.run, compiled(block, "full"), block.sendable))
             else:
-                variants.append(
-                    ladders.watched(compiled(block, mode), block, mode) if ladders else compiled(block, mode)
-                )
+                own = compiled(block, mode)
+                variants.append(ladders.watched(own, block, mode) if ladders else own)
 
         def run_as_chosen(*values: Any) -> Any:
             with context.changed("variants", iter(variants)), context.changed("kept", room.kept):
@@ -108,9 +107,8 @@ class Budget:
         ready = [
             [group.indices for group in own.current(shards)] for own, (_, shards) in zip(kept, blocks, strict=True)
         ]
-        found = Hosts(Axes(*peers, *self._data_axes), "memory").distinct(
-            (*choice, refusal, ready), "fits a memory budget"
-        )
+        hosts = Hosts(Axes(*{*peers, *self._axes_of_weights}), "memory")
+        found = hosts.distinct((*choice, refusal, ready), "fits a memory budget")
         rungs, counts, refusals, readies = zip(*found.values(), strict=True)
         for rank, text in zip(found, refusals, strict=True):
             if text:
@@ -153,11 +151,12 @@ class Budget:
         return list(filter(needs_grad, self.history.last.output_node().all_input_nodes))
 
     @functools.cached_property
-    def _data_axes(self) -> Axes:
-        """Those whose ranks all run this graph. Replicas send each other nothing unless a weight trains."""
+    def _axes_of_weights(self) -> Axes:
+        """Those over which this graph's weights are gathered, and the replicas' too if one of them trains."""
         weights = [node for node in self.history.last.find_nodes(op="placeholder") if input_of(node).sharded]
         axes = self.setting.axes
-        return axes.data if any(map(needs_grad, weights)) else Axes(axes.dp) if weights else Axes()
+        replicas = [axes.dp_replicate] * any(map(needs_grad, weights))
+        return Axes(axes.dp, axes.cp, *replicas) if weights else Axes()
 
     @functools.cached_property
     def _elements(self) -> Callable[[dict[Any, int]], int]:
