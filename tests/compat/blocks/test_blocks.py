@@ -437,3 +437,15 @@ def _under_own_compile(mesh):
 
 def test_blocks_are_shared_under_the_users_own_compile(ranks):
     ranks.run(_under_own_compile, TP2)
+
+
+def _in_inference_mode(mesh):
+    dense, model = pair(_stack, mesh)
+    with _copies() as copies, torch.inference_mode():
+        for _ in range(2):
+            assert_close(model(x := plain.batch()["x"]), dense(x))
+    assert copies.call_count == DEPTH - 1
+
+
+def test_blocks_are_reused_in_inference_mode(ranks):
+    ranks.run(_in_inference_mode, ONE)

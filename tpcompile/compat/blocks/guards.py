@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraphCommon
+from torch._dynamo.utils import maybe_disable_inference_mode
 from torch._guards import GuardsSet
 
 from tpcompile.compat.blocks.sources import BLOCK, FIRST, is_under, reader, rebased, with_bases
@@ -57,7 +58,8 @@ class BlockGuards:
         self.parts = reader(list(sources.values()))
 
     def accept(self, first: nn.Module, *blocks: nn.Module) -> bool:
-        return all(self._manager.check({BLOCK.local_name: block, FIRST.local_name: first}) for block in blocks)
+        with maybe_disable_inference_mode():  # as it was while Dynamo traced, and these guards were made
+            return all(self._manager.check({BLOCK.local_name: block, FIRST.local_name: first}) for block in blocks)
 
     def require_of(self, block: Any) -> None:
         """Make the frame's own guards repeat `accept` before each run, for the block at this source too."""
