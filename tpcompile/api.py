@@ -70,6 +70,8 @@ def parallelize(
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
         if plan.traced and setting.deals_experts and not any(each.by_experts for each in plan.decisions.values()):
             context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
+        if setting.offload:
+            together(axes, "parallelize", lambda: refusals.require_room_on_host(model, plan))
         with progress.doing("sharding the weights"):
             shard_parameters(model, plan)
             fill_quantized(in_4_bits, plan)

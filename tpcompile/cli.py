@@ -87,6 +87,8 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         text = "Compute again in backward: each block's cheap ops, or all of it."
         command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
         command = _memory_budget("none")(command)
+        text = "Keep weights, gradients and optimizer state on the host."
+        command = click.option("--offload", is_flag=True, help=text)(command)
         text = "Keep each expert on one dp rank, and send it its tokens."
         return click.argument("model")(click.option("--expert-parallel", is_flag=True, help=text)(command))
 

@@ -31,6 +31,7 @@ class Options:
             `"selective"` also the results of matrix products, attention and collectives.
         memory_budget: the GiB that a rank's tensors may take, or `"auto"` for what is free. Each call then recomputes
             as few blocks as it must, and keeps gathered weights in the room that is left.
+        offload: keep weights, gradients and optimizer state in the host's pinned memory. The device still computes.
         compact_tokens: skip padding that no result reads, and compute a prefix that rows share once.
         keep_weights: keep gathered weights from forward to backward, which saves one gather over dp and costs memory.
         keep_logits: always return plain logits, at the cost of gathering them. A mean that is taken of them outside
@@ -47,6 +48,7 @@ class Options:
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
     memory_budget: float | Literal["auto"] | None = field(default=None, metadata=_FOR_THE_MODEL)
+    offload: bool = field(default=False, metadata=_FOR_THE_MODEL)
     compact_tokens: bool = True
     keep_weights: bool = False
     keep_logits: bool = False
@@ -100,6 +102,11 @@ class Setting(Options):
     @property
     def deals_experts(self) -> bool:
         return self.expert_parallel and self.axes.storage.dp.size > 1
+
+    @property
+    def gathers(self) -> bool:
+        """Whether weights are whole on the device only while their block runs."""
+        return self.axes.storage.dp.size > 1 or self.offload
 
     @property
     def mean_axes(self) -> Axes:

@@ -80,6 +80,12 @@ class Account:
     full_gradients: int = 0
     sent_gradients: int = 0
     gradients: int = 0
+    #: With offloading: its pieces that come from the host in forward and in backward, and the gradients that go there.
+    fetched: int = 0
+    refetched: int = 0
+    offloaded_gradients: int = 0
+    #: What it saves in the host's memory.
+    on_host: int = 0
     #: The ops whose matrix work, if they have any, is not known.
     uncounted: list[str] = field(default_factory=list)
     has_experts: bool = False
@@ -258,7 +264,9 @@ class _Ledger:
         spec = args_of(block)[0]
         ranks = spec.axes.dp.size
         for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
-            size = nbytes(weight) * (ranks > 1)
+            size, stored = nbytes(weight) * spec.gathers, layout.piece_numel * val(parameter).itemsize
+            fetched = stored * (spec.is_offloaded and not spec.lasts)
+            own.fetched, own.refetched = own.fetched + fetched, own.refetched + fetched * spec.regathered[at]
             own.lasting, size = own.lasting + size * spec.lasts, size * (not spec.lasts)
             own.gathered, own.regathered = own.gathered + size, own.regathered + size * spec.regathered[at]
             own.kept += size * (at in spec.kept)
@@ -267,4 +275,5 @@ class _Ledger:
                 is_sent_as_made = at in spec.received or (at in spec.alone and weight.dtype == sent)
                 own.full_gradients += nbytes(weight) * (not is_sent_as_made)
                 own.sent_gradients += layout.piece_numel * sent.itemsize * ranks * (ranks > 1)
-                own.gradients += layout.piece_numel * val(parameter).itemsize
+                own.gradients += stored
+                own.offloaded_gradients += stored * spec.is_offloaded

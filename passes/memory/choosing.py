@@ -24,6 +24,7 @@ from tpcompile.passes.memory.accounts import Account, accounts_of
 from tpcompile.passes.memory.timeline import Held, timeline
 from tpcompile.passes.schedule.checkpoints import Mode, settle
 from tpcompile.passes.schedule.segments import by_segment, optional_segments
+from tpcompile.tensors import streaming
 
 GIB = 2**30
 MODES: tuple[Mode, ...] = (None, "selective", "full", "host")
@@ -117,16 +118,17 @@ class Ladder:
         for each in self.accounts:
             own = each[MODES.index(next(modes)) if len(each) > 1 else 0]
             if own.gathered and next(keeps):
-                own = replace(own, lasting=own.gathered, gathered=0, kept=0, regathered=0)
+                own = replace(own, lasting=own.gathered, gathered=0, kept=0, regathered=0, fetched=0, refetched=0)
             found.append(own)
         return found
 
     def peak(self, choice: Choice, held: Held) -> int:
         accounts = self.chosen(choice)
         peak = max(moment.total for moment in timeline(accounts, held))
-        if lasting := sum(each.lasting for each in accounts):  # torch's default AdamW makes a tensor for each weight
-            return max(peak, held.state + 2 * held.gradients + lasting)
-        return peak
+        lasting = sum(each.lasting for each in accounts)
+        # The optimizer's step. torch's default AdamW makes a tensor for each weight, and offloaded ones pass in chunks.
+        passing = min(streaming.MOST_BYTES, 4 * sum(each.offloaded_gradients for each in accounts))
+        return max(peak, held.state + 2 * held.gradients + lasting + passing) if lasting or passing else peak
 
     def needs(self, held: Held) -> int:
         """Return the smallest budget that is not refused."""
@@ -157,7 +159,7 @@ def segments_of(graph: Graph) -> list[int]:
 
 
 def gathering_blocks(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.target is flat.Block and args_of(node)[0].axes.dp.size > 1]
+    return [node for node in graph.nodes if node.target is flat.Block and args_of(node)[0].gathers]
 
 
 def as_chosen(graph: Graph, choice: Choice) -> Graph:
@@ -175,7 +177,7 @@ def as_chosen(graph: Graph, choice: Choice) -> Graph:
 def refusal(needs: int, budget: float, held: Held) -> str:
     """Say that a step does not fit, and what would help most. accelerate knows the error by its first sentence."""
     state = held.state + held.gradients
-    advice = "Shard over more ranks, or train adapters on a frozen or 4-bit base"
+    advice = "Shard over more ranks, use offload=True, or train adapters on a frozen or 4-bit base"
     if state < _FILLED * budget:
         advice = "Use fewer or shorter rows, split them with cp or sequence_parallel, or shard over more ranks"
     enough = decimal.Context(prec=3, rounding=decimal.ROUND_UP).divide(needs, GIB)

@@ -15,11 +15,16 @@ KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights"
 class Held:
     """What a rank holds apart from a step's own values."""
 
-    #: The bytes of its parameters with their optimizer state, and of all its gradients.
+    #: The bytes on the device of its parameters with their optimizer state, and of all its gradients.
     state: int
     gradients: int
     #: Whether an earlier micro-batch has left its gradients.
     accumulates: bool = False
+    #: The bytes of all those that are offloaded.
+    on_host: int = 0
+
+    def offloaded(self) -> "Held":
+        return Held(0, 0, self.accumulates, self.state + self.gradients)
 
 
 @dataclass(frozen=True)
@@ -39,31 +44,40 @@ class Moment:
 
 def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
     """Return forward's moments and then backward's."""
-    state, gradients, accumulates = astuple(held_before)
+    state, gradients, accumulates, _ = astuple(held_before)
     saved = list(itertools.accumulate(each.saved + each.kept for each in accounts))
-    moments, done = [], 0
-    for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: each.gathered):
+    moments, done, travelling = [], 0, [0, 0]
+    for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: (each.gathered, each.fetched)):
         gathered -= own.kept  # those count as saved
         kinds = state, gradients * accumulates, held, gathered, own.scratch + 3 * own.largest
         moments.append(Moment("forward", own.block, kinds))
-    for own, held, gathered, sending in _runs(steps.backward, accounts, saved, lambda each: each.regathered):
+    for own, held, gathered, sending in _runs(steps.backward, accounts, saved, _again):
         summed = max(min(done, gradients), gradients * accumulates)
+        # Offloaded gradients stay for two more segments, and those that they are added to come for as long.
+        summed += sum(travelling) * (1 + accumulates)
         at_first = held + own.recomputed, own.full_gradients // 2 + own.scratch * (not own.saved) + own.working
         at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))
         done += own.gradients
+        travelling = [travelling[-1], own.offloaded_gradients] if own.offloaded_gradients else travelling
     return moments
+
+
+def _again(own: Account) -> tuple[int, int]:
+    return own.regathered, own.refetched
 
 
 def _runs(
     schedule: Callable[..., Iterator[steps.Step]], accounts: Sequence[Account], saved: list[int],
-    weights: Callable[[Account], int],
+    weights: Callable[[Account], tuple[int, int]],
 ) -> Iterator[tuple[Account, int, int, int]]:  # fmt: skip
     """Give each segment as it runs, with the bytes that are saved, gathered, and on their way as gradients."""
     gathered, sending = sum(each.lasting for each in accounts), 0
     for action, at in schedule(accounts, lambda each: each.gathered or each.gradients):
-        gathered += weights(accounts[at]) * {Action.START_GATHER: 1, Action.FREE: -1}.get(action, 0)
+        buffers, fetched = weights(accounts[at])
+        gathered += buffers * {Action.START_GATHER: 1, Action.FREE: -1}.get(action, 0)
+        gathered += fetched * {Action.OPEN: 1, Action.START_FETCH: 1, Action.WAIT_FOR_GATHER: -1}.get(action, 0)
         sending += accounts[at].sent_gradients * {Action.START_REDUCE: 1, Action.WAIT_FOR_REDUCE: -1}.get(action, 0)
         if action is Action.RUN:
             yield accounts[at], saved[at], gathered, sending

@@ -1,7 +1,8 @@
 """Shard over dp as FSDP and ZeRO-3 do: each segment gathers its weights just before it runs, and frees them after.
 
 One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. `prefetch`
-then starts each gather early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces.
+then starts each gather early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces,
+or copy them from the host.
 """
 
 import operator
@@ -38,7 +39,9 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         for own, over in (False, axes), (True, Axes(axes.tp, *axes.replicas)):
             if not (uses := {weight: users for weight, users in all_uses.items() if bool(weight.kwargs) == own}):
                 continue
-            narrow = {w: narrow_dtype(w, users, setting.param_dtype) for w, users in uses.items() if over.dp.size > 1}
+            # Tables are narrowed over dp alone, so that offloading changes no number.
+            gathers, for_tables = over.dp.size > 1 or setting.offload, setting.param_dtype if over.dp.size > 1 else None
+            narrow = {w: narrow_dtype(w, users, for_tables) for w, users in uses.items() if gathers}
             values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
             regathered = tuple(_is_saved(weight, users) for weight, users in uses.items())
             parameters = [operands(weight)[0] for weight in uses]
@@ -51,6 +54,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             )
             is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
+            spec = replace(spec, is_offloaded=setting.offload)
             spec = spec.keeping() if setting.keep_weights else spec
             if setting.memory_budget:
                 spec = replace(spec, frozen=tuple(at for at, each in enumerate(parameters) if not needs_grad(each)))
@@ -72,7 +76,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             for at, receiver in zip(received, items[len(weights) :], strict=True):
                 for added in give_wide(slices[at], receiver):
                     segment.insert(segment.index(added.next), added)
-            if over.dp.size > 1:
+            if gathers:
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
 

@@ -25,7 +25,7 @@ def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
     served = served_results(graph)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         weight, bias = arg(node, "weight"), arg(node, "bias")
-        thin = _THIN if setting.axes.storage.dp.size == 1 else _THIN_WHEN_GATHERED
+        thin = _THIN_WHEN_GATHERED if setting.gathers else _THIN
         if len(shape(weight)) != 2 or not 0 < (concrete(shape(weight)[0]) or 0) <= thin:
             continue
         if touches_mutated(node) or not _is_used_inside(node):

@@ -18,6 +18,8 @@ Segment = TypeVar("Segment")
 class Action(enum.Enum):
     #: Make the segment's `flat.Block`.
     OPEN = enum.auto()
+    #: Start copying offloaded pieces to the device. In forward, opening does that.
+    START_FETCH = enum.auto()
     START_GATHER = enum.auto()
     WAIT_FOR_GATHER = enum.auto()
     RUN = enum.auto()
@@ -56,11 +58,14 @@ def forward(segments: Sequence[Segment], has_weights: Callable[[Segment], object
 def backward(segments: Sequence[Segment], has_weights: Callable[[Segment], object]) -> Iterator[Step]:
     """Give backward's steps. Each is what autograd does on its way back through one step of forward."""
     weighted = [at for at, segment in enumerate(segments) if has_weights(segment)]
+    yield from (Step(Action.START_FETCH, at) for at in weighted[-2:])
     yield from (Step(Action.START_GATHER, at) for at in weighted[-1:])
     for action, at in reversed(list(forward(segments, has_weights))):
         if action is Action.FREE:
             yield Step(Action.WAIT_FOR_GATHER, at)
-            yield from (Step(Action.START_GATHER, each) for each in weighted[: weighted.index(at)][-1:])
+            earlier = weighted[: weighted.index(at)]
+            yield from (Step(Action.START_GATHER, each) for each in earlier[-1:])
+            yield from (Step(Action.START_FETCH, each) for each in earlier[-2:-1])
         elif action is Action.WAIT_FOR_GATHER:
             yield from (Step(Action.FREE, at), Step(Action.START_REDUCE, at))
         else:

@@ -51,6 +51,7 @@ def as_first_rank(ranks, **options):
             mock.patch.dict(os.environ, job),
             mock.patch.object(distributed_c10d, "_new_process_group_helper", _new_group),
             mock.patch.object(batches, "_FIRST_CALLS", 0),  # that check compares values, and these are garbage
+            mock.patch("tpcompile.distributed.job._ram", lambda: 2048 * GIB),  # of a node with eight H100s
             torch.backends.cudnn.flags(enabled=False),
         ):
             yield

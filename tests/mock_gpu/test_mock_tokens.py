@@ -8,7 +8,7 @@ import zoo
 from parity import masks_of, tokens_of
 from rehearsal import llama, mesh_of, parallelized, steady, text, traced, training_step
 
-from tpcompile.ops import transfers
+from tpcompile.tensors import transfers
 
 
 def _groups(*lengths, prompt=128):

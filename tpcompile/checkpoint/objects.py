@@ -16,7 +16,7 @@ from tpcompile.checkpoint import pickles
 from tpcompile.checkpoint.storage import Reader
 from tpcompile.compat.dispatch import keystr, tree_flatten_with_path, tree_map_only, tree_unflatten
 from tpcompile.distributed import Axes, Layout
-from tpcompile.tensors import Shard, ShardedTensor
+from tpcompile.tensors import Shard, ShardedTensor, hosted
 
 #: In an archive a sharded tensor is a string: its key in the checkpoint, which starts so.
 _SHARDED = "tpcompile.sharded."
@@ -60,11 +60,13 @@ def pack(name: str, value: Any, model: nn.Module) -> tuple[Note, dict[str, Tenso
 def unpack(note: Note, reader: Reader, model: nn.Module, axes: Axes) -> Any:
     value = reader.archive(note.key)
     layouts = {name: p.shard.layout for name, p in model.named_parameters() if isinstance(p, ShardedTensor)}
+    is_offloaded = any(p.shard.is_offloaded for p in model.parameters() if isinstance(p, ShardedTensor))
 
     def blank(key: str, like: str | None) -> Tensor:
         shape, dtype = reader.described(key)
         layout = layouts[like] if like in layouts and layouts[like].shape == shape else Layout(shape, axes.storage)
-        return ShardedTensor(Shard(torch.zeros(layout.piece_numel, dtype=dtype, device=reader.device), layout))
+        piece = torch.zeros(layout.piece_numel, dtype=dtype, device=reader.device)
+        return ShardedTensor(Shard(hosted.placed(piece, is_offloaded), layout))
 
     tensors = {key: blank(key, like) for key, like in note.sharded.items()}
     reader.require_intact(list(tensors))

@@ -87,6 +87,11 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
     return [args[at] if at < len(args) else kwargs.get(name) for at, name, flag in places if flag is None or args[flag]]
 
 
+def written_names(op: OpOverload) -> list[str]:
+    """Return the names of the arguments that the op's schema says it writes."""
+    return [name for _, name, flag in _written_places(op) if flag is None]
+
+
 def out_of_place(op: OpOverload) -> OpOverload | None:
     """Return the ATen op that has this one's name without its last underscore, if there is one."""
     return getattr(getattr(torch.ops.aten, op.overloadpacket.__name__[:-1], None), op._overloadname, None)

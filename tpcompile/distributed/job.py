@@ -104,4 +104,8 @@ def memory_of_rank(device: torch.device) -> int:
     """Return the bytes that this rank's tensors could take: what others leave of its GPU, or its share of RAM."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_of_node()
+    return _ram() // ranks_of_node()
+
+
+def _ram() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

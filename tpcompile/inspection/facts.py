@@ -95,6 +95,8 @@ class Facts:
     recomputed_bytes: int
     #: Under a memory budget, what it has chosen for each block.
     choices: list[BlockChoice]
+    #: Whether the rank's parameters, gradients and optimizer state are on the host, and so are not in its peak.
+    is_offloaded: bool
 
     @property
     def peak_bytes(self) -> int:
@@ -117,7 +119,8 @@ def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str],
 def held_by(model: nn.Module, plan: Plan, times: Callable[[str], int] = lambda name: 1) -> Held:
     """Return what a rank holds with AdamW."""
     weights, gradients = (stored(model, plan, trains, times).rank for trains in (False, True))
-    return Held(weights + 2 * gradients, gradients)
+    held = Held(weights + 2 * gradients, gradients)
+    return held.offloaded() if plan.setting.offload else held
 
 
 def build(
@@ -151,7 +154,7 @@ def build(
         "gradients": gradients,
         "optimizer": Amount(2 * gradients.dense, 2 * gradients.rank),
     }
-    if axes.storage.dp.size > 1:
+    if plan.setting.gathers:
         memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered weights")] for each in moments))
     uncounted = Counter(op for own in ours for op in own.uncounted)
     findings = list(dict.fromkeys(fallbacks)) + _whole_weights(model, plan, histories)
@@ -161,6 +164,7 @@ def build(
         _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
         _about(model, plan, histories), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
         max(own.recomputed for own in ours), _choices(ours) if plan.setting.memory_budget else [],
+        plan.setting.offload,
     )  # fmt: skip
 
 
@@ -270,6 +274,8 @@ def collective_totals(collectives: Iterable[Collective]) -> list[tuple[str, str,
 def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
     """Return rows of a label, the dense figure, this rank's, and this rank's share."""
     labels = {"optimizer": "optimizer (Adam)", "activations": "activations (estimate)"}
+    if report.is_offloaded:
+        labels |= {name: f"{labels.get(name, name)}, on the host" for name in ("parameters", "gradients", "optimizer")}
     rows: list[Any] = [(labels.get(name, name), each, human) for name, each in report.memory.items()]
     dense = sum(each.dense for each in report.memory.values())
     rows.append(("peak (estimate)", Amount(dense, report.peak_bytes), human))

@@ -29,7 +29,7 @@ from tpcompile.distributed.job import BACKENDS
 from tpcompile.distributed.mesh import axes_of, init_mesh
 from tpcompile.inspection import stats
 from tpcompile.integrations import data_ranks, models
-from tpcompile.tensors import ShardedTensor
+from tpcompile.tensors import ShardedTensor, hosted
 
 
 class _OnMesh:
@@ -250,7 +250,7 @@ def _not_among(state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Return the entries that a hook has added to the module's state or replaced, such as averaged weights."""
 
     def place(value: Any) -> Any:
-        stored = value.piece if isinstance(value, ShardedTensor) else value
+        stored = hosted.memory_of(value.piece) if isinstance(value, ShardedTensor) else value
         return StorageWeakRef(stored.untyped_storage()).cdata if torch.is_tensor(stored) else object()
 
     return {key: value for key, value in state.items() if place(value) != place(own.get(key))}

@@ -10,7 +10,8 @@ from torch import Tensor
 from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import Axes, Axis, collectives, context, identifiers, turns
 from tpcompile.ops.staging import BlockSpec
-from tpcompile.tensors import Shard, ShardedTensor, pieces, with_backward
+from tpcompile.tensors import Shard, ShardedTensor, hosted, pieces, with_backward
+from tpcompile.tensors.transfers import Copy
 
 #: The parameters in a collective, the keys that its identifier stands for, if it has one, and the wait for it.
 _Sent = tuple[list[int], identifiers.Keys, collectives.Pending]
@@ -33,7 +34,12 @@ class Averaging:
         self.is_summed = spec.axes != parameters[0].shard.layout.axes
         #: One for each collective that a gradient goes through.
         self.checks = [checks[axis] for axis in self.axes.averaging]
-        self.deferred = not self.is_summed and any(each.shard.plan in context.current.no_sync for each in parameters)
+        self.is_offloaded = any(each.shard.is_offloaded for each in parameters)
+        # Under `no_sync` whole gradients would wait on the device, which offloading is to leave free.
+        may_wait = not (self.is_summed or self.is_offloaded)
+        self.deferred = may_wait and any(each.shard.plan in context.current.no_sync for each in parameters)
+        #: The offloaded gradients of earlier micro-batches, on their way to the device to be added to.
+        self.fetching: list[Copy] = []
         self.shards: dict[int, Shard] = {}
         self.pending: list[_Sent] = []
         self.is_passed_on = False
@@ -56,6 +62,9 @@ class Averaging:
             service = "" if self.is_summed else "average"
             fields = keys, used, self.spec.alone, self.spec.reduce_dtype, self.terms
             turns.take(f"averages the gradient of {self.name}", service, self.parameters[0].shard, *fields)
+        if self.is_offloaded and accumulates_all():
+            earlier = (p.grad for p, grad in zip(self.parameters, grads, strict=True) if grad is not None and p.is_leaf)
+            self.fetching = hosted.fetch((each.piece for each in earlier if isinstance(each, ShardedTensor)), True)
         together: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
             if grad is None:
@@ -142,7 +151,18 @@ class Averaging:
             starts = itertools.accumulate((shard.layout.piece_numel for shard in own), initial=0)
             for index, shard, (start, stop) in zip(indices, own, itertools.pairwise(starts), strict=True):
                 shards[index] = Shard(typed[shard.piece.dtype][start:stop], shard.layout)
+        if self.is_offloaded and shards:
+            self._offload(shards)
         return [ShardedTensor(shards[index]) if index in shards else None for index in range(len(self.parameters))]
+
+    def _offload(self, shards: dict[int, Shard]) -> None:
+        """Send the gradients to the host, beside the next block's backward. Those of the last block have arrived."""
+        hosted.release()
+        hosted.hold(self.fetching)
+        self.fetching = []
+        for index, shard in shards.items():
+            if self.parameters[index].shard.is_offloaded:
+                shard.piece = hosted.sent(shard.piece)
 
 
 def sent(spec: BlockSpec, dtypes: Mapping[int, torch.dtype]) -> Iterator[tuple[str, Axis, int]]:

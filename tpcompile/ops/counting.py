@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tpcompile.ops.transfers import start_to_host
+from tpcompile.tensors.transfers import start_to_host
 
 #: For each mask that was announced, what waits for its count.
 _announced = WeakIdKeyDictionary()

@@ -2,11 +2,14 @@
 
 Autograd saves the gathered tensors, so they are freed by shrinking their storage and refilled in place. A hook on the
 block's results refills them. Autograd runs nodes in reverse order of creation, so by then every later block is done.
+
+Offloaded pieces are fetched from the host one block before their gather starts.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,9 +20,10 @@ from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import Axis, collectives, context, identifiers, turns
 from tpcompile.ops import keeping, wide
 from tpcompile.ops.averaging import Averaging
-from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
-from tpcompile.tensors import ShardedTensor
+from tpcompile.ops.staging import BlockSpec, Buffer, Group, fill, start_filling
+from tpcompile.tensors import ShardedTensor, hosted
 from tpcompile.tensors.backward import require_first_order
+from tpcompile.tensors.transfers import Copy
 
 _order = itertools.count()
 
@@ -30,6 +34,7 @@ class Block:
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
         if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
             _free_from(0)
+            hosted.release()
         if context.current.call is not None:
             context.current.call.stacks.clear()
         self.spec, self.previous, self.order = spec, previous, next(_order)
@@ -51,12 +56,20 @@ class Block:
         self.kept = context.current.kept.get(keeping.key_of(spec, self.shards)) if context.current.kept else None
         #: Those that an earlier call has left there.
         self.reused: list[Buffer] = []
+        #: Its offloaded pieces, on their way to the device.
+        self.fetching: list[Copy] = []
+        if spec.is_offloaded:
+            found = self.kept.current(self.shards) if self.kept else {}
+            self._fetch(group for group in spec.groups if group not in found)
+
+    def _fetch(self, groups: Iterable[Group]) -> None:
+        self.fetching = hosted.fetch(self.shards[at].piece for group in groups for at in group.indices)
 
     def prefetch(self) -> None:
         """Start the all-gather."""
         self.writes = [shard.writes for shard in self.shards]
         self.link = self.averaging.link()
-        if self.spec.axes.dp.size > 1:
+        if self.spec.gathers:
             found, device = self.kept.current(self.shards) if self.kept else {}, self.shards[0].piece.device
             self.buffers = [Buffer(self.spec, group, device) for group in self.spec.groups if group not in found]
             self.reused = list(found.values())
@@ -64,10 +77,15 @@ class Block:
                 self._start(again=False)
 
     def _start(self, again: bool) -> None:
-        fields = self.spec.dtypes, self.spec.regathered, self.spec.alone
-        turns.take(f"gathers {self.name}", "gather", self.shards[0], self.keys, again, *fields)
         pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
-        self.pending = start_filling(self.buffers, pieces, self.keys, self.spec, self.checks[axis])
+        if axis.size == 1:
+            fill(self.buffers, pieces)
+            self.pending = lambda: pieces[0]
+        else:
+            fields = self.spec.dtypes, self.spec.regathered, self.spec.alone
+            turns.take(f"gathers {self.name}", "gather", self.shards[0], self.keys, again, *fields)
+            self.pending = start_filling(self.buffers, pieces, self.keys, self.spec, self.checks[axis])
+        self.fetching = []
 
     def _finish(self) -> None:
         finish, self.pending = self.pending, None
@@ -83,12 +101,11 @@ class Block:
 
     def slices(self) -> list[Tensor]:
         """Return each weight's tp slice."""
-        if self.spec.axes.dp.size == 1:
-            return [
-                shard.piece.view(shape).detach() for shard, shape in zip(self.shards, self.spec.shapes, strict=True)
-            ]
+        if not self.spec.gathers:
+            pieces = (hosted.on_device(shard.piece) if shard.is_offloaded else shard.piece for shard in self.shards)
+            return [piece.view(shape).detach() for piece, shape in zip(pieces, self.spec.shapes, strict=True)]
         self._finish()
-        if self.spec.is_last:
+        if self.spec.is_last and self.spec.axes.dp.size > 1:
             self.checks[self.spec.axes.dp].run()
         if self.kept and self.writes == [shard.writes for shard in self.shards]:
             for buffer in self.buffers:
@@ -126,12 +143,21 @@ class Block:
         self._finish()
         if self.previous is not None and self.previous.has_backward:
             self.previous._request()
+        if (far := self._far) is not None and far.spec.is_offloaded and far.has_backward and not far.filled:
+            far._fetch(buffer.group for buffer in far.buffers)
+
+    @property
+    def _far(self) -> Block | None:
+        """The block whose backward follows the next one's."""
+        return self.previous and self.previous.previous
 
     def clean_up_after_backward(self) -> None:
         """When backward ends, which may be at this block, free it and the one before, and compare all identifiers."""
 
         def clean_up() -> None:
             _free_from(self.order, self.previous)
+            if self._far is not None:
+                self._far.fetching = []
             for checks in self.checks.values():
                 checks.run()
 

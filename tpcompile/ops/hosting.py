@@ -12,73 +12,66 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tpcompile.ops import transfers
+from tpcompile.tensors.transfers import Copy
 
 
 class _Away:
     """One saved tensor. `earlier` is the one that backward needs next."""
 
     def __init__(self, tensor: Tensor, earlier: _Away | None) -> None:
-        self.wait: Callable[[], None] | None = None
-        #: It is held while a copy reads or writes it.
-        self.on_device: Tensor | None = tensor.detach()
         self.device, self.earlier = tensor.device, earlier
-        self.on_host = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
-        self.wait = transfers.start_copy(self.on_host, self.on_device)
-
-    def finish(self) -> Tensor | None:
-        """Wait for the copy in progress, and give up the device's tensor."""
-        if self.wait is not None:
-            self.wait()
-        tensor, self.on_device, self.wait = self.on_device, None, None
-        return tensor
-
-    def __del__(self) -> None:
-        """A backward may end before it reads what it has asked for."""
-        self.finish()
+        on_host = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
+        self.copy = Copy(on_host, tensor.detach(), to_host=True)
 
     def start_fetching(self) -> None:
-        if self.on_device is None:
-            self.on_device = torch.empty_like(self.on_host, device=self.device)
-            self.wait = transfers.start_copy(self.on_device, self.on_host)
+        if not self.copy.is_live:
+            self.copy = Copy(self.copy.on_host, torch.empty_like(self.copy.on_host, device=self.device), to_host=False)
 
-    def fetched(self) -> Tensor | None:
+    def fetched(self) -> Tensor:
         self.start_fetching()
         if self.earlier is not None:
             self.earlier.start_fetching()
-        return self.finish()
+        values = self.copy.values()
+        self.copy.end()
+        return values
 
 
 class Sender:
-    """Sends the inputs of one forward's blocks."""
+    """Sends what one forward's blocks save."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.last: _Away | None = None
-        self.leaving: list[_Away] = []
+        self.leaving: list[Copy] = []
 
     def run(self, block: Callable[..., Any], places: Sequence[int], *args: Any) -> Any:
-        """Call a block, and send what it saves of its arguments at `places`."""
+        """Call a block, and send what it saves: values of its own, and its arguments at `places`."""
         before, self.leaving = self.leaving, []
-        memories = {StorageWeakRef(args[at].untyped_storage()) for at in places}
+        others = (each for at, each in enumerate(args) if at not in places and _is_dense(each))
+        staying = {StorageWeakRef(each.untyped_storage()) for each in others}
 
         def pack(tensor: Tensor) -> Tensor | _Away:
-            is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-            if not is_dense or StorageWeakRef(tensor.untyped_storage()) not in memories:
+            can_leave = _is_dense(tensor) and tensor.is_contiguous() and tensor.device == self.device and tensor.numel()
+            if not can_leave or StorageWeakRef(tensor.untyped_storage()) in staying:
                 return tensor.detach()
             self.last = _Away(tensor, self.last)
-            self.leaving.append(self.last)
+            self.leaving.append(self.last.copy)
             return self.last
 
         with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
             results = block(*args)
         for each in before:
-            each.finish()
+            each.end()
         return results
 
     def finish(self) -> None:
         for each in self.leaving:
-            each.finish()
+            each.end()
         self.last, self.leaving = None, []
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
 @torch.compiler.disable

@@ -8,7 +8,7 @@ for every call here three times in each block.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tpcompile.compat.dispatch import foreach_copy
 from tpcompile.distributed import Axes, Layout, collectives, identifiers
+from tpcompile.tensors import hosted
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -56,6 +57,13 @@ class BlockSpec:
     frozen: tuple[int, ...] = ()
     #: Whether the memory budget keeps them all from call to call. Only a report's graph says so.
     lasts: bool = False
+    #: Whether the pieces are on the host.
+    is_offloaded: bool = False
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the weights are read from buffers. Otherwise each piece is a whole tp slice on the device."""
+        return self.axes.dp.size > 1 or self.is_offloaded
 
     def keeping(self) -> "BlockSpec":
         """Return the spec of a block that gathers nothing again."""
@@ -128,13 +136,22 @@ class Buffer:
         self._storage.resize_(0)
 
 
+def fill(buffers: Sequence[Buffer], pieces: Sequence[Tensor]) -> None:
+    """Fill `buffers` where dp has one rank, and so its pieces are all there is."""
+    for buffer in buffers:
+        buffer.allocate()
+        for index, rows in buffer.rows.items():
+            rows.view(-1).view(buffer.spec.dtypes[index]).copy_(hosted.on_device(pieces[index]))
+
+
 def start_filling(
-    buffers: Sequence[Buffer], pieces: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec,
+    buffers: Sequence[Buffer], stored: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec,
     checks: identifiers.Checks,
 ) -> collectives.Pending:  # fmt: skip
     """Start the all-gathers that fill `buffers`."""
     axis = spec.axes.dp
     rows = {index: row for buffer in buffers for index, row in buffer.rows.items()}
+    pieces = {index: hosted.on_device(stored[index]) for index in rows}
     alone = [index for index in spec.alone if index in rows]
     order, message = _packed([index for index in sorted(rows) if index not in alone], pieces, keys, spec)
     for buffer in buffers:
@@ -152,6 +169,7 @@ def start_filling(
         senders = message.new_empty(axis.size, identifiers.BYTES)
         widths = [*(spec.piece_bytes[index] for index in order), identifiers.BYTES]
         torch.split_with_sizes_copy(arrive(), widths, dim=1, out=[*(rows[index] for index in order), senders])
+        parts.clear()  # an offloaded piece's copy had to last until now
         checks.gathered(senders, keys)
         return senders
 
@@ -159,7 +177,7 @@ def start_filling(
 
 
 def _packed(
-    indices: list[int], pieces: Sequence[Tensor], keys: identifiers.Keys, spec: BlockSpec
+    indices: list[int], pieces: Mapping[int, Tensor], keys: identifiers.Keys, spec: BlockSpec
 ) -> tuple[list[int], Tensor]:
     """The order of the pieces in the message, and the message: those that are cast, the others, and the identifier."""
     casts: dict[tuple[torch.dtype, torch.dtype], list[int]] = defaultdict(list)
@@ -167,7 +185,7 @@ def _packed(
     for index in indices:
         stored, wanted = pieces[index].dtype, spec.dtypes[index]
         (plain if stored == wanted else casts[stored, wanted]).append(index)
-    identifier = identifiers.as_bytes(keys, pieces[0].device)
+    identifier = identifiers.as_bytes(keys, next(iter(pieces.values())).device)
     message = identifier.new_empty(sum(spec.piece_bytes[index] for index in indices) + identifiers.BYTES)
     order: list[int] = []
     start = 0

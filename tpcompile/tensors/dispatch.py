@@ -17,7 +17,7 @@ from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.dispatch import OpOverload, foreach_norm, is_fake, run_composite, tree_map_only, written_arguments
 from tpcompile.distributed import Layout, collectives, context, fallbacks, turns
 from tpcompile.distributed.hosts import Hosts
-from tpcompile.tensors import blockwise, pieces
+from tpcompile.tensors import blockwise, pieces, streaming
 from tpcompile.tensors.sharded import Shard, ShardedTensor, ShardedView, within
 from tpcompile.tensors.wrapper import Args, Kwargs
 
@@ -301,15 +301,12 @@ _handlers: dict[OpOverload, Handler] = {
         _new_like,
     ),
 }
-_REDUCING_FOREACH_OPS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
-_FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 
 def _choose_handler(op: OpOverload) -> Handler:
-    name = op.overloadpacket.__name__
-    if name in _FUSED_OPTIMIZERS or (name.startswith("_foreach_") and name not in _REDUCING_FOREACH_OPS):
+    if streaming.is_pointwise_on_lists(op):
         return _each
-    if torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags:
+    if streaming.is_pointwise(op):
         return _elementwise
     if op.name() in blockwise.OPS:
         return lambda op, args, kwargs: (

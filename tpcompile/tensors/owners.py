@@ -21,7 +21,7 @@ def on_owners(function: Callable[[Tensor], Tensor], tensors: Sequence[ShardedTen
     for start in range(0, len(order), ranks):
         shards = [tensors[at].shard for at in order[start : start + ranks]]
         for at, shard, piece in zip(order[start:], shards, _round(function, shards), strict=False):
-            results[at] = ShardedTensor(Shard(piece, shard.layout))
+            results[at] = ShardedTensor(shard.beside(piece))
     return results
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from tpcompile.compat.dispatch import assert_async, is_fake
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import Layout, context, fallbacks, identifiers, name_of, turns
-from tpcompile.tensors import boxes, pieces
+from tpcompile.tensors import boxes, hosted, pieces
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.wrapper import Wrapper
 
@@ -53,6 +53,14 @@ class Shard:
         """Whether the parameter was built on the meta device and nothing has given it values."""
         return self.from_meta and not self.writes
 
+    @property
+    def is_offloaded(self) -> bool:
+        return isinstance(self.piece, hosted.HostTensor)
+
+    def beside(self, piece: Tensor) -> Shard:
+        """Return the shard of a new piece, such as a gradient's, in this one's layout and memory."""
+        return Shard(hosted.placed(piece, self.is_offloaded), self.layout)
+
     def settle(self) -> None:
         """Add what is not yet averaged to the piece. A collective, if there is any."""
         if self.unaveraged is not None:
@@ -70,9 +78,9 @@ class Shard:
         moves = (layout.cut, layout.padded, layout.by_experts) != (old.cut, old.padded, old.by_experts)
         with torch.inference_mode(False), torch.no_grad():
             if moves and self.is_blank:
-                self.piece = self.piece.new_zeros(layout.piece_numel)
+                self.piece = self.beside(self.piece.new_zeros(layout.piece_numel)).piece
             elif moves:
-                self.piece = pieces.piece_of(self.dense(), layout)
+                self.piece = self.beside(pieces.piece_of(self.dense(), layout)).piece
         self.layout = layout
 
 
@@ -115,9 +123,7 @@ class ShardedTensor(Wrapper):
             require_first_order()
             shard = state["shard"]
             turns.take_uncompiled(f"averages the gradient of {shard.name}", "average_dense", shard)
-            return ShardedTensor(
-                Shard(pieces.averaged_piece_of(grad.to_dense(), shard.layout, shard.key), shard.layout)
-            )
+            return ShardedTensor(shard.beside(pieces.averaged_piece_of(grad.to_dense(), shard.layout, shard.key)))
 
         self.averaging = self.register_hook(cut)
 
@@ -179,7 +185,7 @@ class ShardedTensor(Wrapper):
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         [box] = (box for box in boxes.held(self.shard.layout) if box.offsets == tuple(index.offset or ()))
-        return box.within(self.piece)
+        return box.within(hosted.memory_of(self.piece))
 
     def __tensor_flatten__(self) -> tuple[list[str], Layout]:
         return ["piece"], self.shard.layout
@@ -230,7 +236,9 @@ def _lent(shard: Shard) -> Tensor | None:
 def require_lent_unchanged() -> None:
     for shard, writes, dense in context.current.lent.values():
         if writes == shard.writes:
-            same = pieces.piece_of(dense, shard.layout).isclose(shard.piece, 0, 0, equal_nan=True).all()
+            same = (
+                pieces.piece_of(dense, shard.layout).isclose(hosted.on_device(shard.piece), 0, 0, equal_nan=True).all()
+            )
             assert_async(same, f"A custom kernel wrote to a gathered copy of {shard.name}, and the write is lost")
 
 

@@ -1,6 +1,5 @@
 """`memory_budget`: the dense numbers with every choice, and no more recomputed than the budget needs."""
 
-import ctypes
 import gc
 import re
 import warnings
@@ -13,14 +12,13 @@ import torch
 import torch.nn.functional as F
 import zoo
 from accelerate.utils.memory import should_reduce_batch_size
+from late_copies import late_copies
 from parity import BOTH, DP2, ONE, TP2, compare_step, mesh_id, pair
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tpcompile
-from tpcompile.ops import transfers
 from tpcompile.passes.memory.choosing import GIB, Choice, Ladder
 from tpcompile.passes.schedule.regions import Variants
 from tpcompile.runtime.call.room import Room
@@ -256,39 +254,22 @@ def test_gathered_weights_are_kept_until_they_change(ranks):
 
 
 def _late_copies(mesh, backend, dropout):
-    started = []
-
-    def start_copy(target, source):
-        target.fill_(torch.nan)
-        expected, memories = source.clone(), [StorageWeakRef(each.untyped_storage()) for each in (target, source)]
-        views = [(each.data_ptr(), each.nbytes) for each in (target, source)]
-        started.append(at := len(started) and max(started) + 1)
-
-        def wait():
-            assert not any(each.expired() for each in memories), "freed in flight"
-            assert ctypes.string_at(*views[1]) == expected.numpy().tobytes(), "written in flight"
-            ctypes.memmove(views[0][0], *views[1])
-            started.remove(at)
-
-        most.append(len(started))
-        return wait
-
     def gradients(rung, start):
         model.zero_grad(), torch.manual_seed(0)
-        with forced(rung), limited(GIB + rung), mock.patch.object(transfers, "start_copy", start_copy):
+        with forced(rung), limited(GIB + rung), late_copies() as copies:
             loss = model(**plain.batch())
-            assert not started
+            assert not copies.in_flight
             for again in True, False:
                 loss.backward(inputs=list(model.body.blocks[start:].parameters()), retain_graph=again)
             del loss
-        return [parameter.grad.full_tensor() for parameter in model.body.blocks[start:].parameters()]
+        assert not copies.in_flight
+        return [parameter.grad.full_tensor() for parameter in model.body.blocks[start:].parameters()], copies
 
     _, model = pair(lambda: stack(dropout), mesh, memory_budget=1, backend=backend)
     for start in 0, 3:
-        most = []
-        for actual, expected in zip(gradients(3 * BLOCKS, start), gradients(2 * BLOCKS, start), strict=True):
-            assert torch.equal(actual, expected)
-        assert not started and max(most) >= 2 and (start or len(most) == 3 * (BLOCKS - 1)), most
+        (sent, copies), (kept, _) = gradients(3 * BLOCKS, start), gradients(2 * BLOCKS, start)
+        assert all(map(torch.equal, sent, kept))
+        assert max(copies.beside) >= 2 and (start or len(copies.sizes) == 3 * (BLOCKS - 1)), copies
 
 
 @pytest.mark.parametrize(

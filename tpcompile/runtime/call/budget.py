@@ -67,7 +67,7 @@ class Budget:
             room.keep({})
             choice = Choice(sum(map(choosing.MODES.index, modes)))
         self.history.choice = choice
-        sender, compiled = Sender(), functools.cache(functools.partial(self._variant, hints=hints))
+        sender, compiled = Sender(self.setting.device), functools.cache(functools.partial(self._variant, hints=hints))
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
         for block, mode in zip(self.blocks, modes, strict=True):
             if mode == "host":

@@ -17,7 +17,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.memory.choosing import GIB, USABLE
 from tpcompile.passes.memory.timeline import Held
 from tpcompile.runtime.setup.planning import Plan, plan_among
-from tpcompile.tensors import ShardedTensor
+from tpcompile.tensors import ShardedTensor, hosted
 
 #: What the device reports is rounded to this many bytes, so that equal steps find their decision again.
 _UNIT = 2**22
@@ -76,7 +76,7 @@ class Room:
         if isinstance(budget, int | float):
             return budget * GIB, budget * GIB
         free = memory_of_rank(self.setting.device)
-        return USABLE * (free // _UNIT * _UNIT), free / USABLE + self._expected_state
+        return USABLE * (free // _UNIT * _UNIT), free / USABLE + self._expected_state * (not self.setting.offload)
 
     @cached_property
     def _trained(self) -> list[ShardedTensor]:
@@ -91,7 +91,9 @@ class Room:
             writes.setdefault(each.shard.key, each.shard.writes) != each.shard.writes for each in self._trained
         )
         is_allocated = (
-            self.setting.device.type == "cuda" and self._trained and 2 * sum(has_stepped) > len(self._trained)
+            self.setting.device.type == "cuda"
+            and not self.setting.offload
+            and 2 * sum(has_stepped) > len(self._trained)
         )
         return 0 if is_allocated else 2 * _bytes(self._trained)
 
@@ -100,16 +102,20 @@ class Room:
         with without_torch_function():
             accumulates = any(each.grad is not None for each in self._trained)
         state, gradients = _bytes(self.parameters) + self._expected_state, _bytes(self._trained)
+        on_host = (state + gradients) * self.setting.offload
+        if self.setting.offload:
+            state = gradients = 0
         if self.plan in context.current.no_sync:  # it holds each gradient's whole tp slice too
             gradients *= 1 + self.setting.axes.storage.dp.size
         if self.setting.device.type == "cuda":
+            hosted.release()
             allocated = torch.cuda.memory_allocated(self.setting.device) - gradients * accumulates
             if not self.past.waiting:  # so no backward holds the kept weights, and the choice counts them anew
                 allocated -= sum(each.nbytes for each in self.kept.values())
             state = max(state, -(-allocated // _UNIT) * _UNIT)
         else:
             state += sum(each.nbytes for each in self.past.waiting)
-        return Held(state, gradients, accumulates)
+        return Held(state, gradients, accumulates, on_host)
 
     def share(self, is_last: bool) -> float:
         """Return how much of the spare room this graph may hold until backward. Later graphs and calls need some too.

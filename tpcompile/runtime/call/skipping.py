@@ -17,7 +17,6 @@ from tpcompile.compat.dispatch import without_torch_function
 from tpcompile.compat.sizes import Sizes
 from tpcompile.distributed import Axes, context
 from tpcompile.distributed.hosts import Hosts
-from tpcompile.ops import transfers
 from tpcompile.passes.ir import remove_dead
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.graph import args_of, is_random
@@ -32,6 +31,7 @@ from tpcompile.runtime.call.prepared import Prepared
 from tpcompile.runtime.call.program import Program
 from tpcompile.runtime.call.versions import Versions
 from tpcompile.runtime.call.whole_logits import Completion
+from tpcompile.tensors import transfers
 from tpcompile.tensors.deferred import defer
 
 #: After this many batches in a row with nothing to skip, the host looks only at some. A GPU's host must wait to look,

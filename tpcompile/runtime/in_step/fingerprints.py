@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tpcompile.distributed import Axes, collectives
 from tpcompile.distributed.hosts import Hosts
-from tpcompile.ops.transfers import to_device
 from tpcompile.tensors import Wrapper
+from tpcompile.tensors.transfers import to_device
 
 #: Elements at a time. A gradient of logits may be most of the memory.
 _CHUNK = 2**20

@@ -9,7 +9,7 @@ from torch import Tensor
 from tpcompile.distributed import identifiers, turns
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
-from tpcompile.tensors import Shard, ShardedTensor, pieces
+from tpcompile.tensors import ShardedTensor, pieces
 
 
 def serve(wish: turns.Wish) -> None:
@@ -45,7 +45,7 @@ def _average(parameters: list[ShardedTensor], used: tuple[int, ...], alone: Any,
 def _average_dense(parameters: list[ShardedTensor]) -> None:
     piece, layout, key = parameters[0].piece, parameters[0].shard.layout, parameters[0].shard.key
     mean = pieces.averaged(piece.new_zeros(layout.axes.dp.size, len(piece)), layout.axes, key)
-    _accumulate(parameters, [ShardedTensor(Shard(mean, layout))])
+    _accumulate(parameters, [ShardedTensor(parameters[0].shard.beside(mean))])
 
 
 def _reshard(parameters: list[ShardedTensor], *decisions: Any) -> None:

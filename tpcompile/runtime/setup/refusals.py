@@ -14,7 +14,9 @@ from tpcompile.compat import inductor
 from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
+from tpcompile.distributed.job import memory_of_rank
 from tpcompile.distributed.mesh import require_native
+from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import ShardedTensor
 
@@ -111,6 +113,18 @@ def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None
             )
     if backend == "inductor":
         inductor.require_compiler(device)
+
+
+def require_room_on_host(model: nn.Module, plan: Plan) -> None:
+    """Refuse to offload more than the machine has. Pinned memory is never swapped, so the machine would stall."""
+    named = model.named_parameters()
+    needs = sum(plan.layout(name, p.shape).piece_numel * p.itemsize * (1 + p.requires_grad) for name, p in named)
+    if needs > (has := memory_of_rank(torch.device("cpu"))):
+        raise ValueError(
+            f"offload=True needs {needs / 2**30:.3g} GiB of the host's memory for this rank's weights and gradients, "
+            f"and more for its optimizer. Its share of this machine's is {has / 2**30:.3g} GiB. Use more machines, or "
+            "train adapters on a frozen or 4-bit base."
+        )
 
 
 @functools.cache

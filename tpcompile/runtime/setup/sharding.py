@@ -16,7 +16,7 @@ from tpcompile.distributed import Axes, collectives, context, turns
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
-from tpcompile.tensors import Shard, ShardedTensor, pieces
+from tpcompile.tensors import Shard, ShardedTensor, hosted, pieces
 
 
 @torch.no_grad()
@@ -32,8 +32,16 @@ def shard_parameters(model: nn.Module, plan: Plan) -> None:
             piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
         else:
             piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
-        shard = Shard(piece, layout, name, plan, from_meta=parameter.is_meta, model_id=model_id)
+        shard = Shard(
+            hosted.placed(piece, plan.setting.offload),
+            layout,
+            name,
+            plan,
+            from_meta=parameter.is_meta,
+            model_id=model_id,
+        )
         replaced[parameter] = in_place_of(parameter, ShardedTensor(shard))
+    hosted.release()
     replace_parameters(model, replaced)
     replace_tensors(model, {each: _rank_zeros(each, axes, device) for each in model.buffers() if not each.is_meta})
     turns.weights.update({each.shard.key: each for each in model.parameters() if isinstance(each, ShardedTensor)})

@@ -34,7 +34,8 @@ def start_to_host(values: Sequence[Any]) -> Callable[[], list[Any]]:
 
 
 @functools.cache
-def _stream_beside(device: torch.device) -> torch.Stream:
+def _stream_beside(device: torch.device, to_host: bool) -> torch.Stream:
+    """One for each direction, since a device copies both ways at once."""
     return torch.Stream(device)
 
 
@@ -47,8 +48,41 @@ def start_copy(target: Tensor, source: Tensor) -> Callable[[], None]:
     if device.type == "cpu":
         target.copy_(source)
         return lambda: None
-    beside, work = _stream_beside(device), torch.accelerator.current_stream(device)
+    beside, work = _stream_beside(device, target.is_cpu), torch.accelerator.current_stream(device)
     beside.wait_stream(work)
     with beside:
         target.copy_(source, non_blocking=True)
     return functools.partial(work.wait_event, beside.record_event())
+
+
+class Copy:
+    """A `start_copy` that holds both its tensors, until it is ended or dropped."""
+
+    def __init__(self, on_host: Tensor, on_device: Tensor, to_host: bool) -> None:
+        self.on_host, self.to_host = on_host, to_host
+        self._on_device: Tensor | None = on_device
+        self._wait: Callable[[], None] | None = None
+        self._wait = start_copy(on_host, on_device) if to_host else start_copy(on_device, on_host)
+
+    @property
+    def is_live(self) -> bool:
+        return self._on_device is not None
+
+    def values(self) -> Tensor:
+        """Return the device's tensor, which later work may read. It may write to one that has come from the host."""
+        assert self._on_device is not None
+        if not self.to_host:
+            self._finish()
+        return self._on_device
+
+    def end(self) -> None:
+        """Have later work wait for the copy, and let go of the device's tensor."""
+        self._finish()
+        self._on_device = None
+
+    def _finish(self) -> None:
+        wait, self._wait = self._wait, None
+        if wait is not None:
+            wait()
+
+    __del__ = end
