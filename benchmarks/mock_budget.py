@@ -33,7 +33,9 @@ SP = {"sequence_parallel": True}
 CASES = {
     "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
-    "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 180_224)]),
+    "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 262_144)]),
+    "70b-offloaded": ("70B", {}, {"dp": 8}, {"memory_budget": 36, "offload": True}, [(1, 4096)]),
+    "8b-offloaded": ("8B", {}, {"dp": 1}, {"memory_budget": 20, "offload": True}, [(1, 2048), (4, 4096)]),
     "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 24}, [(1, 2048)]),
     "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
     "8x7b": ("8x7B", {}, {"dp": 16, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
@@ -60,6 +62,7 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
                 modes["selective"],
                 modes["full"],
                 modes["host"],
+                modes["tiles"],
                 kept,
                 options["memory_budget"],
             )
@@ -68,8 +71,8 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
 
 if __name__ == "__main__":
     print(
-        "| Case | Tokens | Selective | Full | Host | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
-        + "---|" * 9
+        "| Case | Tokens | Selective | Full | Host | Tiles | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
+        + "---|" * 10
     )
     for name in sys.argv[1:] or CASES:
         measure(name, *CASES[name])

@@ -35,6 +35,7 @@ CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
 RAGGED_SHARE = float(os.environ.get("TPCOMPILE_TEST_RAGGED_SHARE", 0.4))
 RECOMPUTE = [None, None, "selective", "full"]
 BUDGET_SHARE = float(os.environ.get("TPCOMPILE_TEST_BUDGET_SHARE", 0.3))
+OFFLOAD_SHARE = float(os.environ.get("TPCOMPILE_TEST_OFFLOAD_SHARE", 0.2))
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -69,7 +70,7 @@ def _any_choice(seed):
 
     def choose(ladder, *given):
         shared, own = random.Random(f"choice {seed}"), random.Random(f"choice {seed} {torch.distributed.get_rank()}")
-        rung = shared.randint(ladder.fastest.rung, 3 * ladder.blocks)
+        rung = shared.randint(ladder.fastest.rung, 4 * ladder.blocks)
         return Choice(
             max(ladder.fastest.rung, rung - own.randint(0, 2)), own.randint(ladder.gathers // 2, ladder.gathers)
         )
@@ -175,6 +176,7 @@ def _compare_drawn(mesh, seed, mode):
     job.twice, job.empty_scale = rng.random() < 0.2, rng.choice([None] * 9 + [0.0, 1.0, torch.inf])
     job.repeats = rng.random() < RAGGED_SHARE
     options["memory_budget"] = 64 if rng.random() < BUDGET_SHARE else None
+    options["offload"] = rng.random() < OFFLOAD_SHARE
     job.rows += 3 * job.repeats
 
     def build():

@@ -39,8 +39,12 @@ class Origin:
     contexts: Callable[[], Any] | None = None
     #: Whether the memory budget decides, in each call, how much of that checkpoint is recomputed.
     is_optional: bool = False
+    #: Whether it may also run a part of the checkpoint in tiles.
+    may_tile: bool = False
     #: Whether it has decided that the checkpoint's inputs wait for backward on the host.
     is_on_host: bool = False
+    #: For a node that it runs in tiles: the result's dimension of tokens, if that has one.
+    tiled: tuple[int, ...] | None = None
     #: Which captured op the node is, or was made from.
     serial: int = -1
     #: For a loss: whether its labels were picked out of the batch, so that its mean is not joined over dp.

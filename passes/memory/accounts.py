@@ -42,6 +42,7 @@ from tpcompile.passes.memory.costs import Effect, effect_of, nbytes, sizes, tens
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.checkpoints import own_inputs
+from tpcompile.passes.schedule.tiles import TILES
 from tpcompile.tensors import pieces
 
 _GPU = torch.device("cuda")
@@ -104,6 +105,7 @@ class _Memory:
     sources: "list[_Memory] | None" = None
     #: For rows that backward gathers or picks again: what is saved in their place.
     instead: "list[_Memory] | None" = None
+    is_tiled: bool = False
 
 
 def accounts_of(graph: Graph, fuses: bool, effects: dict[Any, Effect]) -> list[Account]:
@@ -143,16 +145,24 @@ class _Ledger:
         self.remade, self.cheap, self.own = set[_Memory](), set[_Memory](), own
         #: What fused ops save, with whether they are in a checkpoint. That is settled once products have saved theirs.
         self.wanted: list[tuple[_Memory, bool]] = []
+        #: The largest value of the nodes that run in tiles, and the bytes that the segment both makes and saves.
+        self.largest_tiled = self.made = 0
         for node in own.nodes:
             self._visit(node)
         for memory, in_checkpoint in self.wanted:
             roots = self._roots(memory)
             is_less = sum(root.nbytes for root in roots) <= memory.nbytes
             self._keep(roots if is_less else [memory], in_checkpoint)
-        own.recomputed = sum(memory.nbytes for memory in (self.remade | self.cheap) - self.saved)
+        again = (self.remade | self.cheap) - self.saved
+        own.recomputed = sum(memory.nbytes for memory in again if not memory.is_tiled)
+        if self.largest_tiled:  # a tile's backward and that of the rest take turns
+            of_a_tile = sum(memory.nbytes for memory in again if memory.is_tiled) // TILES, self.largest_tiled // TILES
+            own.recomputed, own.largest = max(
+                (own.recomputed, own.largest), of_a_tile, key=lambda part: part[0] + _WORKING_IN_FULL * part[1]
+            )
         if any(origin(node).is_on_host for node in own.nodes):
             inner = [node for node in own.nodes if facts(node).segment is not None]
-            sent = min(own.saved, sum(nbytes(val(each)) for each in own_inputs(inner)))
+            own.on_host = sent = min(own.saved, self.made + sum(nbytes(val(each)) for each in own_inputs(inner)))
             own.saved, own.recomputed = own.saved - sent, own.recomputed + 2 * sent  # the next block's comes back too
         return own
 
@@ -175,6 +185,7 @@ class _Ledger:
             else:
                 self.saved.add(memory)
                 self.own.saved += memory.nbytes
+                self.made += memory.nbytes * (memory.maker is self.own)
 
     def _visit(self, node: Node) -> None:
         own, given = self.own, [memory for source in node.all_input_nodes for memory in self.memories[source]]
@@ -198,7 +209,8 @@ class _Ledger:
         is_product = bool(effect.multiplications) or (isinstance(rule, Dims) and rule.product)
         is_foreign = runs_foreign_code(node) or heads_of(node) is not None
         is_written = is_product or is_foreign or bool(pair_of(node)) or is_random(node) or facts(node).eager
-        made = [_Memory(size, own) for size in effect.nbytes[len(given) :]]
+        is_tiled = origin(node).tiled is not None
+        made = [_Memory(size, own, is_tiled=is_tiled) for size in effect.nbytes[len(given) :]]
         for memory in made if self.fuses else ():
             is_of_weights = not any(each.nbytes for each in given)  # a weight's cast is saved, and not made again
             memory.sources = None if is_written or (is_of_weights and is_cast(node)) else given
@@ -210,7 +222,11 @@ class _Ledger:
         self.memories[node] = results = [every[at] for at in effect.results]
         if is_written:
             passed = [memory.nbytes for memory in (*given, *results) if memory.maker is not None]
-            own.written, own.largest = own.written + sum(passed), max(own.largest, *passed, 0)
+            own.written += sum(passed)
+            if is_tiled:
+                self.largest_tiled = max(self.largest_tiled, *passed, 0)
+            else:
+                own.largest = max(own.largest, *passed, 0)
         self._count(node, effect.multiplications, isinstance(rule, Dims) and rule.attention)
         if is_foreign and not effect.multiplications and (not isinstance(rule, Dims) or rule.product):
             own.uncounted.append(describe(node))

@@ -1,13 +1,14 @@
 """The one decision of a memory budget: what each block recomputes, and which blocks keep their gathered weights.
 
 The choices form a ladder. On rung 0 nothing is recomputed. Each further rung makes one more block selective. Once all
-are, each makes one more full, and after that each sends one more block's input to the host. The first blocks go first,
-because their values are held longest. Room that is left on the lowest rung that fits goes to the last blocks' gathered
-weights.
+are, each makes one more full, then each sends one more block's input to the host, and last each runs one more in tiles.
+The first blocks go first, because their values are held longest. Room that is left on the lowest rung that fits goes to
+the last blocks' gathered weights.
 """
 
 import bisect
 import decimal
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +28,7 @@ from tpcompile.passes.schedule.segments import by_segment, optional_segments
 from tpcompile.tensors import streaming
 
 GIB = 2**30
-MODES: tuple[Mode, ...] = (None, "selective", "full", "host")
+MODES: tuple[Mode, ...] = (None, "selective", "full", "host", "tiles")
 #: The share of a budget that the estimate may fill. The rest is for its error.
 _FILLED = 0.98
 #: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
@@ -55,8 +56,8 @@ class Ladder:
     accounts: list[Sequence[Account]]
     #: The least that is recomputed.
     floor: RecomputeMode
-    #: Whether the host's memory is apart from the device's.
-    has_host: bool = True
+    #: The bytes that the rank may pin in the host's memory. None are of use where that is the device's too.
+    host_room: float = math.inf
 
     @staticmethod
     def of(graph: Graph, fuses: bool, floor: RecomputeMode, effects: dict[Any, Any] | None = None) -> "Ladder":
@@ -83,7 +84,8 @@ class Ladder:
 
         def grown(own: Account) -> Account:
             sizes: Any = {
-                name: int(getattr(own, name) * growth) for name in ("saved", "recomputed", "largest", "scratch")
+                name: int(getattr(own, name) * growth)
+                for name in ("saved", "recomputed", "largest", "scratch", "on_host")
             }
             return replace(own, **sizes)
 
@@ -108,9 +110,13 @@ class Ladder:
     def fastest(self) -> Choice:
         return Choice(MODES.index(self.floor) * self.blocks, self.gathers)
 
-    @property
-    def smallest(self) -> Choice:
-        return Choice((2 + self.has_host) * self.blocks)
+    def smallest(self, held: Held) -> Choice:
+        """Return the last rung for which the host has room, and which still saves something."""
+        room, blocks = self.host_room - held.on_host, [each[-2:] for each in self.accounts if len(each) > 1]
+        sending = sum(total < room for total in itertools.accumulate(sent.on_host for sent, _ in blocks))
+        whole, tiled = (max((each[at].recomputed + each[at].working for each in blocks), default=0) for at in (0, 1))
+        has_tiles = tiled < whole and sum(each.on_host for _, each in blocks) < room
+        return Choice(4 * len(blocks) if has_tiles else 2 * len(blocks) + sending)
 
     def chosen(self, choice: Choice) -> list[Account]:
         modes, keeps = iter(choice.modes(self.blocks)), iter(choice.kept(self.gathers))
@@ -132,7 +138,7 @@ class Ladder:
 
     def needs(self, held: Held) -> int:
         """Return the smallest budget that is not refused."""
-        return int(self.peak(self.smallest, held) / _FILLED)
+        return int(self.peak(self.smallest(held), held) / _FILLED)
 
     def saved(self, choice: Choice) -> int:
         """Return the bytes that stay from forward to backward."""
@@ -143,12 +149,13 @@ class Ladder:
 
         Beyond what the smallest saves, it may save only `share` of the room that the smallest leaves.
         """
-        most = self.saved(self.smallest) + share * (budget - self.needs(held)) if share < 1 else math.inf
+        smallest = self.smallest(held)
+        most = self.saved(smallest) + share * (budget - self.needs(held)) if share < 1 else math.inf
 
         def fits(choice: Choice) -> bool:
             return self.saved(choice) <= most and self.peak(choice, held) <= _FILLED * budget
 
-        rungs = range(self.fastest.rung, self.smallest.rung)
+        rungs = range(self.fastest.rung, smallest.rung)
         rung = rungs.start + bisect.bisect_left(rungs, True, key=lambda rung: fits(Choice(rung)))
         counts = range(1, self.gathers + 1)
         return Choice(rung, bisect.bisect_left(counts, True, key=lambda keeps: not fits(Choice(rung, keeps))))

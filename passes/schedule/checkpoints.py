@@ -16,16 +16,19 @@ from tpcompile.ops import flat, loss, recomputing
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.pairs import PARTIAL, REPLICATED
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, needs_grad, origin, val
-from tpcompile.passes.ir.graph import aten, concrete, has_policy, pair_of, touches_mutated
+from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, needs_grad, origin, val
+from tpcompile.passes.ir.graph import aten, concrete, has_policy, local_of, operands, pair_of, touches_mutated
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
+from tpcompile.passes.schedule.tiles import find_span
 
-#: What a memory budget may choose for a block. "host" is "full", with the inputs sent to the host.
-Mode = RecomputeMode | Literal["host"]
+#: What a memory budget may choose for a block. "host" is "full" with the inputs sent to the host, and "tiles" is
+#: "host" with a part of the block in tiles.
+Mode = RecomputeMode | Literal["host", "tiles"]
 #: A larger buffer, such as a table, is not copied.
 _SMALL_BUFFER = 2**16
-_OVER_DATA = (loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
+#: The ops, apart from those on weights and experts, that send something over the data axes.
+OVER_DATA = (loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 
 
 def add_checkpoints(segments: Iterable[tuple[list[Node], bool]], mode: str) -> None:
@@ -52,13 +55,16 @@ def make_optional(nodes: list[Node], is_block: bool, deals_experts: bool) -> Non
     """
 
     def must_stay(node: Node) -> bool:
-        is_over_dp = node.target in _OVER_DATA or (deals_experts and node.target is grouped_product)
+        is_over_dp = node.target in OVER_DATA or (deals_experts and node.target is grouped_product)
         return has_policy(node) or is_over_dp or any(map(is_written_buffer, node.all_input_nodes))
 
     takes_own = is_block and not any(map(must_stay, nodes))
+    # Peers with uneven shares have different graphs, and might tile different collectives.
+    weights = (operands(each)[0] for node in nodes for each in node.all_input_nodes if each.target is local_of)
+    is_even = all(cut is None or len(set(cut.widths)) == 1 for cut in (layout_of(each).cut for each in weights))
     for node in nodes:
         if is_in_added_checkpoint(node) or (takes_own and origin(node).checkpoint is not None):
-            facts(node).origin = replace(origin(node), is_optional=True)
+            facts(node).origin = replace(origin(node), is_optional=True, may_tile=is_even)
 
 
 def is_optional(node: Node) -> bool:
@@ -66,11 +72,24 @@ def is_optional(node: Node) -> bool:
 
 
 def settle(nodes: Iterable[Node], mode: Mode) -> None:
-    """Make the optional checkpoints among `nodes` what `recompute=mode` would have made."""
-    contexts = recomputing.selective if mode == "selective" else None
-    for node in filter(is_optional, nodes):
-        at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=mode == "host")
+    """Make the optional checkpoints among `nodes` what the mode says."""
+    contexts, optional = recomputing.selective if mode == "selective" else None, list(filter(is_optional, nodes))
+    for node in optional:
+        at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=mode in ("host", "tiles"))
         facts(node).origin = at if mode else replace(at, checkpoint=None)
+    if mode == "tiles" and optional:
+        numbers = itertools.count(min(origin(node).checkpoint or 0 for node in optional[0].graph.nodes) - 1, -1)
+        for members in [list(run) for _, run in itertools.groupby(optional, lambda node: origin(node).checkpoint)]:
+            if all(origin(node).may_tile for node in members) and (span := find_span(members)):
+                _set_apart(members, span, next(numbers), next(numbers))
+
+
+def _set_apart(members: list[Node], span: dict[Node, int | None], own: int, following: int) -> None:
+    """Give a checkpoint's span, and what follows it, checkpoints of their own."""
+    for node in itertools.dropwhile(lambda node: node not in span, members):
+        tiled = None if node not in span else () if (dim := span[node]) is None else (dim,)
+        facts(node).origin = replace(origin(node), checkpoint=own if node in span else following, tiled=tiled)
+    trim_checkpoints(members)
 
 
 def own_inputs(nodes: list[Node]) -> list[Node]:

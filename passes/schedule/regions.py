@@ -53,6 +53,7 @@ from tpcompile.passes.joint.anchors import Recompute
 from tpcompile.passes.rules.experts import is_choice
 from tpcompile.passes.rules.table import is_product
 from tpcompile.passes.schedule.checkpoints import (
+    Mode,
     is_in_added_checkpoint,
     is_optional,
     is_sum_over_ranks,
@@ -62,6 +63,7 @@ from tpcompile.passes.schedule.checkpoints import (
     settle,
 )
 from tpcompile.passes.schedule.segments import by_segment, optional_segments
+from tpcompile.passes.schedule.tiles import unroll
 
 #: A run with no product in it and fewer working nodes than this is not worth a compile.
 _FEW_NODES = 10
@@ -125,10 +127,10 @@ class Variants:
         is_own = any(is_optional(node) and not is_in_added_checkpoint(node) for node in self.graph.nodes)
         return "full" if is_own else self.setting.recompute
 
-    def compiled(self, copy: Graph, mode: RecomputeMode) -> Callable[..., Any]:
+    def compiled(self, copy: Graph, mode: Mode) -> Callable[..., Any]:
         """Make one variant from a copy of `graph`, in the copy's fake mode."""
         settle(copy.nodes, mode)
-        return as_module(regions(copy, self.setting)).forward
+        return as_module(regions(unroll(copy) if mode == "tiles" else copy, self.setting)).forward
 
     def __call__(self, *args: Any) -> Any:
         return next(context.current.variants)(*args)
@@ -153,6 +155,7 @@ def _marks(node: Node) -> tuple[bool, ...]:
     return (
         origin(node).checkpoint is None,
         is_optional(node),
+        origin(node).may_tile,
         is_in_added_checkpoint(node),
         facts(node).eager,
         touches_mutated(node),

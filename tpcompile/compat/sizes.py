@@ -57,4 +57,7 @@ class Sizes:
 
     def holds_for(self, values: Sequence[int]) -> bool:
         """Whether all that compiling has assumed is true of these values of the symbols. Ask only once it is over."""
-        return self._guards is None or bool(self._shapes.evaluate_guards_expression(self._guards, values))
+        try:
+            return self._guards is None or bool(self._shapes.evaluate_guards_expression(self._guards, values))
+        except ZeroDivisionError:  # a size that was assumed to be positive, by a guard that comes later
+            return False

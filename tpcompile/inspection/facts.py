@@ -33,7 +33,7 @@ LEFT_OUT = (
     "fragmentation. Dense activations are those of uncompiled code."
 )
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
-_CHOICES = {None: "nothing", "host": "full, with its input on the host"}
+_CHOICES = {None: "nothing", "host": "full, with its input on the host", "tiles": "full, on the host, and in tiles"}
 _SUMS = ("work", "saved")
 
 
@@ -55,7 +55,7 @@ class ParameterRow:
 @dataclass(frozen=True)
 class BlockChoice:
     block: str
-    #: `None`, "selective", "full", or "host", which is "full" with the block's input sent to the host.
+    #: `None`, "selective", "full", "host", which also sends the block's input to the host, or "tiles".
     recompute: str | None
     keeps_weights: bool
 
@@ -174,6 +174,7 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
         inside = [node for node in own.nodes if origin(node).checkpoint is not None]
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
         mode = "host" if inside and origin(inside[0]).is_on_host else mode
+        mode = "tiles" if any(origin(node).tiled for node in inside) else mode
         found.append(BlockChoice(own.block.removeprefix("base_model.model."), mode, own.kept + own.lasting > 0))
     return found
 

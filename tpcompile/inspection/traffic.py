@@ -17,6 +17,7 @@ from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, pairs, 
 from tpcompile.passes.ir.facts import needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
 from tpcompile.passes.memory.costs import blank, nbytes, run_node, signature, sizes
+from tpcompile.passes.schedule.tiles import TILES
 
 _WATCHED = (loss.cross_entropy_rows, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
 _KINDS = {
@@ -64,6 +65,12 @@ def collectives_of(graph: Graph, axes: Axes, watched: dict[Any, list[Collective]
             sent = watched[key]
         else:
             sent = list(_said(node, items, visited, axes))
+        if origin(node).tiled is not None:
+            sent = [
+                replace(each, bytes=each.bytes // (TILES if origin(node).tiled else 1))
+                for each in sent
+                for _ in range(TILES)
+            ]
         forward = [each for each in sent if each.phase == "forward"]
         is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
         repeated = forward if origin(node).checkpoint is not None and is_read and not is_selective(node) else []

@@ -87,7 +87,7 @@ def _parts(columns: Kwargs, is_elementwise: bool) -> Iterator[_Part]:
     for place, row in enumerate(zip(*columns.values(), strict=True)):
         operands, away = dict(zip(columns, row, strict=True)), [each for each in row if isinstance(each, HostTensor)]
         length = max((each.numel() for each in away), default=0)
-        vectors = {name for name, each in operands.items() if isinstance(each, HostTensor) or getattr(each, "ndim", 0)}
+        vectors = {name for name, x in operands.items() if isinstance(x, HostTensor) or (torch.is_tensor(x) and x.ndim)}
         if not (is_elementwise and away and all(operands[name].shape == (length,) for name in vectors)):
             yield _Part(place, operands, None, length)
         elif length <= _CHUNK or any(map(hosted.copy_of, away)):

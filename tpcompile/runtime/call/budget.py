@@ -23,7 +23,6 @@ from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import input_of, is_tensor, needs_grad, shape, val
 from tpcompile.passes.ir.graph import args_of
 from tpcompile.passes.ir.resizing import given_symbols, symbols_of
-from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.memory import choosing
 from tpcompile.passes.memory.choosing import Choice
 from tpcompile.passes.pipeline import History
@@ -47,7 +46,7 @@ class Budget:
         self.history, self.setting = history, setting
         self.blocks = [node.target for node in graph.nodes if isinstance(node.target, Variants)]
         self.symbols = given_symbols(graph)
-        self.versions: dict[tuple[Variants, RecomputeMode], Versions[Callable[..., Any]]] = {}
+        self.versions: dict[tuple[Variants, Mode], Versions[Callable[..., Any]]] = {}
 
     def chosen(
         self, run: Callable[..., Any], values: Sequence[Any], peers: Axes, is_last: bool
@@ -70,8 +69,9 @@ class Budget:
         sender, compiled = Sender(self.setting.device), functools.cache(functools.partial(self._variant, hints=hints))
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
         for block, mode in zip(self.blocks, modes, strict=True):
-            if mode == "host":
-                variants.append(functools.partial(sender.run, compiled(block, "full"), block.sendable))
+            if mode in ("host", "tiles"):
+                own = compiled(block, "full" if mode == "host" else mode)
+                variants.append(functools.partial(sender.run, own, block.sendable))
             else:
                 own = compiled(block, mode)
                 variants.append(ladders.watched(own, block, mode) if ladders else own)
@@ -87,9 +87,9 @@ class Budget:
 
         return run_as_chosen, any(modes) or not modes
 
-    def _variant(self, block: Variants, mode: RecomputeMode, hints: dict[Any, int]) -> Callable[..., Any]:
+    def _variant(self, block: Variants, mode: Mode, hints: dict[Any, int]) -> Callable[..., Any]:
         if (block, mode) not in self.versions:
-            doing = f"rewriting a block with recompute={mode!r}, for the memory budget"
+            doing = f"rewriting a block as {mode or 'plain'}, for the memory budget"
             self.versions[block, mode] = Versions(doing, lambda graph, _: block.compiled(graph, mode))
         return self.versions[block, mode].fitting(block.graph, hints)
 
@@ -101,7 +101,7 @@ class Budget:
         choice, refusal = self._own(self._ladders, hints, room, is_last) if self._ladders else (full, "")
         if turns.current():  # ranks that run different modules cannot meet here, and the host's rungs send them nothing
             room.keep({})
-            return Choice(max(full.rung, choice.rung))
+            return Choice(min(max(full.rung, choice.rung), 3 * len(self.blocks)))
         keys = [key_of(*block) for block in blocks]
         kept = [room.kept.get(key) or Kept() for key in keys]
         ready = [

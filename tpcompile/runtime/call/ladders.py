@@ -16,11 +16,12 @@ import torch
 
 from tpcompile.compat.dispatch import without_modes
 from tpcompile.compat.sizes import Sizes
+from tpcompile.distributed.job import memory_of_rank
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import is_tensor, val
 from tpcompile.passes.ir.graph import is_view
 from tpcompile.passes.ir.resizing import resized
-from tpcompile.passes.memory.choosing import Choice, Ladder
+from tpcompile.passes.memory.choosing import USABLE, Choice, Ladder
 from tpcompile.passes.memory.timeline import Held
 from tpcompile.passes.pipeline import History
 from tpcompile.passes.schedule.checkpoints import Mode
@@ -62,7 +63,7 @@ class Ladders:
         graph = sizes.compile(lambda: resized(self.history.last, sizes))
         with without_modes():
             ladder = Ladder.of(graph, self.setting.compile_region is not None, self.setting.recompute)
-        ladder.has_host = self.setting.device.type != "cpu"
+        ladder.host_room = USABLE * memory_of_rank(torch.device("cpu")) * (self.setting.device.type != "cpu")
         self.known[size], self.in_use = ladder.unfolded(graph, self.history.rewritten), (size, size)
         return self._decided(size, 1, budget, share, held)
 

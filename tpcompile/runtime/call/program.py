@@ -16,13 +16,14 @@ from tpcompile.compat import dynamo, inductor
 from tpcompile.compat.checkpoints import restore_checkpoints
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.distributed import Axes, collectives, context, rng, turns
-from tpcompile.ops import flat, loss, routing
+from tpcompile.ops import flat, routing
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, input_of, is_tensor, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.passes.joint import pipeline as joint
 from tpcompile.passes.joint.anchors import Recompute
+from tpcompile.passes.schedule.checkpoints import OVER_DATA
 from tpcompile.runtime.call import progress, recomputed
 from tpcompile.runtime.call.budget import Budget
 from tpcompile.runtime.call.calls import Runtime
@@ -32,7 +33,7 @@ from tpcompile.runtime.in_step.batches import Steps
 from tpcompile.tensors import ShardedTensor
 from tpcompile.tensors.deferred import defer
 
-_OVER_DATA = (flat.Block, routing.Route, loss.global_mean, loss.mean_of_rows, rng.agreed_on_mesh)
+_OVER_DATA = (flat.Block, routing.Route, *OVER_DATA)
 
 
 @dataclass(eq=False)
