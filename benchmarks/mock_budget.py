@@ -33,7 +33,7 @@ SP = {"sequence_parallel": True}
 CASES = {
     "8b-lora": ("8B", {"lora": 16}, {"dp": 8}, {"memory_budget": 40}, [(3, 4096)]),
     "8b-tp": ("8B", {}, {"dp": 4, "tp": 2}, SP | {"memory_budget": 30}, [(2, 3000), (2, 6000), (2, 9000)]),
-    "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 262_144)]),
+    "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 262_144)]),
     "70b-offloaded": ("70B", {}, {"dp": 8}, {"memory_budget": 36, "offload": True}, [(1, 4096)]),
     "8b-offloaded": ("8B", {}, {"dp": 1}, {"memory_budget": 20, "offload": True}, [(1, 2048), (4, 4096)]),
     "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 24}, [(1, 2048)]),
@@ -49,10 +49,10 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
         tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True, **options)
         step = rehearsal.training_step(rehearsal.as_if_loaded(model))
         for rows, tokens in batches:
-            torch.cuda.reset_peak_memory_stats()
-            for _ in range(3):
-                step(rehearsal.text(rows, tokens))
-            peak, choices = torch.cuda.max_memory_allocated() / rehearsal.GIB, tpcompile.explain(model).choices
+            with rehearsal.traced() as trace:  # in which a collective holds its buffers until it is waited for
+                for _ in range(3):
+                    step(rehearsal.text(rows, tokens))
+            peak, choices = trace.peak_bytes / rehearsal.GIB, tpcompile.explain(model).choices
             with (clock := counting.Clock(0.5)).running():
                 step(rehearsal.text(rows, tokens))
             modes, kept = Counter(each.recompute for each in choices), sum(each.keeps_weights for each in choices)
@@ -61,8 +61,8 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
                 f"{rows} × {tokens:,}",
                 modes["selective"],
                 modes["full"],
-                modes["host"],
                 modes["tiles"],
+                sum(each.on_host for each in choices),
                 kept,
                 options["memory_budget"],
             )
@@ -71,7 +71,7 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
 
 if __name__ == "__main__":
     print(
-        "| Case | Tokens | Selective | Full | Host | Tiles | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
+        "| Case | Tokens | Selective | Full | Tiles | On the host | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
         + "---|" * 10
     )
     for name in sys.argv[1:] or CASES:

@@ -28,6 +28,7 @@ import tpcompile
 from tpcompile.distributed import layout
 from tpcompile.ops import chunks
 from tpcompile.passes.memory.choosing import Choice, Ladder
+from tpcompile.passes.schedule import tiles
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
@@ -70,12 +71,16 @@ def _any_choice(seed):
 
     def choose(ladder, *given):
         shared, own = random.Random(f"choice {seed}"), random.Random(f"choice {seed} {torch.distributed.get_rank()}")
-        rung = shared.randint(ladder.fastest.rung, 4 * ladder.blocks)
-        return Choice(
-            max(ladder.fastest.rung, rung - own.randint(0, 2)), own.randint(ladder.gathers // 2, ladder.gathers)
-        )
+        rung = max(ladder.fastest.rung, shared.randint(ladder.fastest.rung, 4 * ladder.blocks) - own.randint(0, 2))
+        sends = own.randint(0, ladder.blocks) * (rung >= 2 * ladder.blocks)
+        return Choice(min(rung, 3 * ladder.blocks), own.randint(ladder.gathers // 2, ladder.gathers), sends)
 
     return mock.patch.object(Ladder, "choose", choose)
+
+
+def _any_tiles():
+    """These batches have few tokens, and few of these layers are wide enough to gain from tiles."""
+    return mock.patch.multiple(tiles, TILES=2, _MOST_CROSSING=100)
 
 
 def _shares(dense, batches):
@@ -127,7 +132,7 @@ def compare(mesh, build, job, mode, seed=0):
         loss.backward()
 
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        for shortcut in (*_shortcuts(mode), _any_choice(seed)):
+        for shortcut in (*_shortcuts(mode), _any_choice(seed), _any_tiles()):
             stack.enter_context(shortcut)
         if job.aligns:
             stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
@@ -222,7 +227,7 @@ def _with_dropout(mesh, seed, mode):
     options |= {"backend": "inductor" if rng.random() < 0.5 or mode else "eager", "recompute": rng.choice(RECOMPUTE)}
     options["memory_budget"] = 64 if random.Random(f"budget {seed}").random() < BUDGET_SHARE else None
     with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
-        for shortcut in (*_shortcuts(mode), _any_choice(seed)):
+        for shortcut in (*_shortcuts(mode), _any_choice(seed), _any_tiles()):
             stack.enter_context(shortcut)
         dense, model = parity.pair(lambda: RandomModel(seed).double(), mesh, strict=False, **options)
         model.breaks_at = 2 if rng.random() < 0.2 else None

@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -85,11 +85,15 @@ class Account:
     fetched: int = 0
     refetched: int = 0
     offloaded_gradients: int = 0
-    #: What it saves in the host's memory.
-    on_host: int = 0
+    #: The part of `saved` that could wait in the host's memory.
+    sendable: int = 0
     #: The ops whose matrix work, if they have any, is not known.
     uncounted: list[str] = field(default_factory=list)
     has_experts: bool = False
+
+    def sent(self) -> "Account":
+        """Return the account with that part on the host. In backward the next block's comes back too."""
+        return replace(self, saved=self.saved - self.sendable, recomputed=self.recomputed + 2 * self.sendable)
 
     @property
     def working(self) -> int:
@@ -160,11 +164,9 @@ class _Ledger:
             own.recomputed, own.largest = max(
                 (own.recomputed, own.largest), of_a_tile, key=lambda part: part[0] + _WORKING_IN_FULL * part[1]
             )
-        if any(origin(node).is_on_host for node in own.nodes):
-            inner = [node for node in own.nodes if facts(node).segment is not None]
-            own.on_host = sent = min(own.saved, self.made + sum(nbytes(val(each)) for each in own_inputs(inner)))
-            own.saved, own.recomputed = own.saved - sent, own.recomputed + 2 * sent  # the next block's comes back too
-        return own
+        inner = [node for node in own.nodes if facts(node).segment is not None]
+        own.sendable = min(own.saved, self.made + sum(nbytes(val(each)) for each in own_inputs(inner)))
+        return own.sent() if any(origin(node).is_on_host for node in inner) else own
 
     def _roots(self, memory: _Memory) -> set[_Memory]:
         """Return what else must be kept, for backward to make this value again."""

@@ -1,16 +1,16 @@
 """The one decision of a memory budget: what each block recomputes, and which blocks keep their gathered weights.
 
 The choices form a ladder. On rung 0 nothing is recomputed. Each further rung makes one more block selective. Once all
-are, each makes one more full, then each sends one more block's input to the host, and last each runs one more in tiles.
-The first blocks go first, because their values are held longest. Room that is left on the lowest rung that fits goes to
-the last blocks' gathered weights.
+are, each makes one more full, and after that each runs one more in tiles. Before any block is tiled, what full blocks
+save goes to the host. The first blocks go first, because their values are held longest. Room that is left on the lowest
+rung that fits goes to the last blocks' gathered weights.
 """
 
 import bisect
 import decimal
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,7 @@ from tpcompile.passes.schedule.segments import by_segment, optional_segments
 from tpcompile.tensors import streaming
 
 GIB = 2**30
-MODES: tuple[Mode, ...] = (None, "selective", "full", "host", "tiles")
+MODES: tuple[Mode, ...] = (None, "selective", "full", "tiles")
 #: The share of a budget that the estimate may fill. The rest is for its error.
 _FILLED = 0.98
 #: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
@@ -39,6 +39,8 @@ class Choice(NamedTuple):
     rung: int
     #: How many of the last blocks keep their gathered weights.
     keeps: int = 0
+    #: How many of the first blocks send what they save to the host.
+    sends: int = 0
 
     def modes(self, blocks: int) -> list[Mode]:
         """Return what each of so many blocks recomputes."""
@@ -85,7 +87,7 @@ class Ladder:
         def grown(own: Account) -> Account:
             sizes: Any = {
                 name: int(getattr(own, name) * growth)
-                for name in ("saved", "recomputed", "largest", "scratch", "on_host")
+                for name in ("saved", "recomputed", "largest", "scratch", "sendable")
             }
             return replace(own, **sizes)
 
@@ -111,18 +113,24 @@ class Ladder:
         return Choice(MODES.index(self.floor) * self.blocks, self.gathers)
 
     def smallest(self, held: Held) -> Choice:
-        """Return the last rung for which the host has room, and which still saves something."""
-        room, blocks = self.host_room - held.on_host, [each[-2:] for each in self.accounts if len(each) > 1]
-        sending = sum(total < room for total in itertools.accumulate(sent.on_host for sent, _ in blocks))
-        whole, tiled = (max((each[at].recomputed + each[at].working for each in blocks), default=0) for at in (0, 1))
-        has_tiles = tiled < whole and sum(each.on_host for _, each in blocks) < room
-        return Choice(4 * len(blocks) if has_tiles else 2 * len(blocks) + sending)
+        """Tiles save more than full blocks do, so they are of use only if the host has room or the blocks are few."""
+        last = (self._with_host(step * self.blocks, held) for step in (2, 3))
+        return min(last, key=lambda choice: self.peak(choice, held))
+
+    def _with_host(self, rung: int, held: Held) -> Choice:
+        """Return a rung's smallest choice. Only when all blocks are full do some send their values to the host."""
+        blocks = zip((each for each in self.accounts if len(each) > 1), Choice(rung).modes(self.blocks), strict=True)
+        totals = itertools.accumulate(each[MODES.index(mode)].sendable for each, mode in blocks)
+        return Choice(
+            rung, 0, sum(total < self.host_room - held.on_host for total in totals) * (rung >= 2 * self.blocks)
+        )
 
     def chosen(self, choice: Choice) -> list[Account]:
-        modes, keeps = iter(choice.modes(self.blocks)), iter(choice.kept(self.gathers))
+        modes, keeps = enumerate(choice.modes(self.blocks)), iter(choice.kept(self.gathers))
         found = []
         for each in self.accounts:
-            own = each[MODES.index(next(modes)) if len(each) > 1 else 0]
+            at, mode = next(modes) if len(each) > 1 else (math.inf, None)
+            own = each[MODES.index(mode)].sent() if at < choice.sends else each[MODES.index(mode)]
             if own.gathered and next(keeps):
                 own = replace(own, lasting=own.gathered, gathered=0, kept=0, regathered=0, fetched=0, refetched=0)
             found.append(own)
@@ -155,10 +163,13 @@ class Ladder:
         def fits(choice: Choice) -> bool:
             return self.saved(choice) <= most and self.peak(choice, held) <= _FILLED * budget
 
-        rungs = range(self.fastest.rung, smallest.rung)
-        rung = rungs.start + bisect.bisect_left(rungs, True, key=lambda rung: fits(Choice(rung)))
-        counts = range(1, self.gathers + 1)
-        return Choice(rung, bisect.bisect_left(counts, True, key=lambda keeps: not fits(Choice(rung, keeps))))
+        def first(numbers: range, is_enough: Callable[[int], bool]) -> int:
+            return numbers.start + bisect.bisect_left(numbers, True, key=is_enough)
+
+        rung = first(range(self.fastest.rung, smallest.rung), lambda rung: fits(self._with_host(rung, held)))
+        sends = first(range(self._with_host(rung, held).sends), lambda sends: fits(Choice(rung, 0, sends)))
+        keeps = first(range(self.gathers), lambda keeps: not fits(Choice(rung, keeps + 1, sends)))
+        return Choice(rung, keeps, sends)
 
 
 def segments_of(graph: Graph) -> list[int]:
@@ -173,8 +184,8 @@ def as_chosen(graph: Graph, choice: Choice) -> Graph:
     """Return a copy of a rank's graph that shows what a call with this choice runs."""
     copy = subgraph({}, graph.nodes)
     segments, gathers = optional_segments(copy), gathering_blocks(copy)
-    for nodes, mode in zip(segments, choice.modes(len(segments)), strict=True):
-        settle(nodes, mode)
+    for at, (nodes, mode) in enumerate(zip(segments, choice.modes(len(segments)), strict=True)):
+        settle(nodes, mode, at < choice.sends)
     for block, keeps in zip(gathers, choice.kept(len(gathers)), strict=True):
         if keeps:
             block.update_arg(0, replace(args_of(block)[0].keeping(), lasts=True))

@@ -22,9 +22,8 @@ from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
 from tpcompile.passes.schedule.tiles import find_span
 
-#: What a memory budget may choose for a block. "host" is "full" with the inputs sent to the host, and "tiles" is
-#: "host" with a part of the block in tiles.
-Mode = RecomputeMode | Literal["host", "tiles"]
+#: What a memory budget may choose for a block. "tiles" is "full", with a part of the block in tiles.
+Mode = RecomputeMode | Literal["tiles"]
 #: A larger buffer, such as a table, is not copied.
 _SMALL_BUFFER = 2**16
 #: The ops, apart from those on weights and experts, that send something over the data axes.
@@ -71,11 +70,11 @@ def is_optional(node: Node) -> bool:
     return origin(node).checkpoint is not None and origin(node).is_optional
 
 
-def settle(nodes: Iterable[Node], mode: Mode) -> None:
+def settle(nodes: Iterable[Node], mode: Mode, is_on_host: bool = False) -> None:
     """Make the optional checkpoints among `nodes` what the mode says."""
     contexts, optional = recomputing.selective if mode == "selective" else None, list(filter(is_optional, nodes))
     for node in optional:
-        at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=mode in ("host", "tiles"))
+        at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=is_on_host)
         facts(node).origin = at if mode else replace(at, checkpoint=None)
     if mode == "tiles" and optional:
         numbers = itertools.count(min(origin(node).checkpoint or 0 for node in optional[0].graph.nodes) - 1, -1)

@@ -37,6 +37,8 @@ from tpcompile.passes.rules.marks import same, same_shape
 from tpcompile.passes.rules.table import is_product, rule_for
 
 TILES = 8
+#: Tiles save nothing unless the values that enter and leave a span are less than this share of its widest.
+_MOST_CROSSING = 1
 
 
 def _is_split_dropout(node: Node) -> bool:
@@ -96,10 +98,7 @@ def _token_dims(nodes: Sequence[Node], widest: Node) -> dict[Node, int]:
 
 
 def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
-    """Return a checkpoint's span in order, each node with its dimension of tokens. A weight's cast has none.
-
-    It is empty unless the values that enter and leave it are smaller together than its widest.
-    """
+    """Return a checkpoint's span in order, each node with its dimension of tokens. A weight's cast has none."""
     products = [each for each in nodes if is_product(each) or each.target is quantized_product]
     if not (
         products := [each for each in products if _may_be_repeated(each) and is_tensor(each) and val(each).ndim > 1]
@@ -133,7 +132,9 @@ def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
     span = min((nodes[start:stop] for stop in range(at + after, at, -1)), key=leaving)
     is_closed = all(dim is None or each in dims or each not in span for node in span for each, dim in cuts(node))
     return (
-        {node: dims.get(node) for node in span} if is_closed and entering(span) + leaving(span) < size(widest) else {}
+        {node: dims.get(node) for node in span}
+        if is_closed and entering(span) + leaving(span) < _MOST_CROSSING * size(widest)
+        else {}
     )
 
 

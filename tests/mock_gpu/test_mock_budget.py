@@ -21,13 +21,33 @@ def test_peak_stays_just_within_the_budget_as_rows_grow():
     with mesh_of(dp=4) as mesh:
         model = parallelized(llama(LLAMA_8B, checkpointing=True, **SIZES), mesh, memory_budget=budget)
         step = training_step(model)
-        for tokens in 512, 7000, 12_000, 48_000:
+        for tokens in 512, 7000, 12_000, 48_000, 100_000:
             torch.cuda.reset_peak_memory_stats()
             step(batch := text(tokens=tokens))
             first, trace = torch.cuda.max_memory_allocated(), steady(step, batch)
-            found.append({each.recompute for each in tpcompile.explain(model).choices})
+            found.append(
+                {
+                    "host" if each.on_host and each.recompute == "full" else each.recompute
+                    for each in tpcompile.explain(model).choices
+                }
+            )
             assert max(first, trace.peak_bytes) <= budget * GIB, (tokens, found)
             assert found[-1] == {None} or trace.peak_bytes >= 0.9 * budget * GIB, (tokens, found)
         with pytest.raises(torch.OutOfMemoryError, match="needs a memory_budget of"):
-            step(text(tokens=200_000))
+            step(text(tokens=400_000))
     assert found[0] == {None} and "selective" in found[1] and "full" in found[2] and "host" in found[3], found
+    assert "tiles" in found[4], found
+
+
+@pytest.mark.parametrize("dp", [1, 4])
+def test_offloaded_step_never_waits_and_holds_a_few_blocks(dp):
+    while gc.collect():
+        pass
+    before = torch.cuda.memory_allocated()
+    with mesh_of(dp=dp) as mesh:
+        torch.cuda.reset_peak_memory_stats()
+        model = parallelized(llama(LLAMA_8B, **SIZES | {"num_hidden_layers": 48}), mesh, offload=True, recompute="full")
+        loading, share = torch.cuda.max_memory_allocated() - before, sum(p.piece.nbytes for p in model.parameters())
+        trace = steady(training_step(model), text(tokens=256))
+    assert loading < share / 4 and trace.peak_bytes - before < min(share, GIB), (loading, trace.peak_bytes, share)
+    assert len({stream for kind, stream, *_ in trace.calls if kind == "kernel"}) >= 3  # the work's, and one each way

@@ -40,8 +40,11 @@ class Suggestion:
     step_seconds: float
     #: The micro-batches of each dp rank that make up that batch.
     accumulation: int
-    #: How many blocks the memory budget would make "selective" or "full", or "host", which also sends their input away.
+    #: How many blocks the memory budget would make "selective", "full" or "tiles". "host" counts those of them whose
+    #: input it would send there.
     blocks: dict[str, int]
+    #: An estimate of the host's memory that each rank pins, for those inputs and for what is offloaded.
+    host_bytes: int
 
     @property
     def code(self) -> str:
@@ -106,18 +109,20 @@ class Estimate:
     def __call__(self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None) -> Suggestion:
         ladder, held = self.ladder(mesh, options, accumulation)
         axes, room = _axes(mesh), USABLE * self.device.memory_gib * GIB
-        choice = Choice(ladder.choose(room, held).rung)  # kept weights fill what is left, and are not needed
+        rung, _, sends = ladder.choose(room, held)  # kept weights fill what is left, and are not needed
+        choice = Choice(rung, 0, sends)
         accounts, accumulation = ladder.chosen(choice), accumulation or axes.peers.size
         graphs = {own.nodes[0].graph for own in accounts}
         sent = ChainMap(*(collectives_of(graph, axes, self.watched) for graph in graphs))
         segments = ((own, [each for node in own.nodes for each in sent.get(node, ())]) for own in accounts)
         seconds = accumulation * timing.micro_batch_seconds(segments, axes, self.device, self.per_node)
-        seconds += timing.optimizer_seconds(4 * held.gradients, self.device)
+        seconds += timing.optimizer_seconds(accounts, held.gradients, self.device)
         options = ({"param_dtype": self.param_dtype} if self.param_dtype else {}) | options
         if not choice.rung:
             options.pop("memory_budget", None)
-        modes = dict(Counter(str(mode) for mode in choice.modes(ladder.blocks) if mode))
-        return Suggestion(mesh, options, ladder.peak(choice, held), seconds, accumulation, modes)
+        modes = dict(Counter(str(mode) for mode in choice.modes(ladder.blocks) if mode) + Counter(host=sends))
+        on_host = held.on_host + ladder.saved(Choice(rung)) - ladder.saved(choice)
+        return Suggestion(mesh, options, ladder.peak(choice, held), seconds, accumulation, modes, on_host)
 
 
 def _axes(mesh: dict[str, int]) -> Axes:

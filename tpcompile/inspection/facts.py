@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ LEFT_OUT = (
     "fragmentation. Dense activations are those of uncompiled code."
 )
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
-_CHOICES = {None: "nothing", "host": "full, with its input on the host", "tiles": "full, on the host, and in tiles"}
+_CHOICES = {None: "nothing", "tiles": "full, in tiles"}
 _SUMS = ("work", "saved")
 
 
@@ -55,9 +55,11 @@ class ParameterRow:
 @dataclass(frozen=True)
 class BlockChoice:
     block: str
-    #: `None`, "selective", "full", "host", which also sends the block's input to the host, or "tiles".
+    #: `None`, "selective", "full" or "tiles".
     recompute: str | None
     keeps_weights: bool
+    #: Whether what it saves waits in the host's memory.
+    on_host: bool
 
 
 @dataclass(frozen=True)
@@ -173,9 +175,9 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
     for own in (each for each in accounts if each.block):
         inside = [node for node in own.nodes if origin(node).checkpoint is not None]
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
-        mode = "host" if inside and origin(inside[0]).is_on_host else mode
         mode = "tiles" if any(origin(node).tiled for node in inside) else mode
-        found.append(BlockChoice(own.block.removeprefix("base_model.model."), mode, own.kept + own.lasting > 0))
+        name, on_host = own.block.removeprefix("base_model.model."), any(origin(node).is_on_host for node in inside)
+        found.append(BlockChoice(name, mode, own.kept + own.lasting > 0, on_host))
     return found
 
 
@@ -306,8 +308,9 @@ def addition_rows(report: Facts) -> list[tuple[str, str]]:
 def choice_rows(report: Facts) -> list[tuple[str, str, str]]:
     """Return a row for each run of blocks for which the memory budget has chosen alike."""
     rows = []
-    for (mode, keeps), run in itertools.groupby(report.choices, lambda each: (each.recompute, each.keeps_weights)):
+    for (mode, keeps, on_host), run in itertools.groupby(report.choices, lambda each: astuple(each)[1:]):
         names = [each.block for each in run]
         weights = "kept" if keeps else "gathered again" if "gathered blocks" in report.memory else "not gathered"
-        rows.append((" to ".join(dict.fromkeys((names[0], names[-1]))), _CHOICES.get(mode) or str(mode), weights))
+        recomputed = (_CHOICES.get(mode) or str(mode)) + ", with its input on the host" * on_host
+        rows.append((" to ".join(dict.fromkeys((names[0], names[-1]))), recomputed, weights))
     return rows

@@ -34,7 +34,8 @@ def suggest(
 ) -> list[Suggestion]:  # fmt: skip
     """Return the meshes and options that fit, the fastest first. It needs one process, no weights and no GPU.
 
-    All are timed on one global batch, of `batch` rows for each GPU. If none fits, a `ValueError` says by how much.
+    All are timed on one global batch, of `batch` rows for each GPU. Only if none fits are they tried with
+    `offload=True`. If none fits then, a `ValueError` says by how much.
 
     Args:
         model: a dense model, which may be on the meta device, or a name, for fp32 weights.
@@ -60,13 +61,15 @@ def suggest(
         lazy_models.on_meta(model),
         estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate,
     ):
-        for mesh, deals in itertools.product(
-            _meshes(gpus, per_node, estimate.tokens), [False, True][: 1 + bool(experts_of(model))]
-        ):
+        dealing = [False, True][: 1 + bool(experts_of(model))]
+        for mesh, deals in itertools.product(_meshes(gpus, per_node, estimate.tokens), dealing):
             options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
             options |= {"expert_parallel": True} if deals else {}
             if fitting := _within_budget(estimate, mesh, options):
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
+        if not found:
+            offloaded = [estimate(each.mesh, _planned(each) | {"offload": True}) for each in closest]
+            found, closest = [each for each in offloaded if each.peak_bytes <= room], closest + offloaded
         if not found:
             raise NothingFitsError(
                 _what_would_help(model, estimate, min(closest, key=lambda each: each.peak_bytes), room)
@@ -97,10 +100,14 @@ def _within_budget(estimate: Estimate, mesh: dict[str, int], options: Any) -> Su
         raise
 
 
+def _planned(suggestion: Suggestion) -> dict[str, Any]:
+    """Return the options that it was estimated with."""
+    return {name: value for name, value in suggestion.options.items() if name != "param_dtype"}
+
+
 def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, room: int) -> str:
     """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
-    options = {name: value for name, value in closest.options.items() if name != "param_dtype"}
-    ladder, held = estimate.ladder(closest.mesh, options)
+    ladder, held = estimate.ladder(closest.mesh, _planned(closest))
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
     trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
     found = []
@@ -116,8 +123,9 @@ def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, 
             found.append(f"about {times * math.prod(closest.mesh.values()):,} GPUs")
             break
     found.append(f"GPUs of {human(ladder.needs(held) / USABLE)}")
+    offloaded = " and its weights offloaded" * bool(held.on_host)
     return (
-        f"Nothing fits. The closest is {closest.mesh} with every block recomputed, at an estimated "
+        f"Nothing fits. The closest is {closest.mesh} with every block recomputed{offloaded}, at an estimated "
         f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
         f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients)} of that. "
         f"It would help to have {'; or '.join(found)}."

@@ -47,6 +47,10 @@ def suggestions(found: Sequence[Suggestion], step: str) -> str:
     console.print(
         _table(("mesh", "options", "recomputed blocks", "micro-batches", "peak", "seconds"), rows, right=(3, 4, 5))
     )
+    if found[0].host_bytes:
+        console.print(
+            Text(f"\nWith the first, each rank pins about {human(found[0].host_bytes)} of the host's memory.")
+        )
     return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), "", found[0].code])
 
 

@@ -34,12 +34,14 @@ class Device:
     host: float = 40
     #: The share of a transfer's time that work beside it loses. It is 1 on a CPU, whose cores do both.
     contention: float = 0.1
+    #: To the host's memory.
+    pcie_bandwidth: float = 32
 
 
 DEVICES = {
-    "b200": Device(178, 2250, 8000, 900, 50),
-    "h200": Device(139, 989, 4800, 450, 50),
-    "h100": Device(79, 989, 3350, 450, 50),
+    "b200": Device(178, 2250, 8000, 900, 50, pcie_bandwidth=64),
+    "h200": Device(139, 989, 4800, 450, 50, pcie_bandwidth=64),
+    "h100": Device(79, 989, 3350, 450, 50, pcie_bandwidth=64),
     "a100": Device(79, 312, 2039, 300, 25),
     "a100-40": Device(39, 312, 1555, 300, 25),
     "l40s": Device(44, 362, 864, 32, 12.5),
@@ -61,23 +63,28 @@ def _seconds(sent: Collective, axes: Axes, device: Device, per_node: int) -> flo
 def micro_batch_seconds(
     segments: Iterable[tuple[Account, Sequence[Collective]]], axes: Axes, device: Device, per_node: int
 ) -> float:
-    """Weights and gradients travel beside the work, and the host runs beside both. Other collectives are exposed."""
-    busy = beside = host = 0.0
+    """Weights and gradients travel beside the work, also to the host, which runs beside both. Other collectives are
+    exposed.
+    """
+    busy = beside = host = copies = 0.0
     for own, collectives in segments:
         products = own.work - own.attention + own.backward + own.repeated
         attention = own.attention * _CAUSAL * (1 + _ATTENTION_BACKWARD + bool(own.repeated))
         busy += 2 * (products / _PRODUCTS + attention / _ATTENTION) / (device.tflops * 1e12)
         busy += own.written * (_PASSES + bool(own.recomputed)) / (device.memory_bandwidth * 1e9)
         host += len(own.nodes) * device.host * 1e-6
+        copies += (own.fetched + own.refetched) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
         for sent in collectives:
             seconds = _seconds(sent, axes, device, per_node)
             is_hidden = sent.axis.startswith("dp") and sent.kind != "all-to-all"
             busy, beside = busy + seconds * (not is_hidden), beside + seconds * is_hidden
-    return max(busy, beside, host) + device.contention * min(busy, beside)
+    return max(busy, beside, host, copies) + device.contention * min(busy, beside)
 
 
-def optimizer_seconds(state: int, device: Device) -> float:
-    return state * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9)
+def optimizer_seconds(accounts: Iterable[Account], gradients: int, device: Device) -> float:
+    """AdamW reads weights, gradients and two moments. Offloaded ones come from the host while others go back."""
+    copies = sum(own.offloaded_gradients for own in accounts) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
+    return 4 * (gradients * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9) + copies)
 
 
 def name_of(device: torch.device) -> str | None:

@@ -54,8 +54,8 @@ def limited(size):
     return mock.patch.object(Room, "limits", lambda self: (size, size))
 
 
-def forced(rung, keeps=0):
-    return mock.patch.object(Ladder, "choose", lambda *args: Choice(rung, keeps))
+def forced(rung, keeps=0, sends=0):
+    return mock.patch.object(Ladder, "choose", lambda *args: Choice(rung, keeps, sends))
 
 
 def chosen(model):
@@ -78,8 +78,8 @@ def step(model, batch):
 def _every_choice(mesh, options, checkpoints):
     dense, model = pair(lambda: stack(checkpoints=checkpoints), mesh, memory_budget=1, **options)
     batch, work, gathers = plain.batch(tokens=32), [], []
-    for at, (rung, keeps) in enumerate([(0, 0), (0, 2), (2, 6), (BLOCKS + 2, 3), (2 * BLOCKS + 4, 0)]):
-        with forced(rung, keeps), limited(GIB + at):
+    for at, (rung, *others) in enumerate([(0, 0), (0, 2), (2, 6), (BLOCKS + 2, 3), (2 * BLOCKS, 0, 4)]):
+        with forced(rung, *others), limited(GIB + at):
             found = compare_step(mesh, dense, model, batch)
             loss = parity.loss_of(model, parity.own_rows(batch, mesh))
         with FlopCounterMode(display=False) as counter:  # the profiler would count products that a checkpoint answers
@@ -115,8 +115,8 @@ def _with_dropout(mesh):
         return [*(parameter.grad.full_tensor() for parameter in each.parameters()), torch.rand(3)]
 
     expected = gradients(plainly)
-    for rung in 0, 3, BLOCKS + 3, 3 * BLOCKS:
-        with forced(rung), limited(GIB + rung):
+    for rung in 0, 3, BLOCKS + 3, 2 * BLOCKS:
+        with forced(rung, sends=BLOCKS * (rung == 2 * BLOCKS)), limited(GIB + rung):
             for actual, wanted in zip(gradients(model), expected, strict=True):
                 parity.assert_close(actual, wanted)
         assert chosen(model) == Choice(rung).modes(BLOCKS)
@@ -254,9 +254,9 @@ def test_gathered_weights_are_kept_until_they_change(ranks):
 
 
 def _late_copies(mesh, backend, dropout):
-    def gradients(rung, start):
+    def gradients(sends, start):
         model.zero_grad(), torch.manual_seed(0)
-        with forced(rung), limited(GIB + rung), late_copies() as copies:
+        with forced(2 * BLOCKS, 0, sends), limited(GIB + sends), late_copies() as copies:
             loss = model(**plain.batch())
             assert not copies.in_flight
             for again in True, False:
@@ -267,7 +267,7 @@ def _late_copies(mesh, backend, dropout):
 
     _, model = pair(lambda: stack(dropout), mesh, memory_budget=1, backend=backend)
     for start in 0, 3:
-        (sent, copies), (kept, _) = gradients(3 * BLOCKS, start), gradients(2 * BLOCKS, start)
+        (sent, copies), (kept, _) = gradients(BLOCKS, start), gradients(0, start)
         assert all(map(torch.equal, sent, kept))
         assert max(copies.beside) >= 2 and (start or len(copies.sizes) == 3 * (BLOCKS - 1)), copies
 

@@ -41,8 +41,8 @@ def stack(middle=lambda wide, x: wide):
     return plain.WithLoss(plain.Function(forward, blocks=nn.ModuleList(Block(middle) for _ in range(BLOCKS))))
 
 
-def last_rung(step=4):
-    return mock.patch.object(Ladder, "choose", lambda ladder, *args: Choice(step * ladder.blocks))
+def last_rung(step=3):
+    return mock.patch.object(Ladder, "choose", lambda ladder, *args: Choice(step * ladder.blocks, 0, ladder.blocks - 1))
 
 
 def unrolled():
@@ -91,7 +91,7 @@ def _peak_of_backward(model, batch):
 
 def _less_memory(mesh):
     peaks, estimates = [], []
-    for step in 3, 4:
+    for step in 2, 3:
         _, model = pair(stack, mesh, memory_budget=1, compact_tokens=False)
         with last_rung(step):
             peaks.append(_peak_of_backward(model, plain.batch(tokens=512)))
@@ -167,7 +167,7 @@ def _uneven(mesh):
     dense, model = pair(stack, mesh, memory_budget=1)
     with last_rung():
         compare_step(mesh, dense, model, plain.batch(tokens=40))
-    assert chosen(model) == {"host"}
+    assert chosen(model) == {"full"}
 
 
 def test_uneven_shares_are_not_tiled(ranks):

@@ -68,12 +68,11 @@ class Budget:
         self.history.choice = choice
         sender, compiled = Sender(self.setting.device), functools.cache(functools.partial(self._variant, hints=hints))
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
-        for block, mode in zip(self.blocks, modes, strict=True):
-            if mode in ("host", "tiles"):
-                own = compiled(block, "full" if mode == "host" else mode)
+        for at, (block, mode) in enumerate(zip(self.blocks, modes, strict=True)):
+            own = compiled(block, mode)
+            if at < choice.sends:
                 variants.append(functools.partial(sender.run, own, block.sendable))
             else:
-                own = compiled(block, mode)
                 variants.append(ladders.watched(own, block, mode) if ladders else own)
 
         def run_as_chosen(*values: Any) -> Any:
@@ -99,9 +98,9 @@ class Budget:
         """Choose with the other ranks, because recomputing and keeping both change collectives. One refuses for all."""
         full = Choice(2 * len(self.blocks))
         choice, refusal = self._own(self._ladders, hints, room, is_last) if self._ladders else (full, "")
-        if turns.current():  # ranks that run different modules cannot meet here, and the host's rungs send them nothing
+        if turns.current():  # ranks that run different modules cannot meet here, but the host is each one's own
             room.keep({})
-            return Choice(min(max(full.rung, choice.rung), 3 * len(self.blocks)))
+            return Choice(full.rung, 0, choice.sends)
         keys = [key_of(*block) for block in blocks]
         kept = [room.kept.get(key) or Kept() for key in keys]
         ready = [
@@ -109,7 +108,7 @@ class Budget:
         ]
         hosts = Hosts(Axes(*{*peers, *self._axes_of_weights}), "memory")
         found = hosts.distinct((*choice, refusal, ready), "fits a memory budget")
-        rungs, counts, refusals, readies = zip(*found.values(), strict=True)
+        rungs, counts, sends, refusals, readies = zip(*found.values(), strict=True)
         for rank, text in zip(found, refusals, strict=True):
             if text:
                 room.keep({})
@@ -117,7 +116,7 @@ class Budget:
         for own, *groups in zip(kept, *readies, strict=True):
             if any(each != groups[0] for each in groups):  # as when one rank alone has written to its piece
                 own.buffers.clear()
-        choice = Choice(max(rungs), min(counts))
+        choice = Choice(max(rungs), min(counts), max(sends))
         room.keep(dict(itertools.compress(zip(keys, kept, strict=True), choice.kept(len(keys)))))
         return choice
 
