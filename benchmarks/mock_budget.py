@@ -71,8 +71,8 @@ def measure(name: str, shape: str, adapters: Any, sizes: Any, options: dict[str,
 
 if __name__ == "__main__":
     print(
-        "| Case | Tokens | Selective | Full | Tiles | On the host | Weights kept | Budget, GiB | Peak, GiB | Counted, ms |\n|"
-        + "---|" * 10
+        "| Case | Tokens | Selective | Full | Tiles | On the host | Weights kept | Budget, GiB | Peak, GiB |"
+        " Counted, ms |\n|" + "---|" * 10
     )
     for name in sys.argv[1:] or CASES:
         measure(name, *CASES[name])

@@ -33,6 +33,7 @@ from tpcompile.passes.pipeline import SHOWN
 _MOST_PROCESSES = 64
 _UNITS = {
     "memory_gib": "GiB",
+    "host_gib": "GiB of the host's memory for each",
     "tflops": "16-bit TFLOP/s",
     "latency": "µs a collective",
     "host": "µs a node",
@@ -56,11 +57,10 @@ def _budget(text: str) -> float | str | None:
         raise click.ClickException(what) from None
 
 
-def _memory_budget(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    text = "Recompute as few blocks as fit into so many GiB, or into what is free."
-    return click.option(
-        "--memory-budget", type=_budget, default=default, show_default=True, metavar="GIB|auto|none", help=text
-    )
+def _memory_budget(has_device: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    text = f"Recompute as few blocks as fit into so many GiB{', or into what is free' * has_device}."
+    default, metavar = ("auto", "GIB|auto|none") if has_device else ("none", "GIB|none")
+    return click.option("--memory-budget", type=_budget, default=default, show_default=True, metavar=metavar, help=text)
 
 
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -86,7 +86,7 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
         command = click.option("--compact-tokens/--no-compact-tokens", default=True, help=text)(command)
         text = "Compute again in backward: each block's cheap ops, or all of it."
         command = click.option("--recompute", type=click.Choice(["selective", "full"]), help=text)(command)
-        command = _memory_budget("none")(command)
+        command = _memory_budget(has_device=False)(command)
         text = "Keep weights, gradients and optimizer state on the host."
         command = click.option("--offload", is_flag=True, help=text)(command)
         text = "Keep each expert on one dp rank, and send it its tokens."
@@ -151,7 +151,7 @@ def main() -> None:
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
-@_memory_budget("auto")
+@_memory_budget(has_device=True)
 @_switches
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")

@@ -209,7 +209,7 @@ def test_verify_passes_and_names_the_first_module_that_differs(ranks):
 def test_advice_names_only_what_attacks_the_cause():
     def advice(seq, memory):
         with pytest.raises(ValueError, match="Nothing fits") as error:
-            tpcompile.suggest(model, 1, seq=seq, memory_gib=memory / 2**30)
+            tpcompile.suggest(model, 1, seq=seq, memory_gib=memory / 2**30, host_gib=1e-9)
         return str(error.value).partition("It would help")[2]
 
     model = zoo.build("llama", use_cache=False)
@@ -219,3 +219,16 @@ def test_advice_names_only_what_attacks_the_cause():
     assert "--lora" not in for_rows and "about" not in for_rows.partition("tokens")[2]
     tokens = int(re.search(r"rows, of about ([\d,]+) tokens", for_rows)[1].replace(",", ""))
     assert tpcompile.suggest(model, 1, seq=tokens, memory_gib=3 * state / 2**30)
+
+
+def test_suggest_offloads_only_when_nothing_else_fits():
+    with torch.device("meta"):
+        model = zoo.build("llama", use_cache=False, num_hidden_layers=24)
+    state = 4 * sum(parameter.nbytes for parameter in model.parameters()) / 2**30
+    (plainly,), (offloaded,) = (tpcompile.suggest(model, 1, seq=16, memory_gib=size) for size in (2 * state, state / 2))
+    assert "offload" not in plainly.options and offloaded.options["offload"] and "offload=True" in offloaded.code
+    assert plainly.host_bytes == 0 and offloaded.host_bytes == pytest.approx(state * 2**30, rel=0.01)
+    with pytest.raises(ValueError, match=r"Nothing fits.* of the host's memory for each GPU, to offload"):
+        tpcompile.suggest(model, 1, seq=16, memory_gib=state / 2, host_gib=state / 2)
+    with pytest.raises(ValueError, match=r"both shorter rows, of about ([\d,]+) tokens, and up to"):
+        tpcompile.suggest(model, 1, seq=2**14, memory_gib=state / 2)

@@ -100,6 +100,7 @@ class Estimate:
         setting = Setting(axes, torch.device("cpu"), joined_loss=False, param_dtype=self.param_dtype, **options)
         graph, plan = self._planned(setting)
         ladder = Ladder.of(rewrite(graph, plan, pipeline.History()).rewritten, True, setting.recompute, self.effects)
+        ladder.host_room = USABLE * self.device.host_gib * GIB
         blocks = itertools.groupby(ladder.accounts, lambda each: each[0].block)
         ladder.accounts = [each for block, run in blocks for each in list(run) * self._times(block)]
         return ladder, replace(

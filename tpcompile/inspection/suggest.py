@@ -16,7 +16,7 @@ from tpcompile.inspection import timing
 from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
 from tpcompile.inspection.facts import human
 from tpcompile.inspection.models import ModelSpec
-from tpcompile.passes.memory.choosing import USABLE
+from tpcompile.passes.memory.choosing import GIB, USABLE, Ladder
 from tpcompile.passes.memory.timeline import Held
 
 #: Below this many tokens for a rank, cp is not tried.
@@ -69,11 +69,12 @@ def suggest(
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
         if not found:
             offloaded = [estimate(each.mesh, _planned(each) | {"offload": True}) for each in closest]
-            found, closest = [each for each in offloaded if each.peak_bytes <= room], closest + offloaded
-        if not found:
-            raise NothingFitsError(
-                _what_would_help(model, estimate, min(closest, key=lambda each: each.peak_bytes), room)
-            )
+            found = [
+                each for each in offloaded if each.peak_bytes <= room and each.host_bytes <= figures.host_gib * GIB
+            ]
+            if not found:
+                least = (min(each, key=lambda each: each.peak_bytes) for each in (closest, offloaded))
+                raise NothingFitsError(_what_would_help(model, estimate, room, *least))
     return sorted(found, key=lambda each: each.step_seconds)
 
 
@@ -105,7 +106,14 @@ def _planned(suggestion: Suggestion) -> dict[str, Any]:
     return {name: value for name, value in suggestion.options.items() if name != "param_dtype"}
 
 
-def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, room: int) -> str:
+def _longest_rows(tokens: int, room: int, ladder: Ladder, held: Held) -> int | None:
+    parts = (2**power for power in range(1, tokens.bit_length()))
+    return next((tokens // each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None)
+
+
+def _what_would_help(
+    model: nn.Module, estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion
+) -> str:
     """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
     ladder, held = estimate.ladder(closest.mesh, _planned(closest))
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
@@ -115,17 +123,20 @@ def _what_would_help(model: nn.Module, estimate: Estimate, closest: Suggestion, 
         found += ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(
             p.itemsize > 1 for p in weights
         )
-    parts = (2**power for power in range(1, estimate.tokens.bit_length()))
-    if part := next((each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None):
-        found.append(f"shorter rows, of about {estimate.tokens // part:,} tokens")
+    to_offload = f"{human(offloaded.host_bytes)} of the host's memory for each GPU, to offload"
+    if tokens := _longest_rows(estimate.tokens, room, ladder, held):
+        found.append(f"shorter rows, of about {tokens:,} tokens")
+    elif offloaded.peak_bytes <= room:
+        found.append(to_offload)
+    elif tokens := _longest_rows(estimate.tokens, room, *estimate.ladder(offloaded.mesh, _planned(offloaded))):
+        found.append(f"both shorter rows, of about {tokens:,} tokens, and up to {to_offload}")
     for times in (2**power for power in range(1, 11)):
         if ladder.needs(replace(held, state=held.state // times, gradients=held.gradients // times)) <= room:
             found.append(f"about {times * math.prod(closest.mesh.values()):,} GPUs")
             break
     found.append(f"GPUs of {human(ladder.needs(held) / USABLE)}")
-    offloaded = " and its weights offloaded" * bool(held.on_host)
     return (
-        f"Nothing fits. The closest is {closest.mesh} with every block recomputed{offloaded}, at an estimated "
+        f"Nothing fits. The closest is {closest.mesh} with every block recomputed, at an estimated "
         f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
         f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients)} of that. "
         f"It would help to have {'; or '.join(found)}."

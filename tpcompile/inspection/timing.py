@@ -34,8 +34,9 @@ class Device:
     host: float = 40
     #: The share of a transfer's time that work beside it loses. It is 1 on a CPU, whose cores do both.
     contention: float = 0.1
-    #: To the host's memory.
+    #: To the host's memory, and how much of that a usual machine has for each device.
     pcie_bandwidth: float = 32
+    host_gib: float = 256
 
 
 DEVICES = {
@@ -43,9 +44,9 @@ DEVICES = {
     "h200": Device(139, 989, 4800, 450, 50, pcie_bandwidth=64),
     "h100": Device(79, 989, 3350, 450, 50, pcie_bandwidth=64),
     "a100": Device(79, 312, 2039, 300, 25),
-    "a100-40": Device(39, 312, 1555, 300, 25),
-    "l40s": Device(44, 362, 864, 32, 12.5),
-    "rtx4090": Device(23.5, 165, 1008, 16, 1.25),
+    "a100-40": Device(39, 312, 1555, 300, 25, host_gib=144),
+    "l40s": Device(44, 362, 864, 32, 12.5, host_gib=192),
+    "rtx4090": Device(23.5, 165, 1008, 16, 1.25, host_gib=64),
 }
 
 

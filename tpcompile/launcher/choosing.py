@@ -29,6 +29,7 @@ _CPU = {
     "network_bandwidth": 1,
     "latency": 200,
     "contention": 1,
+    "host_gib": 2**-30,  # it is the device's memory, so offloading would gain nothing
 }
 
 
@@ -145,4 +146,5 @@ def _device() -> dict[str, Any]:
     return {
         "gpu": timing.name_of(gpu) or "a100",
         "memory_gib": torch.cuda.get_device_properties(gpu).total_memory / 2**30,
+        "host_gib": memory_of_rank(torch.device("cpu")) / 2**30,
     }

@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tpcompile
 from tpcompile.passes.memory.choosing import GIB, Choice, Ladder
 from tpcompile.passes.schedule.regions import Variants
+from tpcompile.runtime.call import room
 from tpcompile.runtime.call.room import Room
 
 BLOCKS, NEURONS = 6, 96
@@ -35,7 +36,8 @@ class Block(nn.Module):
 
     def forward(self, x):
         h = self.norm(x)
-        return x + F.dropout(self.down(F.dropout(F.silu(self.gate(h)) * self.up(h), self.dropout)), self.dropout)
+        wide = (F.silu(self.gate(h)) * self.up(h)).flip(1)  # tokens mix, so that there are no tiles
+        return x + F.dropout(self.down(F.dropout(wide, self.dropout)), self.dropout)
 
 
 def stack(dropout=0.0, checkpoints=False, breaks=False):
@@ -287,6 +289,31 @@ def _floor(mesh):
 
 def test_recompute_is_the_least_that_a_budget_recomputes(ranks):
     ranks.run(_floor, ONE)
+
+
+def _without_adam(mesh):
+    _, model = pair(stack, mesh, memory_budget="auto")
+    needs, weights = needed(model, batch := plain.batch(tokens=2)), sum(each.nbytes for each in model.parameters())
+    with mock.patch.object(room, "memory_of_rank", lambda device: needs - 2 * weights):  # SGD has no moments
+        parity.loss_of(model, batch).backward()
+    model.zero_grad()
+    with mock.patch.object(room, "memory_of_rank", lambda device: weights), pytest.raises(torch.OutOfMemoryError):
+        parity.loss_of(model, batch)
+
+
+def test_automatic_budget_refuses_no_job_for_the_state_of_an_optimizer_that_it_may_not_have(ranks):
+    ranks.run(_without_adam, ONE)
+
+
+def test_no_more_is_sent_to_the_host_than_it_has_room_for():
+    def choice(**figures):
+        return tpcompile.suggest(stack(), 1, example_inputs=plain.batch(tokens=256), param_dtype=None, **figures)[0]
+
+    full = tpcompile.explain(stack(), example_inputs=plain.batch(tokens=256), recompute="full").peak_bytes
+    sending = choice(memory_gib=0.97 * full / 0.9 / GIB)
+    assert sending.blocks["host"] and sending.host_bytes and "offload" not in sending.options
+    with pytest.raises(ValueError, match="Nothing fits"):
+        choice(memory_gib=0.97 * full / 0.9 / GIB, host_gib=sending.host_bytes / 2 / GIB)
 
 
 def _transformer(mesh, name, options, checkpoints):
