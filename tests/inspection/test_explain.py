@@ -223,7 +223,7 @@ def test_advice_names_only_what_attacks_the_cause():
 
 def test_suggest_offloads_only_when_nothing_else_fits():
     with torch.device("meta"):
-        model = zoo.build("llama", use_cache=False, num_hidden_layers=24)
+        model = zoo.build("llama", use_cache=False, num_hidden_layers=24, hidden_size=1536, intermediate_size=6144)
     state = 4 * sum(parameter.nbytes for parameter in model.parameters()) / 2**30
     (plainly,), (offloaded,) = (tpcompile.suggest(model, 1, seq=16, memory_gib=size) for size in (2 * state, state / 2))
     assert "offload" not in plainly.options and offloaded.options["offload"] and "offload=True" in offloaded.code
@@ -231,4 +231,4 @@ def test_suggest_offloads_only_when_nothing_else_fits():
     with pytest.raises(ValueError, match=r"Nothing fits.* of the host's memory for each GPU, to offload"):
         tpcompile.suggest(model, 1, seq=16, memory_gib=state / 2, host_gib=state / 2)
     with pytest.raises(ValueError, match=r"both shorter rows, of about ([\d,]+) tokens, and up to"):
-        tpcompile.suggest(model, 1, seq=2**14, memory_gib=state / 2)
+        tpcompile.suggest(model, 1, seq=2**20, memory_gib=state / 2)

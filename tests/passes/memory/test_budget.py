@@ -307,13 +307,17 @@ def test_automatic_budget_refuses_no_job_for_the_state_of_an_optimizer_that_it_m
 
 def test_no_more_is_sent_to_the_host_than_it_has_room_for():
     def choice(**figures):
-        return tpcompile.suggest(stack(), 1, example_inputs=plain.batch(tokens=256), param_dtype=None, **figures)[0]
+        return tpcompile.suggest(model, 1, seq=2**14, param_dtype=None, memory_gib=0.8 * full / GIB, **figures)[0]
 
-    full = tpcompile.explain(stack(), example_inputs=plain.batch(tokens=256), recompute="full").peak_bytes
-    sending = choice(memory_gib=0.97 * full / 0.9 / GIB)
-    assert sending.blocks["host"] and sending.host_bytes and "offload" not in sending.options
+    with torch.device("meta"):
+        model = zoo.build("llama", use_cache=False, num_hidden_layers=64)
+    batch = {name: torch.zeros(1, 2**14, dtype=torch.long, device="meta") for name in ("input_ids", "labels")}
+    full = tpcompile.explain(model, example_inputs=batch, recompute="full").peak_bytes
+    sending = choice()
+    assert 0 < sending.blocks["host"] < 64 and "offload" not in sending.options
+    assert sending.host_bytes == sending.blocks["host"] * 2**14 * zoo.WIDTH * 4
     with pytest.raises(ValueError, match="Nothing fits"):
-        choice(memory_gib=0.97 * full / 0.9 / GIB, host_gib=sending.host_bytes / 2 / GIB)
+        choice(host_gib=sending.host_bytes / 4 / GIB)
 
 
 def _transformer(mesh, name, options, checkpoints):
