@@ -54,7 +54,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             )
             is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
-            spec = replace(spec, is_offloaded=setting.offload)
+            spec = replace(spec, is_offloaded=setting.offload, is_second=own and len(uses) < len(all_uses))
             spec = spec.keeping() if setting.keep_weights else spec
             if setting.memory_budget:
                 spec = replace(spec, frozen=tuple(at for at, each in enumerate(parameters) if not needs_grad(each)))

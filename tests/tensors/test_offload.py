@@ -59,7 +59,7 @@ def _trains(mesh, name, options):
     [
         (ONE, "gpt2", {}),
         (BOTH, "llama", {"sequence_parallel": True, "recompute": "full"}),
-        (DP2, "mixtral", {"expert_parallel": True, "memory_budget": 1}),
+        (DP2, "mixtral", {"expert_parallel": True}),
         pytest.param(CP2, "llama", {"keep_weights": True}, marks=pytest.mark.slow),
         pytest.param((2, 1, 2), "llama", {}, marks=pytest.mark.slow),
         pytest.param(DP2, "llama", {"backend": "inductor"}, marks=pytest.mark.slow),

@@ -8,7 +8,6 @@ Offloaded pieces are fetched from the host one block before their gather starts.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,11 +24,12 @@ from tpcompile.tensors import ShardedTensor, hosted
 from tpcompile.tensors.backward import require_first_order
 from tpcompile.tensors.transfers import Copy
 
-_order = itertools.count()
-
 
 class Block:
     """Gathers one block's weights before it runs, and reduces their gradients after its backward."""
+
+    #: How many segments have been opened. Backward frees the blocks of those that came after the one that it is in.
+    opened = 0
 
     def __init__(self, spec: BlockSpec, previous: Block | None, *parameters: ShardedTensor) -> None:
         if not in_backward():  # a backward may have failed, as for lack of memory, and the user goes on
@@ -37,7 +37,8 @@ class Block:
             hosted.release()
         if context.current.call is not None:
             context.current.call.stacks.clear()
-        self.spec, self.previous, self.order = spec, previous, next(_order)
+        Block.opened += not spec.is_second
+        self.spec, self.previous, self.order = spec, previous, Block.opened
         self.shards = [parameter.shard for parameter in parameters]
         self.keys, self.name = tuple(shard.key for shard in self.shards), self.shards[0].name
         #: As long as a backward can reach this block, the data ranks know that they may have parted before it.

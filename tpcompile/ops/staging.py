@@ -59,6 +59,8 @@ class BlockSpec:
     lasts: bool = False
     #: Whether the pieces are on the host.
     is_offloaded: bool = False
+    #: Whether it holds a rank's own experts, and its segment has a block of other weights before it.
+    is_second: bool = False
 
     @property
     def gathers(self) -> bool:
