@@ -72,10 +72,11 @@ def test_sorted_rows_go_back_to_their_tokens_with_no_atomic_addition():
     assert set(widths) == {()}  # the inverse of the order
 
 
-def test_adapters_of_experts_reach_the_grouped_kernel_in_a_layout_that_it_takes():
+@pytest.mark.parametrize("rank", [8, 4])
+def test_adapters_of_experts_reach_the_grouped_kernel_in_a_layout_that_it_takes(rank):
     """PEFT stores them with the experts innermost, and Inductor would give their copy the same order."""
     with mesh_of(dp=2, tp=2) as mesh:
-        model = built(transformers.MixtralConfig(**SMALL), lora=8)
+        model = built(transformers.MixtralConfig(**SMALL), lora=rank)
         step = training_step(as_if_loaded(tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16)))
         steady(step, text())
         assert _count(step) > 2 * 3

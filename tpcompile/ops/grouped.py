@@ -71,7 +71,8 @@ def _product(rows: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
     width, (deeper, wider) = stack.shape[2], (-size % _GRAIN for size in stack.shape[1:])
     if deeper or wider:
         rows, stack = F.pad(rows, (0, deeper)), F.pad(stack, (0, wider, 0, deeper))
-    if not (stack.is_contiguous() or stack.mT.is_contiguous()):  # Inductor keeps a copy's strides only if they are read
+    if deeper or wider or not (stack.is_contiguous() or stack.mT.is_contiguous()):
+        # Inductor keeps a copy's strides only if they are read.
         stack = (copy := stack.contiguous()).as_strided(copy.shape, copy.stride())
     covered = (torch.arange(rows.shape[0], device=rows.device) < offsets[-1])[:, None]
     result = F.grouped_mm(torch.where(covered, rows, 0).contiguous(), stack, offs=offsets.int())
