@@ -144,6 +144,19 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False)
 
 
+def steps_to(value: Node, is_source: Callable[[Node], bool], is_step: Callable[[Node], bool]) -> list[Node]:
+    """Return the one source that such steps make a value of, and those steps, in graph order. Else nothing."""
+    found, sources = [value], 0
+    for node in found:
+        if is_source(node):
+            sources += 1
+        elif is_step(node):
+            found += [operand for operand in node.all_input_nodes if operand not in found]
+        else:
+            return []
+    return sorted(found) if sources == 1 else []
+
+
 def fallbacks(graph: Graph) -> list[Fallback]:
     return [each for node in graph.nodes for each in facts(node).fallbacks]
 

@@ -68,7 +68,7 @@ class Matches:
     shapes: dict[str, tuple[int, ...]]
     #: The classes of the weights that a loss takes as they are, as an op that fuses a head does.
     classes: list[WeightDim]
-    #: The weights that are codes. Their three dimensions are not those of a stack of experts.
+    #: The weights that are codes. Their last dimension is bytes, and another's index may be several features.
     quantized: set[str]
 
 

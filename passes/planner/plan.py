@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from tpcompile.distributed import Axes
 from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
-from tpcompile.passes.ir.facts import input_of, shape
+from tpcompile.passes.ir.facts import input_of, shape, val
 from tpcompile.passes.ir.graph import op_name
 from tpcompile.passes.planner.assign import Refused, assign, inner_products
 from tpcompile.passes.planner.match import Matches, Product, match
@@ -71,7 +71,8 @@ def deal_experts(graph: Graph, decisions: Mapping[str, Decision], ranks: int) ->
                 f"expert_parallel=True needs an expert for each dp rank, but {name} has {count} for dp={ranks}. "
                 f"Use dp={fits}, and {ranks // fits} times as many ranks along dp_replicate or tp. cp counts as dp."
             )
-        if (cut := decisions[name].cut) is None or (cut.dim and not cut.is_shared):
+        # Ranks that share a part sum its gradient, which codes do not have.
+        if (cut := decisions[name].cut) is None or (cut.dim and not (cut.is_shared and val(weight).itemsize > 1)):
             dealt[name] = replace(decisions[name], pattern=Pattern.EXPERTS, by_experts=True)
     return dealt
 
@@ -124,7 +125,7 @@ class _Planner:
                     self.reasons.update(dict.fromkeys(_weights(component, "column"), str(refusal)))
             self._lone_linears(components)
         default = "it is not a weight of a product that is split" if self.ranks > 1 else "tp is 1"
-        uncut = (name for name in self.matches.quantized if self.matches.shapes[name][1] == 1 and self.ranks > 1)
+        uncut = (name for name in self.matches.quantized if self.matches.shapes[name][-2] == 1 and self.ranks > 1)
         self.reasons = dict.fromkeys(uncut, "its scale blocks cannot be cut") | self.reasons
         decisions = {}
         for name in self.matches.shapes:
@@ -172,15 +173,16 @@ class _Planner:
                 raise ValueError(f"overrides give {name}, of shape {shapes[name]}, a vocabulary of size {layout.size}.")
             layouts[layout.size] = layout
         bound = [b.weight for c in heads if len(c[0].ids) in layouts for product in c for b in product.bindings]
+        coded = self.matches.quantized
+        rows_of = {b.weight: len(p.ids) for c in heads for p in c for b in p.bindings if b.weight[0] in coded}
         straight = [table for table, source in tables if source is not None or rows[table] in widths]
         for name, dim in (*straight, *bound, *self.matches.classes, *((name, 0) for name in self.vocabularies)):
-            if shapes[name][dim] in layouts:
-                layout = layouts[shapes[name][dim]]
-                padded = layout.widths if dim == 0 and sum(layout.widths) > layout.size else None
+            size = rows_of.get((name, dim), shapes[name][dim])
+            if size in layouts and (cut := self._stored(name, layouts[size].cut(dim))):
+                layout = layouts[size]
+                padded = layout.widths if dim == 0 and sum(layout.widths) > layout.size == cut.size else None
                 reason = f"a vocabulary of {layout.size}"
-                self.decisions.setdefault(
-                    name, Decision(reason, layout.cut(dim), Pattern.VOCABULARY, "vocabulary", padded)
-                )
+                self.decisions.setdefault(name, Decision(reason, cut, Pattern.VOCABULARY, "vocabulary", padded))
 
     def _accept(self, component: Component) -> None:
         if not any(product.ends for product in component):
@@ -200,7 +202,7 @@ class _Planner:
             if name in self.decisions and self.decisions[name].pattern is Pattern.VOCABULARY:
                 raise Refused(f"the vocabulary of {name} is split instead")
         pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
-        stacked = [name for name in starts - self.matches.quantized if len(self.matches.shapes[name]) == 3]
+        stacked = [name for name in starts if len(self.matches.shapes[name]) == 3 + (name in self.matches.quantized)]
         if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):
             pattern = Pattern.EXPERTS
         ends = {binding.weight for product in component for binding in product.bindings if binding.role == "row"}
@@ -225,11 +227,21 @@ class _Planner:
                 pays = min(width, product.numel // width) >= _PAYING_WIDTH or product.numel >= _PAYING_SHARE * total
                 if names & (self.decisions.keys() | self.adapters) or not (pays or nothing_else or ruleless):
                     continue
-                if width >= self.ranks and all(
-                    self.matches.shapes[b.weight[0]][b.weight[1]] == width for b in bindings
-                ):
-                    for name, dim in (binding.weight for binding in bindings):
-                        cut, pattern = Cut.even(dim, width, self.ranks), Pattern.MLP if ruleless else Pattern.LONE
+                cuts = {
+                    b.weight[0]: self._stored(b.weight[0], Cut.even(b.weight[1], width, self.ranks)) for b in bindings
+                }
+                if width >= self.ranks and all(cuts.values()):
+                    for name, cut in cuts.items():
+                        pattern = Pattern.MLP if ruleless else Pattern.LONE
                         self.decisions[name] = Decision(
                             self.reasons.get(name, "it stands alone"), cut, pattern, "column"
                         )
+
+    def _stored(self, name: str, cut: Cut) -> Cut | None:
+        """Return a cut of features as one of this weight, if it is one. Several rows of a 4-bit weight may be one."""
+        if (size := self.matches.shapes[name][cut.dim]) == cut.size:
+            return cut
+        if name not in self.matches.quantized or cut.dim or cut.size % size:
+            return None
+        coarse = Cut.from_mask(0, cut.mask.reshape(self.ranks, size, -1).max(2))
+        return None if coarse.is_shared else coarse

@@ -5,8 +5,9 @@ import operator
 from torch.fx import Graph, Node
 
 from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.quantized import dequantize
 from tpcompile.passes.ir.facts import is_mutated, is_tensor, shape, val
-from tpcompile.passes.ir.graph import arg, is_weight, op_name, operands
+from tpcompile.passes.ir.graph import arg, is_weight, op_name, operands, steps_to
 from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.kinds import Reshape, Slice
 from tpcompile.passes.rules.marks import same
@@ -58,10 +59,11 @@ def keeps_rows(node: Node, operand: int = 0) -> bool:
 
 
 def stack_of(product: Node) -> list[Node]:
-    """Return the weight that is a grouped product's stack, and its views and casts up to the product. Else nothing."""
-    chain = [operands(product)[1]]
-    while not is_weight(first := chain[0]):
-        if not (has_trait(first.target, Trait.MOVES | Trait.CONVERTS) and keeps_rows(first)):
-            return []
-        chain.insert(0, operands(first)[0])
-    return chain
+    """Return the weight that is a grouped product's stack, and the steps from it to the product. Else nothing."""
+    return steps_to(operands(product)[1], is_weight, _keeps_experts)
+
+
+def _keeps_experts(node: Node) -> bool:
+    """Whether the op only views, casts, joins or dequantizes each expert's weights."""
+    keeps = has_trait(node.target, Trait.MOVES | Trait.CONVERTS) or op_name(node) == "cat" or node.target is dequantize
+    return keeps and keeps_rows(node)

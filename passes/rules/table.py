@@ -470,7 +470,13 @@ def _grouped(node: Node) -> Dims:
 
 def _quantized_product(node: Node) -> Dims:
     batch = _right(_ndim(node) - 1)
-    return Dims(((*batch, None), (None,) * 3), (*batch, None), product=True)
+    return Dims(((*batch, None), *((None,) * _ndim(t) for t in operands(node)[1:])), (*batch, None), product=True)
+
+
+def _dequantize(node: Node) -> Dims:
+    *outer, strips = range(_ndim(arg(node, "stored")) - 1)
+    rows_of_a_tile = (None,) * bool(arg(node, "row_blocks"))
+    return Dims(((*outer, strips, None),), (*outer, *rows_of_a_tile, strips, None))
 
 
 def _rows_loss(node: Node) -> Loss:
@@ -491,5 +497,5 @@ enter(chosen_attention, _attention)
 enter(sparse_attention, _sparse_attention)
 enter(grouped_product, _grouped)
 enter(grouped_convolution, _grouped_convolution)
-enter(dequantize, lambda node: _along(node, [-1]))
+enter(dequantize, _dequantize)
 enter(quantized_product, _quantized_product)

@@ -134,7 +134,7 @@ def _move(emit: Emitter, span: list[Node], rows: list[Node], offsets: Node, axis
 
 
 def _own_stack(emit: Emitter, product: Node, own: int, axis: Axis) -> Node:
-    """Return this rank's experts of a product's stack, under the same views and casts."""
+    """Return this rank's experts of a product's stack, under the same steps."""
     if not _name_of_stack(product):  # such as an adapter's, which is small and is gathered
         stack = operands(product)[1]
         padded = emit(aten.constant_pad_nd.default, stack, [0, 0, 0, 0, 0, own * axis.size - shape(stack)[0]])
@@ -144,7 +144,9 @@ def _own_stack(emit: Emitter, product: Node, own: int, axis: Axis) -> Node:
         node = emit.graph.call_function(local_of, whole.args, {"own_experts": True})
     value = val(whole).new_empty(own, *shape(whole)[1:]).requires_grad_(val(whole).requires_grad)
     with_value(node, value, facts(whole))
+    made = {whole: node}
     for step in steps:
-        op, args, kwargs = dimensions.resized(step, *with_operands(step, [node]), [own, *shape(step)[1:]])
-        node = emit(op, *args, **kwargs)
+        given = with_operands(step, (made[source] for source in operands(step)))
+        op, args, kwargs = dimensions.resized(step, *given, [own, *shape(step)[1:]])
+        made[step] = node = emit(op, *args, **kwargs)
     return node

@@ -84,6 +84,7 @@ def _trains(mesh, folder, config, options):
     codes = [parameter for parameter in model.parameters() if parameter.dtype == torch.uint8]
     values = sum(layer.in_features * layer.out_features for layer in model.modules() if hasattr(layer, "blocksize"))
     assert len(codes) == 7 and sum(map(stored_bytes, codes)) < 0.31 * 2 * values / mesh.size()
+    assert (sum(each.numel() for each in codes) < 35 / 64 * values) == (not config or config.bnb_4bit_use_double_quant)
     assert not [shape for shape in saved if tuple(shape) in {(128, 96), (96, 128), (192, 128), (128, 192)}]
     assert step.sized(parity.ROWS // mesh["dp"].size() * parity.TOKENS * 128) == 3 * (mesh["tp"].size() > 1)
     gathered = sum(size for (kind, _), size in zip(step.collectives, step.bytes, strict=True) if kind == "all_gather")
@@ -94,6 +95,7 @@ def _trains(mesh, folder, config, options):
     ("shape", "name", "config", "options"),
     [
         (TP2, "llama", _config(), {}),
+        (TP2, "llama", _config(twice=True), {}),
         (DP2, "llama", _config("fp4", twice=True), {"recompute": "full"}),
         pytest.param(BOTH, "stored", None, {"recompute": "selective"}, marks=pytest.mark.wide),
         pytest.param(BOTH, "llama", _config(), {"backend": "inductor"}, marks=pytest.mark.slow),
@@ -168,6 +170,71 @@ def _uncut(mesh, folder):
 
 def test_weight_whose_blocks_span_rows_stays_whole_and_is_reported(ranks, folders):
     ranks.run(_uncut, TP2, folders / "llama-biases")
+
+
+class _Alone(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        torch.manual_seed(0)
+        self.scale = torch.nn.Parameter(torch.rand(128))
+        self.layer = bitsandbytes.nn.Linear4bit(128, width, compress_statistics=True, quant_type="nf4").to("cpu")
+
+    def forward(self, x):
+        return self.layer(x * self.scale).sort().values.square().mean()
+
+
+def _alone(mesh, width):
+    dense, x = _Alone(width), torch.linspace(-1, 1, 3 * 128).view(3, 128)
+    model = tpcompile.parallelize(_Alone(width), mesh, example_inputs=(x,), backend="eager", strict=True)
+    torch.autograd.backward([dense(x), model(x)])
+    parity.assert_same_gradients(model, dense)
+    _assert_halved_if_whole_tiles(model.layer.weight, width)
+
+
+def _assert_halved_if_whole_tiles(weight, rows):
+    assert len(weight) == rows // 8 and weight.numel() / stored_bytes(weight) == (1 if rows % 16 else 2)
+
+
+@pytest.mark.parametrize("width", [32, 24])
+def test_lone_linear_is_cut_by_tiles(ranks, width):
+    ranks.run(_alone, TP2, width)
+
+
+def _head(mesh, folder):
+    config = _config(twice=True)
+    config.llm_int8_skip_modules = ["nothing"]
+    dense, model = _pair(mesh, folder, config)
+    _compare(mesh, dense, model)
+    _assert_halved_if_whole_tiles(model.get_output_embeddings().weight, model.config.vocab_size)
+
+
+@pytest.mark.parametrize("vocabulary", [144, 136])
+def test_4_bit_head_is_cut_by_tiles(ranks, tmp_path, vocabulary):
+    parity.randomized(zoo.build("llama", layers=1, vocab_size=vocabulary, **WIDE)).save_pretrained(tmp_path)
+    ranks.run(_head, TP2, tmp_path)
+
+
+def _other_form(mesh, folders, out):
+    """A model that has run takes the form of each file in turn."""
+    dense, model = _pair(mesh, folders / "llama", _config(twice=True))
+    _compare(mesh, dense, model)
+    tpcompile.save(out / "tiled", model)
+    tiled, adapters = sum(map(stored_bytes, model.parameters())), tpcompile.full_state_dict(model)
+    tpcompile.load_weights(model, out / "wide")
+    model.load_state_dict({key: adapters[key] for key in _adapters(model)}, strict=False)
+    model.zero_grad()
+    _compare(mesh, _pair(mesh, out / "wide", None)[0], model)
+    assert 1.0 < sum(map(stored_bytes, model.parameters())) / tiled < 1.05
+    tpcompile.load(out / "tiled", model)
+    for each in dense, model:
+        each.zero_grad()
+    _compare(mesh, dense, model)
+    assert sum(map(stored_bytes, model.parameters())) == tiled
+
+
+def test_weights_take_the_form_of_the_scales_that_are_loaded(ranks, folders, tmp_path):
+    _stock(folders / "llama", _config()).save_pretrained(tmp_path / "wide")
+    ranks.run(_other_form, TP2, folders, tmp_path)
 
 
 def _dora(mesh, folder):

@@ -16,7 +16,7 @@ import transformers
 from torch.distributed import distributed_c10d
 
 import tpcompile
-from tpcompile.checkpoint import huggingface, initialize
+from tpcompile.checkpoint import huggingface, initialize, quantized
 from tpcompile.runtime.in_step import batches
 
 GIB = 2**30
@@ -81,9 +81,7 @@ def parallelized(model, mesh, param_dtype=torch.bfloat16, **options):
 
 def built(config, lora=None, quantize=None):
     """On the meta device. With adapters its base is in bf16, and with `quantize` in 4 bits."""
-    in_4_bits = quantize and transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_compute_dtype=torch.bfloat16
-    )
+    in_4_bits = quantized.config_named(quantize, torch.bfloat16)
     with torch.device("meta"):
         config = copy.deepcopy(config)
         model = huggingface.from_config(config, torch.bfloat16 if lora else torch.float32, quantization=in_4_bits)

@@ -19,6 +19,19 @@ def test_4_bit_base_with_its_tokens_split_over_cp_and_tp():
     assert any(codes < each.bytes < 2 * codes for each in trace.sent("all_gather"))
 
 
+def test_4_bit_experts_are_dequantized_one_stack_at_a_time():
+    pytest.importorskip("bitsandbytes")
+    config = transformers.MixtralConfig(
+        **SMALL | {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 8}
+    )
+    dense_bytes = 8 * config.num_local_experts * 3 * 512 * 4096 * 2
+    with mesh_of(tp=2) as mesh:
+        model = built(config, lora=1, quantize="nf4-double")
+        tpcompile.parallelize(model, mesh, param_dtype=torch.bfloat16, strict=True)
+        trace = steady(training_step(as_if_loaded(model)), text())
+    assert trace.peak_bytes < 0.7 * dense_bytes / 2
+
+
 def test_8_bit_optimizer_runs_its_kernels_on_the_pieces():
     optimizers = pytest.importorskip("bitsandbytes").optim
     with mesh_of(dp=2, tp=2) as mesh:

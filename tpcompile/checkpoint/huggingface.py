@@ -89,11 +89,15 @@ def class_for(config: Any) -> Any:
 
 
 def from_config(config: Any, dtype: torch.dtype | None, quantization: Any = None) -> Any:
-    """Build a model with fresh weights. Its linears are 4-bit ones if `quantization` or the config asks for that."""
-    quantization, kind = quantized.take_config(config, quantization), class_for(config)
+    """Build a model with fresh weights. Its linears are in 4 bits if `quantization` or the config asks for that.
+
+    Its stacks of experts are if `quantization` does.
+    """
+    in_4_bits, kind = quantized.take_config(config, quantization), class_for(config)
     build, dtype = getattr(kind, "_from_config", None) or kind.from_config, dtype or config.dtype or torch.float32
     model = build(config, dtype=dtype)
-    return model if quantization is None else quantized.with_4_bit_linears(model, quantization, dtype)
+    quantized.quantize_stacks(model, quantization)
+    return model if in_4_bits is None else quantized.with_4_bit_linears(model, in_4_bits, dtype)
 
 
 def with_adapters(model: Any, lora: Any) -> Any:

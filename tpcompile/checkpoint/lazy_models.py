@@ -76,7 +76,7 @@ def _finish(model: Any, in_4_bits: Any) -> None:
             layers.clear()
         for key, layer in layers_of(model).items():
             layer.weight = _weight(quantized.for_layer(layer, sources[key].detach(), key), False)
-            if layer.bias is not None:
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
                 layer.bias = replaced[sources[key.removesuffix("weight") + "bias"]]
     replace_tensors(
         model, replaced | {each: each.whole().clone() for each in model.buffers() if isinstance(each, Lazy)}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.checkpoint import format_1, objects, optimizers, pickles
+from tpcompile.checkpoint import format_1, objects, optimizers, pickles, quantized
 from tpcompile.checkpoint.initialize import fill_buffers
 from tpcompile.checkpoint.optimizers import Optimizers
 from tpcompile.checkpoint.saving import FORMAT, Folder, codes_of, finish_saving
@@ -64,7 +64,8 @@ class Checkpoint:
             self._open_format_1(state)
         else:
             self._open_own(state)
-        self._require_fit(stored, state)
+        self.forms = quantized.other_forms(self.model, stored)
+        self._require_fit(stored, state | self.forms)
         if self.stepping:
             optimizers.check(reader.folder, self.options, self.model, self.stepping)
         prefixes = ("model.", *["optimizer."] * bool(self.stepping))
@@ -123,6 +124,14 @@ class Checkpoint:
     def restore(self) -> None:
         """Write into the model, the optimizers and the default generators."""
         model = self.model
+        quantized.take_forms(model, self.forms)
+        if dense := [key for key, blank in self.forms.items() if blank.is_floating_point()]:
+            context.warn_user(
+                f"{self.reader.folder} holds dense stacks of experts, so the model's are no longer in 4 bits: "
+                f"{context.listed(dense, 3)}. To build it so, name their modules in llm_int8_skip_modules."
+            )
+            for key in dense:  # it goes on training if it did
+                model.get_parameter(key).requires_grad_(bool(self.reader.shapes_under(f"optimizer.{key}.")))
         moments = optimizers.blank_state(self.reader, self.options, model) if self.stepping else {}
         fill_buffers(model)
         state = model.state_dict(keep_vars=True)

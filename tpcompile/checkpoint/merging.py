@@ -13,8 +13,9 @@ from tpcompile.checkpoint import quantized
 from tpcompile.checkpoint.gathering import Source, sources_of
 from tpcompile.checkpoint.huggingface import active_adapters, is_peft, plain_key
 from tpcompile.compat import adapters
-from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
-from tpcompile.tensors import boxes
+from tpcompile.distributed import Cut, Layout
+from tpcompile.runtime.setup.quantized import Quantized, QuantizedLinear, QuantizedStack, layers_of
+from tpcompile.tensors import Shard, ShardedTensor, boxes
 
 
 def unmerged(model: nn.Module) -> dict[str, Source]:
@@ -27,9 +28,22 @@ def unmerged(model: nn.Module) -> dict[str, Source]:
     return sources_of(state) | {key: _dequantized(layer) for key, layer in layers_of(model).items()}
 
 
-def _dequantized(layer: QuantizedLinear) -> Source:
+def _dequantized(layer: Quantized) -> Source:
     blank = quantized.dense_blank(layer)
+    if isinstance(layer, QuantizedStack):
+        return Source(tuple(blank.shape), blank.dtype, lambda: _dense_stack(layer))
     return Source(tuple(blank.shape), blank.dtype, lambda: _dense_layer(layer).weight)
+
+
+def _dense_stack(stack: QuantizedStack) -> Tensor:
+    """Return a stack's values, sharded. A collective, in which a rank gathers the codes and dequantizes its share."""
+    stored, axes = stack.weight.full_tensor(), stack.weight.shard.layout.axes
+    layout = Layout(stack.dense_shape, axes, Cut.even(1, stack.dense_shape[1], axes.tp.size))
+    piece = stored.new_zeros(layout.piece_numel, dtype=stack.dense_dtype)
+    for box in boxes.held(layout):
+        for own, expert in zip(box.within(piece), stored[box.index[0]], strict=True):
+            own.copy_(stack.dequantize(stored=expert)[box.index[1:]])
+    return ShardedTensor(Shard(piece, layout))
 
 
 def _dense_layer(layer: Any) -> Any:
@@ -101,7 +115,7 @@ def _adapters_paths(model: Any) -> Iterator[str]:
 def _with_factors(weight: Any, wrapper: Any) -> Tensor:
     """Add a bare parameter's adapters to this rank's piece of it, so that no rank holds a whole stack of experts."""
     weight = weight.clone()
-    for left, right, scale in adapters.factors(wrapper, lambda factor: factor.full_tensor()):
+    for left, right, scale in adapters.factors(wrapper, weight, lambda factor: factor.full_tensor()):
         for box in boxes.held(weight.shard.layout):
             *stacked, rows, columns = box.index
             box.within(weight.piece).add_(left[*stacked, rows] @ right[*stacked, :, columns], alpha=scale)

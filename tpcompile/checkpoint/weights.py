@@ -30,6 +30,8 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     model = uncompiled(model)
     axes = planning.plan_of(model, "load_weights").setting.axes
     sources = together(axes, "Loading weights", lambda: _to_read(model, _matched(model, name_or_folder)))
+    shapes = {key: tuple(sources[key].shape) for key in layers_of(model) if key in sources}
+    quantized.take_forms(model, quantized.other_forms(model, shapes))
     fill_buffers(model)
     read(model, model.state_dict(), sources)
     for module in model.modules():

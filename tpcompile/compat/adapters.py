@@ -20,9 +20,9 @@ def forward_of(module: nn.Module) -> Callable[..., Any] | None:
     return functools.partial(_forward, module) if wraps_parameter(module) else None
 
 
-def factors(wrapper: Any, read: Callable[[Any], Tensor]) -> list[tuple[Tensor, Tensor, float]]:
-    """Return `left, right, scale` for each active adapter, which adds `scale * left @ right` to the parameter."""
-    found, weight = [], wrapper.get_param()
+def factors(wrapper: Any, weight: Tensor, read: Callable[[Any], Tensor]) -> list[tuple[Tensor, Tensor, float]]:
+    """Return `left, right, scale` for each active adapter, which adds `scale * left @ right` to `weight`."""
+    found = []
     for name in wrapper.active_adapters if not wrapper.disable_adapters and not wrapper.merged else ():
         if name in wrapper.lora_A:
             right, left = (read(layers[name].weight).to(weight.dtype) for layers in (wrapper.lora_A, wrapper.lora_B))
@@ -41,10 +41,11 @@ def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     layer = wrapper
     weights: dict[str, Tensor] = {}
     while wraps_parameter(layer):  # each parameter of a layer has a wrapper of its own
-        for left, right, scale in factors(layer, lambda weight: weight):
+        name = layer.parameter_name
+        weights[name] = weights[name] if name in weights else layer.get_param()
+        for left, right, scale in factors(layer, weights[name], lambda factor: factor):
             with torch.autocast(left.device.type, enabled=False):
-                weight = weights.get(layer.parameter_name, layer.get_param())
-                weights[layer.parameter_name] = weight + left @ right * scale
+                weights[name] = weights[name] + left @ right * scale
         layer = layer.base_layer
     table = layer._parameters
     stored = {name: table[name] for name in weights}

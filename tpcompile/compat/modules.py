@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 from torch.nn import _reduction
 from torch.nn.utils import stateless
@@ -63,8 +64,10 @@ def pin_grouped_experts(model: nn.Module, every: bool) -> Callable[[], None]:
     """Have transformers' experts take the grouped product, and return what undoes that.
 
     Left to itself it chooses on a GPU by the number of tokens, so that dp ranks could run different collectives.
-    `every` also overrules a choice of its batched or looped form, which compute the same.
+    `every` also overrules a choice of its batched or looped form, which compute the same. So do 4-bit stacks, which a
+    loop would dequantize whole for each expert.
     """
+    every = every or any(weight.dtype == torch.uint8 for each in experts_of(model) for weight in each.parameters())
     key, replaced = "_experts_implementation_internal", ("auto", "batched_mm", "eager") if every else ("auto",)
     before = [(config, config[key]) for each in experts_of(model) if (config := vars(each.config)).get(key) in replaced]
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tpcompile.capture.inputs import default_inputs
-from tpcompile.checkpoint import huggingface
+from tpcompile.checkpoint import huggingface, quantized
 
 _DEPTHS = {
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
@@ -26,7 +26,7 @@ class ModelSpec:
     seq: int
     lora: int | None = None
     layers: int | None = None
-    #: "nf4" or "fp4".
+    #: One of `quantized.NAMES`.
     quantize: str | None = None
     #: The share of the made-up batch that is padding, and how many tokens all its rows begin with.
     padding: float = 0
@@ -78,9 +78,8 @@ class ModelSpec:
         for key, depth in vars(text).items():
             if key in _DEPTHS and isinstance(depth, int) and depth > MOST_LAYERS:
                 raise ValueError(f"{key} may be up to {MOST_LAYERS:,}, but the config has {depth:,}. Use --layers.")
-        in_4_bits = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": self.quantize}
-        in_4_bits["bnb_4bit_compute_dtype"] = dtype or config.dtype
-        return huggingface.from_config(config, dtype, quantization=in_4_bits if self.quantize else None), None
+        in_4_bits = quantized.config_named(self.quantize, dtype or config.dtype)
+        return huggingface.from_config(config, dtype, quantization=in_4_bits), None
 
     def _call(self, file: Path, factory: str) -> tuple[nn.Module, Any]:
         if self.layers:

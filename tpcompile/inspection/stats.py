@@ -104,10 +104,12 @@ def _flops(model: Any, reading: Reading) -> float:
     for module in model.modules():
         if not isinstance(module, nn.Embedding):
             sizes |= {weight: weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1}
-    sizes |= {layer.weight: layer.in_features * layer.out_features for layer in layers_of(model).values()}
+    shapes = {layer.weight: layer.dense_shape for layer in layers_of(model).values()}
+    sizes |= {weight: math.prod(shape) for weight, shape in shapes.items()}
     for experts in experts_of(model):
-        for stack in (each for each in experts.parameters() if each.ndim == 3):
-            sizes[stack] = getattr(experts.config, "num_experts_per_tok", 1) * math.prod(stack.shape[1:])
+        for stack in experts.parameters():
+            if len(shape := shapes.get(stack, stack.shape)) == 3:
+                sizes[stack] = getattr(experts.config, "num_experts_per_tok", 1) * math.prod(shape[1:])
     every, trained = sum(sizes.values()), sum(size for weight, size in sizes.items() if weight.requires_grad)
     configs = (each.config for each in model.modules() if hasattr(getattr(each, "config", None), "get_text_config"))
     config = next((each.get_text_config() for each in configs), None)

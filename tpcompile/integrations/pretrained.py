@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tpcompile.api import parallelize
-from tpcompile.checkpoint import huggingface, lazy_models
+from tpcompile.checkpoint import huggingface, lazy_models, quantized
 from tpcompile.compat import saved_models
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.mesh import axes_of
@@ -46,7 +46,7 @@ def from_pretrained(
         lora: a `peft.LoraConfig`, or a rank for adapters on every linear layer.
         dtype: by default the one that its config names.
         model_class: a model or auto class. By default the architecture that its config names.
-        quantization_config: a `BitsAndBytesConfig` with `load_in_4bit`.
+        quantization_config: a `BitsAndBytesConfig` with `load_in_4bit`, for the linears and the stacks of experts.
         options: those of `parallelize`, those that find a model on the hub, such as `revision`, and config fields.
     """
 
@@ -68,7 +68,12 @@ def from_pretrained(
         if (folder := Path(name, hub.get("subfolder") or "")).joinpath("config.json").exists():
             model.name_or_path = model.config.name_or_path = str(folder)  # by which adapters know their base
         with torch.device("cpu"), torch.inference_mode(False):
-            return (model if lora is None else huggingface.with_adapters(model, lora)).eval()
+            model = model if lora is None else huggingface.with_adapters(model, lora)
+            # After the adapters, because PEFT would read a 4-bit stack to learn its shape.
+            quantized.quantize_stacks(
+                model, quantization_config, huggingface.plain_key, huggingface.has_adapters(model)
+            )
+            return model.eval()
 
     return parallelize(together(axes_of(mesh), "from_pretrained", build), mesh, **ours)
 

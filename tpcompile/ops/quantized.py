@@ -1,81 +1,205 @@
 """4-bit weights as bytes, and products with them. bitsandbytes' kernels quantize and dequantize.
 
-A weight is stored as `[rows, blocks, bytes]`. Each block's codes are followed by its fp32 scale, so a cut of the
-first two dimensions keeps them together. Where a block runs on into the next row, the fewest rows that are whole blocks
-count as one row with one entry.
+Codes and their scales share the last dimension, so a cut of any other keeps them together. A stack of experts has one
+more dimension in front. There are two forms:
+
+- *Wide* is `[rows, blocks, bytes]`: each block's codes, and its fp32 scale. Where a block runs on into the next row,
+  the fewest rows that are whole blocks count as one row with one entry.
+- *Tiled* is `[rows / 8, strips, bytes]`, for double quantization. A tile is a strip of the columns in 8 rows. It holds
+  its codes, a byte for each block's scale, and a header of 4-byte numbers: the second-level scales of those rows, their
+  offset, and how many blocks after the start of the first such scale's group the tile begins.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from tpcompile.distributed import named
+from tpcompile.ops.grouped import grouped_product
 
 _SCALE = torch.float32.itemsize
-#: Ops with their other arguments, which lead from the bytes to a product's weight.
+#: The blocks under one second-level scale.
+GROUP = 256
+#: A tile's rows, and the strips of a row. tp's usual cuts fall on tiles: multiples of 8 rows, and eighths of a row.
+_ROWS, _STRIPS = 8, 8
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Among a step's arguments: the bytes as number 0, or the result of the step with this number."""
+
+    number: int
+
+
+#: Ops with their arguments, which lead from the bytes to a product's weight.
 Steps = tuple[tuple[Any, tuple[Any, ...], dict[str, Any]], ...]
 
 
-def stored_shape(rows: int, columns: int, block: int) -> tuple[int, int, int]:
-    together, width = block // math.gcd(block, columns), block // 2 + _SCALE
-    if together == 1:
-        return rows, columns // block, width
-    groups = 1 if rows % together else rows // together
-    return groups, 1, -(-rows * columns // groups // block) * width
+class _Tile(NamedTuple):
+    #: The blocks in one of its rows, and the second-level scales in its header.
+    blocks: int
+    groups: int
+
+    def sizes(self, block: int) -> list[int]:
+        """Return the bytes of its codes, of its scales and of its header."""
+        return [_ROWS * self.blocks * block // 2, _ROWS * self.blocks, (self.groups + 2) * _SCALE]
+
+
+def _tile(row_blocks: int) -> _Tile:
+    latest_start = GROUP - math.gcd(GROUP, _ROWS * row_blocks)
+    return _Tile(1 if row_blocks % _STRIPS else row_blocks // _STRIPS, -(-(latest_start + _ROWS * row_blocks) // GROUP))
+
+
+def stored_shape(shape: Sequence[int], block: int, small_scales: bool = False) -> tuple[int, ...]:
+    """Return the shape of a weight's bytes. With `small_scales` it is tiled, if tiles fit it and are smaller."""
+    (*experts, rows, columns), width = shape, block // 2 + _SCALE
+    if (together := block // math.gcd(block, columns)) > 1:
+        groups = 1 if rows % together else rows // together
+        return *experts, groups, 1, -(-rows * columns // groups // block) * width
+    tile = _tile(columns // block)
+    if small_scales and not rows % _ROWS and (size := sum(tile.sizes(block))) < _ROWS * tile.blocks * width:
+        return *experts, rows // _ROWS, columns // block // tile.blocks, size
+    return *experts, rows, columns // block, width
+
+
+@functools.cache
+def _scale_values(device: torch.device) -> Tensor:
+    """Return what each of a scale's 256 codes stands for."""
+    from bitsandbytes.functional import create_dynamic_map
+
+    with torch.device("cpu"):
+        return create_dynamic_map().to(device)
+
+
+def fits_tiles(group: int, scale_values: Tensor) -> bool:
+    """Whether tiles can hold scales that are quantized with this block size and map. A file brings its own."""
+    return group == GROUP and torch.equal(scale_values.cpu(), _scale_values(torch.device("cpu")))
+
+
+def has_small_scales(state: Any) -> bool:
+    return state.nested and fits_tiles(state.state2.blocksize, state.state2.code)
 
 
 def packed(codes: Tensor, state: Any) -> Tensor:
-    """Return the stored form of bitsandbytes' codes and `QuantState`. Quantized scales are widened, which is exact."""
+    """Return the stored form of bitsandbytes' codes and `QuantState`. Either form gives exactly its values."""
     from bitsandbytes.functional import dequantize_blockwise
 
+    codes, shape = codes.reshape(-1).view(torch.uint8), stored_shape(state.shape, state.blocksize, state.nested)
+    if shape != (wide := stored_shape(state.shape, state.blocksize)) and has_small_scales(state):
+        return _tiled(codes, state).view(shape)
     scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    scales, codes = scales.float().reshape(-1, 1), codes.reshape(-1).view(torch.uint8)
+    scales = scales.float().reshape(-1, 1)
     codes = F.pad(codes, (0, len(scales) * state.blocksize // 2 - len(codes))).view(len(scales), -1)
-    rows, columns = state.shape
-    return torch.cat([codes, scales.view(torch.uint8)], 1).view(stored_shape(rows, columns, state.blocksize))
+    return torch.cat([codes, scales.view(torch.uint8)], 1).view(wide)
 
 
-def _dense_shape(stored: Tensor, block: int) -> tuple[int, ...]:
+def _by_rows(part: Tensor) -> Tensor:
+    """View the tiles' codes or scales in the weight's order: `[..., 8 rows, strips, bytes]`."""
+    return part.unflatten(-1, (_ROWS, -1)).transpose(-3, -2)
+
+
+def _tiled(codes: Tensor, state: Any) -> Tensor:
+    row_blocks, second = state.shape[-1] // state.blocksize, state.state2.absmax.float()
+    tile, count = _tile(row_blocks), functools.partial(torch.arange, dtype=torch.int32, device=codes.device)
+    firsts, sizes = count(0, state.absmax.numel(), _ROWS * row_blocks)[:, None, None], tile.sizes(state.blocksize)
+    stored = codes.new_empty(len(firsts), row_blocks // tile.blocks, sum(sizes))
+    *parts, header = stored.split(sizes, -1)
+    for part, values in zip(map(_by_rows, parts), (codes, state.absmax), strict=True):
+        part.copy_(values.view(part.shape))
+    header.view(torch.float32)[..., :-2] = F.pad(second, (0, tile.groups))[firsts // GROUP + count(tile.groups)]
+    header.view(torch.float32)[..., -2] = state.offset
+    header.view(torch.int32)[..., -1] = firsts[..., 0] % GROUP + count(0, row_blocks, tile.blocks)
+    return stored
+
+
+@functools.cache
+def _places(row_blocks: int, device: torch.device) -> Tensor:
+    """Return how far each of a tile's blocks lies from its first in the weight, as `[8 rows, 1, blocks]`."""
+    places = torch.arange(_ROWS * row_blocks, device=device).view(_ROWS, 1, row_blocks)
+    return places[..., : _tile(row_blocks).blocks]
+
+
+def _untiled(stored: Tensor, block: int, row_blocks: int) -> tuple[Tensor, Tensor]:
+    """Return the codes and the fp32 scales in the weight's order. They are rounded as in bitsandbytes."""
+    codes, small, header = stored.split(_tile(row_blocks).sizes(block), -1)
+    header = header.clone(memory_format=torch.contiguous_format).unsqueeze(-3).view(torch.float32)
+    groups = (header.view(torch.int32)[..., -1:] + _places(row_blocks, stored.device)).floor_divide_(GROUP)
+    scales = header.expand(*groups.shape[:-1], -1).gather(-1, groups)
+    small = _by_rows(small).to(torch.int32, memory_format=torch.contiguous_format)
+    scales *= _scale_values(stored.device).index_select(0, small.view(-1)).view(small.shape)
+    return _by_rows(codes).clone(memory_format=torch.contiguous_format), scales.add_(header[..., -2:-1])
+
+
+def _dense_shape(stored: Tensor, block: int, row_blocks: int) -> tuple[int, ...]:
+    if row_blocks:
+        return *stored.shape[:-2], _ROWS, stored.shape[-2], _tile(row_blocks).blocks * block
     return *stored.shape[:-1], stored.shape[-1] // (block // 2 + _SCALE) * block
 
 
 @torch.library.custom_op("tpcompile::dequantize", mutates_args=())
-def _dequantize(stored: Tensor, kind: str, block: int, dtype: torch.dtype) -> Tensor:
-    """Turn the bytes of the last dimension into their blocks' values."""
+def _dequantize(stored: Tensor, kind: str, block: int, dtype: torch.dtype, row_blocks: int) -> Tensor:
+    """Turn the bytes of the last dimension into their blocks' values. Tiles give `[..., 8 rows, strips, values]`.
+
+    `row_blocks` is the number of blocks in a whole row of a tiled weight, and 0 for a wide one.
+    """
+    shape = _dense_shape(stored, block, row_blocks)
     if not stored.numel():
-        return stored.new_empty(_dense_shape(stored, block), dtype=dtype)
-    rows = stored.reshape(-1, block // 2 + _SCALE)
-    codes, scales = (part.clone(memory_format=torch.contiguous_format) for part in rows.split(block // 2, 1))
-    values = torch.ops.bitsandbytes.dequantize_4bit(
-        codes.view(-1, 1), scales.view(-1).view(torch.float32), block, kind, (len(rows), block), dtype
-    )
-    return values.view(_dense_shape(stored, block))
+        return stored.new_empty(shape, dtype=dtype)
+    if row_blocks:
+        codes, scales = _untiled(stored, block, row_blocks)
+    else:
+        parts = stored.reshape(-1, block // 2 + _SCALE).split(block // 2, 1)
+        codes, scales = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+    scales = scales.view(-1).view(torch.float32)
+    values = torch.ops.bitsandbytes.dequantize_4bit(codes.view(-1, 1), scales, block, kind, (len(scales), block), dtype)
+    return values.view(shape)
 
 
-_dequantize.register_fake(lambda stored, kind, block, dtype: stored.new_empty(_dense_shape(stored, block), dtype=dtype))
+@_dequantize.register_fake
+def _(stored: Tensor, kind: str, block: int, dtype: torch.dtype, row_blocks: int) -> Tensor:
+    return stored.new_empty(_dense_shape(stored, block, row_blocks), dtype=dtype)
+
+
 dequantize = torch.ops.tpcompile.dequantize.default
 
 
+def _weight(stored: Tensor, steps: Steps) -> Tensor:
+    values = [stored]
+    for step in steps:
+        op, args, kwargs = map_aggregate(step, lambda arg: values[arg.number] if isinstance(arg, Earlier) else arg)
+        values.append(op(*args, **kwargs))
+    return values[-1]
+
+
 @torch.library.custom_op("tpcompile::quantized_product", mutates_args=())
-def _product(rows: Tensor, stored: Tensor, steps: str, width: int, transposed: bool) -> Tensor:
-    """Multiply by the weight that the named `Steps` make of `stored`. Backward makes it again."""
-    weight = stored
-    for op, args, kwargs in named(steps):
-        weight = op(weight, *args, **kwargs)
-    return (rows @ (weight.T if transposed else weight)).contiguous()
+def _product(rows: Tensor, stored: Tensor, steps: str, width: int, transposed: bool, offsets: Tensor | None) -> Tensor:
+    """Multiply by the weight that the named `Steps` make of `stored`. Backward makes it again.
+
+    With `offsets` the weight is a stack, and this is a `grouped_product`.
+    """
+    weight = _weight(stored, named(steps))
+    weight = weight.mT if transposed else weight
+    return (rows @ weight if offsets is None else grouped_product(rows, weight, offsets)).contiguous()
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, stored, steps, _, transposed = inputs
+    rows, stored, steps, _, transposed, offsets = inputs
     ctx.options = steps, rows.shape[-1], not transposed
-    ctx.save_for_backward(stored)
+    ctx.save_for_backward(stored, offsets)
 
 
-_product.register_fake(lambda rows, stored, steps, width, transposed: rows.new_empty(*rows.shape[:-1], width))
-_product.register_autograd(
-    lambda ctx, grad: (_product(grad, *ctx.saved_tensors, *ctx.options), *[None] * 4), setup_context=_keep
-)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    stored, offsets = ctx.saved_tensors
+    return _product(grad, stored, *ctx.options, offsets), *[None] * 5
+
+
+_product.register_fake(lambda rows, stored, steps, width, *others: rows.new_empty(*rows.shape[:-1], width))
+_product.register_autograd(_backward, setup_context=_keep)
 quantized_product = torch.ops.tpcompile.quantized_product.default

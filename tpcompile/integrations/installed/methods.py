@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from tpcompile.checkpoint.export import export_for
+from tpcompile.compat.adapters import wraps_parameter
 from tpcompile.compat.modules import has_input_hooks, set_generation_vote
 from tpcompile.distributed import collectives, rng
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.setup.quantized import layers_of
 from tpcompile.runtime.setup.refusals import require_filled
 from tpcompile.runtime.setup.sharding import make_dense
 from tpcompile.tensors import ShardedTensor
@@ -36,6 +38,8 @@ def install(module: nn.Module, setting: Setting, adopt: Callable[[nn.Module], No
         "resize_token_embeddings": (_resize, adopt),
         "enable_input_require_grads": (_hook_once, None),
     }
+    if wraps_parameter(module):
+        ours["merge"] = _merge, None
     for name, (method, given) in ours.items():
         inner: Any = getattr(module, name, None)
         if callable(getattr(type(module), name, None)) and getattr(inner, "func", None) is not method:
@@ -90,6 +94,17 @@ def _resize(inner: Any, adopt: Callable[[nn.Module], None], /, *args: Any, **kwa
         return inner(*args, **kwargs)
     finally:
         adopt(runtime.model)
+
+
+def _merge(inner: Any, _: None, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuse to merge into a 4-bit stack. PEFT would add to a copy of its values, and the adapter would be lost."""
+    wrapper = inner.__self__
+    if wrapper.parameter_name in layers_of(wrapper.get_base_layer()):
+        raise ValueError(
+            f"{wrapper.parameter_name} is in 4 bits, so no adapter can be merged into it. Call "
+            "tpcompile.export(folder, model, merge_lora=True)."
+        )
+    return inner(*args, **kwargs)
 
 
 def _hook_once(inner: Any, _: None, /) -> None:
