@@ -125,7 +125,9 @@ def _trains(mesh, folder, config, on_stacks, options):
     [
         (TP2, "mixtral", _config(), True, {}),
         (DP2, "mixtral", _config("fp4", twice=False), False, {"expert_parallel": True}),
-        pytest.param(DP2, "deep", _config(), True, {"memory_budget": 10}, marks=pytest.mark.slow),
+        pytest.param(
+            DP2, "deep", _config(), True, {"memory_budget": 10, "expert_parallel": True}, marks=pytest.mark.slow
+        ),
         pytest.param(BOTH, "shared", _config(), True, {"expert_parallel": True}, marks=pytest.mark.slow),
         pytest.param(BOTH, "gpt-oss", _config(), True, {"expert_parallel": True}, marks=pytest.mark.wide),
         pytest.param(CP2, "mixtral", _config(), False, {"recompute": "selective"}, marks=pytest.mark.wide),
