@@ -124,6 +124,20 @@ def test_diff_counts_the_bytes_of_a_4_bit_base(folder):
     assert plain - coded == zoo.LAYERS * 128 * (2 * 128 + 2 * 64 + 3 * 256) * (4 - 36 / 64)
 
 
+def test_diff_and_suggest_count_small_scales_and_4_bit_experts(folder):
+    zoo.config_of("mixtral", hidden_size=512, intermediate_size=1024, head_dim=128).save_pretrained(folder)
+    kinds = [], ["--quantize", "nf4"], ["--quantize", "nf4-double"]
+    reports = (run("diff", folder, "--json", "--tp", 1, *flags).output for flags in kinds)
+    plain, wide, tiled = (json.loads(report)["memory"]["parameters"]["rank"] for report in reports)
+    blocks = zoo.LAYERS * 512 * (2 * 512 + 2 * 256 + 4 * 3 * 1024) // 64
+    assert plain - wide == blocks * (4 * 64 - 36) and 1.5 * blocks <= wide - tiled < 3 * blocks
+    found = (
+        run("suggest", folder, "--gpus", 1, "--seq", 64, "--lora", 1, "--json", *flags).output for flags in kinds[1:]
+    )
+    peaks = [json.loads(each)[0]["peak_bytes"] for each in found]
+    assert peaks[0] - peaks[1] == wide - tiled
+
+
 def test_page_in_a_browser(folder):
     run("diff", folder / "llama", "--dp", 2, "--html", folder / "llama.html")
     run("diff", f"{folder}/models.py:hostile", "--html", folder / "hostile.html")

@@ -19,6 +19,7 @@ import torch.multiprocessing
 from rich.console import Console
 
 import tpcompile
+from tpcompile.checkpoint import quantized
 from tpcompile.distributed import Axes
 from tpcompile.distributed.axes import ROLES
 from tpcompile.inspection import models, terminal
@@ -183,7 +184,7 @@ def run(
 @click.option(
     "--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), default="float32", help="Average gradients in this."
 )
-@click.option("--quantize", type=click.Choice(["nf4", "fp4"]), help="Store the linear layers in 4 bits.")
+@click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store linear layers and experts in 4 bits.")
 @click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
 @click.option("--joined-loss/--no-joined-loss", default=True, help="Take a mean loss over all dp ranks' batches.")
@@ -232,7 +233,7 @@ def _device_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--batch", type=_Positive(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch.")
 @click.option("--seq", type=_Positive(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
 @click.option("--lora", type=_Positive(1, 2**14), help="Train adapters of this rank, on a bf16 base.")
-@click.option("--quantize", type=click.Choice(["nf4", "fp4"]), help="Store that base's linear layers in 4 bits.")
+@click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store that base in 4 bits.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 @_device_options
 def suggest(

@@ -71,6 +71,8 @@ class Account:
     written: int = 0
     largest: int = 0
     scratch: int = 0
+    #: The largest 4-bit weight's values, which its product makes in forward and again in backward.
+    dequantized: int = 0
     #: The weights that are gathered over dp in forward, those kept for backward, and those gathered again there.
     gathered: int = 0
     kept: int = 0
@@ -234,9 +236,11 @@ class _Ledger:
             own.uncounted.append(describe(node))
         own.has_experts |= node.target is grouped_product
         if node.target is quantized_product:
-            own.scratch = max(
-                own.scratch, sizes(val(node))[-1] * sizes(val(operands(node)[0]))[-1] * val(node).itemsize
-            )
+            rows, _, *offsets = map(val, operands(node))
+            matrices = math.prod(map(len, offsets))
+            size = matrices * sizes(rows)[-1] * sizes(val(node))[-1] * val(node).itemsize
+            own.dequantized = max(own.dequantized, size)
+            own.has_experts |= bool(offsets)
 
         self._save(node, [every[at] for at in effect.saved], is_product, is_written)
 

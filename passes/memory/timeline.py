@@ -49,13 +49,14 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
     moments, done, travelling = [], 0, [0, 0]
     for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: (each.gathered, each.fetched)):
         gathered -= own.kept  # those count as saved
-        kinds = state, gradients * accumulates, held, gathered, own.scratch + 3 * own.largest
+        kinds = state, gradients * accumulates, held, gathered, own.scratch + own.dequantized + 3 * own.largest
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, _again):
         summed = max(min(done, gradients), gradients * accumulates)
         # Offloaded gradients stay for two more segments, and those that they are added to come for as long.
         summed += sum(travelling) * (1 + accumulates)
-        at_first = held + own.recomputed, own.full_gradients // 2 + own.scratch * (not own.saved) + own.working
+        scratch = own.scratch * (not own.saved) + own.dequantized
+        at_first = held + own.recomputed, own.full_gradients // 2 + scratch + own.working
         at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))
