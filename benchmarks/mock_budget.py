@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -21,6 +22,7 @@ import rehearsal
 SHAPES = {
     "8B": transformers.LlamaConfig(**rehearsal.LLAMA_8B),
     "mixture": transformers.Qwen3MoeConfig(num_experts=32, use_cache=False),
+    "30B-A3B": transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, use_cache=False),
     "8x7B": transformers.MixtralConfig(use_cache=False),
     "70B": transformers.LlamaConfig(**rehearsal.LLAMA_70B),
     "3B": transformers.Qwen2Config(
@@ -28,6 +30,8 @@ SHAPES = {
         num_key_value_heads=2, tie_word_embeddings=True, use_cache=False,
     ),
 }  # fmt: skip
+QLORA = {"lora": 16, "quantize": "nf4-double"}
+ON_ATTENTION = peft.LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
 SP = {"sequence_parallel": True}
 #: The shape, its adapters, the mesh, the options, and the rows and tokens of each batch.
 CASES = {
@@ -36,7 +40,9 @@ CASES = {
     "8b-long": ("8B", {"lora": 16}, {"dp": 1}, {"memory_budget": 72}, [(1, 131_072), (1, 262_144)]),
     "70b-offloaded": ("70B", {}, {"dp": 8}, {"memory_budget": 36, "offload": True}, [(1, 4096)]),
     "8b-offloaded": ("8B", {}, {"dp": 1}, {"memory_budget": 20, "offload": True}, [(1, 2048), (4, 4096)]),
-    "70b-qlora": ("70B", {"lora": 16, "quantize": "nf4"}, {"tp": 2}, SP | {"memory_budget": 24}, [(1, 2048)]),
+    "70b-qlora": ("70B", QLORA, {"tp": 2}, SP | {"memory_budget": 22}, [(1, 2048)]),
+    "30b-qlora": ("30B-A3B", QLORA | {"lora": ON_ATTENTION}, {"dp": 1}, {"memory_budget": 22}, [(1, 2048)]),
+    "30b-experts": ("30B-A3B", QLORA, {"dp": 1}, {"memory_budget": 22, "offload": True}, [(1, 2048)]),
     "mixture": ("mixture", {}, {"dp": 8}, {"memory_budget": 24}, [(1, 20_000)]),
     "8x7b": ("8x7B", {}, {"dp": 16, "tp": 4}, {"memory_budget": 30}, [(2, 6000), (2, 16_000)]),
     "3b": ("3B", {}, {"dp": 4}, {"memory_budget": 22}, [(2, 1000), (2, 2500), (2, 2700), (2, 7000)]),

@@ -128,14 +128,14 @@ def test_diff_and_suggest_count_small_scales_and_4_bit_experts(folder):
     zoo.config_of("mixtral", hidden_size=512, intermediate_size=1024, head_dim=128).save_pretrained(folder)
     kinds = [], ["--quantize", "nf4"], ["--quantize", "nf4-double"]
     reports = (run("diff", folder, "--json", "--tp", 1, *flags).output for flags in kinds)
-    plain, wide, tiled = (json.loads(report)["memory"]["parameters"]["rank"] for report in reports)
+    plain, wide, small = (json.loads(report)["memory"]["parameters"]["rank"] for report in reports)
     blocks = zoo.LAYERS * 512 * (2 * 512 + 2 * 256 + 4 * 3 * 1024) // 64
-    assert plain - wide == blocks * (4 * 64 - 36) and 1.5 * blocks <= wide - tiled < 3 * blocks
+    assert plain - wide == blocks * (4 * 64 - 36) and 1.5 * blocks <= wide - small < 3 * blocks
     found = (
         run("suggest", folder, "--gpus", 1, "--seq", 64, "--lora", 1, "--json", *flags).output for flags in kinds[1:]
     )
     peaks = [json.loads(each)[0]["peak_bytes"] for each in found]
-    assert peaks[0] - peaks[1] == wide - tiled
+    assert peaks[0] - peaks[1] == wide - small
 
 
 def test_page_in_a_browser(folder):

@@ -469,14 +469,16 @@ def _grouped(node: Node) -> Dims:
 
 
 def _quantized_product(node: Node) -> Dims:
-    batch = _right(_ndim(node) - 1)
+    batch = (
+        _right(_ndim(node) - 1) if arg(node, "offsets") is None else (None,)
+    )  # a row's expert follows from its place
     return Dims(((*batch, None), *((None,) * _ndim(t) for t in operands(node)[1:])), (*batch, None), product=True)
 
 
 def _dequantize(node: Node) -> Dims:
     *outer, strips = range(_ndim(arg(node, "stored")) - 1)
-    rows_of_a_tile = (None,) * bool(arg(node, "row_blocks"))
-    return Dims(((*outer, strips, None),), (*outer, *rows_of_a_tile, strips, None))
+    rows_of_a_brick = (None,) * bool(arg(node, "row_blocks"))
+    return Dims(((*outer, strips, None),), (*outer, *rows_of_a_brick, strips, None))
 
 
 def _rows_loss(node: Node) -> Loss:

@@ -17,7 +17,6 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import is_surely_contiguous
 from tpcompile.distributed import rng
 from tpcompile.ops import pairs
-from tpcompile.ops.quantized import quantized_product
 from tpcompile.passes.ir import Emitter, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, is_tensor, origin, shape, val
 from tpcompile.passes.ir.graph import (
@@ -49,7 +48,7 @@ def _keeps_leading(node: Node) -> bool:
     """Whether an op for which the table has no rule keeps all dimensions of its first operand but the last."""
     if node.target is aten.split_with_sizes.default:
         return args_of(node)[2:] == (-1,)
-    return node.target in (pairs.copy, pairs.reduce, quantized_product, operator.getitem) or _is_split_dropout(node)
+    return node.target in (pairs.copy, pairs.reduce, operator.getitem) or _is_split_dropout(node)
 
 
 def _cut_of(node: Node, dim: int, operand: int) -> int | None:
@@ -99,7 +98,7 @@ def _token_dims(nodes: Sequence[Node], widest: Node) -> dict[Node, int]:
 
 def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
     """Return a checkpoint's span in order, each node with its dimension of tokens. A weight's cast has none."""
-    products = [each for each in nodes if is_product(each) or each.target is quantized_product]
+    products = [each for each in nodes if is_product(each)]
     if not (
         products := [each for each in products if _may_be_repeated(each) and is_tensor(each) and val(each).ndim > 1]
     ):

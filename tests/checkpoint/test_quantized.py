@@ -188,15 +188,15 @@ def _alone(mesh, width):
     model = tpcompile.parallelize(_Alone(width), mesh, example_inputs=(x,), backend="eager", strict=True)
     torch.autograd.backward([dense(x), model(x)])
     parity.assert_same_gradients(model, dense)
-    _assert_halved_if_whole_tiles(model.layer.weight, width)
+    _assert_halved_if_whole_bricks(model.layer.weight, width)
 
 
-def _assert_halved_if_whole_tiles(weight, rows):
+def _assert_halved_if_whole_bricks(weight, rows):
     assert len(weight) == rows // 8 and weight.numel() / stored_bytes(weight) == (1 if rows % 16 else 2)
 
 
 @pytest.mark.parametrize("width", [32, 24])
-def test_lone_linear_is_cut_by_tiles(ranks, width):
+def test_lone_linear_is_cut_by_bricks(ranks, width):
     ranks.run(_alone, TP2, width)
 
 
@@ -205,11 +205,11 @@ def _head(mesh, folder):
     config.llm_int8_skip_modules = ["nothing"]
     dense, model = _pair(mesh, folder, config)
     _compare(mesh, dense, model)
-    _assert_halved_if_whole_tiles(model.get_output_embeddings().weight, model.config.vocab_size)
+    _assert_halved_if_whole_bricks(model.get_output_embeddings().weight, model.config.vocab_size)
 
 
 @pytest.mark.parametrize("vocabulary", [144, 136])
-def test_4_bit_head_is_cut_by_tiles(ranks, tmp_path, vocabulary):
+def test_4_bit_head_is_cut_by_bricks(ranks, tmp_path, vocabulary):
     parity.randomized(zoo.build("llama", layers=1, vocab_size=vocabulary, **WIDE)).save_pretrained(tmp_path)
     ranks.run(_head, TP2, tmp_path)
 
@@ -218,18 +218,18 @@ def _other_form(mesh, folders, out):
     """A model that has run takes the form of each file in turn."""
     dense, model = _pair(mesh, folders / "llama", _config(twice=True))
     _compare(mesh, dense, model)
-    tpcompile.save(out / "tiled", model)
-    tiled, adapters = sum(map(stored_bytes, model.parameters())), tpcompile.full_state_dict(model)
+    tpcompile.save(out / "small", model)
+    small, adapters = sum(map(stored_bytes, model.parameters())), tpcompile.full_state_dict(model)
     tpcompile.load_weights(model, out / "wide")
     model.load_state_dict({key: adapters[key] for key in _adapters(model)}, strict=False)
     model.zero_grad()
     _compare(mesh, _pair(mesh, out / "wide", None)[0], model)
-    assert 1.0 < sum(map(stored_bytes, model.parameters())) / tiled < 1.05
-    tpcompile.load(out / "tiled", model)
+    assert 1.0 < sum(map(stored_bytes, model.parameters())) / small < 1.05
+    tpcompile.load(out / "small", model)
     for each in dense, model:
         each.zero_grad()
     _compare(mesh, dense, model)
-    assert sum(map(stored_bytes, model.parameters())) == tiled
+    assert sum(map(stored_bytes, model.parameters())) == small
 
 
 def test_weights_take_the_form_of_the_scales_that_are_loaded(ranks, folders, tmp_path):

@@ -22,7 +22,7 @@ parametrize = pytest.importorskip("bitsandbytes.nn.parametrize")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-2-wide-scales"
 EXPERTS = 3
 _WIDE = {"hidden_size": 128, "num_local_experts": EXPERTS, "head_dim": 32, "use_cache": False}
-#: With tp=2, "shared" is cut within blocks and tiles, and no row of "uncut"'s second stack is whole blocks.
+#: With tp=2, "shared" is cut within blocks and bricks, and no row of "uncut"'s second stack is whole blocks.
 MODELS = {
     "mixtral": ("mixtral", _WIDE | {"intermediate_size": 128, "layers": 1}),
     "deep": ("qwen3-moe", _WIDE | {"moe_intermediate_size": 128, "layers": 4}),

@@ -27,7 +27,7 @@ def _quantized(shape, block=64, kind="nf4", dtype=torch.float32):
         ((3, 40, 768), 64, "nf4", torch.float32),
     ],
 )
-def test_tiles_give_bitsandbytes_values_bit_for_bit_and_each_by_itself(shape, block, kind, dtype):
+def test_bricks_give_bitsandbytes_values_bit_for_bit_and_each_by_itself(shape, block, kind, dtype):
     codes, state = _quantized(shape, block, kind, dtype)
     stored, expected, options = packed(codes, state), bnb.dequantize_4bit(codes, state), (kind, block, dtype)
     assert stored.numel() < math.prod(stored_shape(shape, block))
@@ -43,7 +43,7 @@ def test_usual_shapes_take_a_byte_for_a_scale_and_little_more_and_are_cut_eight_
 
 
 @pytest.mark.parametrize("shape", [(12, 128), (16, 96), (8, 11_008)])
-def test_shape_that_tiles_do_not_fit_or_shrink_stays_wide(shape):
+def test_shape_that_bricks_do_not_fit_or_shrink_stays_wide(shape):
     codes, state = _quantized(shape)
     assert (stored := packed(codes, state)).shape == stored_shape(shape, 64)
     assert torch.equal(dequantize(stored, "nf4", 64, torch.float32, 0).view(shape), bnb.dequantize_4bit(codes, state))

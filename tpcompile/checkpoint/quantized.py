@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tpcompile.checkpoint import lazy
 from tpcompile.checkpoint.lazy import Index, Lazy
 from tpcompile.compat.modules import experts_of, tensor_tables
-from tpcompile.ops.quantized import fits_tiles, packed
+from tpcompile.ops.quantized import fits_bricks, packed
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.setup.planning import plan_of
 from tpcompile.runtime.setup.quantized import STACK_BLOCK, Quantized, QuantizedStack, layers_of, require_none_trained
@@ -198,7 +198,7 @@ class _Codes:
         """Tell that without reading the scales."""
         if "nested_quant_map" not in self.parts:
             return False
-        return fits_tiles(self.fields["nested_blocksize"], self.parts["nested_quant_map"].whole())
+        return fits_bricks(self.fields["nested_blocksize"], self.parts["nested_quant_map"].whole())
 
     def dense(self, is_transposed: bool) -> Lazy:
         def read(index: Index) -> Tensor:
@@ -288,7 +288,7 @@ def _for_stack(stack: QuantizedStack, source: Tensor) -> Lazy:
 def other_forms(model: nn.Module, stored: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
     """Return a meta tensor for each 4-bit weight whose stored shape is that of another of its forms.
 
-    Those are wide and tiled scales and, for a stack, dense values.
+    Those are wide and small scales and, for a stack, dense values.
     """
     blanks = {}
     for key, layer in layers_of(model).items():

@@ -5,9 +5,9 @@ more dimension in front. There are two forms:
 
 - *Wide* is `[rows, blocks, bytes]`: each block's codes, and its fp32 scale. Where a block runs on into the next row,
   the fewest rows that are whole blocks count as one row with one entry.
-- *Tiled* is `[rows / 8, strips, bytes]`, for double quantization. A tile is a strip of the columns in 8 rows. It holds
+- *Small* is `[rows / 8, strips, bytes]`, for double quantization. A *brick* is a strip of the columns in 8 rows. It holds
   its codes, a byte for each block's scale, and a header of 4-byte numbers: the second-level scales of those rows, their
-  offset, and how many blocks after the start of the first such scale's group the tile begins.
+  offset, and how many blocks after the start of the first such scale's group the brick begins.
 """
 
 import functools
@@ -27,7 +27,7 @@ from tpcompile.ops.grouped import grouped_product
 _SCALE = torch.float32.itemsize
 #: The blocks under one second-level scale.
 GROUP = 256
-#: A tile's rows, and the strips of a row. tp's usual cuts fall on tiles: multiples of 8 rows, and eighths of a row.
+#: A brick's rows, and the strips of a row. tp's usual cuts fall on bricks: multiples of 8 rows, and eighths of a row.
 _ROWS, _STRIPS = 8, 8
 
 
@@ -42,7 +42,7 @@ class Earlier:
 Steps = tuple[tuple[Any, tuple[Any, ...], dict[str, Any]], ...]
 
 
-class _Tile(NamedTuple):
+class _Brick(NamedTuple):
     #: The blocks in one of its rows, and the second-level scales in its header.
     blocks: int
     groups: int
@@ -52,20 +52,22 @@ class _Tile(NamedTuple):
         return [_ROWS * self.blocks * block // 2, _ROWS * self.blocks, (self.groups + 2) * _SCALE]
 
 
-def _tile(row_blocks: int) -> _Tile:
+def _brick(row_blocks: int) -> _Brick:
     latest_start = GROUP - math.gcd(GROUP, _ROWS * row_blocks)
-    return _Tile(1 if row_blocks % _STRIPS else row_blocks // _STRIPS, -(-(latest_start + _ROWS * row_blocks) // GROUP))
+    return _Brick(
+        1 if row_blocks % _STRIPS else row_blocks // _STRIPS, -(-(latest_start + _ROWS * row_blocks) // GROUP)
+    )
 
 
 def stored_shape(shape: Sequence[int], block: int, small_scales: bool = False) -> tuple[int, ...]:
-    """Return the shape of a weight's bytes. With `small_scales` it is tiled, if tiles fit it and are smaller."""
+    """Return the shape of a weight's bytes. With `small_scales` it is small, if bricks fit it and are smaller."""
     (*experts, rows, columns), width = shape, block // 2 + _SCALE
     if (together := block // math.gcd(block, columns)) > 1:
         groups = 1 if rows % together else rows // together
         return *experts, groups, 1, -(-rows * columns // groups // block) * width
-    tile = _tile(columns // block)
-    if small_scales and not rows % _ROWS and (size := sum(tile.sizes(block))) < _ROWS * tile.blocks * width:
-        return *experts, rows // _ROWS, columns // block // tile.blocks, size
+    brick = _brick(columns // block)
+    if small_scales and not rows % _ROWS and (size := sum(brick.sizes(block))) < _ROWS * brick.blocks * width:
+        return *experts, rows // _ROWS, columns // block // brick.blocks, size
     return *experts, rows, columns // block, width
 
 
@@ -78,13 +80,13 @@ def _scale_values(device: torch.device) -> Tensor:
         return create_dynamic_map().to(device)
 
 
-def fits_tiles(group: int, scale_values: Tensor) -> bool:
-    """Whether tiles can hold scales that are quantized with this block size and map. A file brings its own."""
+def fits_bricks(group: int, scale_values: Tensor) -> bool:
+    """Whether bricks can hold scales that are quantized with this block size and map. A file brings its own."""
     return group == GROUP and torch.equal(scale_values.cpu(), _scale_values(torch.device("cpu")))
 
 
 def has_small_scales(state: Any) -> bool:
-    return state.nested and fits_tiles(state.state2.blocksize, state.state2.code)
+    return state.nested and fits_bricks(state.state2.blocksize, state.state2.code)
 
 
 def packed(codes: Tensor, state: Any) -> Tensor:
@@ -93,7 +95,7 @@ def packed(codes: Tensor, state: Any) -> Tensor:
 
     codes, shape = codes.reshape(-1).view(torch.uint8), stored_shape(state.shape, state.blocksize, state.nested)
     if shape != (wide := stored_shape(state.shape, state.blocksize)) and has_small_scales(state):
-        return _tiled(codes, state).view(shape)
+        return _in_bricks(codes, state).view(shape)
     scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
     scales = scales.float().reshape(-1, 1)
     codes = F.pad(codes, (0, len(scales) * state.blocksize // 2 - len(codes))).view(len(scales), -1)
@@ -101,34 +103,34 @@ def packed(codes: Tensor, state: Any) -> Tensor:
 
 
 def _by_rows(part: Tensor) -> Tensor:
-    """View the tiles' codes or scales in the weight's order: `[..., 8 rows, strips, bytes]`."""
+    """View the bricks' codes or scales in the weight's order: `[..., 8 rows, strips, bytes]`."""
     return part.unflatten(-1, (_ROWS, -1)).transpose(-3, -2)
 
 
-def _tiled(codes: Tensor, state: Any) -> Tensor:
+def _in_bricks(codes: Tensor, state: Any) -> Tensor:
     row_blocks, second = state.shape[-1] // state.blocksize, state.state2.absmax.float()
-    tile, count = _tile(row_blocks), functools.partial(torch.arange, dtype=torch.int32, device=codes.device)
-    firsts, sizes = count(0, state.absmax.numel(), _ROWS * row_blocks)[:, None, None], tile.sizes(state.blocksize)
-    stored = codes.new_empty(len(firsts), row_blocks // tile.blocks, sum(sizes))
+    brick, count = _brick(row_blocks), functools.partial(torch.arange, dtype=torch.int32, device=codes.device)
+    firsts, sizes = count(0, state.absmax.numel(), _ROWS * row_blocks)[:, None, None], brick.sizes(state.blocksize)
+    stored = codes.new_empty(len(firsts), row_blocks // brick.blocks, sum(sizes))
     *parts, header = stored.split(sizes, -1)
     for part, values in zip(map(_by_rows, parts), (codes, state.absmax), strict=True):
         part.copy_(values.view(part.shape))
-    header.view(torch.float32)[..., :-2] = F.pad(second, (0, tile.groups))[firsts // GROUP + count(tile.groups)]
+    header.view(torch.float32)[..., :-2] = F.pad(second, (0, brick.groups))[firsts // GROUP + count(brick.groups)]
     header.view(torch.float32)[..., -2] = state.offset
-    header.view(torch.int32)[..., -1] = firsts[..., 0] % GROUP + count(0, row_blocks, tile.blocks)
+    header.view(torch.int32)[..., -1] = firsts[..., 0] % GROUP + count(0, row_blocks, brick.blocks)
     return stored
 
 
 @functools.cache
 def _places(row_blocks: int, device: torch.device) -> Tensor:
-    """Return how far each of a tile's blocks lies from its first in the weight, as `[8 rows, 1, blocks]`."""
+    """Return how far each of a brick's blocks lies from its first in the weight, as `[8 rows, 1, blocks]`."""
     places = torch.arange(_ROWS * row_blocks, device=device).view(_ROWS, 1, row_blocks)
-    return places[..., : _tile(row_blocks).blocks]
+    return places[..., : _brick(row_blocks).blocks]
 
 
-def _untiled(stored: Tensor, block: int, row_blocks: int) -> tuple[Tensor, Tensor]:
+def _from_bricks(stored: Tensor, block: int, row_blocks: int) -> tuple[Tensor, Tensor]:
     """Return the codes and the fp32 scales in the weight's order. They are rounded as in bitsandbytes."""
-    codes, small, header = stored.split(_tile(row_blocks).sizes(block), -1)
+    codes, small, header = stored.split(_brick(row_blocks).sizes(block), -1)
     header = header.clone(memory_format=torch.contiguous_format).unsqueeze(-3).view(torch.float32)
     groups = (header.view(torch.int32)[..., -1:] + _places(row_blocks, stored.device)).floor_divide_(GROUP)
     scales = header.expand(*groups.shape[:-1], -1).gather(-1, groups)
@@ -139,21 +141,21 @@ def _untiled(stored: Tensor, block: int, row_blocks: int) -> tuple[Tensor, Tenso
 
 def _dense_shape(stored: Tensor, block: int, row_blocks: int) -> tuple[int, ...]:
     if row_blocks:
-        return *stored.shape[:-2], _ROWS, stored.shape[-2], _tile(row_blocks).blocks * block
+        return *stored.shape[:-2], _ROWS, stored.shape[-2], _brick(row_blocks).blocks * block
     return *stored.shape[:-1], stored.shape[-1] // (block // 2 + _SCALE) * block
 
 
 @torch.library.custom_op("tpcompile::dequantize", mutates_args=())
 def _dequantize(stored: Tensor, kind: str, block: int, dtype: torch.dtype, row_blocks: int) -> Tensor:
-    """Turn the bytes of the last dimension into their blocks' values. Tiles give `[..., 8 rows, strips, values]`.
+    """Turn the bytes of the last dimension into their blocks' values. Bricks give `[..., 8 rows, strips, values]`.
 
-    `row_blocks` is the number of blocks in a whole row of a tiled weight, and 0 for a wide one.
+    `row_blocks` is the number of blocks in a whole row of a weight in bricks, and 0 for a wide one.
     """
     shape = _dense_shape(stored, block, row_blocks)
     if not stored.numel():
         return stored.new_empty(shape, dtype=dtype)
     if row_blocks:
-        codes, scales = _untiled(stored, block, row_blocks)
+        codes, scales = _from_bricks(stored, block, row_blocks)
     else:
         parts = stored.reshape(-1, block // 2 + _SCALE).split(block // 2, 1)
         codes, scales = (part.clone(memory_format=torch.contiguous_format) for part in parts)
