@@ -93,6 +93,9 @@ class Ladder:
 
         return replace(self, accounts=[list(map(grown, each)) for each in self.accounts])
 
+    def of_block(self, block: int, mode: Mode) -> Account:
+        return [each for each in self.accounts if len(each) > 1][block][MODES.index(mode)]
+
     def correct(self, block: int, mode: Mode, saved: int) -> None:
         """Put what a block was seen to save in place of the estimate. Its backward is taken to need no less."""
         at = [at for at, each in enumerate(self.accounts) if len(each) > 1][block]

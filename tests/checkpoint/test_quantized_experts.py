@@ -15,6 +15,9 @@ from ranks import BACKEND
 
 import tpcompile
 from tpcompile.checkpoint import files
+from tpcompile.passes.ir.facts import origin
+from tpcompile.passes.memory.choosing import Choice, Ladder
+from tpcompile.passes.schedule import tiles
 from tpcompile.tensors.sharded import stored_bytes
 
 parametrize = pytest.importorskip("bitsandbytes.nn.parametrize")
@@ -120,6 +123,18 @@ def _trains(mesh, folder, config, on_stacks, options):
         assert step.work < 0.7 * parity.measure(lambda: parity.loss_of(dense, zoo.batch())).work
 
 
+def _in_tiles(mesh, folder):
+    dense, model = _pair(mesh, folder, _config(), memory_budget=1)
+    last_rung = mock.patch.object(Ladder, "choose", lambda ladder, *args: Choice(3 * ladder.blocks))
+    with last_rung, mock.patch.multiple(tiles, TILES=2, _MOST_CROSSING=100):
+        _compare(mesh, dense, model)
+    assert any(origin(node).may_tile for node in parity.rewritten_nodes(model))
+
+
+def test_rows_that_are_sorted_for_their_experts_are_not_cut_into_tiles(ranks, folders):
+    ranks.run(_in_tiles, ONE, folders / "mixtral")
+
+
 @pytest.mark.parametrize(
     ("shape", "name", "config", "on_stacks", "options"),
     [
@@ -127,6 +142,9 @@ def _trains(mesh, folder, config, on_stacks, options):
         (DP2, "mixtral", _config("fp4", twice=False), False, {"expert_parallel": True}),
         pytest.param(
             DP2, "deep", _config(), True, {"memory_budget": 10, "expert_parallel": True}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            DP2, "mixtral", _config(), True, {"offload": True, "expert_parallel": True}, marks=pytest.mark.slow
         ),
         pytest.param(BOTH, "shared", _config(), True, {"expert_parallel": True}, marks=pytest.mark.slow),
         pytest.param(BOTH, "gpt-oss", _config(), True, {"expert_parallel": True}, marks=pytest.mark.wide),

@@ -5,7 +5,7 @@ more dimension in front. There are two forms:
 
 - *Wide* is `[rows, blocks, bytes]`: each block's codes, and its fp32 scale. Where a block runs on into the next row,
   the fewest rows that are whole blocks count as one row with one entry.
-- *Small* is `[rows / 8, strips, bytes]`, for double quantization. A *brick* is a strip of the columns in 8 rows. It holds
+- *Small* is `[rows / 8, strips, bytes]`, for double quantization. A *brick* is a strip of 8 rows. It holds
   its codes, a byte for each block's scale, and a header of 4-byte numbers: the second-level scales of those rows, their
   offset, and how many blocks after the start of the first such scale's group the brick begins.
 """

@@ -5,6 +5,7 @@ GPU, the first run of each variant shows what it really saves, and the ladder is
 """
 
 import functools
+import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -30,6 +31,9 @@ from tpcompile.passes.schedule.checkpoints import Mode
 _SMALLEST, _LARGEST = 0.97, 1.15
 #: A batch's growth is rounded up to this, so that decisions are found again.
 _STEP = 0.005
+#: The variants that a GPU shows to save more or less than estimated, and how much more is allowed for until it has.
+_WATCHED: tuple[Mode, ...] = (None, "selective")
+_DOUBT = 1.15
 
 
 class Ladders:
@@ -64,6 +68,8 @@ class Ladders:
         with without_modes():
             ladder = Ladder.of(graph, self.setting.compile_region is not None, self.setting.recompute)
         ladder.host_room = USABLE * memory_of_rank(torch.device("cpu")) * (self.setting.device.type != "cpu")
+        for block, mode in itertools.product(range(ladder.blocks), _WATCHED * (self.setting.device.type == "cuda")):
+            ladder.correct(block, mode, int(_DOUBT * ladder.of_block(block, mode).saved))
         self.known[size], self.in_use = ladder.unfolded(graph, self.history.rewritten), (size, size)
         return self._decided(size, 1, budget, share, held)
 
@@ -82,7 +88,7 @@ class Ladders:
         Its result counts in place of its input. What a full checkpoint saves is known exactly.
         """
         device = self.setting.device
-        if device.type != "cuda" or mode not in (None, "selective") or not _are_alike(*self.in_use):
+        if device.type != "cuda" or mode not in _WATCHED or not _are_alike(*self.in_use):
             return run
 
         def watching(*args: Any) -> Any:
