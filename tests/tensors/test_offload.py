@@ -48,7 +48,8 @@ def _trains(mesh, name, options):
     with late_copies(), small_chunks():
         dense, model = pair(lambda: zoo.build(name), mesh, offload=True, **options)
         found = compare_step(mesh, dense, model, zoo.batch(name))
-        assert found.bytes_share < 1.3 / mesh.size() and found.work_share < 1.5 / parity.peers(mesh)
+        replicas = mesh["dp_replicate"].size() if "dp_replicate" in mesh.mesh_dim_names else 1
+        assert found.bytes_share < 1.3 * replicas / mesh.size() and found.work_share < 1.5 / parity.peers(mesh)
         assert_on_host(list(model.parameters()), [each.grad for each in model.parameters()])
         dense.zero_grad(), model.zero_grad()
         compare_training(mesh, dense, model, [zoo.batch(name, seed=seed) for seed in range(2)])
