@@ -55,9 +55,8 @@ def _cut_of(node: Node, dim: int, operand: int) -> int | None:
     """Return the dimension in which an operand is cut, to give a tile of the node's `dim`. `None` reads it whole."""
     source = operands(node)[operand]
     if _keeps_leading(node):
-        return (
-            dim if operand == 0 and dim < len(shape(node)) - 1 and same(shape(source)[dim], shape(node)[dim]) else None
-        )
+        is_kept = operand == 0 and dim < len(shape(node)) - 1 and same(shape(source)[dim], shape(node)[dim])
+        return dim if is_kept else None
     return dimensions.source(node, dim, operand) if is_tensor(source) and is_tensor(node) else None
 
 
@@ -98,14 +97,16 @@ def _token_dims(nodes: Sequence[Node], widest: Node) -> dict[Node, int]:
 
 def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
     """Return a checkpoint's span in order, each node with its dimension of tokens. A weight's cast has none."""
-    products = [each for each in nodes if is_product(each)]
-    if not (
-        products := [each for each in products if _may_be_repeated(each) and is_tensor(each) and val(each).ndim > 1]
-    ):
+    products = [each for each in nodes if is_product(each) and _may_be_repeated(each) and len(shape(each)) > 1]
+    if not products:
         return {}
-    size = functools.cache(lambda node: growth(products[0], node) * (val(node).itemsize if is_tensor(node) else 2**20))
-    dims = _token_dims(nodes, widest := max(products, key=size))
 
+    @functools.cache
+    def size(node: Node) -> float:
+        """Return a value's bytes, in units of the first product's elements. A list of values cannot be cut."""
+        return growth(products[0], node) * val(node).itemsize if is_tensor(node) else torch.inf
+
+    dims = _token_dims(nodes, widest := max(products, key=size))
     cuts = functools.cache(functools.partial(_cuts, dims))
 
     def is_sound(node: Node) -> bool:
@@ -130,11 +131,8 @@ def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
     start = min(range(at + 1 - before, at + 1), key=lambda start: entering(nodes[start : at + after]))
     span = min((nodes[start:stop] for stop in range(at + after, at, -1)), key=leaving)
     is_closed = all(dim is None or each in dims or each not in span for node in span for each, dim in cuts(node))
-    return (
-        {node: dims.get(node) for node in span}
-        if is_closed and entering(span) + leaving(span) < _MOST_CROSSING * size(widest)
-        else {}
-    )
+    gains = entering(span) + leaving(span) < _MOST_CROSSING * size(widest)
+    return {node: dims.get(node) for node in span} if is_closed and gains else {}
 
 
 def unroll(graph: Graph) -> Graph:
