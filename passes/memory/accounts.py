@@ -43,7 +43,7 @@ from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.checkpoints import own_inputs
 from tpcompile.passes.schedule.tiles import TILES
-from tpcompile.tensors import pieces
+from tpcompile.tensors import pieces, streaming
 
 _GPU = torch.device("cuda")
 #: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
@@ -87,11 +87,14 @@ class Account:
     fetched: int = 0
     refetched: int = 0
     offloaded_gradients: int = 0
+    #: What comes back of the gradients that those are added to: an earlier micro-batch's, or a tied weight's.
+    added_to: int = 0
     #: The part of `saved` that could wait in the host's memory.
     sendable: int = 0
     #: The ops whose matrix work, if they have any, is not known.
     uncounted: list[str] = field(default_factory=list)
-    has_experts: bool = False
+    #: Whether the largest value is several side by side, as a joined gate and up are. It then counts half.
+    is_joined: bool = False
 
     def sent(self) -> "Account":
         """Return the account with that part on the host. In backward the next block's comes back too."""
@@ -99,8 +102,8 @@ class Account:
 
     @property
     def working(self) -> int:
-        """The temporaries of its backward. Experts' largest value is their gate and up together, and counts half."""
-        return int(self.largest * (_WORKING_IN_FULL if self.repeated else _WORKING) / (1 + self.has_experts))
+        """The temporaries of its backward."""
+        return int(self.largest * (_WORKING_IN_FULL if self.repeated else _WORKING) / (1 + self.is_joined))
 
 
 @dataclass(eq=False)
@@ -153,6 +156,8 @@ class _Ledger:
         self.wanted: list[tuple[_Memory, bool]] = []
         #: The largest value of the nodes that run in tiles, and the bytes that the segment both makes and saves.
         self.largest_tiled = self.made = 0
+        #: The bytes of the values that are taken apart by their features. Heads' halves do not count.
+        self.sliced: set[int] = set()
         for node in own.nodes:
             self._visit(node)
         for memory, in_checkpoint in self.wanted:
@@ -161,11 +166,11 @@ class _Ledger:
             self._keep(roots if is_less else [memory], in_checkpoint)
         again = (self.remade | self.cheap) - self.saved
         own.recomputed = sum(memory.nbytes for memory in again if not memory.is_tiled)
+        own.is_joined |= own.largest in self.sliced
         if self.largest_tiled:  # a tile's backward and that of the rest take turns
-            of_a_tile = sum(memory.nbytes for memory in again if memory.is_tiled) // TILES, self.largest_tiled // TILES
-            own.recomputed, own.largest = max(
-                (own.recomputed, own.largest), of_a_tile, key=lambda part: part[0] + _WORKING_IN_FULL * part[1]
-            )
+            remade, is_joined = sum(each.nbytes for each in again if each.is_tiled), self.largest_tiled in self.sliced
+            tile = replace(own, recomputed=remade // TILES, largest=self.largest_tiled // TILES, is_joined=is_joined)
+            own = max(own, tile, key=lambda part: part.recomputed + part.working)
         inner = [node for node in own.nodes if facts(node).segment is not None]
         own.sendable = min(own.saved, self.made + sum(nbytes(val(each)) for each in own_inputs(inner)))
         return own.sent() if any(origin(node).is_on_host for node in inner) else own
@@ -234,13 +239,19 @@ class _Ledger:
         self._count(node, effect.multiplications, isinstance(rule, Dims) and rule.attention)
         if is_foreign and not effect.multiplications and (not isinstance(rule, Dims) or rule.product):
             own.uncounted.append(describe(node))
-        own.has_experts |= node.target is grouped_product
+        own.is_joined |= node.target is grouped_product
+        if (
+            op_name(node) == "slice"
+            and val(node).ndim < 4
+            and 2 * sizes(val(node))[-1] <= sizes(val(operands(node)[0]))[-1]
+        ):
+            self.sliced.add(nbytes(val(operands(node)[0])))
         if node.target is quantized_product:
             rows, _, *offsets = map(val, operands(node))
             matrices = math.prod(map(len, offsets))
             size = matrices * sizes(rows)[-1] * sizes(val(node))[-1] * val(node).itemsize
             own.dequantized = max(own.dequantized, size)
-            own.has_experts |= bool(offsets)
+            own.is_joined |= bool(offsets)
 
         self._save(node, [every[at] for at in effect.saved], is_product, is_written)
 
@@ -295,7 +306,9 @@ class _Ledger:
             if needs_grad(parameter):
                 sent = pieces.summed_in(val(parameter).dtype, spec.reduce_dtype)
                 is_sent_as_made = at in spec.received or (at in spec.alone and weight.dtype == sent)
+                is_sent_as_made |= spec.is_offloaded and ranks == 1 and weight.dtype == val(parameter).dtype
                 own.full_gradients += nbytes(weight) * (not is_sent_as_made)
                 own.sent_gradients += layout.piece_numel * sent.itemsize * ranks * (ranks > 1)
                 own.gradients += stored
                 own.offloaded_gradients += stored * spec.is_offloaded
+                own.added_to += min(stored, streaming.FETCHED_EARLY) * spec.is_offloaded

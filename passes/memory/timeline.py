@@ -23,9 +23,6 @@ class Held:
     #: The bytes of all those that are offloaded.
     on_host: int = 0
 
-    def offloaded(self) -> "Held":
-        return Held(0, 0, self.accumulates, self.state + self.gradients)
-
 
 @dataclass(frozen=True)
 class Moment:
@@ -53,15 +50,16 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, _again):
         summed = max(min(done, gradients), gradients * accumulates)
-        # Offloaded gradients stay for two more segments, and those that they are added to come for as long.
-        summed += sum(travelling) * (1 + accumulates)
+        # Offloaded gradients stay for two more segments. Room is left for those that they may be added to, so that a
+        # second micro-batch needs no more than the first.
+        summed += sum(travelling)
         scratch = own.scratch * (not own.saved) + own.dequantized
         at_first = held + own.recomputed, own.full_gradients // 2 + scratch + own.working
         at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))
         done += own.gradients
-        travelling = [travelling[-1], own.offloaded_gradients] if own.offloaded_gradients else travelling
+        travelling = [travelling[-1], own.offloaded_gradients + own.added_to] if own.offloaded_gradients else travelling
     return moments
 
 

@@ -227,7 +227,7 @@ def test_suggest_offloads_only_when_nothing_else_fits():
     state = 4 * sum(parameter.nbytes for parameter in model.parameters()) / 2**30
     (plainly,), (offloaded,) = (tpcompile.suggest(model, 1, seq=16, memory_gib=size) for size in (2 * state, state / 2))
     assert "offload" not in plainly.options and offloaded.options["offload"] and "offload=True" in offloaded.code
-    assert plainly.host_bytes == 0 and offloaded.host_bytes == pytest.approx(state * 2**30, rel=0.01)
+    assert plainly.host_bytes == 0 and 1.5 < offloaded.host_bytes / (state * 2**30) < 2  # 1536 × 6144 is rounded up
     with pytest.raises(ValueError, match=r"Nothing fits.* of the host's memory for each GPU, to offload"):
         tpcompile.suggest(model, 1, seq=16, memory_gib=state / 2, host_gib=state / 2)
     with pytest.raises(ValueError, match=r"both shorter rows, of about ([\d,]+) tokens, and up to"):

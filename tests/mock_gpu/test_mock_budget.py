@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, training_step
+from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, traced, training_step
 
 import tpcompile
 
@@ -51,3 +51,18 @@ def test_offloaded_step_never_waits_and_holds_a_few_blocks(dp):
         trace = steady(training_step(model), text(tokens=256))
     assert loading < share / 4 and trace.peak_bytes - before < min(share, GIB), (loading, trace.peak_bytes, share)
     assert len({stream for kind, stream, *_ in trace.calls if kind == "kernel"}) >= 3  # the work's, and one each way
+
+
+def test_tied_table_that_is_offloaded_and_accumulated_stays_within_the_budget():
+    while gc.collect():
+        pass
+    sizes = SIZES | {"num_hidden_layers": 4, "vocab_size": 400_000, "tie_word_embeddings": True}
+    budget, table = 4.2 + torch.cuda.memory_allocated() / GIB, 400_000 * 1024 * 4 / GIB
+    with mesh_of() as mesh:
+        model = parallelized(llama(LLAMA_8B, **sizes), mesh, offload=True, memory_budget=budget)
+        step = training_step(model)
+        with traced() as trace:
+            for _ in range(2):
+                model(**text(tokens=256)).loss.backward()
+                step(text(tokens=256))
+    assert trace.peak_bytes <= budget * GIB and 3 * table > 4.2

@@ -45,7 +45,7 @@ def assert_on_host(*values):
 
 
 def _trains(mesh, name, options):
-    with late_copies(), small_chunks():
+    with late_copies(), small_chunks(), mock.patch.object(streaming, "FETCHED_EARLY", 5000):
         dense, model = pair(lambda: zoo.build(name), mesh, offload=True, **options)
         found = compare_step(mesh, dense, model, zoo.batch(name))
         replicas = mesh["dp_replicate"].size() if "dp_replicate" in mesh.mesh_dim_names else 1
@@ -237,3 +237,30 @@ def test_explain_leaves_offloaded_state_out_of_the_peak():
     )
     assert offloaded.peak_bytes < 0.5 * plainly.peak_bytes and not offloaded.collectives
     assert "gradients, on the host" in offloaded.text() and "on the host" not in plainly.text()
+
+
+def _compiled_step(mesh):
+    (dense, model), batches = (
+        pair(lambda: plain.WithLoss(plain.gated()), mesh, offload=True),
+        [plain.batch(0), plain.batch(1)],
+    )
+
+    def make(parameters):
+        optimizer = torch.optim.AdamW(parameters, 1e-2, eps=1e-3)
+        optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        return optimizer
+
+    with late_copies():
+        compare_training(mesh, dense, model, batches, make)
+    assert_on_host(list(model.parameters()))
+
+
+def test_optimizer_that_the_user_has_compiled(ranks):
+    ranks.run(_compiled_step, ONE)
+
+
+def test_limit_of_a_container_or_a_job_counts_as_the_hosts_memory(tmp_path):
+    (tmp_path / "cgroup").write_text("1:name=other:/\n0::/slurm/job/step\n")
+    for group, limit in ("slurm", "max"), ("slurm/job", "4096"), ("slurm/job/step", "8192"):
+        (tmp_path / group).mkdir(), (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+    assert job._ram(tmp_path / "cgroup", tmp_path) == 4096 < job._ram(tmp_path / "absent", tmp_path)

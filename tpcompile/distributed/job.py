@@ -1,10 +1,12 @@
 """Joining the job that a launcher has started, and leaving it."""
 
 import atexit
+import functools
 import os
 import re
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -107,5 +109,11 @@ def memory_of_rank(device: torch.device) -> int:
     return _ram() // ranks_of_node()
 
 
-def _ram() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+@functools.cache
+def _ram(proc: Path = Path("/proc/self/cgroup"), groups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Return the machine's RAM, or the limit of a container or a Slurm job if that is less."""
+    found = re.search("^0::/(.*)", proc.read_text(), re.MULTILINE) if proc.exists() else None
+    own = Path(found[1] if found else "")
+    files = (groups / group / "memory.max" for group in (own, *own.parents))
+    limits = [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])

@@ -27,6 +27,7 @@ from tpcompile.passes.pipeline import History
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
 from tpcompile.runtime.setup.planning import Plan
+from tpcompile.tensors.hosted import pinned_bytes
 
 LEFT_OUT = (
     "The peak is an estimate for one micro-batch with AdamW. It leaves out the CUDA context, NCCL's buffers and "
@@ -120,9 +121,12 @@ def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str],
 
 def held_by(model: nn.Module, plan: Plan, times: Callable[[str], int] = lambda name: 1) -> Held:
     """Return what a rank holds with AdamW."""
+    if plan.setting.offload:
+        named = [(name, p) for name, p in model.named_parameters() for _ in range(times(name))]
+        pieces = ((plan.layout(name, p.shape).piece_numel * p.itemsize, p.requires_grad) for name, p in named)
+        return Held(0, 0, on_host=pinned_bytes(pieces, per_trained=3))
     weights, gradients = (stored(model, plan, trains, times).rank for trains in (False, True))
-    held = Held(weights + 2 * gradients, gradients)
-    return held.offloaded() if plan.setting.offload else held
+    return Held(weights + 2 * gradients, gradients)
 
 
 def build(

@@ -10,7 +10,7 @@ from torch import Tensor
 from tpcompile.compat.autograd import accumulates_all
 from tpcompile.distributed import Axes, Axis, collectives, context, identifiers, turns
 from tpcompile.ops.staging import BlockSpec
-from tpcompile.tensors import Shard, ShardedTensor, hosted, pieces, with_backward
+from tpcompile.tensors import Shard, ShardedTensor, hosted, pieces, streaming, with_backward
 from tpcompile.tensors.transfers import Copy
 
 #: The parameters in a collective, the keys that its identifier stands for, if it has one, and the wait for it.
@@ -64,7 +64,8 @@ class Averaging:
             turns.take(f"averages the gradient of {self.name}", service, self.parameters[0].shard, *fields)
         if self.is_offloaded and accumulates_all():
             earlier = (p.grad for p, grad in zip(self.parameters, grads, strict=True) if grad is not None and p.is_leaf)
-            self.fetching = hosted.fetch((each.piece for each in earlier if isinstance(each, ShardedTensor)), True)
+            stored = (each.piece for each in earlier if isinstance(each, ShardedTensor))
+            self.fetching = hosted.fetch((each for each in stored if each.nbytes <= streaming.FETCHED_EARLY), True)
         together: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
         for index, (parameter, grad) in enumerate(zip(self.parameters, grads, strict=True)):
             if grad is None:

@@ -58,6 +58,14 @@ def empty(length: int, dtype: torch.dtype, device: torch.device) -> HostTensor:
     return HostTensor(torch.empty(length, dtype=dtype, device="cpu", pin_memory=device.type != "cpu"), device)
 
 
+def pinned_bytes(pieces: Iterable[tuple[int, bool]], per_trained: int) -> int:
+    """Return the host's memory for pieces of these bytes. One that trains brings `per_trained` more of its size.
+
+    torch rounds each pinned allocation up to a power of two.
+    """
+    return sum((1 << (size - 1).bit_length()) * (1 + per_trained * trains) for size, trains in pieces if size)
+
+
 def placed(piece: Tensor, is_offloaded: bool) -> Tensor:
     """Return a new piece where its model keeps them. Nothing may write to `piece` afterwards."""
     if not is_offloaded or isinstance(piece, HostTensor):

@@ -32,6 +32,8 @@ from tpcompile.tensors.wrapper import Args, Kwargs
 _CHUNK = 2**23
 #: The most that AdamW's step has on the device: three chunks of weights, gradients and two moments.
 MOST_BYTES = 3 * 4 * _CHUNK * torch.float32.itemsize
+#: A gradient of up to so many bytes is fetched whole and early, to be added to. A larger one passes in chunks.
+FETCHED_EARLY = 2**28
 _REDUCING_FOREACH_OPS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 #: Elementwise ops that do not read the values of their first operand.
@@ -83,16 +85,19 @@ class _Part:
     length: int
 
 
-def _parts(columns: Kwargs, is_elementwise: bool) -> Iterator[_Part]:
+def _parts(columns: Kwargs, is_elementwise: bool, written: list[str]) -> Iterator[_Part]:
     for place, row in enumerate(zip(*columns.values(), strict=True)):
         operands, away = dict(zip(columns, row, strict=True)), [each for each in row if isinstance(each, HostTensor)]
         length = max((each.numel() for each in away), default=0)
         vectors = {name for name, x in operands.items() if isinstance(x, HostTensor) or (torch.is_tensor(x) and x.ndim)}
         if not (is_elementwise and away and all(operands[name].shape == (length,) for name in vectors)):
             yield _Part(place, operands, None, length)
-        elif length <= _CHUNK or any(map(hosted.copy_of, away)):
+            continue
+        there = {name: copy for name in vectors if (copy := hosted.copy_of(operands[name]))}
+        if length <= _CHUNK or any(name in written and not copy.to_host for name, copy in there.items()):
             yield _Part(place, operands, slice(0, length), length)
         else:
+            operands |= {name: copy.values() for name, copy in there.items() if name not in written}
             for start in range(0, length, _CHUNK):
                 span = slice(start, min(start + _CHUNK, length))
                 yield _Part(place, operands | {name: _sliced(operands[name], span) for name in vectors}, span, length)
@@ -120,6 +125,8 @@ class _Streamed:
     def __init__(self, op: OpOverload, named: Kwargs, written: list[str]) -> None:
         self.op, self.kind, self.named, self.written = op, _kind_of(op), named, written
         self.results: dict[int, Any] = {}
+        #: Whether it takes norms, which follow from those of the chunks.
+        self._adds_up = op is torch.ops.aten._foreach_norm.Scalar and named.get("ord", 2) > 0
 
     def run(self) -> Any:
         if self.kind.takes_lists:  # `scalars` may be a tensor, with an element for each place
@@ -129,7 +136,7 @@ class _Streamed:
             columns = {name: list(each) for name, each in given.items() if len(each)}
         else:
             columns = {name: [each] for name, each in self.named.items() if isinstance(each, Tensor)}
-        chunks = list(_chunks(_parts(columns, self.kind.is_elementwise)))
+        chunks = list(_chunks(_parts(columns, self.kind.is_elementwise or self._adds_up, self.written)))
         # What was there already, such as a gradient that is added up in backward, is released by its holder.
         was_there = any(hosted.copy_of(each) for part in chunks[0] for each in part.operands.values())
         arriving = self._fetch(chunks[0])
@@ -164,7 +171,10 @@ class _Streamed:
         for part, result in zip(chunk, results or (), strict=False):
             if same := [name for name in written if result is columns[name][0]]:
                 self.results[part.place] = self.named[same[0]]
-            elif part.span is None:
+            elif self._adds_up and part.place in self.results:
+                both = torch.stack([self.results[part.place], result])
+                self.results[part.place] = torch.linalg.vector_norm(both, self.named.get("ord", 2))
+            elif part.span is None or self._adds_up:
                 self.results[part.place] = result
             else:
                 if part.place not in self.results:
@@ -207,11 +217,15 @@ def through_device(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     written = [name for name in written_names(op) if named.get(name) is not None]
     first = next(each for each in tree_leaves(named) if isinstance(each, HostTensor))
     is_traced, leaves_device = is_fake(first.memory), named.get("device") not in (None, first.device)
+    if op is torch.ops.aten.copy_.default and isinstance(args[0], HostTensor):
+        if is_traced:  # AOTAutograd writes an input's new values back so, where it allows no other op
+            args[0].memory.copy_(args[1].memory if isinstance(args[1], HostTensor) else args[1])
+            return args[0]
+        if type(args[1]) is Tensor and args[1].is_cpu:  # as from a file
+            hosted.memory_of(args[0]).copy_(args[1])
+            return args[0]
     if is_traced or leaves_device or not (kind.is_elementwise or kind.takes_lists):
         return _on_whole(op, named, written, is_traced)
-    if op is torch.ops.aten.copy_.default and type(args[1]) is Tensor and args[1].is_cpu:  # as from a file
-        hosted.memory_of(args[0]).copy_(args[1])
-        return args[0]
     return _Streamed(op, named, written).run()
 
 

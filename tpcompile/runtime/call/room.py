@@ -102,9 +102,11 @@ class Room:
         with without_torch_function():
             accumulates = any(each.grad is not None for each in self._trained)
         state, gradients = _bytes(self.parameters) + self._expected_state, _bytes(self._trained)
-        on_host = (state + gradients) * self.setting.offload
+        on_host = 0
         if self.setting.offload:
-            state = gradients = 0
+            with without_torch_function():
+                pieces = [(each.piece.nbytes, each.requires_grad) for each in self.parameters]
+            state, gradients, on_host = 0, 0, hosted.pinned_bytes(pieces, per_trained=3)
         if self.plan in context.current.no_sync:  # it holds each gradient's whole tp slice too
             gradients *= 1 + self.setting.axes.storage.dp.size
         if self.setting.device.type == "cuda":

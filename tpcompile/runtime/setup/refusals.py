@@ -18,7 +18,7 @@ from tpcompile.distributed.job import memory_of_rank
 from tpcompile.distributed.mesh import require_native
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
-from tpcompile.tensors import ShardedTensor
+from tpcompile.tensors import ShardedTensor, hosted
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
 
@@ -118,7 +118,8 @@ def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None
 def require_room_on_host(model: nn.Module, plan: Plan) -> None:
     """Refuse to offload more than the machine has. Pinned memory is never swapped, so the machine would stall."""
     named = model.named_parameters()
-    needs = sum(plan.layout(name, p.shape).piece_numel * p.itemsize * (1 + p.requires_grad) for name, p in named)
+    pieces = ((plan.layout(name, p.shape).piece_numel * p.itemsize, p.requires_grad) for name, p in named)
+    needs = hosted.pinned_bytes(pieces, per_trained=1)
     if needs > (has := memory_of_rank(torch.device("cpu"))):
         raise ValueError(
             f"offload=True needs {needs / 2**30:.3g} GiB of the host's memory for this rank's weights and gradients, "
