@@ -126,7 +126,7 @@ class _Streamed:
         self.op, self.kind, self.named, self.written = op, _kind_of(op), named, written
         self.results: dict[int, Any] = {}
         #: Whether it takes norms, which follow from those of the chunks.
-        self._adds_up = op is torch.ops.aten._foreach_norm.Scalar and named.get("ord", 2) > 0
+        self._adds_up = op.name() == "aten::_foreach_norm.Scalar" and named.get("ord", 2) > 0
 
     def run(self) -> Any:
         if self.kind.takes_lists:  # `scalars` may be a tensor, with an element for each place
