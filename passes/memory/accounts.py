@@ -49,6 +49,8 @@ _GPU = torch.device("cuda")
 #: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
 #: and the stream's. They are the most that the mock GPU's allocator has shown, which was for gated MLPs with adapters.
 _WORKING, _WORKING_IN_FULL = 3.75, 5
+#: Attention has up to this much more for its largest value, which shows once the MLP is in tiles.
+_BESIDE_TILES = 1.25
 
 
 @dataclass
@@ -73,6 +75,8 @@ class Account:
     scratch: int = 0
     #: The largest 4-bit weight's values, which its product makes in forward and again in backward.
     dequantized: int = 0
+    #: How much less than `recomputed` and `working` its backward has been seen to need.
+    spared: int = 0
     #: The weights that are gathered over dp in forward, those kept for backward, and those gathered again there.
     gathered: int = 0
     kept: int = 0
@@ -169,7 +173,7 @@ class _Ledger:
         inner = [node for node in own.nodes if facts(node).segment is not None]
         inputs = [nbytes(val(each)) for each in own_inputs(inner)]
         if self.largest_tiled:  # the largest of the rest may be the stream, which no product writes if it is in fp32
-            own.largest = max([own.largest, *inputs])
+            own.largest = int(_BESIDE_TILES * max([own.largest, *inputs]))
         own.is_joined |= own.largest in self.sliced
         if self.largest_tiled:  # a tile's backward and that of the rest take turns
             remade, is_joined = sum(each.nbytes for each in again if each.is_tiled), self.largest_tiled in self.sliced

@@ -98,10 +98,17 @@ class Ladder:
 
     def correct(self, block: int, mode: Mode, saved: int) -> None:
         """Put what a block was seen to save in place of the estimate. Its backward is taken to need no less."""
+        own = self.of_block(block, mode)
+        self._put(block, mode, replace(own, saved=saved, recomputed=own.recomputed + max(0, own.saved - saved)))
+
+    def lessen(self, block: int, mode: Mode, share: float) -> None:
+        """Take a block's backward to need only this share of what it was estimated to make."""
+        own = self.of_block(block, mode)
+        self._put(block, mode, replace(own, spared=int((1 - share) * (own.recomputed + own.working))))
+
+    def _put(self, block: int, mode: Mode, own: Account) -> None:
         at = [at for at, each in enumerate(self.accounts) if len(each) > 1][block]
-        own, accounts = self.accounts[at][MODES.index(mode)], list(self.accounts[at])
-        accounts[MODES.index(mode)] = replace(own, saved=saved, recomputed=own.recomputed + max(0, own.saved - saved))
-        self.accounts[at] = accounts
+        self.accounts[at] = [own if its == mode else each for its, each in zip(MODES, self.accounts[at], strict=True)]
 
     @property
     def blocks(self) -> int:

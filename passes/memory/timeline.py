@@ -54,7 +54,7 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         # second micro-batch needs no more than the first.
         summed += sum(travelling)
         scratch = own.scratch * (not own.saved) + own.dequantized
-        at_first = held + own.recomputed, own.full_gradients // 2 + scratch + own.working
+        at_first = held + own.recomputed, own.full_gradients // 2 + scratch + own.working - own.spared
         at_last = held - own.saved, own.full_gradients + (own.sent_gradients or own.gradients)
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))

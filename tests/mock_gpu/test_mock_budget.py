@@ -4,7 +4,8 @@ import gc
 
 import pytest
 import torch
-from rehearsal import GIB, LLAMA_8B, llama, mesh_of, parallelized, steady, text, traced, training_step
+import transformers
+from rehearsal import GIB, LLAMA_8B, built, llama, mesh_of, parallelized, steady, text, traced, training_step
 
 import tpcompile
 
@@ -66,3 +67,15 @@ def test_tied_table_that_is_offloaded_and_accumulated_stays_within_the_budget():
                 model(**text(tokens=256)).loss.backward()
                 step(text(tokens=256))
     assert trace.peak_bytes <= budget * GIB and 3 * table > 4.2
+
+
+def test_room_that_a_backward_has_not_needed_is_used_in_the_next_step():
+    """This model's backward needs far less than a gated MLP's, for which the estimate was made."""
+    while gc.collect():
+        pass
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 24}
+    config = transformers.GPTNeoXConfig(**sizes, vocab_size=8192, use_cache=False, architectures=["GPTNeoXForCausalLM"])
+    budget = 7 + torch.cuda.memory_allocated() / GIB
+    with mesh_of(dp=4) as mesh:
+        trace = steady(training_step(parallelized(built(config), mesh, memory_budget=budget)), text(tokens=50_000))
+    assert 0.9 * budget * GIB <= trace.peak_bytes <= budget * GIB

@@ -70,10 +70,8 @@ class Budget:
         ladders, variants = self._ladders if decides else None, list[Callable[..., Any]]()
         for at, (block, mode) in enumerate(zip(self.blocks, modes, strict=True)):
             own = compiled(block, mode)
-            if at < choice.sends:
-                variants.append(functools.partial(sender.run, own, block.sendable))
-            else:
-                variants.append(ladders.watched(own, block, mode) if ladders else own)
+            own = functools.partial(sender.run, own, block.sendable) if at < choice.sends else own
+            variants.append(ladders.watched(own, block, mode) if ladders else own)
 
         def run_as_chosen(*values: Any) -> Any:
             with context.changed("variants", iter(variants)), context.changed("kept", room.kept):

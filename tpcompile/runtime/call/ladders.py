@@ -1,7 +1,8 @@
 """The ladders of one program, for the sizes of batch that it has met.
 
 Working one out takes a second or so. So another batch's serves if that was alike, or if everything fits by far. On a
-GPU, the first run of each variant shows what it really saves, and the ladder is corrected.
+GPU, the first run of each variant shows what it really saves and bounds what its backward needs, and the ladder is
+corrected.
 """
 
 import functools
@@ -15,7 +16,8 @@ from typing import Any
 import sympy
 import torch
 
-from tpcompile.compat.dispatch import without_modes
+from tpcompile.compat.autograd import accumulates_all, after_backward
+from tpcompile.compat.dispatch import tree_leaves, without_modes
 from tpcompile.compat.sizes import Sizes
 from tpcompile.distributed.job import memory_of_rank
 from tpcompile.passes.ir import Setting
@@ -34,6 +36,8 @@ _STEP = 0.005
 #: The variants that a GPU shows to save more or less than estimated, and how much more is allowed for until it has.
 _WATCHED: tuple[Mode, ...] = (None, "selective")
 _DOUBT = 1.15
+#: What is added to a bound on a block's backward, since it also serves batches of other sizes.
+_MARGIN = 1.03
 
 
 class Ladders:
@@ -48,6 +52,9 @@ class Ladders:
         self.in_use = 1, 1
         self.corrected: set[tuple[int, Any, Mode]] = set()
         self.seen: dict[tuple[Any, Mode], list[int]] = defaultdict(list)
+        #: For each kind and mode, the share of the estimate that its backward needs at most, and where it was seen.
+        self.shares: dict[tuple[Any, Mode], float] = {}
+        self.bounded: set[tuple[int, Any, Mode]] = set()
         self._decided = functools.lru_cache(1024)(self._decide)
 
     def choose(self, hints: dict[Any, int], budget: float, share: float, held: Held) -> tuple[Choice, int]:
@@ -75,6 +82,9 @@ class Ladders:
 
     def _decide(self, known: int, growth: float, budget: float, share: float, held: Held) -> tuple[Choice, int]:
         ladder = self.known[known].scaled(growth)
+        for block, kind in enumerate(self.kinds):
+            for mode in (mode for each, mode in self.shares if each is kind):
+                ladder.lessen(block, mode, self.shares[kind, mode])
         return ladder.choose(budget, held, share), ladder.needs(held)
 
     def saved(self, choice: Choice) -> int:
@@ -83,20 +93,48 @@ class Ladders:
         return self.known[known].saved(choice) * size // known
 
     def watched(self, run: Callable[..., Any], kind: Any, mode: Mode) -> Callable[..., Any]:
-        """Return a block's function that notes what it leaves allocated, if the ladder has yet to learn that.
-
-        Its result counts in place of its input. What a full checkpoint saves is known exactly.
-        """
-        device = self.setting.device
-        if device.type != "cuda" or mode not in _WATCHED or not _are_alike(*self.in_use):
+        """Return a block's function that notes what the ladder has yet to learn of it."""
+        if self.setting.device.type != "cuda" or not _are_alike(*self.in_use):
             return run
+        return self._with_backward_watched(self._with_forward_watched(run, kind, mode), kind, mode)
+
+    def _with_forward_watched(self, run: Callable[..., Any], kind: Any, mode: Mode) -> Callable[..., Any]:
+        """Note what it leaves allocated. Its result counts in place of its input. A full block's is known exactly."""
+        device = self.setting.device
 
         def watching(*args: Any) -> Any:
             before, results = torch.cuda.memory_allocated(device), run(*args)
             self.seen[kind, mode].append(torch.cuda.memory_allocated(device) - before)
             return results
 
-        return run if (self.in_use[0], kind, mode) in self.corrected else watching
+        return run if mode not in _WATCHED or (self.in_use[0], kind, mode) in self.corrected else watching
+
+    def _with_backward_watched(self, run: Callable[..., Any], kind: Any, mode: Mode) -> Callable[..., Any]:
+        """Bound its backward by the allocator's peak. That may be an older one, since it is the user's to reset."""
+        device, (known, size) = self.setting.device, self.in_use
+
+        def bound(before: int) -> None:
+            own = self.known[known].of_block(self.kinds.index(kind), mode)
+            # The block after it may have let go of its gradients meanwhile, which it does not always.
+            most = torch.cuda.max_memory_allocated(device) - before + own.sent_gradients + own.offloaded_gradients
+            share = _MARGIN * most * known / size / max(1, own.recomputed + own.working)
+            self.shares[kind, mode] = min(share, self.shares.get((kind, mode), 1))
+            self.bounded.add((known, kind, mode))
+            self._decided.cache_clear()
+
+        @torch.compiler.disable
+        def starting(grad: torch.Tensor) -> None:
+            if accumulates_all():  # otherwise it may leave out weights' gradients, or stop here
+                after_backward(functools.partial(bound, torch.cuda.memory_allocated(device)))
+
+        def watching(*args: Any) -> Any:
+            results = run(*args)
+            made = [each for each in tree_leaves(results) if torch.is_tensor(each) and each.grad_fn is not None]
+            if len(made) == 1:  # or a backward might pass through a part of the block alone
+                made[0].register_hook(starting)
+            return results
+
+        return run if (known, kind, mode) in self.bounded else watching
 
     def learn(self) -> None:
         """Correct the ladder by the blocks that were watched. One of them may have allocated a library's workspace."""
