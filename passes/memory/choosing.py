@@ -155,7 +155,8 @@ class Ladder:
         return max(peak, held.state + 2 * held.gradients + lasting + passing) if lasting or passing else peak
 
     def needs(self, held: Held) -> int:
-        """Return the smallest budget that is not refused."""
+        """Return the smallest budget that is not refused. With offloading, it holds for later micro-batches too."""
+        held = replace(held, accumulates=True) if held.on_host else held
         return int(self.peak(self.smallest(held), held) / _FILLED)
 
     def saved(self, choice: Choice) -> int:

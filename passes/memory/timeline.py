@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 from tpcompile.passes.memory.accounts import Account
 from tpcompile.passes.schedule import steps
 from tpcompile.passes.schedule.steps import Action
+from tpcompile.tensors.streaming import FETCHED_EARLY
 
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
 
@@ -50,8 +51,7 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, _again):
         summed = max(min(done, gradients), gradients * accumulates)
-        # Offloaded gradients stay for two more segments. Room is left for those that they may be added to, so that a
-        # second micro-batch needs no more than the first.
+        # Offloaded gradients stay for two more segments. So do those that they are added to.
         summed += sum(travelling)
         scratch = own.scratch * (not own.saved) + own.dequantized
         at_first = held + own.recomputed, own.full_gradients // 2 + scratch + own.working - own.spared
@@ -59,7 +59,8 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         activations, temporaries = max(at_first, at_last, key=sum)
         moments.append(Moment("backward", own.block, (state, summed, activations, gathered, sending + temporaries)))
         done += own.gradients
-        travelling = [travelling[-1], own.offloaded_gradients + own.added_to] if own.offloaded_gradients else travelling
+        added_to = own.added_to if accumulates else min(own.added_to, FETCHED_EARLY)  # a tied weight's, in chunks
+        travelling = [travelling[-1], own.offloaded_gradients + added_to] if own.offloaded_gradients else travelling
     return moments
 
 

@@ -125,7 +125,7 @@ class Ladders:
         @torch.compiler.disable
         def starting(grad: torch.Tensor) -> None:
             if accumulates_all():  # otherwise it may leave out weights' gradients, or stop here
-                after_backward(functools.partial(bound, torch.cuda.memory_allocated(device)))
+                after_backward(functools.partial(bound, torch.cuda.memory_allocated(device) - grad.nbytes))
 
         def watching(*args: Any) -> Any:
             results = run(*args)
