@@ -173,12 +173,13 @@ class _Ledger:
         inner = [node for node in own.nodes if facts(node).segment is not None]
         inputs = [nbytes(val(each)) for each in own_inputs(inner)]
         if self.largest_tiled:  # the largest of the rest may be the stream, which no product writes if it is in fp32
-            own.largest = int(_BESIDE_TILES * max([own.largest, *inputs]))
+            own.largest = max([own.largest, *inputs])
         own.is_joined |= own.largest in self.sliced
         if self.largest_tiled:  # a tile's backward and that of the rest take turns
             remade, is_joined = sum(each.nbytes for each in again if each.is_tiled), self.largest_tiled in self.sliced
             tile = replace(own, recomputed=remade // TILES, largest=self.largest_tiled // TILES, is_joined=is_joined)
-            own = max(own, tile, key=lambda part: part.recomputed + part.working)
+            rest = replace(own, largest=int(_BESIDE_TILES * own.largest))
+            own = max(rest, tile, key=lambda part: part.recomputed + part.working)
         own.sendable = min(own.saved, self.made + sum(inputs))
         return own.sent() if any(origin(node).is_on_host for node in inner) else own
 
