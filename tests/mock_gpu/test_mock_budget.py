@@ -76,6 +76,7 @@ def test_room_that_a_backward_has_not_needed_is_used_in_the_next_step():
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 24}
     config = transformers.GPTNeoXConfig(**sizes, vocab_size=8192, use_cache=False, architectures=["GPTNeoXForCausalLM"])
     budget = 7 + torch.cuda.memory_allocated() / GIB
+    torch.cuda.reset_peak_memory_stats()  # an earlier test's peak would hide this model's
     with mesh_of(dp=4) as mesh:
         trace = steady(training_step(parallelized(built(config), mesh, memory_budget=budget)), text(tokens=50_000))
     assert 0.9 * budget * GIB <= trace.peak_bytes <= budget * GIB
