@@ -39,11 +39,12 @@ test-wide: $(VENV)/ready
 test-newest: mock-gpu-environment
 	$(MOCK_VENV)/bin/python -m pytest -m "not wide" $(CORE) $(ARGS)
 
-# The patches to Inductor's GPU code, some of which only an older torch gets.
+# The patches to Inductor's GPU code, some of which only an older torch gets, and the memory budget.
 test-oldest:
 	$(MAKE) .venv-oldest/ready VENV=.venv-oldest TORCH=$(OLDEST)
 	.venv-oldest/bin/python tests/mock_gpu/launch.py -m pytest --tb=short \
-		tests/mock_gpu/test_mock_miscompiles.py tests/mock_gpu/test_mock_crashes.py tests/mock_gpu/test_mock_tokens.py $(ARGS)
+		tests/mock_gpu/test_mock_miscompiles.py tests/mock_gpu/test_mock_crashes.py tests/mock_gpu/test_mock_tokens.py \
+		tests/mock_gpu/test_mock_budget.py $(ARGS)
 
 # `make test-version TORCH=2.11.0 TRANSFORMERS=5.17.0`, in an environment of its own.
 test-version:

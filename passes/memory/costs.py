@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
-from tpcompile.compat.attention import CPU_FLASH, FLASH
+from tpcompile.compat.attention import CPU_FLASH, FLASH, FUSED
 from tpcompile.compat.dispatch import GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
 from tpcompile.ops import grouped, quantized, sparse_attention  # noqa: F401 (they define the ops of `_FORMULAS`)
@@ -60,9 +60,9 @@ def _quantized_flops(rows: Any, stored: Any, steps: str, width: int, *others: An
     return 2 * math.prod(rows) * width
 
 
-#: torch's counter has formulas for the GPU's attention kernels alone. What a mask hides counts too.
+#: torch's counter has no formula for the CPU's attention, and in 2.11 none for grouped heads. What a mask hides counts.
 _FORMULAS = {
-    **dict.fromkeys([CPU_FLASH, torch.ops.tpcompile.attention_by_tiles], _attention_flops),
+    **dict.fromkeys([CPU_FLASH, *FUSED, torch.ops.tpcompile.attention_by_tiles], _attention_flops),
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
     torch.ops.tpcompile.quantized_product: _quantized_flops,
     # torch 2.11's formula refuses grouped heads, so `_kernel_work` counts it.

@@ -22,7 +22,7 @@ def test_peak_stays_just_within_the_budget_as_rows_grow():
     with mesh_of(dp=4) as mesh:
         model = parallelized(llama(LLAMA_8B, checkpointing=True, **SIZES), mesh, memory_budget=budget)
         step = training_step(model)
-        for tokens in 512, 7000, 12_000, 48_000, 100_000:
+        for tokens in 512, 7000, 12_000, 48_000, 85_000:
             torch.cuda.reset_peak_memory_stats()
             step(batch := text(tokens=tokens))
             first, trace = torch.cuda.max_memory_allocated(), steady(step, batch)

@@ -11,6 +11,8 @@ from torch.nn import attention
 from torch.nn.attention import flex_attention
 
 FLASH = torch.ops.aten._flash_attention_forward
+#: The GPU's kernels behind `scaled_dot_product_attention`.
+FUSED = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention") for name in ("flash", "efficient", "cudnn")]
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
