@@ -20,7 +20,7 @@ from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, la
 from tpcompile.passes.ir.graph import aten, concrete, has_policy, local_of, operands, pair_of, touches_mutated
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.rules.table import Trait, has_trait, is_product
-from tpcompile.passes.schedule.tiles import find_span
+from tpcompile.passes.schedule.tiles import find_span, new_checkpoints
 
 #: What a memory budget may choose for a block. "tiles" is "full", with a part of the block in tiles.
 Mode = RecomputeMode | Literal["tiles"]
@@ -77,7 +77,7 @@ def settle(nodes: Iterable[Node], mode: Mode, is_on_host: bool = False) -> None:
         at = replace(origin(node), contexts=contexts, is_optional=False, is_on_host=is_on_host)
         facts(node).origin = at if mode else replace(at, checkpoint=None)
     if mode == "tiles" and optional:
-        numbers = itertools.count(min(origin(node).checkpoint or 0 for node in optional[0].graph.nodes) - 1, -1)
+        numbers = new_checkpoints(optional[0].graph)
         for members in [list(run) for _, run in itertools.groupby(optional, lambda node: origin(node).checkpoint)]:
             if all(origin(node).may_tile for node in members) and (span := find_span(members)):
                 _set_apart(members, span, next(numbers), next(numbers))

@@ -7,7 +7,7 @@ part is the *span*: the nodes around the block's widest product through which ea
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -135,9 +135,14 @@ def find_span(nodes: Sequence[Node]) -> dict[Node, int | None]:
     return {node: dims.get(node) for node in span} if is_closed and gains else {}
 
 
+def new_checkpoints(graph: Graph) -> Iterator[int]:
+    """Give numbers for added checkpoints that the graph does not use yet."""
+    return itertools.count(min(origin(node).checkpoint or 0 for node in graph.nodes) - 1, -1)
+
+
 def unroll(graph: Graph) -> Graph:
     """Write out the tiles of a block's spans. Each checkpoint becomes a segment, and so is compiled by itself."""
-    numbers = itertools.count(min(origin(node).checkpoint or 0 for node in graph.nodes) - 1, -1)
+    numbers = new_checkpoints(graph)
     for is_span, nodes in [(key, list(run)) for key, run in itertools.groupby(list(graph.nodes), _is_in_span)]:
         if is_span:
             _unroll(graph, nodes, [next(numbers) for _ in range(TILES)])

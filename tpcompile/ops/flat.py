@@ -103,7 +103,7 @@ class Block:
     def slices(self) -> list[Tensor]:
         """Return each weight's tp slice."""
         if not self.spec.gathers:
-            pieces = (hosted.on_device(shard.piece) if shard.is_offloaded else shard.piece for shard in self.shards)
+            pieces = (hosted.on_device(shard.piece) for shard in self.shards)
             return [piece.view(shape).detach() for piece, shape in zip(pieces, self.spec.shapes, strict=True)]
         self._finish()
         if self.spec.is_last and self.spec.axes.dp.size > 1:

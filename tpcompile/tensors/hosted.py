@@ -6,7 +6,7 @@ can fetch them early and hold the copy. A write ends every copy that it would ou
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -119,7 +119,7 @@ def fetch(tensors: Iterable[Tensor], to_write: bool = False) -> list[Copy]:
 
 def on_device(tensor: Tensor, to_write: bool = False) -> Tensor:
     """Return any tensor's values on its device. A caller that writes to an offloaded one's must `store` them."""
-    return next((copy.values() for copy in fetch([tensor], to_write)), tensor)
+    return fetch([tensor], to_write)[0].values() if isinstance(tensor, HostTensor) else tensor
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -138,18 +138,20 @@ def _to_copy_with(tensor: HostTensor) -> Tensor:
 
 
 def _end_copies(tensor: HostTensor) -> None:
-    start, stop = _bytes_spanned(tensor.memory) if tensor.copies else (0, 0)
+    start, stop = bytes_spanned(tensor.memory) if tensor.copies else (0, 0)
     for copy in list(tensor.copies):
-        low, high = _bytes_spanned(copy.on_host)
+        low, high = bytes_spanned(copy.on_host)
         if low < stop and start < high:
             copy.end()
         if not copy.is_live:
             tensor.copies.discard(copy)
 
 
-def _bytes_spanned(memory: Tensor) -> Sequence[int]:
-    last = sum((size - 1) * stride for size, stride in zip(memory.shape, memory.stride(), strict=True))
-    return memory.data_ptr(), memory.data_ptr() + (last + 1) * memory.itemsize
+def bytes_spanned(tensor: Tensor) -> tuple[int, int]:
+    """Return where a tensor's elements start and end in its storage."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + last + 1) * tensor.itemsize
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

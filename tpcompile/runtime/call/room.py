@@ -76,7 +76,7 @@ class Room:
         if isinstance(budget, int | float):
             return budget * GIB, budget * GIB
         free = memory_of_rank(self.setting.device)
-        return USABLE * (free // _UNIT * _UNIT), free / USABLE + self._expected_state * (not self.setting.offload)
+        return USABLE * (free // _UNIT * _UNIT), free / USABLE + self._expected_state
 
     @cached_property
     def _trained(self) -> list[ShardedTensor]:
@@ -85,28 +85,24 @@ class Room:
 
     @cached_property
     def _expected_state(self) -> int:
-        """The bytes of Adam's state. Once an optimizer has stepped, a GPU's allocator shows those of the real one."""
+        """The bytes of Adam's state on the device. Once an optimizer has stepped, the allocator shows the real ones."""
         writes = self.past.first_writes
         has_stepped = (
             writes.setdefault(each.shard.key, each.shard.writes) != each.shard.writes for each in self._trained
         )
-        is_allocated = (
-            self.setting.device.type == "cuda"
-            and not self.setting.offload
-            and 2 * sum(has_stepped) > len(self._trained)
-        )
-        return 0 if is_allocated else 2 * _bytes(self._trained)
+        is_allocated = self.setting.device.type == "cuda" and 2 * sum(has_stepped) > len(self._trained)
+        return 0 if is_allocated or self.setting.offload else 2 * _bytes(self._trained)
 
     def held(self) -> Held:
         """What earlier forwards have saved counts as state, and on a GPU so does all else that is allocated."""
         with without_torch_function():
             accumulates = any(each.grad is not None for each in self._trained)
-        state, gradients = _bytes(self.parameters) + self._expected_state, _bytes(self._trained)
-        on_host = 0
         if self.setting.offload:
             with without_torch_function():
                 pieces = [(each.piece.nbytes, each.requires_grad) for each in self.parameters]
             state, gradients, on_host = 0, 0, hosted.pinned_bytes(pieces, per_trained=3)
+        else:
+            state, gradients, on_host = _bytes(self.parameters) + self._expected_state, _bytes(self._trained), 0
         if self.plan in context.current.no_sync:  # it holds each gradient's whole tp slice too
             gradients *= 1 + self.setting.axes.storage.dp.size
         if self.setting.device.type == "cuda":

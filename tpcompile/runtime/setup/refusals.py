@@ -67,15 +67,9 @@ def _elements(tensor: Tensor, mask: Tensor) -> Tensor:
     return mask.as_strided((*tensor.shape, tensor.itemsize), (*strides, 1), tensor.storage_offset() * tensor.itemsize)
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    first = int(tensor.storage_offset())
-    return first * tensor.itemsize, (first + last + 1) * tensor.itemsize
-
-
 def _overlap(first: Tensor, second: Tensor) -> bool:
     """Whether two views of one storage share an element. Columns of one matrix interleave, and share none."""
-    starts, ends = zip(_span(first), _span(second), strict=True)
+    starts, ends = zip(hosted.bytes_spanned(first), hosted.bytes_spanned(second), strict=True)
     if max(starts) >= min(ends):
         return False
     mask = torch.zeros(max(ends), dtype=torch.bool, device="cpu")
