@@ -20,7 +20,7 @@ from tpcompile.passes.parallel.merge_reduces import merge_reduces
 from tpcompile.passes.parallel.place_copies import place_copies
 from tpcompile.passes.parallel.sequence_parallel import sequence_parallel
 from tpcompile.passes.parallel.tensor_parallel import tensor_parallel
-from tpcompile.passes.prepare.attention_masks import attention_masks, attention_strides
+from tpcompile.passes.prepare.attention_masks import attention_masks, attention_strides, group_queries
 from tpcompile.passes.prepare.cross_entropy import cross_entropy
 from tpcompile.passes.prepare.factor_stacks import factor_stacks
 from tpcompile.passes.prepare.fuse_head import fuse_head
@@ -70,6 +70,7 @@ REWRITE: Sequence[Pass] = (
     token_streams,
     count_labels,
     agree_routes,
+    group_queries,
     attention_strides,
     segments,
     bucket_copies,
@@ -85,7 +86,17 @@ REWRITE: Sequence[Pass] = (
 SHOWN = [
     each.__name__
     for each in (*PREPARE[1:], *REWRITE)
-    if each not in (count_labels, deferred_logits, token_streams, attention_strides, segments, fuse_siblings, regions)
+    if each
+    not in (
+        count_labels,
+        deferred_logits,
+        token_streams,
+        group_queries,
+        attention_strides,
+        segments,
+        fuse_siblings,
+        regions,
+    )
 ]
 
 

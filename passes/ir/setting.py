@@ -89,6 +89,10 @@ class Setting(Options):
     #: Whether random ops stay out of the compiled regions. A reentrant checkpoint runs one graph without gradients and
     #: another with them, and Inductor's masks depend on the graph.
     eager_draws: bool = False
+    #: Whether the graph records no gradients and runs inside `gathered`. Then `axes` has no data axis.
+    is_gathered: bool = False
+    #: Whether it is a step of `generate` after the prompt.
+    is_decoding: bool = False
     #: If the graph is to run on a batch's tokens: their count and those of its heads' rows, in units.
     token_sizes: tuple[int | torch.SymInt, ...] = ()
     #: Compiles a region, given fake inputs. `None` runs the graph as it is.

@@ -23,6 +23,7 @@ from tpcompile.passes.parallel import statistics, vocabulary
 from tpcompile.passes.parallel.rank_graph import RankGraph
 from tpcompile.passes.parallel.values import Value, use_rank_rng
 from tpcompile.passes.prepare.strides import as_kernel_takes, with_strides_of
+from tpcompile.passes.prepare.writes import is_written_back
 from tpcompile.passes.rules import dimensions, ownership
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import concatenated
@@ -62,6 +63,8 @@ class _Rewrite(RankGraph):
             self.values[node] = Value(deferring := self.call(node, raw))
             facts(deferring).fallbacks = facts(node).fallbacks
             return
+        if is_written_back(node):
+            return self._write_back(node, *sources)
         value, rule = None, None
         if any(self.owners(source) for source in sources):
             rule = rule_for(node)
@@ -90,6 +93,14 @@ class _Rewrite(RankGraph):
             self.padded[node] = self.call(node, [rows]), widths
         self.values[node] = value
         placed(value.node, self.axis, REPLICATED if value.owners is None else SPLIT)
+
+    def _write_back(self, node: Node, target: Node, source: Node) -> None:
+        """Copy this rank's part of a new value into its part of a split input."""
+        own, owners = self.value(target), self.owners(source)
+        assert own.owners is not None
+        is_alike = owners is None or ownership.as_cut(owners) == ownership.as_cut(own.owners)
+        write = self.call(node, [own.node, self.part(source, own.owners, gather=not is_alike)])
+        facts(write).mutated = facts(own.node).mutated = facts(node).mutated
 
     def _split(self, node: Node, rule: Rule | None) -> Value | None:
         """Emit the op on split operands, or return `None` if they must be gathered."""

@@ -39,9 +39,48 @@ def attention_masks(graph: Graph, setting: Setting) -> Graph:
         with graph.inserting_before(node):
             if causal is not None:
                 _without_mask(Emitter(graph, node), node, causal)
+            elif _is_one_query(node):
+                _without_repeat(Emitter(graph, node), node)
             elif fits_sparse_attention(node) and (found := comparisons_of(mask)):
                 _with_comparisons(Emitter(graph, node), node, found)
     return remove_dead(graph)
+
+
+def _is_one_query(node: Node) -> bool:
+    """Whether it is the attention of a decoding step: one query for each row, under one mask for all heads."""
+    query, key, value, *mask = operands(node)
+    if needs_grad(node) or arg(node, "is_causal") or arg(node, "dropout_p") or "backends" in node.kwargs:
+        return False
+    is_plain = all(len(shape(each)) == 4 and same(shape(each)[0], shape(query)[0]) for each in (query, key, value))
+    return (
+        is_plain
+        and all(concrete(size) == 1 for each in mask for size in shape(each)[-3:-1])
+        and concrete(shape(query)[2]) == 1
+    )
+
+
+def _without_repeat(emit: Emitter, node: Node) -> None:
+    if (groups := _groups(emit, node)) and same(*(shape(each)[1] for each in operands(node)[:2])):
+        options = {**node.kwargs, "enable_gqa": True}
+        node.replace_all_uses_with(emit(node.target, operands(node)[0], *groups, arg(node, "attn_mask"), **options))
+
+
+def group_queries(graph: Graph, setting: Setting) -> Graph:
+    """In a decoding step, make the query heads that share a KV head the queries of one head.
+
+    Every kernel takes that, with a mask too, and it reads the cache once.
+    """
+    for node in filter(_is_one_query, _attentions(graph)):
+        query, key, value = operands(node)[:3]
+        (rows, heads, _, size), groups = shape(query), shape(key)[1]
+        if arg(node, "enable_gqa") and concrete(groups) and same(groups, shape(value)[1]):
+            with graph.inserting_before(node):
+                emit, options = Emitter(graph, node), {**node.kwargs, "enable_gqa": False}
+                queries = emit(aten.reshape.default, query, [rows, groups, heads // groups, size])
+                mixed = emit(node.target, queries, key, value, arg(node, "attn_mask"), **options)
+                node.replace_all_uses_with(emit(aten.reshape.default, mixed, list(shape(node))))
+            graph.erase_node(node)
+    return graph
 
 
 def attention_strides(graph: Graph, setting: Setting) -> Graph:

@@ -28,7 +28,7 @@ def normalize(graph: Graph, setting: Setting) -> Graph:
         if not written(node) and _memories([node]) & _memories(node.all_input_nodes):
             facts(node).origin = replace(origin(node), aliases=True)
     keep_layouts(graph)
-    remove_writes(graph)
+    remove_writes(graph, setting)
     _drop_whole_slices(graph)
     _share_casts(graph)
     return remove_dead(graph)

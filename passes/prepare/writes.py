@@ -1,6 +1,8 @@
 """Rewrite in-place ops as ordinary ones, also where they write through slices, reshapes and transposes.
 
-Memory that must really be written, such as an input's, is marked as `mutated` on all its aliases.
+Memory that must really be written, such as an input's, is marked as `mutated` on all its aliases. Writes to a
+static KV cache become ordinary ops too, whose result is then copied back. So the passes can split them, and Inductor
+makes them writes again.
 """
 
 from collections import defaultdict
@@ -10,15 +12,15 @@ from torch.fx import Graph, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tpcompile.compat.dispatch import OpOverload, out_of_place, schema
-from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import facts, is_tensor, needs_grad, shape, val
+from tpcompile.passes.ir import Emitter, Setting
+from tpcompile.passes.ir.facts import facts, input_of, is_tensor, needs_grad, shape, val
 from tpcompile.passes.ir.graph import arg, aten, concrete, is_view, op_name, operands, reads_strides, written
 from tpcompile.passes.rules.marks import same
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
 
-def remove_writes(graph: Graph) -> None:
+def remove_writes(graph: Graph, setting: Setting) -> None:
     aliases: dict[StorageWeakRef, list[Node]] = defaultdict(list)
     writes: dict[StorageWeakRef, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -30,12 +32,28 @@ def remove_writes(graph: Graph) -> None:
         root, *others = aliases[storage]
         replayable = all(node in nodes or is_view(node) for node in others)
         replayable &= not any(reads_strides(user) for node in (root, *others) for user in node.users)
-        replayable &= root.op != "placeholder" and all(_can_remove(node, root) for node in nodes)
-        if replayable and not any(_drops_gradient(node, nodes[:at], root) for at, node in enumerate(nodes)):
-            _remove(graph, root, others, set(nodes))
-        else:
-            for node in (root, *others, *nodes):
-                facts(node).mutated = number
+        replayable &= all(_can_remove(node, root) for node in nodes)
+        if root.op == "placeholder":
+            replayable &= _is_cache(root, others, setting)
+        elif replayable:
+            replayable = not any(_drops_gradient(node, nodes[:at], root) for at, node in enumerate(nodes))
+        written_back = _remove(graph, root, others, nodes) if replayable else [root, *others, *nodes]
+        for node in written_back:
+            facts(node).mutated = number
+
+
+def _is_cache(root: Node, aliases: list[Node], setting: Setting) -> bool:
+    """Whether an input that is written to can get its new value in one copy, with no gather and no gradient."""
+    given, is_returned = input_of(root), any(user.op == "output" for node in aliases for user in node.users)
+    is_local = setting.axes.cp.size == 1 and (setting.axes.tp.size == 1 or given.split is not None)
+    is_data = given.kind == "data" and len(shape(root)) > 1 and not any(map(needs_grad, (root, *aliases)))
+    return is_data and is_local and not is_returned
+
+
+def is_written_back(node: Node) -> bool:
+    """Whether the node gives a split input its new value."""
+    target = operands(node)[0] if node.target is aten.copy_.default else node
+    return target.op == "placeholder" and target is not node and input_of(target).split is not None and not node.users
 
 
 def _out_of_place(node: Node) -> OpOverload | None:
@@ -78,8 +96,12 @@ def _drops_gradient(write: Node, earlier: list[Node], root: Node) -> bool:
     return unwritten.requires_grad or any(needs_grad(source) for node in earlier for source in operands(node)[1:])
 
 
-def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> None:
-    """Replace each write by a new version of the root, from which later readers take their views again."""
+def _remove(graph: Graph, root: Node, others: list[Node], writes: list[Node]) -> list[Node]:
+    """Replace each write by a new version of the root, from which later readers take their views again.
+
+    An input gets its last version copied into it. Then the input and that copy are returned.
+    """
+    mutated = []
     emit, members = Emitter(graph), {root, *others}
     parents = {node: operands(node)[0] for node in others}
     current = {root: root}
@@ -92,8 +114,8 @@ def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> 
             )
         return current[member]
 
-    readers = {user for member in members for user in member.users} - (members - writes)
-    for node in sorted(readers):
+    readers = {user for member in members for user in member.users} - members.difference(writes)
+    for node in sorted(each for each in readers if each.op != "output" or root.op != "placeholder"):
         emit.like = node
         with graph.inserting_before(node):
             args, kwargs = map_arg(
@@ -113,8 +135,11 @@ def _remove(graph: Graph, root: Node, others: list[Node], writes: set[Node]) -> 
                 value = value if view in writes else _written_back(emit, view, value, now(parents[view]))
                 view = parents[view]
             current = versions | {root: value}
+            if root.op == "placeholder" and node is writes[-1]:
+                mutated = [root, emit(aten.copy_.default, root, value)]
     for node in reversed(others):
         graph.erase_node(node)
+    return mutated
 
 
 def _written_back(emit: Emitter, view: Node, value: Node, parent: Node) -> Node:

@@ -2,7 +2,7 @@
 
 One all-gather in forward, one in backward unless `keep_weights` is set, and one reduce-scatter per segment. `prefetch`
 then starts each gather early, so two segments' weights are alive. With dp=1 the same nodes only unwrap the pieces,
-or copy them from the host.
+or copy them from the host. A graph that runs inside `gathered` only looks its weights up.
 """
 
 import operator
@@ -15,7 +15,8 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import Axes
 from tpcompile.ops import averaging, flat, head_loss, pairs, wide
-from tpcompile.ops.staging import BlockSpec
+from tpcompile.ops.gathered import slice_of
+from tpcompile.ops.staging import LARGE, BlockSpec
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import Origin, facts, input_of, is_tensor, layout_of, needs_grad, origin, val
 from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of
@@ -23,12 +24,13 @@ from tpcompile.passes.schedule.narrow_weights import can_give_wide, give_wide, n
 from tpcompile.passes.schedule.segments import by_segment
 from tpcompile.tensors import deferred
 
-#: From this many elements on, copying a weight takes longer than one more collective in the block's launch.
-_LARGE = 2**22
-
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
     emit, axes = Emitter(graph), setting.axes.storage
+    if setting.is_gathered:
+        for segment in list(by_segment(graph)):
+            _read_gathered(emit, segment)
+        return remove_dead(graph)
     for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.averaging else ():
         _average_plain_weights(emit, segment, setting)
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
@@ -46,7 +48,7 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             regathered = tuple(_is_saved(weight, users) for weight, users in uses.items())
             parameters = [operands(weight)[0] for weight in uses]
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
-            alone = tuple(at for at, value in enumerate(values) if over.dp.size > 1 and value.numel() >= _LARGE)
+            alone = tuple(at for at, value in enumerate(values) if over.dp.size > 1 and value.numel() >= LARGE)
             received = tuple(
                 at
                 for at, (weight, users) in enumerate(uses.items())
@@ -79,6 +81,21 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             if gathers:
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
+
+
+def _read_gathered(emit: Emitter, segment: list[Node]) -> None:
+    """Give each reader of a weight its slice, in the dtype to which that reader would cast it."""
+    slices: dict[tuple[Node, torch.dtype], Node] = {}
+    for weight, users in _weight_uses(segment).items():
+        for user in users:
+            narrow = narrow_dtype(weight, [user], None)
+            if (key := (weight, dtype := narrow or val(weight).dtype)) not in slices:
+                with emit.graph.inserting_before(segment[0]):
+                    slices[key] = emit.eager(val(weight).to(dtype), slice_of, operands(weight)[0], dtype)
+                facts(slices[key]).placements = facts(weight).placements
+            user.replace_input_with(weight, slices[key])
+            if narrow:
+                read_narrow([user])
 
 
 def _weight_uses(segment: list[Node]) -> dict[Node, list[Node]]:

@@ -21,6 +21,8 @@ _THIN, _THIN_WHEN_GATHERED = 512, 64
 def fuse_siblings(graph: Graph, setting: Setting) -> Graph:
     if setting.compile_region is None:  # uncompiled, splitting the result and its gradient costs more than is saved
         return graph
+    if setting.is_decoding:  # joining weights takes as long as multiplying one token by them
+        return graph
     families: dict[Any, list[Node]] = defaultdict(list)
     served = served_results(graph)
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):

@@ -5,15 +5,15 @@ free it. A large one's gradient still comes in the dtype in which it is averaged
 """
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from tpcompile.ops import pairs
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.wide import wide_embedding, wide_gradient
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import is_mutated, needs_grad, val, with_value
-from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, operands, readers_past
-from tpcompile.passes.rules.table import Trait, has_trait
+from tpcompile.passes.ir.facts import input_of, is_mutated, needs_grad, val, with_value
+from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, is_weight, op_name, operands, readers_past
+from tpcompile.passes.rules.table import Trait, has_trait, is_product
 
 
 def _is_plain_view(node: Node) -> bool:
@@ -36,6 +36,20 @@ def narrow_dtype(weight: Node, users: list[Node], param_dtype: torch.dtype | Non
 
     dtype, *others = {wanted(reader) for reader in readers_past(users, _is_plain_view)[1]}
     return dtype if dtype is not None and not others and dtype.itemsize < val(weight).itemsize else None
+
+
+def multiplied_narrow(dense: Graph, dtype: torch.dtype) -> set[str]:
+    """Return the names of the weights that a dense graph only casts to `dtype`, for matrix products.
+
+    A convolution's is not among them, because models read it in other ways when they decode.
+    """
+
+    def is_multiplied(weight: Node) -> bool:
+        readers = readers_past(weight.users, lambda node: is_cast(node) or _is_plain_view(node))[1]
+        return all(is_product(each) and "convolution" not in op_name(each) for each in readers)
+
+    weights = (node for node in dense.find_nodes(op="placeholder") if is_weight(node) and node.users)
+    return {input_of(w).name for w in weights if narrow_dtype(w, list(w.users), None) == dtype and is_multiplied(w)}
 
 
 def read_narrow(users: list[Node]) -> None:

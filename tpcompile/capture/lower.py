@@ -25,6 +25,7 @@ from tpcompile.distributed.context import LIBRARIES
 from tpcompile.passes.ir import kernels
 from tpcompile.passes.ir.facts import Input, ModuleCall, facts, input_of, is_mutated, needs_grad
 from tpcompile.passes.ir.graph import Opaque, source_line, spelled
+from tpcompile.passes.prepare.writes import is_written_back
 from tpcompile.passes.rules.table import is_pointwise
 from tpcompile.tensors import provenance
 
@@ -80,9 +81,10 @@ def check(graph: Graph, differentiable: list[tuple[Node, str]]) -> None:
     inputs = graph.find_nodes(op="placeholder")
     for node in filter(is_mutated, inputs):
         given = input_of(node)
-        if given.sharded or given.split:
+        is_copied_back = all(map(is_written_back, (each for each in node.users if is_mutated(each))))
+        if given.sharded or (given.split and not is_copied_back):
             raise CannotCapture(f"it writes to {given.name} in place")
-        if sum(input_of(other).storage == given.storage for other in inputs) > 1:
+        if not given.split and sum(input_of(other).storage == given.storage for other in inputs) > 1:
             raise CannotCapture(f"it writes to {given.name}, which shares memory with another input")
 
 

@@ -49,12 +49,6 @@ def set_conversion(module: nn.Module, apply: Callable[..., nn.Module]) -> None:
     vars(module)["_apply"] = apply
 
 
-def set_generation_vote(module: nn.Module, any_unfinished: Callable[..., bool]) -> None:
-    """Replace how transformers' `generate` asks whether to go on, which is over the default process group."""
-    if hasattr(type(module), "_has_unfinished_sequences"):
-        vars(module)["_has_unfinished_sequences"] = any_unfinished
-
-
 def experts_of(model: nn.Module) -> list[Any]:
     """Return the modules that transformers runs as a stack of experts."""
     return [module for module in model.modules() if hasattr(module, "_apply_gate") and hasattr(module, "config")]

@@ -59,7 +59,9 @@ class Block:
         self.reused: list[Buffer] = []
         #: Its offloaded pieces, on their way to the device.
         self.fetching: list[Copy] = []
-        if spec.is_offloaded:
+        #: Whether `gathered` holds its weights. A rank's own experts are not what that holds.
+        self.is_held = spec.gathers and all(s.gathered and s.layout.axes == spec.axes for s in self.shards)
+        if spec.is_offloaded and not self.is_held:
             found = self.kept.current(self.shards) if self.kept else {}
             self._fetch(group for group in spec.groups if group not in found)
 
@@ -70,7 +72,7 @@ class Block:
         """Start the all-gather."""
         self.writes = [shard.writes for shard in self.shards]
         self.link = self.averaging.link()
-        if self.spec.gathers:
+        if self.spec.gathers and not self.is_held:
             found, device = self.kept.current(self.shards) if self.kept else {}, self.shards[0].piece.device
             self.buffers = [Buffer(self.spec, group, device) for group in self.spec.groups if group not in found]
             self.reused = list(found.values())
@@ -105,6 +107,9 @@ class Block:
         if not self.spec.gathers:
             pieces = (hosted.on_device(shard.piece) for shard in self.shards)
             return [piece.view(shape).detach() for piece, shape in zip(pieces, self.spec.shapes, strict=True)]
+        if self.is_held:
+            held = zip(self.shards, self.spec.dtypes, strict=True)
+            return [shard.gathered.of(shard, dtype).detach() for shard, dtype in held]
         self._finish()
         if self.spec.is_last and self.spec.axes.dp.size > 1:
             self.checks[self.spec.axes.dp].run()

@@ -13,7 +13,7 @@ def key_of(spec: BlockSpec, shards: Sequence[Shard]) -> Hashable:
     return spec.dtypes, *spec.groups, *(shard.key for shard in shards)
 
 
-class _Stamp:
+class Stamp:
     """A piece as it was when it was gathered. A write shows in the shard's count or in the piece's version."""
 
     def __init__(self, shard: Shard) -> None:
@@ -27,14 +27,14 @@ class Kept:
     """One block's buffers. None is ever filled again, because an earlier forward's backward may still read it."""
 
     def __init__(self) -> None:
-        self.buffers: dict[Group, tuple[Buffer, dict[int, _Stamp]]] = {}
+        self.buffers: dict[Group, tuple[Buffer, dict[int, Stamp]]] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(group.offsets[-1] for group in self.buffers)
 
     def put(self, buffer: Buffer, shards: Sequence[Shard]) -> None:
-        self.buffers[buffer.group] = buffer, {at: _Stamp(shards[at]) for at in buffer.group.indices}
+        self.buffers[buffer.group] = buffer, {at: Stamp(shards[at]) for at in buffer.group.indices}
 
     def current(self, shards: Sequence[Shard]) -> dict[Group, Buffer]:
         """Let go of the buffers whose pieces have changed, and return the others."""

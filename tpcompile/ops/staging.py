@@ -21,6 +21,8 @@ from tpcompile.tensors import hosted
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16
+#: From this many elements on, copying a weight takes longer than one more collective in the block's launch.
+LARGE = 2**22
 
 
 @dataclass(frozen=True)

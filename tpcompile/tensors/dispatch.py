@@ -63,7 +63,8 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     dense = {id(view.shard): view.held[0] for view in views if view.held and view.held[1] == view.shard.writes}
     # A weight comes before its bias, because `linear` is one op or two, by the shape of each rank's batch.
     ordered = sorted(shards.items(), key=lambda item: len(item[1].layout.shape) < 2)
-    dense |= {key: shard.dense() for key, shard in ordered if key not in dense}
+    cast = kwargs.get("dtype") if op is aten._to_copy.default else None
+    dense |= {key: shard.dense() if written else shard.read(cast) for key, shard in ordered if key not in dense}
     plain_args, plain_kwargs = tree_map_only(
         (ShardedTensor, ShardedView), lambda tensor: within(tensor, dense[id(tensor.shard)]), (args, kwargs)
     )
@@ -88,7 +89,7 @@ def _held_stack(op: OpOverload, args: Args) -> tuple[Tensor, int] | None:
     if shard.layout.cut is None and shard.layout.axes.dp.size == 1:
         return None
     if shard.name not in call.stacks or call.stacks[shard.name][1] != shard.writes:
-        call.stacks[shard.name] = shard.dense(), shard.writes
+        call.stacks[shard.name] = shard.read(shard.gathered and shard.gathered.dtype), shard.writes
     return call.stacks[shard.name]
 
 

@@ -119,15 +119,20 @@ def counted(piece: Tensor, layout: Layout) -> Tensor | None:
 def dense_of(piece: Tensor, layout_name: str, key: str) -> Tensor:
     """Return the dense tensor: one all-gather over dp, then one over tp."""
     layout: Layout = named(layout_name)
-    shape, axis = layout.slice_shape(padding=False), layout.axes.dp
-    if axis.size > 1:
+    if (axis := layout.axes.dp).size > 1:
         sent = torch.cat([identifiers.as_bytes((key,), piece.device), collectives.bytes_of(piece)])
         rows = collectives.start_gather(
             [sent], [sent.new_empty(axis.size, len(sent))], axis, identifiers.name_in(key)
         )()
         identifiers.Checks(axis, at_once=True).gathered(rows[:, : identifiers.BYTES], (key,))
         piece = rows[:, identifiers.BYTES :].view(piece.dtype).reshape(-1)
-    part = piece[: math.prod(shape)].view(shape)
+    return dense_of_slice(piece, layout)
+
+
+def dense_of_slice(flat: Tensor, layout: Layout) -> Tensor:
+    """Return the dense tensor in memory of its own, from a flattened tp slice that may be padded."""
+    shape = layout.slice_shape(padding=False)
+    part = flat[: math.prod(shape)].view(shape)
     if layout.cut is not None:
         return collectives.join(part, layout.cut, layout.axes.tp)
     return part.clone()

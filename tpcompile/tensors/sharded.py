@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class Shard:
     model_id: str = ""
     #: How many deep copies each of the user's lines has made of it. Each is another model's weight.
     copies: Counter[str] | None = None
+    #: Inside `gathered`, its `ops.gathered.Slice`. A shard that `replace` makes of this one has none.
+    gathered: Any = field(default=None, init=False)
 
     @property
     def key(self) -> str:
@@ -72,6 +74,16 @@ class Shard:
             turns.take_uncompiled(f"gathers {self.name}", "gather_dense", self)
         self.settle()
         return pieces.dense_of(self.piece, name_of(self.layout), self.key)
+
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Return `dense` for an op that does not write. In a call inside `gathered`, that sends nothing over dp.
+
+        `dtype` is the one to which the op casts it.
+        """
+        if self.gathered is None or context.current.call is None:
+            return self.dense()
+        values = self.gathered.of(self, dtype if dtype == self.gathered.dtype else self.piece.dtype)
+        return pieces.dense_of_slice(values.view(-1), self.layout).to(self.piece.dtype)
 
     def reshard(self, layout: Layout) -> None:
         old = self.layout
@@ -229,7 +241,7 @@ def _lent(shard: Shard) -> Tensor | None:
         fallbacks.report_gathered(shard.name, shard.layout.cut is not None)
     lent = context.current.lent
     if id(shard) not in lent or lent[id(shard)][1] != shard.writes:
-        lent[id(shard)] = shard, shard.writes, shard.dense()
+        lent[id(shard)] = shard, shard.writes, shard.read()
     return lent[id(shard)][2]
 
 

@@ -18,7 +18,7 @@ def install(runtime: ModelRuntime) -> None:
     runtime.install()
     for module in runtime.model.modules():
         if next(module.parameters(), None) is not None:
-            methods.install(module, runtime.setting, adopt_changes)
+            methods.install(module, adopt_changes)
     replace_step(muon.step)
     runtime.before_first_calls = schedules.correct  # accelerate may not have been imported yet
 

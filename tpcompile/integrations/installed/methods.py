@@ -1,19 +1,16 @@
 """Methods of transformers' and PEFT's models that must know that they are sharded. They are set on the instance."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import nn
 
 from tpcompile.checkpoint.export import export_for
 from tpcompile.compat.adapters import wraps_parameter
-from tpcompile.compat.modules import has_input_hooks, set_generation_vote
-from tpcompile.distributed import collectives, rng
-from tpcompile.passes.ir import Setting
+from tpcompile.compat.modules import has_input_hooks
+from tpcompile.integrations.installed import generation
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.setup.quantized import layers_of
 from tpcompile.runtime.setup.refusals import require_filled
@@ -28,12 +25,10 @@ _WHAT_TO_WRITE = ("save_embedding_layers", "selected_adapters", "save_original_f
 _PATIENCE = timedelta(minutes=1)
 
 
-def install(module: nn.Module, setting: Setting, adopt: Callable[[nn.Module], None]) -> None:
+def install(module: nn.Module, adopt: Callable[[nn.Module], None]) -> None:
     """`adopt` shards the dense parameters that a method has left in the model."""
-    if setting.axes.data:
-        set_generation_vote(module, functools.partial(_any_unfinished, setting))
     ours: dict[str, tuple[Any, Any]] = {
-        "generate": (_generate, setting),
+        **{name: (method, None) for name, method in generation.METHODS.items()},
         "save_pretrained": (_save_pretrained, None),
         "resize_token_embeddings": (_resize, adopt),
         "enable_input_require_grads": (_hook_once, None),
@@ -44,19 +39,6 @@ def install(module: nn.Module, setting: Setting, adopt: Callable[[nn.Module], No
         inner: Any = getattr(module, name, None)
         if callable(getattr(type(module), name, None)) and getattr(inner, "func", None) is not method:
             vars(module)[name] = functools.update_wrapper(functools.partial(method, inner, given), inner, updated=())
-
-
-def _generate(inner: Callable[..., Any], setting: Setting, /, *args: Any, **kwargs: Any) -> Any:
-    """Generate so that tp peers sample the same tokens, and dp ranks go on until the last has finished."""
-    if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
-        kwargs["synced_gpus"] = True
-    with rng.shared(setting.axes, setting.device):
-        return inner(*args, **kwargs)
-
-
-def _any_unfinished(setting: Setting, this_peer_finished: Any, *others: Any, **options: Any) -> bool:
-    unfinished = torch.full((1,), float(not this_peer_finished), device=setting.device)
-    return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
 def _save_pretrained(inner: Any, _: None, /, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class Backend:
         setting = replace(self.setting, results_stay_split=bool(call) or broken, average_plain_weights=not call)
         found = _under_users_compile(setting, broken) if setting.axes and call is None else []  # a call has its own
         inputs = [
-            _input(*pair, setting.axes) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
+            _input(*pair, setting) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
         lineage = Lineage.of(values, call is None) if setting.mean_axes else Lineage()
         job = _Job(setting, values, inputs, lineage, broken, found)
@@ -104,7 +104,7 @@ class _Job:
         lower.check(graph, differentiable)
         results = short.with_repeats("results", range(len(lineage.results))).values()
         lineage = Lineage(self.lineage.inputs, [lineage.results[at] for at in results])
-        if planning.settle(graph, values):
+        if not setting.is_gathered and planning.settle(graph, values):
             trace_again()
         if call is not None:
             call.check_parameters()
@@ -176,11 +176,14 @@ def _require_native_dtypes(module: GraphModule) -> None:
                 require_native(value.dtype, value.device, "A value in the model")
 
 
-def _input(node: Node, value: Any, axes: Axes) -> Input:
+def _input(node: Node, value: Any, setting: Setting) -> Input:
     if isinstance(value, ShardedTensor):
-        if value.shard.layout.axes != axes.storage:
+        layout = value.shard.layout
+        if setting.is_gathered:  # the rank has every expert, and cannot reshard without the other data ranks
+            layout = replace(layout, by_experts=False, provisional=False)
+        elif layout.axes != setting.axes.storage:
             raise ValueError(f"{value.shard.name} is sharded over another mesh than the one that this call uses.")
-        return Input(value.shard.name or node.name, "weight", value.shard.layout, sharded=True)
+        return Input(value.shard.name or node.name, "weight", layout, sharded=True)
     if isinstance(value, SplitTensor):
         return Input(node.name, split=value.sharding)
     name = re.sub(r"_(modules|parameters|buffers)_", ".", str(node.target)).strip("_")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
@@ -12,17 +12,19 @@ import torch
 from torch import nn
 
 from tpcompile.capture.snapshot import can_undo, python_generators
-from tpcompile.compat import dynamo
+from tpcompile.capture.trace import Arguments, Trace
+from tpcompile.compat import dynamo, generation
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, repeated_blocks, traceable_forward
 from tpcompile.compat.versions import is_untested
-from tpcompile.distributed import Axes, context, rng, turns
+from tpcompile.distributed import Axes, Axis, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.fallbacks import FallbackError
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.turns import Turns
+from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.compiler import Backend
@@ -52,8 +54,12 @@ class ModelRuntime(Runtime):
         self.model, self.plan, self.backend = model, plan, backend
         #: By module class, so that the layers of a loop that is not captured share their compiled code. And by the
         #: hooks at which graphs end, because Dynamo would not join those graphs again when a hook is removed.
-        self.entry_points: dict[tuple[type, bool, Any], Callable[..., Any]] = {}
-        self.tracing = self.buffers_differ = False
+        self.entry_points: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self.tracing = self.buffers_differ = self.is_gathered = False
+        #: Set while `generate` is past its prompt: the module whose calls are then its steps.
+        self.decoder: nn.Module | None = None
+        #: The dtype of autocast in the last call, if that was on.
+        self.autocast: torch.dtype | None = None
         #: The generators of `random` and NumPy that the model holds.
         self.generators: list[Any] = []
         self.meter = Meter()
@@ -61,7 +67,7 @@ class ModelRuntime(Runtime):
         self.ran_uncompiled = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"entry_points": {}, "last_graphs": []}
+        return vars(self) | {"entry_points": {}, "last_graphs": [], "is_gathered": False, "decoder": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -103,34 +109,39 @@ class ModelRuntime(Runtime):
                     "adapters and resize embeddings first: get_peft_model(model, config), then parallelize."
                 )
 
-    def ensure_planned(self, call: tuple[Any, Any]) -> None:
-        if self.plan.traced:
+    def traces_of(self, call: Callable[[], Arguments | None]) -> list[Trace] | None:
+        """Trace the model on what `call` gives, unless it cannot run on fake tensors."""
+        self.tracing = True
+        try:
+            with progress.doing("planning how to split the model"):
+                given = call() if can_undo(self.model) else None
+                return None if given is None else self.plan.traces_of(self.model, given)
+        except Exception:
+            return None
+        finally:
+            self.tracing = False
+
+    def ensure_planned(self, call: Arguments) -> None:
+        if self.plan.traced or self.setting.is_gathered:
             return
         turns.take("plans a model")
         shards = [p.shard for p in self.model.parameters() if isinstance(p, ShardedTensor)]
         data, which = self.setting.axes.data, tuple(each.key for each in shards[:1])
         if len(set(Hosts(data).distinct(which).values())) > 1:
             raise CollectiveError(data, "ranks make the first calls of different models, which needs example_inputs")
-        self.tracing = True
-        try:
-            with progress.doing("planning how to split the model"):
-                traces = self.plan.traces_of(self.model, call) if can_undo(self.model) else None
-        except Exception:  # a model that cannot run on fake tensors, on any rank, is planned graph by graph instead
-            traces = None
-        finally:
-            self.tracing = False
-        self.plan.adopt_together(traces)
+        self.plan.adopt_together(self.traces_of(lambda: call))  # without traces, it is planned graph by graph
         self.plan.traced = True
         self.plan.apply(shards)
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the inputs, plan if need be, and bring the ranks' RNG state and buffers into step."""
         setting = self.setting
-        if self.batches.is_early:
+        if self.batches.is_early and not setting.is_decoding:
             require_filled(self.model)
             self.before_first_calls()
             self.generators = python_generators(self.model) if setting.axes.peers else []
-        if needs_peers := self.needs_peers(module):
+        needs_peers = setting.is_decoding or self.needs_peers(module)
+        if needs_peers and (setting.check_batches or not setting.is_decoding):
             self._compare_with_peers({f"argument {index}": value for index, value in enumerate(args)} | kwargs)
         self.ran_uncompiled = context.current.is_uncompiled
         if module is self.model:
@@ -139,9 +150,26 @@ class ModelRuntime(Runtime):
             rng.share_python(setting.axes.peers)
         for generator in self.generators if needs_peers else ():
             rng.share(generator, setting.axes.peers)
-        if self.buffers_differ and setting.axes.data:
-            buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), setting.axes)
-        self.buffers_differ = module.training
+        if not setting.is_gathered:
+            self.share_buffers()
+        self.buffers_differ |= module.training
+
+    def share_buffers(self) -> None:
+        """Give all data ranks the first one's buffers, if the last call may have changed them. A collective."""
+        if self.buffers_differ and self.setting.axes.data:
+            buffers.take_first_ranks(buffers.kept_in_step(self.model, self.plan.changed_buffers), self.setting.axes)
+        self.buffers_differ = False
+
+    @contextlib.contextmanager
+    def set_for(self, module: nn.Module) -> Iterator[None]:
+        """Choose the setting of an outermost call. Only one without gradients can be a step, or leave dp out."""
+        before, is_free = self.setting, not (torch.is_grad_enabled() or in_backward() or in_reentrant_checkpoint())
+        if is_free and (self.is_gathered or module is self.decoder):
+            self.setting = _without_gradients(before, self.is_gathered, module is self.decoder)
+        try:
+            yield
+        finally:
+            self.setting = before
 
     def _compare_with_peers(self, inputs: dict[str, Any]) -> None:
         """Compare the inputs, and arrange the hooks if any peer's have changed.
@@ -166,10 +194,22 @@ class ModelRuntime(Runtime):
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
         eager_draws = self.setting.compile_region is not None and in_reentrant_checkpoint()
-        if (key := (type(module), eager_draws, self.hooks.ends)) not in self.entry_points:
-            setting = replace(self.backend.setting, eager_draws=eager_draws)
+        key = type(module), eager_draws, self.hooks.ends, self.setting.is_gathered, self.setting.is_decoding
+        if key not in self.entry_points:
+            setting = replace(self.setting, eager_draws=eager_draws)
             self.entry_points[key] = dynamo.new_entry_point(Backend(setting))
         return self.entry_points[key]
+
+
+def _without_gradients(setting: Setting, is_gathered: bool, is_decoding: bool) -> Setting:
+    """Return the setting of a call inside `gathered`, of a step of `generate`, or of both."""
+    setting = replace(setting, is_gathered=is_gathered, is_decoding=is_decoding, memory_budget=None, recompute=None)
+    if is_decoding:  # one token for each row leaves nothing to skip, and too little to split
+        setting = replace(setting, compact_tokens=False, sequence_parallel=False)
+    if is_gathered:
+        axes = Axes(setting.axes.tp) if is_decoding else setting.axes.peers
+        setting = replace(setting, axes=axes, expert_parallel=False, offload=False)
+    return setting
 
 
 #: Those of the models that `parallelize` has been given.
@@ -257,6 +297,9 @@ class Forward:
         with stack:
             try:
                 run = self.runtime.entry_point(self.module)
+                if by_user and self.runtime.setting.is_decoding:
+                    generation.mark_what_grows(kwargs)
+                    stack.enter_context(generation.counts_are_dynamic())
                 result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
@@ -267,9 +310,12 @@ class Forward:
     @torch.compiler.disable
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[contextlib.ExitStack, bool]:
         """Open the call. Return what to close after it, and whether the user gets its result."""
-        runtime, plan, setting = self.runtime, self.runtime.plan, self.runtime.setting
+        runtime, plan, axes = self.runtime, self.runtime.plan, self.runtime.plan.setting.axes
         outermost = context.current.call is None
         with contextlib.ExitStack() as stack:
+            if outermost:
+                stack.enter_context(runtime.set_for(self.module))
+            setting = runtime.setting
             if in_backward():
                 stack.enter_context(context.changed("rng_is_shared", rng.has_our_seed() or self.found_reseeded))
                 stack.enter_context(context.changed("is_uncompiled", runtime.ran_uncompiled))
@@ -282,10 +328,10 @@ class Forward:
             if by_user:
                 stack.enter_context(runtime.meter.counting(args, kwargs))
             if outermost and plan.needs_shared_rng(self.module.training):
-                stack.enter_context(rng.shared(setting.axes, setting.device))
+                stack.enter_context(rng.shared(axes, setting.device))
             elif outermost and plan.random_in_training and setting.axes.peers and runtime.needs_peers(self.module):
                 # Some dropout may ignore the mode, or have another than this module.
-                stack.enter_context(rng.shared_if_used(setting.axes, setting.device))
+                stack.enter_context(rng.shared_if_used(axes, setting.device))
             if outermost and self.is_root and setting.axes.peers and self.module.training in plan.untried_modes:
                 note = functools.partial(plan.note_python_rng, self.module.training)
                 stack.enter_context(rng.python_shared_if_used(setting.axes.peers, note))
@@ -293,6 +339,9 @@ class Forward:
                 stack.enter_context(rng.AgreeOnRandomScalars(setting.axes, setting.device, Forward.__call__.__code__))
             if outermost and setting.param_dtype is not None:
                 stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
+            if outermost:
+                kind = setting.device.type
+                runtime.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             return stack.pop_all(), by_user
 
     @torch.compiler.disable
@@ -306,10 +355,17 @@ class Forward:
             for leaf in leaves:
                 provenance.mark(dense.get(id(leaf)), provenance.of(leaf))
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
+        if self.runtime.setting.is_decoding and (cp := self.runtime.plan.setting.axes.cp).size > 1:
+            # Each cp peer has computed the step for itself, and other kernels may have rounded otherwise.
+            result = tree_map_only(torch.Tensor, functools.partial(_of_first, cp), result)
         if (call := context.current.call) and call.turns and self.runtime.is_training():
             call.is_differentiable = call.turns.tie([leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)])
         self.runtime.watch(result, self.runtime.plan.vocabularies)
         return result
+
+
+def _of_first(axis: Axis, tensor: torch.Tensor) -> torch.Tensor:
+    return collectives.broadcast(tensor, axis) if type(tensor) is torch.Tensor else tensor
 
 
 @torch.compiler.disable

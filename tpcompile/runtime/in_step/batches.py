@@ -46,6 +46,11 @@ _LOSS = _Subject(
     "seed it alike.",
     (2e-2, 5e-2),
 )
+_TOKENS = _Subject(
+    "peers have generated different tokens",
+    "Give them the same options, and logits processors that do not follow the rank.",
+    (0, 1),
+)
 
 
 class DifferentOpsError(ValueError):
@@ -170,6 +175,12 @@ def require_same_targets(targets: Mapping[str, Any], peers: Axes, device: torch.
     """Compare the soft targets and class weights of a loss outside the model. The loss itself compares hard labels."""
     if peers:
         _require_same(targets, _LOSS, peers, device, is_whole=False)
+
+
+def require_same_tokens(tokens: Any, peers: Axes, device: torch.device) -> None:
+    """Compare what `generate` returns. Its steps are not compared."""
+    if peers:
+        _require_same({"the sequences": tokens}, _TOKENS, peers, device, is_whole=False)
 
 
 def _require_same(

@@ -62,6 +62,8 @@ class Plan:
     vocabularies: set[int] = field(default_factory=set)
     #: For each graph, by its inputs, what its last batches have had to skip.
     habits: dict[Any, Any] = field(default_factory=dict)
+    #: For a dtype of autocast, the weights that the model then reads in no other. `gathered` finds them.
+    narrowed: dict[Any, set[str]] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
