@@ -30,6 +30,11 @@ def wide(cases, but):
     return [case if case in but else pytest.param(case, marks=pytest.mark.wide) for case in cases]
 
 
+def wide_rows(*rows):
+    """The same for rows of several parameters, all of which are left."""
+    return [pytest.param(*row, marks=pytest.mark.wide) for row in rows]
+
+
 def names_of(shape):
     return ("dp_replicate", "dp", "cp", "tp") if len(shape) == 4 else ("dp_replicate", "dp", "tp")[-len(shape) :]
 

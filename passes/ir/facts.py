@@ -77,7 +77,7 @@ class NodeFacts:
     placements: Mapping[str, Placement] = field(default_factory=dict)
     #: Whether it stays outside the compiled regions.
     eager: bool = False
-    #: For memory that is written in place, one number on all its aliases. Passes leave such values replicated.
+    #: For memory that is written in place, one number on all its aliases. Passes split none but a static cache.
     mutated: int | None = None
     #: Its segment's number, which rises along the graph.
     segment: int | None = None

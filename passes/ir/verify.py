@@ -9,6 +9,7 @@ from tpcompile.ops import loss
 from tpcompile.ops.pairs import PARTIAL, REPLICATED, SPLIT
 from tpcompile.passes.ir.facts import facts, is_mutated, is_tensor, needs_grad, placement
 from tpcompile.passes.ir.graph import describe, op_name, pair_of
+from tpcompile.tensors import split
 
 
 def verify(graph: Graph, axes: Axes, after: str) -> None:
@@ -22,7 +23,8 @@ def verify(graph: Graph, axes: Axes, after: str) -> None:
 
 def _faults(node: Node, axis: Axis) -> Iterator[str]:
     own, sources = placement(node, axis), {s: placement(s, axis) for s in node.all_input_nodes if is_tensor(s)}
-    if is_mutated(node) and own is not REPLICATED:
+    is_cache = any(each.target is split.unwrap for each in (node, *node.all_input_nodes[:1]))
+    if is_mutated(node) and own is not REPLICATED and not is_cache:
         yield f"is written in place, but is {own} over {axis.name}"
     if (pair := pair_of(node)) and pair.axis == axis:
         if own is not pair.gives or (pair.takes and set(sources.values()) != {pair.takes}):

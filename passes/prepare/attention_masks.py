@@ -153,7 +153,7 @@ def _groups(emit: Emitter, node: Node) -> list[Node] | None:
     """Emit the keys and values as they were before their heads were repeated, if they were."""
     query, *repeated = operands(node)[:3]
     sources = [source for source in map(_before_repeat, repeated) if source]
-    if len(sources) != 2 or not same_shape(*map(shape, sources)):
+    if len(sources) != 2 or not same_shape(*((*shape(each)[:2], shape(each)[-1]) for each in sources)):
         return None
     return [emit.cast(emit(aten.squeeze.dim, each, 2), val(query).dtype) for each in sources]
 

@@ -303,9 +303,19 @@ def _placed_along(node: Node) -> Dims:
 
 
 @_for("masked_scatter")
-@_for("scatter_add index_put", Trait.PLACES)
+@_for("scatter_add", Trait.PLACES)
 def _placed_anywhere(node: Node) -> Dims:
     return _along(node, range(_ndim(node)))
+
+
+@_for("index_put", Trait.PLACES)
+def _placed_at(node: Node) -> Dims:
+    """`x[:, :, places] = values`, as in a sliding cache, keeps the other dimensions."""
+    *skipped, index = arg(node, "indices")
+    is_along = skipped and not any(skipped) and index and _ndim(index) == 1 and val(index).dtype == torch.int64
+    if is_along and _ndim(arg(node, "values")) == _ndim(node):
+        return _along(node, [len(skipped)])
+    return _placed_anywhere(node)
 
 
 def reduced_dims(node: Node) -> list[int]:

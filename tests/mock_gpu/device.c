@@ -84,9 +84,25 @@ struct CUstream_st { long collectives, ended; };
 struct CUevent_st { cudaStream_t stream; long collectives; };
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *s, unsigned f) { *s = calloc(1, sizeof **s); return 0; }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *s, unsigned f, int p) { return cudaStreamCreateWithFlags(s, f); }
-cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status) { *status = 0; return 0; }
+/* While a thread records a CUDA graph, all its streams take part. A wait for the device then fails, as on a real one. */
+static __thread long capture;
+cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode mode) {
+  LOG("capture %p\n", s);
+  capture = (long)HANDLE;
+  return 0;
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *g) { *g = (void *)capture, capture = 0; return 0; }
+cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status) { *status = !!capture; return 0; }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status, unsigned long long *id,
-    cudaGraph_t *g, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges, size_t *n) { *status = 0; return 0; }
+    cudaGraph_t *g, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges, size_t *n) {
+  if (id) *id = capture;
+  if (g) *g = (void *)capture;
+  if (n) *n = 0;
+  return cudaStreamIsCapturing(s, status);
+}
+cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *n) { *n = 1; return 0; }
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *run, cudaGraph_t g, unsigned long long flags) { *run = HANDLE; return 0; }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t run, cudaStream_t s) { LOG("replay %p\n", s); return 0; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *e, unsigned f) { *e = calloc(1, sizeof **e); return 0; }
 cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) {
   LOG("record %p %p\n", s, e);
@@ -102,7 +118,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned f) {
   return 0;
 }
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t a, cudaEvent_t b) { *ms = 10; return 0; }
-cudaError_t cudaStreamSynchronize(cudaStream_t s) { LOG("sync %p\n", s); return 0; }
+cudaError_t cudaStreamSynchronize(cudaStream_t s) { LOG("sync %p\n", s); return capture ? cudaErrorStreamCaptureUnsupported : 0; }
 cudaError_t cudaEventSynchronize(cudaEvent_t e) { return cudaStreamSynchronize(0); }
 cudaError_t cudaDeviceSynchronize(void) { return cudaStreamSynchronize(0); }
 

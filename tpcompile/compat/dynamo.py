@@ -30,6 +30,8 @@ from tpcompile.compat.versions import patched_if_present
 _HARD_RECOMPILE_LIMIT = 1024
 #: The code of torch's that stands between a compiled module or function and its frame.
 _PLUMBING = ("_dynamo", "nn/modules/module.py")
+#: It has one entry while `settings` is in force.
+_users_limits: list[int] = []
 graph_breaks = torch._dynamo.utils.graph_break_reasons
 mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
@@ -72,7 +74,8 @@ def _has_other_mode(state: SymbolicTorchFunctionState) -> bool:
 
 
 def recompile_limit() -> int:
-    return int(config.recompile_limit)
+    """Return the user's limit, also while `settings` has raised it."""
+    return int(_users_limits[0] if _users_limits else config.recompile_limit)
 
 
 def recompile_limit_note(limit: int) -> str:
@@ -105,7 +108,10 @@ def raise_limits_if_reached(limit_is_error: bool) -> bool:
 
 @contextlib.contextmanager
 def settings(limit_is_error: bool) -> Iterator[None]:
-    """Set what Dynamo needs to capture a model in one graph, for one call of ours."""
+    """Set what Dynamo needs to capture a model in one graph, for one call of ours, or all steps of a `generate`."""
+    if _users_limits:
+        yield
+        return
     changes = {
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
         "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
@@ -116,6 +122,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
     fast_path, thresholds = torch.backends.mha.get_fastpath_enabled(), gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))  # tracing makes millions of objects that it keeps
     torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one op
+    _users_limits.append(config.recompile_limit)
     try:
         with (
             config.patch(changes),
@@ -127,6 +134,7 @@ def settings(limit_is_error: bool) -> Iterator[None]:
         ):
             yield
     finally:
+        _users_limits.clear()
         gc.set_threshold(*thresholds)
         torch.backends.mha.set_fastpath_enabled(fast_path)
 

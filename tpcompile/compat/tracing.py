@@ -1,7 +1,8 @@
 """The frame that Dynamo is tracing, and the nodes of its graph."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch._dynamo
@@ -22,8 +23,28 @@ def guard_by(holds: Callable[..., bool], sources: list[Any]) -> None:
 
 
 def _python_guard(builder: Any, guard: Any, holds: Callable[..., bool], sources: list[Any]) -> None:
-    code = [f"___holds({', '.join(each.name for each in sources)})"]
-    builder.add_python_lambda_leaf_guard_to_root(code, code, _get_closure_vars() | {"___holds": holds})
+    def check(*values: Any) -> bool:
+        if (is_true := holds(*values)) and _passed is not None:
+            _passed.add(check)
+        return is_true
+
+    code = [f"___has_passed() or ___holds({', '.join(each.name for each in sources)})"]
+    names = {"___holds": check, "___has_passed": lambda: check in (_passed or ())}
+    builder.add_python_lambda_leaf_guard_to_root(code, code, _get_closure_vars() | names)
+
+
+_passed: set[Any] | None = None
+
+
+@contextlib.contextmanager
+def skipping_guards(passed: set[Any] | None) -> Iterator[None]:
+    """Within this block, a guard of `guard_by` that holds is added to `passed`, and one in it is not checked."""
+    global _passed
+    before, _passed = _passed, passed
+    try:
+        yield
+    finally:
+        _passed = before
 
 
 def example_value(node: Node) -> Any:

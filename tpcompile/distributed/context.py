@@ -47,6 +47,8 @@ class Call:
     stacks: dict[str, tuple[torch.Tensor, int]] = field(default_factory=dict)
     #: The `History` of each graph that has run.
     graphs: list[Any] = field(default_factory=list)
+    #: In a step of `generate` that may use CUDA graphs, each program's `Recording`.
+    recordings: dict[Any, Any] | None = None
     compiled: bool = False
     #: Why it has rewritten a graph again, and the most places of the batch that one of its graphs has skipped.
     rewrites: list[str] = field(default_factory=list)

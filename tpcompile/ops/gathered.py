@@ -51,6 +51,12 @@ def slice_of(parameter: ShardedTensor, dtype: torch.dtype) -> Tensor:
     return gathered.of(shard, dtype)
 
 
+def require_unchanged(shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        if shard.gathered is None or not shard.gathered.stamp.holds_for(shard):
+            raise _changed(shard)
+
+
 def is_whole(shard: Shard) -> bool:
     """Whether the piece is the tp slice already, and on the device."""
     return shard.layout.axes.dp.size == 1 and not shard.is_offloaded

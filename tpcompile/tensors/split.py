@@ -22,7 +22,7 @@ from tpcompile.tensors.wrapper import Wrapper
 
 @dataclass
 class _Part:
-    """What a split tensor shares with its aliases. `local` is never written to."""
+    """What a split tensor shares with its aliases. Only a static cache's `local` is written to."""
 
     local: Tensor
     split: Split
@@ -102,11 +102,16 @@ class SplitTensor(Wrapper):
         return SplitTensor(inner["local"], split, size, stride)
 
 
+def gives_copies(tensor: Tensor) -> bool:
+    """Whether it is a split tensor that a write to its `local` would not reach."""
+    return isinstance(tensor, SplitTensor) and (tensor.part.is_dense or not tensor.part.local.is_contiguous())
+
+
 def wrap(local: Tensor, split: Split, order: Sequence[int] | None = None) -> Tensor:
     """Return a rank's part as a `SplitTensor`, whose dimensions lie in memory in `order`. Differentiable."""
 
     def forward(part: Tensor) -> Tensor:
-        if order is None:
+        if order is None or list(order) == sorted(order):
             return SplitTensor(part.detach(), split)
         size = [split.cut.size if dim == split.cut.dim else size for dim, size in enumerate(part.shape)]
         strides = torch.empty_permuted(size, list(order), device="meta").stride()
@@ -119,10 +124,12 @@ def wrap(local: Tensor, split: Split, order: Sequence[int] | None = None) -> Ten
             return grad.local
         return part_of(grad, split)
 
-    return with_backward(forward, backward, local)
+    return with_backward(forward, backward, local) if local.requires_grad else forward(local)
 
 
 def unwrap(tensor: SplitTensor) -> Tensor:
     """Return this rank's part. Differentiable."""
+    if not tensor.requires_grad:
+        return tensor.local
     split = tensor.sharding
     return with_backward(lambda whole: whole.local.detach(), lambda grad: SplitTensor(grad, split), tensor)

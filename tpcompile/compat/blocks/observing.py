@@ -73,11 +73,18 @@ class Reads:
         mutation = value.mutation_type
         return id(value) in self.made or (id(mutation) in self.made and not isinstance(mutation, _EXISTING))
 
-    def finish(self, given: Tree, effects: Any) -> bool:
-        """Work out `held` and `exposed`. Return whether the block has left all but its own objects as they were."""
+    def finish(self, given: Tree, effects: Any, handed: list[Any]) -> bool:
+        """Work out `held` and `exposed`. Return whether the block has left all but its own objects as they were.
+
+        `handed` are the tensors that callbacks have returned. A block that has not held their owner cannot have read
+        one from there.
+        """
         values = list(self.values.values())
         reached = _within(values)
-        outside = _within(self.from_outside + given.objects + [each for each in values if self._has_other_source(each)])
+        sources = {each.source for each in values}
+        private = {id(each) for each in handed if getattr(each.source, "base", None) not in sources}
+        others = [each for each in values if self._has_other_source(each) and id(each.unwrap()) not in private]
+        outside = _within(self.from_outside + given.objects + others)
         #: The values, nodes, modules and weights that the block has reached by another way than through itself.
         self.exposed = {id(each): each for value in outside for each in (value, *_stood_for(value))}
         compared = {id(each) for each in given.containers} - self.exposed.keys()  # at each call, item by item

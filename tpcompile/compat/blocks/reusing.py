@@ -62,11 +62,12 @@ class Reuse:
         tracked = [effects.id_to_variable[each] for each in ids if each in effects.id_to_variable]
         return exposed.keys().isdisjoint([*ids, *map(id, tracked)]) and not any(map(effects.is_modified, tracked))
 
-    def _bind(self, first: Tree, metadata: list[Metadata], own: Tree) -> bool:
+    def _bind(self, first: Tree, metadata: list[Metadata], own: Tree, is_result: bool = False) -> bool:
         """Pair the first block's tensors with this one's, if they are alike and the same ones are repeated."""
         for theirs, known, ours, value in zip(first.proxies, metadata, own.proxies, own.leaves, strict=True):
             nodes = theirs.node, ours.node
-            is_told_apart = any(id(node) in self.kind.reads.exposed or node.op == "placeholder" for node in nodes)
+            is_input = any(node.op == "placeholder" for node in nodes) and not (is_result and _are_bare(nodes))
+            is_told_apart = is_input or any(id(node) in self.kind.reads.exposed for node in nodes)
             if (nodes[0] is not nodes[1] and is_told_apart) or not self._paired(theirs.node, ours):
                 return False
             if not known.fits(example(ours)):
@@ -140,8 +141,17 @@ class Reuse:
             raise Differs from error
         is_alike = (result.shape, modes(self.tx)) == (callback.result.shape, self.kind.modes)
         is_alike = is_alike and given.is_unchanged(self.tx) and self._reads_are_unchanged()
-        if not (is_alike and self._bind(callback.result, callback.metadata, result)):
+        if not (is_alike and self._bind(callback.result, callback.metadata, result, is_result=True)):
             raise Differs
+
+
+def _are_bare(inputs: tuple[Node, Node]) -> bool:
+    """Whether these are inputs of one class with no attribute for a block to read, as a static cache's keys are."""
+    tensors = [getattr(node.meta.get("grapharg"), "example", None) for node in inputs]
+    if not isinstance(tensors[0], torch.Tensor) or type(tensors[0]) is not type(tensors[1]):
+        return False
+    declared = getattr(type(tensors[0]), "__annotations__", {})
+    return all(name in declared or name.startswith("_") for tensor in tensors for name in vars(tensor))
 
 
 def _weight_input(output: Any, source: Any, weight: Any, like: Any) -> Proxy:

@@ -118,9 +118,9 @@ class Kind:
     def finish(self, tx: Any, result: Any) -> bool:
         """Return whether other blocks can be of this kind."""
         self.given, self.returned = Tree(*self.arguments), Tree(result)  # Dynamo has read more of the arguments by now
-        if not (
-            self.is_reusable and self.reads.finish(self.given, self.output.side_effects) and self._leaves_only_nodes(tx)
-        ):
+        handed = [leaf for each in self.callbacks for leaf in each.result.leaves]
+        is_alone = self.is_reusable and self.reads.finish(self.given, self.output.side_effects, handed)
+        if not (is_alone and self._leaves_only_nodes(tx)):
             return False
         self.metadata = [Metadata(example(each)) for each in self.given.proxies]
         #: The proxies that the bodies read and that were there before, or are the block's own tensors.

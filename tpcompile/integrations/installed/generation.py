@@ -7,20 +7,34 @@ Peers do not compare their inputs in a step, and data ranks do not wait for each
 import contextlib
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tpcompile.compat import generation
+from tpcompile.compat import dynamo, generation
+from tpcompile.compat.modules import forward_hooks
 from tpcompile.distributed import collectives, rng
+from tpcompile.runtime.call.decoding import Decoding
 from tpcompile.runtime.call.gathering import Gathering
+from tpcompile.runtime.call.hook_code import is_users
 from tpcompile.runtime.call.model import ModelRuntime, runtime_of
 from tpcompile.runtime.in_step.batches import require_same_tokens
-from tpcompile.tensors import SplitTensor
+from tpcompile.tensors.split import SplitTensor, unwrap, wrap
 
-#: For each model that is generating, what is closed when it has finished.
-_open: dict[ModelRuntime, contextlib.ExitStack] = {}
+
+@dataclass
+class _Request:
+    """A `generate` in progress."""
+
+    #: Whether the user has passed code that runs between its steps, such as a logits processor.
+    has_callbacks: bool
+    #: What is undone when it has finished.
+    stack: contextlib.ExitStack
+
+
+_requests: dict[ModelRuntime, _Request] = {}
 
 
 def _runtime(method: Any) -> ModelRuntime:
@@ -35,14 +49,16 @@ def _generate(inner: Callable[..., Any], _: None, /, *args: Any, **kwargs: Any) 
     setting = runtime.plan.setting
     if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
-    if runtime in _open:  # PEFT's model calls that of transformers
+    if runtime in _requests:  # PEFT's model calls that of transformers
         return inner(*args, **kwargs)
-    with rng.shared(setting.axes, setting.device), contextlib.ExitStack() as _open[runtime]:
+    has_callbacks = any(callable(each) or hasattr(each, "put") for each in (*args, *kwargs.values()))
+    with rng.shared(setting.axes, setting.device), contextlib.ExitStack() as stack:
+        _requests[runtime] = _Request(has_callbacks, stack)
         try:
             result = inner(*args, **kwargs)
         finally:
-            runtime.decoder = None
-            del _open[runtime]
+            runtime.decoding = None
+            del _requests[runtime]
     require_same_tokens(getattr(result, "sequences", result), setting.axes.peers, setting.device)
     return result
 
@@ -52,17 +68,52 @@ def _prefill(
 ) -> Any:
     """Run the prompt, and prepare the steps that follow."""
     model, runtime = inner.__self__, _runtime(inner)
-    runtime.decoder = None
-    outputs = inner(ids, config, inputs, *args, **kwargs)
-    if runtime not in _open:
+    runtime.decoding = None
+    outputs = _run_prompt(model, config, inputs, lambda given: inner(ids, config, given, *args, **kwargs))
+    if (request := _requests.get(runtime)) is None:
         return outputs
-    if not runtime.is_gathered and config.max_length > ids.shape[1] + 1:
+    setting = runtime.plan.setting
+    if not runtime.is_gathered:
         # A trainer's autocast does not reach an encoder, which is called by itself.
-        dtype = runtime.plan.setting.param_dtype if model.config.is_encoder_decoder else runtime.autocast
-        if (gathering := Gathering(runtime, dtype)).fits(_growth(inputs, config.max_length - ids.shape[1])):
-            _open[runtime].enter_context(gathering.holding())
-    runtime.decoder = model
+        gathering = Gathering(runtime, setting.param_dtype if model.config.is_encoder_decoder else runtime.autocast)
+        if gathering.fits(_growth(inputs, config.max_length - ids.shape[1])):
+            request.stack.enter_context(gathering.holding())
+    request.stack.enter_context(dynamo.settings(limit_is_error=bool(setting.axes.data)))
+    request.stack.enter_context(generation.counts_are_dynamic())
+    has_hooks = runtime.hooks.ends or any(is_users(hook) for table in forward_hooks(model) for hook in table.values())
+    recordings: Any = {} if generation.would_use_cuda_graphs(model, inputs, config) else None
+    runtime.decoding = Decoding(model, not (request.has_callbacks or has_hooks), recordings)
     return outputs
+
+
+def _run_prompt(model: Any, config: Any, inputs: dict[str, Any], run: Callable[[dict[str, Any]], Any]) -> Any:
+    """Give a static cache the result of running the prompt with a dynamic one.
+
+    Its mask is then causal and has no unused columns, so attention is fused, and what rows share is computed once.
+    """
+    name = generation.cache_name(inputs)
+    if name is None or config.prefill_chunk_size or (twin := generation.dynamic_twin(model, inputs[name])) is None:
+        return run(inputs)
+    outputs = run(inputs | {name: twin})
+    for layer in inputs[name].layers:
+        if (own := twin.layers.pop(0)).is_initialized:
+            _move(own.keys, own.values, layer)
+    outputs[name] = inputs[name]
+    return outputs
+
+
+def _move(keys: Tensor, values: Tensor, layer: Any) -> None:
+    """Fill a static cache's layer. If keys and values are split by heads, so is it."""
+    split, other = (getattr(each, "sharding", None) for each in (keys, values))
+    if split is None or split != other or split.cut.dim != 1:
+        return generation.fill(layer, keys, values)
+    generation.fill(layer, *map(unwrap, (keys, values)))  # type: ignore[arg-type]
+    layer.keys, layer.values, layer.num_heads = wrap(layer.keys, split), wrap(layer.values, split), split.cut.size
+
+
+def _own_call(inner: Any, _: None, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep transformers from compiling the model again, with a backend that would gather every weight."""
+    return inner.__self__.__call__
 
 
 def _growth(inputs: dict[str, Any], tokens: int) -> int:
@@ -82,4 +133,9 @@ def _any_unfinished(inner: Any, _: None, /, this_peer_finished: Any, *others: An
     return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))
 
 
-METHODS = {"generate": _generate, generation.PREFILL: _prefill, generation.VOTE: _any_unfinished}
+METHODS = {
+    "generate": _generate,
+    "get_compiled_call": _own_call,
+    generation.PREFILL: _prefill,
+    generation.VOTE: _any_unfinished,
+}

@@ -13,7 +13,7 @@ from torch import nn
 
 from tpcompile.capture.snapshot import can_undo, python_generators
 from tpcompile.capture.trace import Arguments, Trace
-from tpcompile.compat import dynamo, generation
+from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import tree_leaves, tree_map_only
@@ -28,6 +28,7 @@ from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
 from tpcompile.runtime.call.compiler import Backend
+from tpcompile.runtime.call.decoding import Decoding
 from tpcompile.runtime.call.hooks import Hooks
 from tpcompile.runtime.call.meter import Meter
 from tpcompile.runtime.call.uncompiled import call_watched
@@ -56,8 +57,8 @@ class ModelRuntime(Runtime):
         #: hooks at which graphs end, because Dynamo would not join those graphs again when a hook is removed.
         self.entry_points: dict[tuple[Any, ...], Callable[..., Any]] = {}
         self.tracing = self.buffers_differ = self.is_gathered = False
-        #: Set while `generate` is past its prompt: the module whose calls are then its steps.
-        self.decoder: nn.Module | None = None
+        #: Set while `generate` is past its prompt.
+        self.decoding: Decoding | None = None
         #: The dtype of autocast in the last call, if that was on.
         self.autocast: torch.dtype | None = None
         #: The generators of `random` and NumPy that the model holds.
@@ -67,7 +68,7 @@ class ModelRuntime(Runtime):
         self.ran_uncompiled = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"entry_points": {}, "last_graphs": [], "is_gathered": False, "decoder": None}
+        return vars(self) | {"entry_points": {}, "last_graphs": [], "is_gathered": False, "decoding": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -164,8 +165,9 @@ class ModelRuntime(Runtime):
     def set_for(self, module: nn.Module) -> Iterator[None]:
         """Choose the setting of an outermost call. Only one without gradients can be a step, or leave dp out."""
         before, is_free = self.setting, not (torch.is_grad_enabled() or in_backward() or in_reentrant_checkpoint())
-        if is_free and (self.is_gathered or module is self.decoder):
-            self.setting = _without_gradients(before, self.is_gathered, module is self.decoder)
+        is_step = self.decoding is not None and module is self.decoding.module
+        if is_free and (self.is_gathered or is_step):
+            self.setting = _without_gradients(before, self.is_gathered, is_step)
         try:
             yield
         finally:
@@ -297,9 +299,8 @@ class Forward:
         with stack:
             try:
                 run = self.runtime.entry_point(self.module)
-                if by_user and self.runtime.setting.is_decoding:
-                    generation.mark_what_grows(kwargs)
-                    stack.enter_context(generation.counts_are_dynamic())
+                if by_user and self.runtime.decoding and self.runtime.setting.is_decoding:
+                    stack.enter_context(self.runtime.decoding.step(kwargs))
                 result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):

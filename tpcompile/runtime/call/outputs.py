@@ -16,7 +16,7 @@ from tpcompile.passes.ir.graph import aten
 from tpcompile.passes.rules import dimensions
 from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import Trait, has_trait, rule_for
-from tpcompile.tensors.split import SplitTensor, part_of
+from tpcompile.tensors.split import SplitTensor, gives_copies, part_of
 from tpcompile.tensors.wrapper import Args, Kwargs
 
 _GIVES_PLAIN = (aten.squeeze.default, aten.squeeze.dims)
@@ -34,6 +34,9 @@ def on_parts_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if is_fake(first.part.local):
         args, kwargs = tree_map_only(SplitTensor, lambda t: _blank(t, t.part.local), (args, kwargs))
         return op(*args, **kwargs)
+    if op is aten.zero_.default and not (gives_copies(first) or first.part.base):  # as a static cache's `reset` does
+        first.part.local.zero_()
+        return first
     if (result := run_composite(op, args, kwargs)) is not NotImplemented:
         return result
     if _may_stay_split(op, first, tensors, args) and (result := _on_parts(op, first, args, kwargs)) is not None:

@@ -1,6 +1,7 @@
 """What Dynamo runs in place of a graph: one rank's program, and the compiled regions in it."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 from collections import Counter
@@ -19,7 +20,7 @@ from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.ops import flat, routing
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import Input, input_of, is_tensor, needs_grad, origin
+from tpcompile.passes.ir.facts import Input, input_of, is_mutated, is_tensor, needs_grad, origin
 from tpcompile.passes.ir.graph import args_of, operands
 from tpcompile.passes.joint import pipeline as joint
 from tpcompile.passes.joint.anchors import Recompute
@@ -27,11 +28,13 @@ from tpcompile.passes.schedule.checkpoints import OVER_DATA
 from tpcompile.runtime.call import progress, recomputed
 from tpcompile.runtime.call.budget import Budget
 from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.recording import Recording
 from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.batches import Steps
 from tpcompile.tensors import ShardedTensor
 from tpcompile.tensors.deferred import defer
+from tpcompile.tensors.split import gives_copies
 
 _OVER_DATA = (flat.Block, routing.Route, *OVER_DATA)
 
@@ -83,6 +86,13 @@ class Program:
         return [at for at, node in enumerate(inputs) if node.users or not is_tensor(node)]
 
     @functools.cached_property
+    def _written(self) -> list[int]:
+        """The places of the inputs that it writes to."""
+        is_any = any(map(is_mutated, self.history.last.find_nodes(op="placeholder")))
+        inputs = self.history.rewritten.find_nodes(op="placeholder") if is_any else ()
+        return [at for at, node in enumerate(inputs) if is_mutated(node)]
+
+    @functools.cached_property
     def defers_logits(self) -> bool:
         return bool(self.history.last.find_nodes(op="call_function", target=defer))
 
@@ -109,14 +119,21 @@ class Program:
             self.runtime.calling(lambda: self._prepare(values)) as by_user,
             shared_rng,
         ):
-            assert context.current.call is not None
-            context.current.call.graphs.append(self.history)
-            context.current.call.before_graph(self.steps)
+            call = context.current.call
+            assert call is not None
+            call.graphs.append(self.history)
+            call.before_graph(self.steps)
             self.lineage.require_same_picks(values)
             run, recomputes = self.run, bool(setting.recompute)
             if self.budget:
                 peers = setting.axes.peers if self.steps.ops else Axes()  # or one rank may run it alone
                 run, recomputes = self.budget.chosen(run, (*values, *further), peers, is_last)
+            if apart := [at for at in self._written if gives_copies(values[at])]:
+                run = functools.partial(_writing_through, run, apart)
+            elif call.recordings is not None and is_last and setting.is_gathered and not self.is_random:
+                if self not in call.recordings:
+                    call.recordings[self] = Recording(run, self._written, setting.axes, setting.device)
+                run = call.recordings[self]
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
                 results = run(*(self._unversioned(values) if self.statistics else values), *further)
@@ -128,6 +145,15 @@ class Program:
         if by_user and self.vocabularies is not None:
             self.runtime.watch(results, self.vocabularies)
         return results
+
+
+def _writing_through(run: Callable[..., Any], places: list[int], *values: Any) -> Any:
+    """Run a graph that writes to split inputs whose parts are only copies, as after a dense view was taken of one."""
+    own = {at: copy.deepcopy(values[at]) for at in places}
+    results = run(*(own.get(at, value) for at, value in enumerate(values)))
+    for at, written in own.items():
+        values[at].part.dense(keep=True).copy_(written.part.dense())
+    return results
 
 
 def as_it_is(module: GraphModule, setting: Setting) -> Callable[..., Any]:
@@ -168,7 +194,9 @@ def region_compiler(peers: Axes, options: dict[str, Any] | None = None) -> Calla
             nonlocal is_decorated
             with collectives.among_other_work(peers):
                 results = compiled(*args)
-            is_decorated = is_decorated or inductor.decorate_backward(results, in_backward())
+            is_decorated = (
+                is_decorated or not torch.is_grad_enabled() or inductor.decorate_backward(results, in_backward())
+            )
             return results
 
         return run
