@@ -35,6 +35,7 @@ from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
 from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
+from tpcompile.passes.schedule.small_sums import small_sums
 from tpcompile.passes.schedule.steps import prefetch
 from tpcompile.passes.tokens.compact import compact_tokens
 from tpcompile.tensors import deferred
@@ -74,6 +75,7 @@ REWRITE: Sequence[Pass] = (
     attention_strides,
     segments,
     bucket_copies,
+    small_sums,
     expert_parallel,
     quantized_products,
     flat_shard,
@@ -82,22 +84,12 @@ REWRITE: Sequence[Pass] = (
 )
 
 
+_HIDDEN = (
+    count_labels, deferred_logits, token_streams, group_queries, attention_strides, segments, small_sums, fuse_siblings,
+    regions,
+)  # fmt: skip
 #: The passes whose change can be looked at.
-SHOWN = [
-    each.__name__
-    for each in (*PREPARE[1:], *REWRITE)
-    if each
-    not in (
-        count_labels,
-        deferred_logits,
-        token_streams,
-        group_queries,
-        attention_strides,
-        segments,
-        fuse_siblings,
-        regions,
-    )
-]
+SHOWN = [each.__name__ for each in (*PREPARE[1:], *REWRITE) if each not in _HIDDEN]
 
 
 @dataclass(eq=False)

@@ -37,6 +37,7 @@ RAGGED_SHARE = float(os.environ.get("TPCOMPILE_TEST_RAGGED_SHARE", 0.4))
 RECOMPUTE = [None, None, "selective", "full"]
 BUDGET_SHARE = float(os.environ.get("TPCOMPILE_TEST_BUDGET_SHARE", 0.3))
 OFFLOAD_SHARE = float(os.environ.get("TPCOMPILE_TEST_OFFLOAD_SHARE", 0.2))
+GATHERED_SHARE = float(os.environ.get("TPCOMPILE_TEST_GATHERED_SHARE", 0.25))
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -113,6 +114,15 @@ class Job:
     empty_scale: float | None = None
     #: Whether rows are padded and share prefixes.
     repeats: bool = False
+    #: Whether the second step is inside `gathered`, where the data ranks first make different calls without gradients.
+    gathers: bool = False
+
+
+@torch.no_grad()
+def _call_alone(dense, model, batches):
+    for batch in batches:
+        for ours, theirs in zip(*(each(batch["x"], batch["y"])[:2] for each in (model, dense)), strict=True):
+            parity.assert_close(ours, theirs, "a result inside gathered", 1e-9)
 
 
 def compare(mesh, build, job, mode, seed=0):
@@ -148,7 +158,12 @@ def compare(mesh, build, job, mode, seed=0):
             shares = _shares(dense, batches) if is_joined else [1.0] * data_ranks
             expected = torch.stack([loss_of(dense, *each) for each in zip(batches, shares, strict=True)])
             backward(expected.mean())
-            with tpcompile.no_sync(model) if job.defers and not step else contextlib.nullcontext():
+            with contextlib.ExitStack() as around:
+                if job.defers and not step:
+                    around.enter_context(tpcompile.no_sync(model))
+                if job.gathers and step:
+                    around.enter_context(tpcompile.gathered(model))
+                    _call_alone(dense, model, batches[: own + 1])
                 actual = loss_of(model, batches[own])
                 backward(actual)
             if not is_joined:
@@ -182,6 +197,7 @@ def _compare_drawn(mesh, seed, mode):
     job.repeats = rng.random() < RAGGED_SHARE
     options["memory_budget"] = 64 if rng.random() < BUDGET_SHARE else None
     options["offload"] = rng.random() < OFFLOAD_SHARE
+    job.gathers = rng.random() < GATHERED_SHARE
     job.rows += 3 * job.repeats
 
     def build():

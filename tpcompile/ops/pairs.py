@@ -90,6 +90,13 @@ def reduce(axis: Axis) -> Pair:
     return Pair(axis, PARTIAL, REPLICATED, lambda term: collectives.all_reduce(term, axis), lambda grad: grad)
 
 
+@_pair("(Tensor tensor, str axis) -> Tensor")
+def reduce_gathered(axis: Axis) -> Pair:
+    """`reduce`, as an all-gather and a sum."""
+    forward, backward = lambda term: collectives.all_gather(term, axis).sum(0, dtype=term.dtype), lambda grad: grad
+    return Pair(axis, PARTIAL, REPLICATED, forward, backward)
+
+
 @_pair("(Tensor tensor, str cut, str axis) -> Tensor")
 def gather(cut: Cut, axis: Axis) -> Pair:
     """All-gather, and take this rank's part in backward."""

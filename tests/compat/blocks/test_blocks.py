@@ -375,6 +375,53 @@ def test_methods_of_arguments_are_traced_for_each_block(ranks, name):
     ranks.run(_callback, ONE, name)
 
 
+class _Tables:
+    """As a static cache does, it hands out tensors that were there before the call."""
+
+    def __init__(self):
+        self.all = [torch.full((1,), index + 2.0) for index in range(DEPTH)]
+        self.first = self.all[0]
+
+    def own(self, index):
+        return self.all[index]
+
+
+#: A block's function, and whether the others are copies of the first.
+HANDED = {
+    "only from the method": (lambda block, x, tables: block.mlp(x) * tables.own(block.index), True),
+    "also from the list": (lambda block, x, tables: block.mlp(x) * tables.own(block.index) + tables.all[0], False),
+    "also by another name": (lambda block, x, tables: block.mlp(x) * tables.own(block.index) + tables.first, False),
+}
+
+
+def _handed(mesh, name):
+    function, is_copied = HANDED[name]
+
+    def forward(m, x):
+        x = x * m.gain
+        for block in m.blocks:
+            x = block(x, m.tables).tanh()
+        return x
+
+    def build():
+        model = _stack(function)
+        model.function, model.tables = forward, _Tables()
+        return model
+
+    dense, model = pair(build, mesh)
+    with _copies() as copying:
+        _compare(dense, model)
+    assert (copying.call_count == DEPTH - 1) == is_copied, copying.call_count
+    for each in dense, model:
+        each.tables.all[3] = torch.full((1,), -1.0)
+    _compare(dense, model)
+
+
+@pytest.mark.parametrize("name", HANDED)
+def test_a_method_may_return_an_input_that_the_block_reaches_in_no_other_way(ranks, name):
+    ranks.run(_handed, ONE, name)
+
+
 def _first_input_is_kept(mesh):
     def forward(m, x):
         store = _Store()

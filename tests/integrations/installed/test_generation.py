@@ -72,8 +72,8 @@ def _greedy(mesh, cache, name="llama-9-heads", layers=6, **options):
     return heads, {kind: count - few.get(kind, 0) for kind, count in more.items() if count != few.get(kind, 0)}
 
 
-#: A step's collectives: the table's sum and two for each block, and the logits.
-OVER_TP = {"all_reduce": 13, "all_gather": 1}
+#: A step's collectives: the table's sum, two for each block, and the logits. On the CPU, the sums are gathered.
+OVER_TP = {"all_gather": 14}
 CASES = [
     (TP2, [2, 1], OVER_TP),
     (DP2, [3, 3], {}),
@@ -285,8 +285,8 @@ def _compiled_by_transformers(mesh):
     model.generate(**_prompts(), **options)
     measured = parity.measure(lambda: model.generate(**_prompts(), **options))
     assert torch.equal(measured.result, dense.generate(**_prompts(), max_new_tokens=4, do_sample=False))
-    return measured.counts["all_gather"]
+    return measured.counts
 
 
 def test_transformers_does_not_compile_the_model_again(ranks):
-    assert ranks.run(_compiled_by_transformers, TP2) == [4, 4]
+    assert ranks.run(_compiled_by_transformers, TP2) == [{"all_reduce": 5, "all_gather": 1 + 3 * 6}] * 2

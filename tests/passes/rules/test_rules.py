@@ -151,6 +151,7 @@ CASES = {
         lambda x, y: x.scatter_add(1, y.argsort(1), y).index_put((y[:, 0, 0].argsort(),), y),
         "",
     ),
+    "placed-at": ("abc,abc", lambda x, y: aten.index_put(x, [None, torch.arange(x.shape[1]).flip(0)], y), "ac"),
     "grouped": ("abc,db", _grouped, "bc"),
     "sum": ("abc", lambda x: x.sum((0, 1, 2)) + x.sum(), "abc"),
     "mean": ("abc", lambda x: x.mean(1, keepdim=True) + x.mean(), "abc"),

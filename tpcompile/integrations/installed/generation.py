@@ -32,20 +32,21 @@ class _Request:
     has_callbacks: bool
     #: What is undone when it has finished.
     stack: contextlib.ExitStack
+    has_steps: bool = False
 
 
 _requests: dict[ModelRuntime, _Request] = {}
 
 
-def _runtime(method: Any) -> ModelRuntime:
-    runtime = runtime_of(method.__self__)
+def _runtime(model: Any) -> ModelRuntime:
+    runtime = runtime_of(model)
     assert runtime is not None
     return runtime
 
 
-def _generate(inner: Callable[..., Any], _: None, /, *args: Any, **kwargs: Any) -> Any:
+def _generate(inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Generate so that peers sample the same tokens."""
-    runtime = _runtime(inner)
+    runtime = _runtime(model)
     setting = runtime.plan.setting
     if setting.axes.data and "synced_gpus" in inspect.signature(inner).parameters:
         kwargs["synced_gpus"] = True
@@ -64,10 +65,10 @@ def _generate(inner: Callable[..., Any], _: None, /, *args: Any, **kwargs: Any) 
 
 
 def _prefill(
-    inner: Any, _: None, /, ids: Tensor, config: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any
+    inner: Any, model: Any, /, ids: Tensor, config: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Run the prompt, and prepare the steps that follow."""
-    model, runtime = inner.__self__, _runtime(inner)
+    runtime = _runtime(model)
     runtime.decoding = None
     outputs = _run_prompt(model, config, inputs, lambda given: inner(ids, config, given, *args, **kwargs))
     if (request := _requests.get(runtime)) is None:
@@ -78,8 +79,10 @@ def _prefill(
         gathering = Gathering(runtime, setting.param_dtype if model.config.is_encoder_decoder else runtime.autocast)
         if gathering.fits(_growth(inputs, config.max_length - ids.shape[1])):
             request.stack.enter_context(gathering.holding())
-    request.stack.enter_context(dynamo.settings(limit_is_error=bool(setting.axes.data)))
-    request.stack.enter_context(generation.counts_are_dynamic())
+    if not request.has_steps:  # speech models run several prompts
+        request.stack.enter_context(dynamo.settings(limit_is_error=bool(setting.axes.data)))
+        request.stack.enter_context(generation.counts_are_dynamic())
+        request.has_steps = True
     has_hooks = runtime.hooks.ends or any(is_users(hook) for table in forward_hooks(model) for hook in table.values())
     recordings: Any = {} if generation.would_use_cuda_graphs(model, inputs, config) else None
     runtime.decoding = Decoding(model, not (request.has_callbacks or has_hooks), recordings)
@@ -111,9 +114,9 @@ def _move(keys: Tensor, values: Tensor, layer: Any) -> None:
     layer.keys, layer.values, layer.num_heads = wrap(layer.keys, split), wrap(layer.values, split), split.cut.size
 
 
-def _own_call(inner: Any, _: None, /, *args: Any, **kwargs: Any) -> Any:
+def _own_call(inner: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep transformers from compiling the model again, with a backend that would gather every weight."""
-    return inner.__self__.__call__
+    return model.__call__
 
 
 def _growth(inputs: dict[str, Any], tokens: int) -> int:
@@ -123,9 +126,9 @@ def _growth(inputs: dict[str, Any], tokens: int) -> int:
     return sum(part.nbytes // part.shape[-2] * tokens for part in parts if part.numel())
 
 
-def _any_unfinished(inner: Any, _: None, /, this_peer_finished: Any, *others: Any, **options: Any) -> bool:
+def _any_unfinished(inner: Any, model: Any, /, this_peer_finished: Any, *others: Any, **options: Any) -> bool:
     """Whether to go on. Data ranks that still gather weights for each other must do so until the last has finished."""
-    runtime = _runtime(inner)
+    runtime = _runtime(model)
     setting = runtime.plan.setting
     if runtime.is_gathered or not setting.axes.data:
         return not this_peer_finished

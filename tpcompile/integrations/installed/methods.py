@@ -28,7 +28,7 @@ _PATIENCE = timedelta(minutes=1)
 def install(module: nn.Module, adopt: Callable[[nn.Module], None]) -> None:
     """`adopt` shards the dense parameters that a method has left in the model."""
     ours: dict[str, tuple[Any, Any]] = {
-        **{name: (method, None) for name, method in generation.METHODS.items()},
+        **{name: (method, module) for name, method in generation.METHODS.items()},
         "save_pretrained": (_save_pretrained, None),
         "resize_token_embeddings": (_resize, adopt),
         "enable_input_require_grads": (_hook_once, None),

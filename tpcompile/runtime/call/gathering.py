@@ -69,10 +69,10 @@ class Gathering:
             dtypes += [self.dtype] if self.dtype and self._is_cast(shard) and shard.name not in narrowed else []
             needed += sum(slices.nbytes(shard, dtype) for dtype in dtypes)
         setting, budget = self.setting, self.setting.memory_budget
-        if not (needed or setting.axes):
-            return True
+        is_gpu = setting.device.type == "cuda"
+        held = torch.cuda.memory_allocated(setting.device) if is_gpu else Room(self.parameters, setting).held().state
         limit = budget * GIB if isinstance(budget, int | float) else USABLE * memory_of_rank(setting.device)
-        is_too_large = needed > 0 and Room(self.parameters, setting).held().state + needed + beside > limit
+        is_too_large = needed > 0 and held + needed + beside > limit
         return not Hosts(setting.axes, "room").any(is_too_large, "asks for room to gather a model")
 
     @contextlib.contextmanager
