@@ -154,7 +154,9 @@ def _patches(tree):
 PATCHES = {
     "__init__": {"sys.modules"},
     "integrations.installed.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
-    "checkpoint.export": {"model.get_prompt_embedding_to_save"},
+    "checkpoint.contents": {
+        "model.get_prompt_embedding_to_save", "base_of(model).create", "base_of(model).can_generate",
+    },
     "integrations.accelerator": {
         "accelerate.PartialState().num_processes", "accelerate.PartialState().process_index",
         "self._models", "self._optimizers", "self._custom_objects",

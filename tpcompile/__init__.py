@@ -11,6 +11,7 @@ versions.warn_if_untested()
 _failure: Exception | None = None
 try:
     from tpcompile.api import full_state_dict, no_sync, parallelize, summary
+    from tpcompile.checkpoint.contents import dense_weights
     from tpcompile.checkpoint.export import export
     from tpcompile.checkpoint.initialize import init_weights
     from tpcompile.checkpoint.loading import load
@@ -52,6 +53,7 @@ __all__ = [
     "Stats",
     "Suggestion",
     "VocabLayout",
+    "dense_weights",
     "explain",
     "export",
     "from_pretrained",

@@ -10,21 +10,18 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tpcompile.checkpoint import gathering, lazy, merging, publish
-from tpcompile.checkpoint.huggingface import base_of, has_adapters, is_peft, is_transformers
-from tpcompile.compat import saved_models
-from tpcompile.compat.libraries import remedy, replaced
-from tpcompile.compat.modules import swapped, uncompiled
+from tpcompile.checkpoint import contents, gathering, lazy, publish
+from tpcompile.checkpoint.huggingface import has_adapters
+from tpcompile.compat.libraries import remedy
+from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import planning
-from tpcompile.runtime.setup.refusals import require_filled
 
 #: A file is written from memory, so it holds one tensor, or a quarter of the largest one's bytes, or this many.
 _FILE_BYTES = 16 * 2**20
@@ -59,61 +56,21 @@ def export_for(caller: str, folder: Any, model: Any, patience: timedelta | None 
 
 
 def _export(folder: str | os.PathLike[str], model: Any, merge_lora: bool, options: Mapping[str, Any]) -> None:
-    folder, axes = Path(folder), planning.plan_of(model, "export").setting.axes.storage
-    model = uncompiled(model)
-    require_filled(model)
+    folder, setting = Path(folder), planning.plan_of(model, "export").setting
+    model, axes = uncompiled(model), setting.axes.storage
     if merge_lora and not has_adapters(model):
         raise ValueError(f"merge_lora=True needs a PEFT model, but this is a {type(model).__name__}.")
-    if merge_lora and any(each.is_prompt_learning or each.is_adaption_prompt for each in model.peft_config.values()):
-        raise ValueError("Learned prompts cannot be merged into weights. Export without merge_lora.")
     staging = folder / f"{publish.STAGING}{uuid.uuid4().hex}"
-    sources = merging.merged(model) if merge_lora else merging.unmerged(model)
-    if is_peft(model) and not merge_lora:
-        write = functools.partial(_write_adapters, model, _prompts(model), staging, **options)
-    else:
-        write = functools.partial(_write_model, base_of(model), merge_lora, staging, **options)
+    sources, save = contents.of(model, merge_lora, **options)
+    write = functools.partial(_write_weights, publish.MERGED if merge_lora else {})
     try:
         together(axes, "Exporting", lambda: None if axes.rank else os.makedirs(staging))
-        gathering.on_first(write, sources, axes)
+        gathering.on_first(functools.partial(save, staging, write), sources, axes, setting.device)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
     if warning := together(axes, "Exporting", lambda: None if axes.rank else publish.publish(staging)):
         context.warn_user(warning)
-
-
-@torch.no_grad()
-def _prompts(model: Any) -> dict[str, Tensor]:
-    """Return each adapter's learned prompt. PEFT runs a module for it, which is a collective."""
-    learned = [name for name, config in model.peft_config.items() if config.is_prompt_learning]
-    return {name: model.get_prompt_embedding_to_save(name) for name in learned}
-
-
-def _write_adapters(
-    model: Any, prompts: Mapping[str, Tensor], staging: Path, state: dict[str, Tensor], **options: Any
-) -> None:
-    write = functools.partial(_write_weights, {})
-    weights = {name: state[name] for name, _ in model.named_parameters() if name in state}
-    with (
-        replaced(model, get_prompt_embedding_to_save=prompts.__getitem__),
-        swapped(model, weights),  # PEFT takes some from the model, and not from the state
-        saved_models.writing_by(write, True),
-    ):
-        type(model).save_pretrained(model, str(staging), state_dict=state, **options)
-
-
-def _write_model(model: Any, merged: bool, staging: Path, state: dict[str, Tensor], **options: Any) -> None:
-    write = functools.partial(_write_weights, publish.MERGED if merged else {})
-    if not is_transformers(model):
-        return write(state, staging / publish.WEIGHTS, {"format": "pt"})
-    model = saved_models.for_saving(model, merged)
-    ties = [(state.get(target), state.get(source)) for target, source in model.all_tied_weights_keys.items()]
-    if merged and any(target is not source for target, source in ties):
-        model.config.tie_word_embeddings = False
-    if not saved_models.knows_ties(model, state):
-        state = {key: tensor.clone() for key, tensor in state.items()}
-    with saved_models.writing_by(write, False):
-        type(model).save_pretrained(model, str(staging), state_dict=state, **options)
 
 
 def _write_weights(note: dict[str, str], state: dict[str, Tensor], file: str | Path, metadata: dict[str, str]) -> None:

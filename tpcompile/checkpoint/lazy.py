@@ -196,8 +196,8 @@ def _alias(x: Lazy) -> Lazy:
 def _copy(x: Lazy, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Lazy | None:
     if device is not None and device.type != "cpu" and not x.is_weight:
         return None
-    read, dtype, device = x.first_read, dtype or x.dtype, device or x.device
-    return Lazy(x.shape, dtype, lambda index: read(index).to(device, dtype), x.in_parts, x.origin, device=device)
+    read, dtype, claimed = x.first_read, dtype or x.dtype, device or x.device
+    return Lazy(x.shape, dtype, lambda index: read(index).to(device, dtype), x.in_parts, x.origin, device=claimed)
 
 
 def _permute(x: Lazy, dims: Sequence[int]) -> Lazy:

@@ -1,4 +1,4 @@
-"""A model's dense weights for an export: dequantized and, if asked, with its adapters merged in."""
+"""A model's dense weights for its files: dequantized and, if asked, with its adapters merged in."""
 
 import copy
 import functools
@@ -66,7 +66,7 @@ def merged(model: Any) -> dict[str, Source]:
         if adapters.wraps_parameter(module):
             wrappers[plain_key(f"{path}.") + module.parameter_name].append(module)
         elif isinstance(module, BaseTunerLayer) and layers.setdefault(plain_key(f"{path}."), module) is not module:
-            raise ValueError(f"{path} has two kinds of adapter, which cannot be merged. Export without merge_lora.")
+            raise ValueError(f"{path} has two kinds of adapter, which cannot be merged. Pass merge_lora=False.")
     sources: dict[str, Source] = {}
     active, adapting = active_adapters(model), tuple(_adapters_paths(model))
     for key, source in unmerged(model).items():
