@@ -162,6 +162,7 @@ PATCHES = {
         "self._models", "self._optimizers", "self._custom_objects",
     },
     "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
+    "integrations.engines": {"module.VLLMGeneration", "self.accelerator", "sys.modules[_TRL].gather_object"},
     "integrations.trl_trainers": {"args.per_device_train_batch_size"},
     "launcher.taking_over": {
         "module.Trainer.__new__", "module.Trainer.__init__", "module.Accelerator.__init__", "cls.__init__",

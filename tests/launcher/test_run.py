@@ -152,3 +152,10 @@ def test_mistakes_show_before_any_rank_starts(monkeypatch, arguments, message):
     monkeypatch.syspath_prepend("tests")  # so that it is restored
     result = CliRunner().invoke(cli.main, ["run", *arguments])
     assert result.exit_code == 1 and message in result.output
+
+
+@pytest.mark.wide
+def test_colocated_engines_get_the_trained_weights(base, tmp_path):
+    _succeeded(python(*RUN, "--tp", 2, "--strict", SCRIPT, "grpo", base, tmp_path, 4))
+    for rank in range(2):
+        _assert_same(load_file(tmp_path / f"engine-{rank}"), _weights(tmp_path), base)

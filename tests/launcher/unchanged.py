@@ -62,6 +62,24 @@ def loading():
     print(f"rise {memory('VmHWM') - before}\n", end="", flush=True)
 
 
+def grpo():
+    """With a colocated engine. Each rank writes the weights that its engine was sent last."""
+    import safetensors.numpy
+    import stand_in_vllm
+
+    stand_in_vllm.install("0.35.0")
+    import trl
+
+    def reward(completion_ids, **_):
+        return [float(sum(ids) % 7) for ids in completion_ids]
+
+    engine = {"use_vllm": True, "vllm_mode": "colocate", "num_generations": 2, "max_completion_length": 3}
+    arguments, data = trl.GRPOConfig(out, **ARGUMENTS | engine | {"max_steps": 1}), words.dataset(["prompt"], 8)
+    _train(trainer := trl.GRPOTrainer(base, reward, arguments, data))
+    trainer.vllm_generation.sync_weights()
+    safetensors.numpy.save_file(trainer.vllm_generation.llm.loads[-1], Path(out, f"engine-{os.environ['RANK']}"))
+
+
 def dpo():
     import trl
 

@@ -23,7 +23,7 @@ from tpcompile.distributed.agreement import together
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.inspection import stats
-from tpcompile.integrations import embeddings, models, resuming, rollouts, streams, trl_trainers
+from tpcompile.integrations import embeddings, engines, models, resuming, rollouts, streams, trl_trainers
 from tpcompile.integrations.accelerator import Accelerator
 from tpcompile.integrations.resuming import STATE
 from tpcompile.runtime.call.skipping import skip_padding
@@ -31,7 +31,7 @@ from tpcompile.runtime.losses.logits import split_logits
 from tpcompile.runtime.setup.planning import plan_among, plan_of
 
 _REFUSED = (
-    "fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel", "use_vllm",
+    "fsdp", "deepspeed", "parallelism_config", "auto_find_batch_size", "use_liger_kernel",
     "use_transformers_continuous_batching", "activation_offloading",
 )  # fmt: skip
 
@@ -108,7 +108,7 @@ class _Parallel(transformers.Trainer):
         return axes_of(self.target.mesh)
 
     def create_accelerator_and_postprocess(self) -> None:
-        _refuse_options(self.args)
+        _refuse_options(self)
         plan, mesh = None if self.model is None else plan_among(self.model.parameters()), self.target.mesh
         _check(self.args, self.mesh_axes, device_of(mesh))
         rollouts.count_peers_once(self.args, self.mesh_axes)
@@ -298,10 +298,15 @@ class Trainer(_Parallel):
         super().__init__(model, args, *others, **options)
 
 
-def _refuse_options(args: Any) -> None:
+def _refuse_options(trainer: Any) -> None:
     for name in _REFUSED:
-        if getattr(args, name, None):
+        if getattr(trainer.args, name, None):
             raise ValueError(f"{name} cannot be used with a parallelized model. Leave it out of the arguments.")
+    if getattr(trainer.args, "use_vllm", False) and not isinstance(trainer, engines.WithEngine):
+        raise ValueError(
+            f"With a parallelized model, use_vllm works in TRL's GRPOTrainer and RLOOTrainer, but not in "
+            f"{type(trainer).__name__}. Leave it out of the arguments."
+        )
 
 
 def _check(args: Any, axes: Axes, device: torch.device) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from tpcompile.compat import trl_head
 from tpcompile.compat.libraries import replaced
+from tpcompile.integrations.engines import WithEngine
 from tpcompile.runtime.call.calls import call_any_models
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.tensors import ShardedTensor
@@ -30,6 +31,17 @@ class _PairsWithinBatches:
             return super()._prepare_dataset(dataset, processor, args, *others, **options)  # type: ignore[misc]
 
 
+class _GroupsOverRanks:
+    """A rank's part of a group of completions has a loss that means nothing by itself.
+
+    accelerate would drop some ranks' losses of the last batch, since it counts the dataset's rows without repeats.
+    """
+
+    def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, *others = super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+        return self.accelerator.reduce(loss, "mean"), *others
+
+
 class _TeachersByRow:
     """Each data rank calls the teachers that its own rows name."""
 
@@ -52,12 +64,12 @@ _KNOWN: dict[str, tuple[type, ...]] = {
     "DistillationTrainer": (_TeachersByRow,),
     "DPOTrainer": (),
     "GKDTrainer": (_SumOverAllTokens,),
-    "GMPOTrainer": (),
-    "GRPOTrainer": (),
+    "GMPOTrainer": (_GroupsOverRanks,),
+    "GRPOTrainer": (WithEngine, _GroupsOverRanks),
     "KTOTrainer": (_PairsWithinBatches,),
     "ORPOTrainer": (),
     "RewardTrainer": (),
-    "RLOOTrainer": (),
+    "RLOOTrainer": (WithEngine, _GroupsOverRanks),
     "SDFTTrainer": (),
     "SDPOTrainer": (),
     "SFTTrainer": (),
