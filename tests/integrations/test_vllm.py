@@ -51,7 +51,10 @@ class Run:
 RUNS = {
     "grpo-colocated": Run("GRPO", BOTH, "colocate", lora=True, config={"vllm_enable_sleep_mode": True, "beta": 0.1}),
     "grpo-server": Run("GRPO", BOTH, "server", model="llama-tied", config={"gradient_checkpointing": True}),
-    "rloo-one-engine": Run("RLOO", BOTH, "colocate", "0.36.0", config={"vllm_tensor_parallel_size": 4}),
+    # A group spans the dp ranks. With accumulation, the logged entropy of uneven completions depends on their shuffle.
+    "rloo-one-engine": Run(
+        "RLOO", BOTH, "colocate", "0.36.0", config={"vllm_tensor_parallel_size": 4, "gradient_accumulation_steps": 1}
+    ),
     "rloo-adapter-server": Run("RLOO", DP_CP, "server", lora=True, takes_adapters=True, config={"beta": 0.0}),
     "grpo-older-server": Run("GRPO", CP_TP, "server", "0.32.0", lora=True),
     "grpo-two-engines": Run("GRPO", CP_TP, "colocate", config={"vllm_tensor_parallel_size": 2}),
@@ -70,9 +73,9 @@ def pool():
         each.stop()
 
 
-def _saved(name, folder):
+def _saved(name, folder, **sizes):
     torch.manual_seed(0)
-    parity.randomized(zoo.build(name, layers=1, eos_token_id=1)).save_pretrained(folder)
+    parity.randomized(zoo.build(name, layers=1, eos_token_id=1, **sizes)).save_pretrained(folder)
     return str(folder)
 
 
@@ -193,6 +196,26 @@ def test_engine_has_the_trained_weights_and_the_steps_are_the_stock_trainers(poo
         for ours, theirs in zip(loads, expected, strict=True):
             _assert_same_weights(ours, theirs, 1e-4)
         _assert_same_weights(loads[-1], trained, 0)
+
+
+def _in_4_bits(mesh, base, folder):
+    loading = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+    run = Run("GRPO", BOTH, "colocate", lora=True, config={"model_init_kwargs": loading, "eval_strategy": "no"})
+    with as_under_torchrun():
+        (trainer := _trainer(run, base, folder, 2, {}, _adapt(mesh))).train()
+        trainer.vllm_generation.sync_weights()
+    tpcompile.export(folder / "trained", trainer.model, merge_lora=True)
+    assert any(each.dtype == torch.uint8 for each in trainer.model.parameters())
+    first, *_, last = trainer.vllm_generation.llm.loads
+    _assert_same_weights(last, load_file(folder / "trained" / "model.safetensors"), 0)
+    assert all((first[name] != last[name]).any() for name in last if "_proj" in name)
+
+
+@pytest.mark.wide
+def test_engine_gets_a_4_bit_base_dequantized_and_merged(pool, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = _saved("llama", tmp_path / "base", hidden_size=128, intermediate_size=128)
+    pool(4).run(_in_4_bits, BOTH, base, tmp_path)
 
 
 def _resumed(mesh, run, base, folder):

@@ -34,3 +34,9 @@ def remedy(otherwise: str = "") -> str:
             if any(base.__module__.startswith(start) for base in kind.__mro__):
                 return f" {text.format(trainer=kind.__name__)}".rstrip()
     return f" {otherwise}".rstrip()
+
+
+def require_known_weight_sync(generation: Any) -> None:
+    """Raise unless TRL's `VLLMGeneration` takes the weights that it sends from the method that we override."""
+    if not hasattr(generation, "_iter_named_params"):
+        raise NotImplementedError("This TRL sends weights to vLLM in an unknown way. Use TRL 1.21, or no vLLM.")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tpcompile.checkpoint import contents, merging
 from tpcompile.checkpoint.huggingface import base_of, has_adapters
-from tpcompile.compat.libraries import replaced
+from tpcompile.compat.libraries import replaced, require_known_weight_sync
 from tpcompile.compat.modules import swapped
 from tpcompile.distributed import rng
 from tpcompile.distributed.hosts import Hosts
@@ -42,8 +42,7 @@ class _Generation:
     """What stands before TRL's `VLLMGeneration`. It sees every process, because vLLM's ranks are those of the job."""
 
     def __init__(self: Any, model: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        if not hasattr(super(), "_iter_named_params"):
-            raise NotImplementedError("This TRL sends weights to vLLM in an unknown way. Use TRL 1.21, or no vLLM.")
+        require_known_weight_sync(super())
         _require_ties_kept(model)
         self.of_data_ranks, self.axes = accelerator, accelerator.mesh_axes
         of_processes = copy.copy(accelerator)
