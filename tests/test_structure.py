@@ -154,12 +154,15 @@ def _patches(tree):
 PATCHES = {
     "__init__": {"sys.modules"},
     "integrations.installed.schedules": {"module.AcceleratedScheduler.step", "module.AcceleratorState"},
-    "checkpoint.export": {"model.get_prompt_embedding_to_save"},
+    "checkpoint.contents": {
+        "model.get_prompt_embedding_to_save", "base_of(model).create", "base_of(model).can_generate",
+    },
     "integrations.accelerator": {
         "accelerate.PartialState().num_processes", "accelerate.PartialState().process_index",
         "self._models", "self._optimizers", "self._custom_objects",
     },
     "integrations.embeddings": {"library.all_gather", "library.dist", "loop.distributed_evaluation"},
+    "integrations.engines": {"module.VLLMGeneration", "self.accelerator", "sys.modules[_TRL].gather_object"},
     "integrations.trl_trainers": {"args.per_device_train_batch_size"},
     "launcher.taking_over": {
         "module.Trainer.__new__", "module.Trainer.__init__", "module.Accelerator.__init__", "cls.__init__",
