@@ -32,6 +32,7 @@ try:
     from tpcompile.ops.head_loss import vocab_parallel_linear_cross_entropy
     from tpcompile.ops.loss import LossTerms, vocab_parallel_cross_entropy
     from tpcompile.passes.rules.custom import register_rule
+    from tpcompile.runtime.call.gathering import gathered
     from tpcompile.runtime.call.skipping import skip_padding
     from tpcompile.runtime.call.uncompiled import uncompiled
     from tpcompile.runtime.losses.logits import local_logits, split_logits, token_log_probs
@@ -58,6 +59,7 @@ __all__ = [
     "export",
     "from_pretrained",
     "full_state_dict",
+    "gathered",
     "init_mesh",
     "init_weights",
     "load",
