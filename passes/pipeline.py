@@ -29,13 +29,13 @@ from tpcompile.passes.prepare.normalize import normalize
 from tpcompile.passes.prepare.sorted_rows import sorted_rows
 from tpcompile.passes.schedule.bucket_copies import bucket_copies
 from tpcompile.passes.schedule.count_labels import count_labels
+from tpcompile.passes.schedule.cpu_steps import small_products, small_sums
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
 from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.schedule.segments import segments
-from tpcompile.passes.schedule.small_sums import small_sums
 from tpcompile.passes.schedule.steps import prefetch
 from tpcompile.passes.tokens.compact import compact_tokens
 from tpcompile.tensors import deferred
@@ -80,13 +80,14 @@ REWRITE: Sequence[Pass] = (
     quantized_products,
     flat_shard,
     fuse_siblings,
+    small_products,
     regions,
 )
 
 
 _HIDDEN = (
     count_labels, deferred_logits, token_streams, group_queries, attention_strides, segments, small_sums, fuse_siblings,
-    regions,
+    small_products, regions,
 )  # fmt: skip
 #: The passes whose change can be looked at.
 SHOWN = [each.__name__ for each in (*PREPARE[1:], *REWRITE) if each not in _HIDDEN]

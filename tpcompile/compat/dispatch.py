@@ -20,6 +20,8 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 #: The format that a kernel gives its result.
 memory_format_of = torch._prims_common.suggest_memory_format
 is_surely_contiguous = torch._prims_common.is_contiguous_or_false
+#: `(input, weight, bias, activation, its scalars, its algorithm)`, or `None` in a build without oneDNN.
+onednn_linear = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
 is_batched = torch._C._functorch.is_functorch_wrapped_tensor
 
 without_modes, without_top_mode = _python_dispatch._disable_current_modes, _python_dispatch._pop_mode_temporarily

@@ -52,7 +52,7 @@ def _generate(inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: An
         kwargs["synced_gpus"] = True
     if runtime in _requests:  # PEFT's model calls that of transformers
         return inner(*args, **kwargs)
-    has_callbacks = any(callable(each) or hasattr(each, "put") for each in (*args, *kwargs.values()))
+    has_callbacks = any(map(callable, (*args, *kwargs.values()))) or kwargs.get("streamer") is not None
     with rng.shared(setting.axes, setting.device), contextlib.ExitStack() as stack:
         _requests[runtime] = _Request(has_callbacks, stack)
         try:

@@ -136,7 +136,7 @@ class Program:
                 run = call.recordings[self]
             # Autocast's casts are in the graph, and so are the losses that watched logits would look for.
             with without_autocast(), without_torch_function():
-                results = run(*(self._unversioned(values) if self.statistics else values), *further)
+                results = _with_room(run, (*(self._unversioned(values) if self.statistics else values), *further))
                 results = complete(results) if complete and self.defers_logits else results
                 self.lineage.mark(results)
                 if recomputes and self._read_again:
@@ -145,6 +145,18 @@ class Program:
         if by_user and self.vocabularies is not None:
             self.runtime.watch(results, self.vocabularies)
         return results
+
+
+def _with_room(run: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """Call a graph's function with room on Python's stack for all that it calls.
+
+    CPython grows that stack in chunks of 16 KiB, and unmaps one as soon as it is left. A graph's frame often ends
+    near a border, and then each call of a region would map memory. This large frame gets a chunk twice its size.
+    """
+    return run(*values)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**13)
 
 
 def _writing_through(run: Callable[..., Any], places: list[int], *values: Any) -> Any:
