@@ -17,13 +17,14 @@ from torch.fx import Graph, Node
 from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
 from tpcompile.ops import chunks, flat, loss, pairs
+from tpcompile.ops.gathered import slice_of
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.quantized import quantized_product
 from tpcompile.ops.wide import wide_gradient
 from tpcompile.passes.ir.blocks import block_of, find_blocks
-from tpcompile.passes.ir.facts import facts, input_of, needs_grad, origin, tensor_val, val
+from tpcompile.passes.ir.facts import facts, input_of, layout_of, needs_grad, origin, tensor_val, val
 from tpcompile.passes.ir.graph import (
     Opaque,
     arg,
@@ -209,9 +210,11 @@ class _Ledger:
         if node.target is operator.getitem and len(given) == len(val(operands(node)[0])):
             self.memories[node] = [given[args_of(node)[1]]]
         elif facts(node).eager and node.target is not rng.with_rank_rng and not isinstance(node.target, Opaque):
-            self._new(node, own, is_free=node.target is flat.flat_gather)
+            self._new(node, own, is_free=node.target in (flat.flat_gather, slice_of))
             if node.target is flat.flat_gather:
                 self._gather(node)
+            elif node.target is slice_of:
+                own.lasting += _held_bytes(node)
             elif node.target in (head_loss, head_scores):
                 self._head(node, given)
         elif node.target is wide_gradient:
@@ -320,3 +323,11 @@ class _Ledger:
                 own.gradients += stored
                 own.offloaded_gradients += stored * spec.is_offloaded
                 own.added_to += min(stored, streaming.FETCHED_EARLY) * spec.is_offloaded
+
+
+def _held_bytes(read: Node) -> int:
+    """Return what `gathered` holds for this read of a weight, unless that is the piece or an earlier read has it."""
+    weight, dtype = args_of(read)
+    is_first = read is min(user for user in weight.users if user.target is slice_of and user.args[1] == dtype)
+    is_copy = layout_of(weight).axes.dp.size > 1 or dtype != val(weight).dtype
+    return nbytes(val(read)) * (is_first and is_copy)

@@ -383,7 +383,9 @@ class _Tables:
         self.first = self.all[0]
 
     def own(self, index):
-        return self.all[index]
+        table = self.all[index]
+        assert table.ndim == 1  # Dynamo makes it an input once it is read
+        return table
 
 
 #: A block's function, and whether the others are copies of the first.

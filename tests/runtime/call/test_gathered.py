@@ -60,6 +60,8 @@ def _with_gradients(mesh):
         with torch.inference_mode():
             model(**batch)
             assert parity.measure(lambda: model(**batch)).counts == {}
+        whole = sum(each.nbytes for each in dense.parameters())
+        assert tpcompile.explain(model).memory["gathered blocks"].rank == whole
         model.zero_grad()
         loss = model(**batch).loss
     loss.backward()
