@@ -44,7 +44,7 @@ test-oldest:
 	$(MAKE) .venv-oldest/ready VENV=.venv-oldest TORCH=$(OLDEST)
 	.venv-oldest/bin/python tests/mock_gpu/launch.py -m pytest --tb=short \
 		tests/mock_gpu/test_mock_miscompiles.py tests/mock_gpu/test_mock_crashes.py tests/mock_gpu/test_mock_tokens.py \
-		tests/mock_gpu/test_mock_budget.py $(ARGS)
+		tests/mock_gpu/test_mock_budget.py tests/mock_gpu/test_mock_generation.py $(ARGS)
 
 # `make test-version TORCH=2.11.0 TRANSFORMERS=5.17.0`, in an environment of its own.
 test-version:

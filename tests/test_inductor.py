@@ -130,6 +130,9 @@ def _generating(mesh):
     prompt = {"input_ids": on_device(zoo.batch(), mesh)["input_ids"][:2, 2:], "max_new_tokens": 2}
     assert model.generate(**prompt).equal(dense.generate(**prompt))
     assert "allreduce" in _ran(lambda: model.generate(**prompt))
+    prompt |= {"max_new_tokens": 7, "min_new_tokens": 7, "return_dict_in_generate": True, "output_logits": True}
+    ours, theirs = model.generate(**prompt, cache_implementation="static"), dense.generate(**prompt)
+    parity.assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))  # on a GPU, from a CUDA graph
 
 
 def test_greedy_generation(device_ranks):

@@ -24,6 +24,7 @@ from tpcompile.passes.schedule.checkpoints import (
     tail_of,
     trim_checkpoints,
 )
+from tpcompile.tensors.split import unwrap
 
 _LOSSES = (loss.global_mean, loss.mean_of_rows, loss.cross_entropy_rows, head_loss.head_loss, head_scores.head_scores)
 
@@ -144,7 +145,7 @@ def _inside_writes(nodes: list[Node]) -> set[int]:
     first: dict[int, int] = {}
     inside: set[int] = set()
     for index, node in enumerate(nodes):
-        if (memory := facts(node).mutated) is not None:
+        if (memory := facts(node).mutated) is not None and node.target is not unwrap:  # that stands for an input
             start = first.setdefault(memory, index)
             if written(node):
                 inside.update(range(start + 1, index + 1))

@@ -126,6 +126,7 @@ class _Rewrite:
         return _input(self.graph, name, torch.empty(sizes, dtype=torch.int64, device=self.device))
 
     def run(self) -> None:
+        output = self.graph.output_node()
         for node in list(remove_dead(self.graph).nodes):
             self.emit.like = None if node.op == "output" else node
             with self.graph.inserting_before(node):
@@ -141,6 +142,9 @@ class _Rewrite:
                 else:
                     for source in filter(self.own.__contains__, node.all_input_nodes):
                         node.replace_input_with(source, self._whole(source, node))
+                # A cache's entry is spread in its own block, so that the blocks stay alike.
+                if node in self.steps and output in node.users and len(node.users) > 1 and not needs_grad(node):
+                    self._whole(node, output)
 
     def _on_tokens(self, node: Node, step: Step) -> Node:
         if node in self.found.masks or node in self.found.labelling.cross_attentions:

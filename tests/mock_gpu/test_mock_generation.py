@@ -67,6 +67,17 @@ def test_with_a_static_cache_a_step_is_one_cuda_graph(build, sizes, options, sen
         )
 
 
+@pytest.mark.parametrize(
+    "sizes", [{"tp": 2}, pytest.param({"tp": 4}, marks=pytest.mark.wide), pytest.param({}, marks=pytest.mark.wide)]
+)
+def test_a_step_neither_copies_a_static_cache_nor_repeats_its_heads(sizes):
+    with mesh_of(**sizes) as mesh:
+        model, before = parallelized(_llama().bfloat16(), mesh), torch.cuda.memory_allocated()
+        _, second, *_ = _steps(model, 3, cache_implementation="static", max_cache_len=2**18, disable_compile=True)
+        keys = ROWS * max(1, 2 // mesh.size()) * 2**18 * 64 * 2
+        assert 8 * keys < second.peak_bytes - before < 8.9 * keys
+
+
 def test_a_step_that_waits_for_the_device_is_not_recorded():
     @torch.library.custom_op("test_generation::read", mutates_args=())
     def read(x: torch.Tensor) -> torch.Tensor:

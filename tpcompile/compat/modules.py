@@ -140,3 +140,14 @@ def has_input_hooks(model: nn.Module) -> bool:
     """Whether the hooks of transformers' `enable_input_require_grads` are in place."""
     handles = getattr(model, "_require_grads_hooks", ())
     return bool(handles) and all(handle.id in (handle.hooks_dict_ref() or ()) for handle in handles)
+
+
+@contextlib.contextmanager
+def without_input_hooks(model: nn.Module) -> Iterator[None]:
+    """Take those hooks off for a block. They come back under their own keys, on which Dynamo has guards."""
+    with contextlib.ExitStack() as stack:
+        for handle in getattr(model, "_require_grads_hooks", ()):
+            if handle.id in (table := handle.hooks_dict_ref() or {}):
+                stack.enter_context(mock.patch.dict(table))
+                del table[handle.id]
+        yield

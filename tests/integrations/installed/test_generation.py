@@ -14,6 +14,7 @@ from ranks import wide, wide_rows
 from torch._dynamo.utils import counters
 
 from tpcompile.capture import lower
+from tpcompile.passes.joint import pipeline as joint
 from tpcompile.runtime.call import gathering
 
 CACHES = ("dynamic", "static")
@@ -189,6 +190,26 @@ def _shared_prompt(mesh, cache):
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_prompt_that_rows_share_is_run_once(ranks, cache):
     assert max(ranks.run(_shared_prompt, TP2, cache)) < 0.3
+
+
+def _compiled_regions(mesh, cache):
+    def build():
+        model = zoo.adapted("llama", layers=7)
+        model.enable_input_require_grads()  # as TRL does
+        return model
+
+    ids = torch.arange(3, 35).repeat(4, 1)
+    with mock.patch.object(joint, "compile_region", side_effect=lambda module, *rest: module.forward) as compiled:
+        dense, model = _pair(build, mesh, backend="inductor")
+        _same_as_dense(dense, model, {"input_ids": ids}, 4, cache_implementation=cache)
+    assert model.get_input_embeddings()(ids).requires_grad
+    regions = [call.args[0].graph.nodes for call in compiled.call_args_list]
+    return [count for nodes in regions if (count := sum("attention" in str(node.target) for node in nodes))]
+
+
+@pytest.mark.parametrize("cache", wide(CACHES, but=["static"]))
+def test_one_block_is_compiled_for_the_prompt_and_one_for_the_steps(ranks, cache):
+    assert ranks.run(_compiled_regions, TP2, cache) == [[1, 1]] * 2
 
 
 def _own_static_cache(mesh):

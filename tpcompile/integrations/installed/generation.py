@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat import dynamo, generation
-from tpcompile.compat.modules import forward_hooks
+from tpcompile.compat.modules import forward_hooks, without_input_hooks
 from tpcompile.distributed import collectives, rng
 from tpcompile.runtime.call.decoding import Decoding
 from tpcompile.runtime.call.gathering import Gathering
@@ -54,6 +54,8 @@ def _generate(inner: Callable[..., Any], model: Any, /, *args: Any, **kwargs: An
         return inner(*args, **kwargs)
     has_callbacks = any(map(callable, (*args, *kwargs.values()))) or kwargs.get("streamer") is not None
     with rng.shared(setting.axes, setting.device), contextlib.ExitStack() as stack:
+        # With them, the first block's input would ask for a gradient, and that block would be compiled apart.
+        stack.enter_context(without_input_hooks(model))
         _requests[runtime] = _Request(has_callbacks, stack)
         try:
             result = inner(*args, **kwargs)
