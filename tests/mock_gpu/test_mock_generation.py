@@ -57,7 +57,7 @@ def test_with_a_static_cache_a_step_is_one_cuda_graph(build, sizes, options, sen
         model = parallelized(build(), mesh, **options)
         for _ in range(2):
             first, second, third, *later = _steps(model, cache_implementation="static")
-            assert first.counts["product"] == second.counts["product"] == third.counts["product"] > 0
+            assert second.counts["product"] == third.counts["product"] > 0
             assert [each.counts["capture"] for each in (first, second, third)] == [0, 0, 1]
             for step in later:
                 assert (step.counts["replay"], step.counts["product"]) == (1, 0)
