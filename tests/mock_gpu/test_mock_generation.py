@@ -1,6 +1,7 @@
 """`generate` on the mock GPU. Its tokens are garbage, so the loop is stopped by a count."""
 
 import contextlib
+import gc
 
 import peft
 import pytest
@@ -76,6 +77,19 @@ def test_a_step_neither_copies_a_static_cache_nor_repeats_its_heads(sizes):
         _, second, *_ = _steps(model, 3, cache_implementation="static", max_cache_len=2**18, disable_compile=True)
         keys = ROWS * max(1, 2 // mesh.size()) * 2**18 * 64 * 2
         assert 8 * keys < second.peak_bytes - before < 8.9 * keys
+
+
+def test_a_recording_and_its_cache_are_freed_as_generate_returns():
+    with mesh_of(dp=2, tp=2) as mesh:
+        model = parallelized(_llama(), mesh)
+        _steps(model, 4, cache_implementation="static", max_cache_len=2**14)
+        gc.collect(), gc.disable()
+        try:
+            before = torch.cuda.memory_allocated()
+            assert _steps(model, 4, cache_implementation="static", max_cache_len=2**14)[-1].counts["replay"]
+            assert torch.cuda.memory_allocated() == before
+        finally:
+            gc.enable()
 
 
 def test_a_step_that_waits_for_the_device_is_not_recorded():

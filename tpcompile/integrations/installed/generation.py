@@ -132,7 +132,8 @@ def _any_unfinished(inner: Any, model: Any, /, this_peer_finished: Any, *others:
     """Whether to go on. Data ranks that still gather weights for each other must do so until the last has finished."""
     runtime = _runtime(model)
     setting = runtime.plan.setting
-    if runtime.is_gathered or not setting.axes.data:
+    sends_tokens = runtime.backend is None and setting.deals_experts  # the user's own graphs still do
+    if (runtime.is_gathered and not sends_tokens) or not setting.axes.data:
         return not this_peer_finished
     unfinished = torch.full((1,), float(not this_peer_finished), device=setting.device)
     return bool(collectives.total(unfinished, setting.axes.data, "asks who still generates"))

@@ -34,7 +34,9 @@ def on_parts_or_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if is_fake(first.part.local):
         args, kwargs = tree_map_only(SplitTensor, lambda t: _blank(t, t.part.local), (args, kwargs))
         return op(*args, **kwargs)
-    if op is aten.zero_.default and not (gives_copies(first) or first.part.base):  # as a static cache's `reset` does
+    if op is aten.zero_.default and not (
+        gives_copies(first) or first.part.base or first.requires_grad
+    ):  # a cache's reset
         first.part.local.zero_()
         return first
     if (result := run_composite(op, args, kwargs)) is not NotImplemented:

@@ -30,13 +30,17 @@ class Recording:
     def __init__(self, run: Callable[..., Any], written: Collection[int], peers: Axes, device: torch.device) -> None:
         """`written` are the places of the inputs that `run` writes to."""
         self.run, self.written, self.peers, self.device = run, written, peers, device
-        self.step: Callable[[Sequence[Any]], Any] = self._first
+        #: Not a bound method, since such a cycle would keep the cache until Python next collects garbage.
+        self.step: Callable[[Recording, Sequence[Any]], Any] = Recording._first
 
     def __call__(self, *values: Any) -> Any:
-        return self.step(values)
+        return self.step(self, values)
 
     def _first(self, values: Sequence[Any]) -> Any:
-        self.values, self.step = list(values), self._rehearse
+        self.values, self.step = list(values), Recording._rehearse
+        return self.run(*values)
+
+    def _unrecorded(self, values: Sequence[Any]) -> Any:
         return self.run(*values)
 
     def _rehearse(self, values: Sequence[Any]) -> Any:
@@ -46,11 +50,10 @@ class Recording:
         self.values = list(values)
         with self._on_own_stream(), _noting_waits() as waits:
             results = self.run(*values)
-        can_copy = all(type(values[at]) is Tensor and at not in self.written for at in self.moving)
+        can_copy = all(_is_plain(values[at]) and at not in self.written for at in self.moving)
         is_on_device = all(each.device == self.device for each in values if isinstance(each, Tensor))
         cannot = Hosts(self.peers, "recording").any(bool(waits) or not (can_copy and is_on_device))
-        self.step = (lambda values: self.run(*values)) if cannot else self._record
-        self.values = [] if cannot else self.values
+        self.step, self.values = (Recording._unrecorded, []) if cannot else (Recording._record, self.values)
         return results
 
     def _record(self, values: Sequence[Any]) -> Any:
@@ -63,7 +66,7 @@ class Recording:
         # Other threads, such as NCCL's watchdog and a data loader's, go on using the device meanwhile.
         with torch.cuda.graph(self.graph, stream=_stream(self.device), capture_error_mode="thread_local"):
             self.results = self.run(*self.values)
-        self.weights, self.step = [each.shard for each in values if isinstance(each, ShardedTensor)], self._replay
+        self.weights, self.step = [each.shard for each in values if isinstance(each, ShardedTensor)], Recording._replay
         return self._replay(values)
 
     def _replay(self, values: Sequence[Any]) -> Any:
@@ -90,6 +93,10 @@ class Recording:
         with torch.cuda.stream(own):
             yield
         main.wait_stream(own)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor and value.is_contiguous()
 
 
 def _copied(result: Tensor) -> Tensor:
