@@ -61,7 +61,7 @@ def _as_on_a_gpu():
         mock.patch.multiple(collectives, **launches, _is_gloo=lambda tensor, axis: False),
         mock.patch.object(identifiers, "_is_free_to_check", lambda tensor: False),
         mock.patch.object(chunks, "_width_multiple", lambda device: 8),
-        mock.patch.object(flat_shard, "_LARGE", 100),  # matrices go straight into the buffer that is resized
+        mock.patch.object(flat_shard, "LARGE", 100),  # matrices go straight into the buffer that is resized
     ):
         yield started
 

@@ -100,7 +100,7 @@ def test_inductor_keeps_no_gathered_weight_for_backward(ranks):
 
 def _large_table(mesh):
     ranks = mesh["dp"].size()
-    with mock.patch.object(flat_shard, "_LARGE", 131 * 24), mock.patch.object(collectives, "_LARGE_BYTES", 2**10):
+    with mock.patch.object(flat_shard, "LARGE", 131 * 24), mock.patch.object(collectives, "_LARGE_BYTES", 2**10):
         dense, model = pair(lambda: nn.Sequential(nn.Embedding(131, 24), plain.gated(), nn.Linear(24, 131)), mesh)
         x = plain.text_batch(rows=6)["x"]
         for each, rows in ((dense, x), (model, own_rows(x, mesh))):
