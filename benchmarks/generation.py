@@ -74,7 +74,8 @@ def models(arguments: argparse.Namespace, mesh: Any) -> tuple[Any, Any]:
 
 def race(arguments: argparse.Namespace, mesh: Any) -> None:
     (stock, ours), is_first = models(arguments, mesh), dist.get_rank() == 0
-    ids = torch.randint(100, 30_000, (arguments.rows, arguments.prompt), generator=torch.Generator().manual_seed(0))
+    sizes, generator = (arguments.rows, arguments.prompt), torch.Generator().manual_seed(0)
+    ids = torch.randint(stock.config.vocab_size, sizes, generator=generator)
     mask = (torch.arange(arguments.prompt) >= torch.arange(arguments.rows)[:, None] % 4).long()
     batch = {"input_ids": ids.to(mesh.device_type), "attention_mask": mask.to(mesh.device_type)}
     if is_first:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import zoo
-from commands import ROOT, run
+from commands import ROOT, TORCHRUN, run
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 import batches
@@ -78,3 +78,12 @@ def _timing_a_step_that_compiles(mesh):
 
 def test_no_round_in_which_a_system_compiles_is_timed(two_ranks):
     two_ranks.run(_timing_a_step_that_compiles, (1, 2))
+
+
+@pytest.mark.wide
+def test_generation_is_timed(tmp_path):
+    zoo.save_tiny_pretrained(tmp_path)
+    flags = ["--model", tmp_path, "--dp=2", "--caches=dynamic", "--tokens=2", "--repeats=1"]
+    result = run(*TORCHRUN, "benchmarks/generation.py", *flags)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.splitlines()[-1].split(" | ")[3]) > 0
