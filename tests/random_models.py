@@ -29,6 +29,7 @@ from tpcompile.distributed import layout
 from tpcompile.ops import chunks
 from tpcompile.passes.memory.choosing import Choice, Ladder
 from tpcompile.passes.schedule import tiles
+from tpcompile.runtime.call.gathering import writes_to
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
@@ -150,6 +151,7 @@ def compare(mesh, build, job, mode, seed=0):
         dense, model = parity.pair(
             lambda: build().double(), mesh, strict=False, **{"backend": "inductor"} | job.options
         )
+        writes = writes_to(model)
         for step in range(2):
             sizes = [(job.rows + job.ragged * at, 5 + step * job.resizes + job.ragged * at) for at in range(data_ranks)]
             words, draw = dense.table.num_embeddings, plain.ragged_batch if job.repeats else plain.text_batch
@@ -161,7 +163,7 @@ def compare(mesh, build, job, mode, seed=0):
             with contextlib.ExitStack() as around:
                 if job.defers and not step:
                     around.enter_context(tpcompile.no_sync(model))
-                if job.gathers and step:
+                if job.gathers and step and writes_to(model) == writes:  # it refuses a forward that writes
                     around.enter_context(tpcompile.gathered(model))
                     _call_alone(dense, model, batches[: own + 1])
                 actual = loss_of(model, batches[own])

@@ -13,6 +13,7 @@ from parity import BOTH, CP2, CP_TP, DP2, DP_CP, ONE, TP2, TP3, TP4, assert_clos
 from ranks import wide, wide_rows
 from torch._dynamo.utils import counters
 
+import tpcompile
 from tpcompile.capture import lower
 from tpcompile.passes.joint import pipeline as joint
 from tpcompile.runtime.call import gathering
@@ -284,6 +285,25 @@ def _steered(mesh):
 
 def test_a_block_may_change_between_steps_and_between_requests(ranks):
     ranks.run(_steered, ONE)
+
+
+def _shrinking(module, args):
+    module.weight.data.mul_(0.9)
+
+
+def _writing(mesh):
+    def build():
+        model = zoo.build("llama", layers=1)
+        model.model.norm.register_forward_pre_hook(_shrinking)
+        return model
+
+    dense, model = _pair(build, mesh, strict=False)
+    with pytest.warns(tpcompile.FallbackWarning):
+        _same_as_dense(dense, model, own_rows(_prompts(), mesh), 3)
+
+
+def test_a_model_whose_forward_writes_to_a_weight_still_generates(ranks):
+    ranks.run(_writing, DP2)
 
 
 def _peers_apart(mesh):

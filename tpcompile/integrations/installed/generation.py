@@ -17,7 +17,7 @@ from tpcompile.compat import dynamo, generation
 from tpcompile.compat.modules import forward_hooks, without_input_hooks
 from tpcompile.distributed import collectives, rng
 from tpcompile.runtime.call.decoding import Decoding
-from tpcompile.runtime.call.gathering import Gathering
+from tpcompile.runtime.call.gathering import Gathering, writes_to
 from tpcompile.runtime.call.hook_code import is_users
 from tpcompile.runtime.call.model import ModelRuntime, runtime_of
 from tpcompile.runtime.in_step.batches import require_same_tokens
@@ -71,12 +71,12 @@ def _prefill(
 ) -> Any:
     """Run the prompt, and prepare the steps that follow."""
     runtime = _runtime(model)
-    runtime.decoding = None
+    runtime.decoding, writes = None, writes_to(model)
     outputs = _run_prompt(model, config, inputs, lambda given: inner(ids, config, given, *args, **kwargs))
     if (request := _requests.get(runtime)) is None:
         return outputs
     setting = runtime.plan.setting
-    if not runtime.is_gathered:
+    if not runtime.is_gathered and writes_to(model) == writes:  # a forward that writes would do so in each step
         # A trainer's autocast does not reach an encoder, which is called by itself.
         gathering = Gathering(runtime, setting.param_dtype if model.config.is_encoder_decoder else runtime.autocast)
         if gathering.fits(_growth(inputs, config.max_length - ids.shape[1])):

@@ -36,6 +36,11 @@ def gathered(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def writes_to(model: nn.Module) -> int:
+    """Return how often its sharded weights have been written to."""
+    return sum(each.shard.writes for each in model.parameters() if isinstance(each, ShardedTensor))
+
+
 class Gathering:
     """What `gathered` would hold of a model that computes under autocast to `dtype`, or without if that is `None`."""
 
