@@ -52,10 +52,15 @@ def outside_inference() -> Iterator[None]:
         yield
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """Return the dtype of autocast on this kind of device, or `None` if it is off."""
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def callers_autocast(device: str) -> torch.dtype | None:
     """In a dispatch mode, where autocast counts as off: return the dtype that it had when the op was called."""
     with torch.overrides.enable_reentrant_dispatch():
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return autocast_dtype(device)
 
 
 def is_being_compiled(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from tpcompile.capture.inputs import default_inputs
 from tpcompile.compat import dynamo
+from tpcompile.compat.dispatch import autocast_dtype
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.job import memory_of_rank
@@ -30,9 +31,7 @@ def gathered(model: nn.Module) -> Iterator[None]:
     """
     setting, runtime = plan_of(model, "gathered").setting, runtime_of(uncompiled(model))
     assert runtime is not None
-    kind = setting.device.type
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    with Gathering(runtime, setting.param_dtype or autocast).holding():
+    with Gathering(runtime, setting.param_dtype or autocast_dtype(setting.device.type)).holding():
         yield
 
 

@@ -16,7 +16,7 @@ from tpcompile.capture.trace import Arguments, Trace
 from tpcompile.compat import dynamo
 from tpcompile.compat.autograd import in_backward
 from tpcompile.compat.checkpoints import in_reentrant_checkpoint
-from tpcompile.compat.dispatch import tree_leaves, tree_map_only
+from tpcompile.compat.dispatch import autocast_dtype, tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, repeated_blocks, traceable_forward
 from tpcompile.compat.versions import is_untested
 from tpcompile.distributed import Axes, Axis, collectives, context, rng, turns
@@ -341,8 +341,7 @@ class Forward:
             if outermost and setting.param_dtype is not None:
                 stack.enter_context(torch.autocast(setting.device.type, setting.param_dtype))
             if outermost:
-                kind = setting.device.type
-                runtime.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+                runtime.autocast = autocast_dtype(setting.device.type)
             return stack.pop_all(), by_user
 
     @torch.compiler.disable
