@@ -15,7 +15,7 @@ import words
 import zoo
 from accelerate.state import AcceleratorState
 from commands import ROOT, TORCHRUN, run
-from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, llama, mesh_of, steady, text, traced, training_step
+from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, as_if_loaded, llama, mesh_of, steady, text, traced, training_step
 
 import tpcompile
 from tpcompile.checkpoint import lazy, lazy_models
@@ -92,7 +92,7 @@ def recipe_step(folder, flags):
         as_first_rank(8),
         mock.patch.object(sys, "argv", list(map(str, command))),
         mock.patch("tpcompile.checkpoint.files.tensors_in", return_value=stored),
-        mock.patch("tpcompile.checkpoint.weights.fill", lambda model, *_: tpcompile.init_weights(model)),
+        mock.patch("tpcompile.checkpoint.weights.read", lambda model, *_: as_if_loaded(model)),
         mock.patch.object(tpcompile, "export"),
         mock.patch.object(tpcompile.hf.Trainer, "save_model"),
         mock.patch.object(

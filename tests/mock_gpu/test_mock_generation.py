@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import peft
 import pytest
@@ -24,7 +25,14 @@ def _steps(model, count=6, **options):
             traces.append(stack.enter_context(traced()))
             return len(traces) <= count + 1
 
-        generating._has_unfinished_sequences = goes_on
+        def prefill(*args, inner=generating._prefill, **kwargs):
+            stack.close()
+            generating._prefill = inner
+            return inner(*args, **kwargs)
+
+        # Before the prompt, transformers drops a mask that is all ones. The mock's answer to that would be garbage.
+        stack.enter_context(mock.patch.object(torch.Tensor, "all", lambda *_: torch.tensor(False)))
+        generating._prefill, generating._has_unfinished_sequences = prefill, goes_on
         ids = torch.arange(ROWS * PROMPT).view(ROWS, PROMPT)
         prompts = {"input_ids": ids.cuda(), "attention_mask": (ids > 2).long().cuda()}
         model.eval().generate(**prompts, max_new_tokens=count + 1, do_sample=False, pad_token_id=0, **options)
