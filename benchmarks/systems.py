@@ -2,7 +2,7 @@
 
 Peers are set up as torchtitan sets them up. `compile` compiles each block and the loss, and `chunked` takes the head
 and loss in chunks. `sp` is sequence parallelism, `keep` keeps gathered weights for backward, and `packed` gives a
-system the batch's rows end to end, without their padding.
+system the batch's rows end to end, without their padding. A peer's `float8` is torchao's tensorwise recipe.
 """
 
 import contextlib
@@ -71,12 +71,21 @@ class Entry:
 def _as_peer(entry: Entry, model: Any) -> Any:
     """Compile the blocks of transformers' model, and return it without PEFT's wrapper."""
     model = model.get_base_model() if entry.workload.lora else model
+    if "float8" in entry.flags:
+        _with_torchao(entry, model.model.layers)
     if "position_ids" in entry.batch and entry.device == "cuda" and entry.backend == "inductor":
         model.set_attn_implementation("flex_attention")  # it has no backward on the CPU
     # Systems share these classes, and one's other shapes must not give the next general kernels. Experts' rows do vary.
     for block in model.model.layers if "compile" in entry.flags else ():
         block.compile(backend=entry.backend, dynamic=None if entry.workload.has_experts else False)
     return model
+
+
+def _with_torchao(entry: Entry, blocks: nn.Module) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = Float8LinearConfig(enable_fsdp_float8_all_gather=entry.axis == "dp")
+    convert_to_float8_training(blocks, config=config, module_filter_fn=lambda module, path: "lora" not in path)
 
 
 def _without_host_reads(entry: Entry) -> contextlib.AbstractContextManager[Any]:
@@ -179,19 +188,20 @@ def _ours(entry: Entry, expert_parallel: bool = False) -> nn.Module:
         param_dtype=torch.bfloat16 if entry.workload.mixed else None,
         sequence_parallel="sp" in entry.flags,
         keep_weights="keep" in entry.flags,
+        float8="float8" in entry.flags,
         expert_parallel=expert_parallel,
     )
 
 
 #: What builds each system, the axis of its mesh, and its flags beside `packed`.
 _SYSTEMS: dict[str, tuple[Callable[[Entry], nn.Module], str, set[str]]] = {
-    "dense": (_dense, "tp", {"compile", "chunked"}),
+    "dense": (_dense, "tp", {"compile", "chunked", "float8"}),
     "dtensor": (_dtensor, "tp", {"compile", "chunked", "sp"}),
-    "fsdp2": (_fsdp2, "dp", {"compile", "chunked", "keep"}),
+    "fsdp2": (_fsdp2, "dp", {"compile", "chunked", "keep", "float8"}),
     "hf_plan": (_transformers_plan, "tp", {"compile"}),
     "hf_fsdp": (_transformers_plan, "dp", {"compile"}),
-    "ours-tp": (_ours, "tp", {"sp"}),
-    "ours-dp": (_ours, "dp", {"keep"}),
+    "ours-tp": (_ours, "tp", {"sp", "float8"}),
+    "ours-dp": (_ours, "dp", {"keep", "float8"}),
     "ours-cp": (_ours, "cp", set()),
     "ours-ep": (functools.partial(_ours, expert_parallel=True), "dp", set()),
 }
@@ -223,7 +233,7 @@ class Trainee:
         system, *flags = name.split("+")
         build, axis, _ = _SYSTEMS[system]
         self.entry = Entry(workload, device, backend, axis, frozenset(flags), is_peer=not system.startswith("ours"))
-        self.model = build(self.entry)
+        self.model, self.has_scales = build(self.entry), False
         self.batch = {key: values.to(device) for key, values in self.entry.batch.items()}
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         # One group for each kind of tensor, since a fused step cannot mix DTensors with plain ones.
@@ -235,10 +245,20 @@ class Trainee:
         whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in gradients)
         return torch.stack([each.norm(dtype=torch.float64) for each in whole]).norm().item()
 
+    def _scale_weights(self) -> None:
+        """Take all scales in one all-reduce, as torchtitan does. Those of a frozen base are taken once."""
+        from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+        if not (self.entry.workload.lora and self.has_scales):
+            precompute_float8_dynamic_scale_for_fsdp(self.model)
+        self.has_scales = True
+
     def __call__(self, after_backward: Callable[[], None] = lambda: None) -> Tensor:
         loss = self.model(**self.batch)["loss"]
         loss.backward()
         after_backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.entry.is_peer and self.entry.axis == "dp" and "float8" in self.entry.flags:
+            self._scale_weights()
         return loss.detach()

@@ -32,6 +32,7 @@ from tpcompile.passes.schedule.count_labels import count_labels
 from tpcompile.passes.schedule.cpu_steps import small_products, small_sums
 from tpcompile.passes.schedule.expert_parallel import expert_parallel
 from tpcompile.passes.schedule.flat_shard import flat_shard
+from tpcompile.passes.schedule.float8_products import float8_products
 from tpcompile.passes.schedule.fuse_siblings import fuse_siblings
 from tpcompile.passes.schedule.quantized_products import quantized_products
 from tpcompile.passes.schedule.regions import regions
@@ -77,6 +78,7 @@ REWRITE: Sequence[Pass] = (
     bucket_copies,
     small_sums,
     expert_parallel,
+    float8_products,
     quantized_products,
     flat_shard,
     fuse_siblings,

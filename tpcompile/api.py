@@ -20,6 +20,7 @@ from tpcompile.distributed import context
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations.installed import install
+from tpcompile.ops import scaling
 from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
@@ -59,7 +60,7 @@ def parallelize(
     axes, device, chosen = axes_of(mesh), device_of(mesh), Options(**options)
     given = {"backend": backend, "overrides": overrides} | vars(chosen)
     with lazy_models.on_meta(model, axes) as unread, quantized.standing_in(model) as in_4_bits:
-        together(axes, "parallelize", lambda: refusals.check(model, backend, chosen.param_dtype, device))
+        together(axes, "parallelize", lambda: refusals.check(model, backend, chosen, device))
         blank = {"the 4-bit weights without values": sum(weight.is_meta for *_, weight in in_4_bits.values())}
         require_agreement(given | refusals.description(model) | blank, axes)
         compile_region = region_compiler(axes.peers) if backend == "inductor" else None
@@ -70,11 +71,14 @@ def parallelize(
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
         if plan.traced and setting.deals_experts and not any(each.by_experts for each in plan.decisions.values()):
             context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
+        if plan.traced and setting.float8 and not any(each.in_8_bits for each in plan.decisions.values()):
+            context.warn_user("float8=True does nothing here, because no linear of a block is large enough to gain.")
         if setting.offload:
             together(axes, "parallelize", lambda: refusals.require_room_on_host(model, plan))
         with progress.doing("sharding the weights"):
             shard_parameters(model, plan)
             fill_quantized(in_4_bits, plan)
+            scaling.store(model.parameters())
         with progress.doing("reading the weights"):
             lazy_models.read_shards(model, unread)
     install(ModelRuntime(model, plan, backend and Backend(setting)))

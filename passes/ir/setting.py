@@ -25,6 +25,8 @@ class Options:
     Args:
         param_dtype: gather and multiply weights in this dtype. They are stored and stepped in their own.
         reduce_dtype: average gradients over the data axes in this dtype.
+        float8: gather the large linears of blocks in 8 bits, and multiply them so. It changes the numbers. A weight
+            that is frozen now is stored in 8 bits alone.
         sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
@@ -44,6 +46,7 @@ class Options:
 
     param_dtype: torch.dtype | None = field(default=None, metadata=_FOR_THE_MODEL)
     reduce_dtype: torch.dtype = field(default=torch.float32, metadata=_FOR_THE_MODEL)
+    float8: bool = field(default=False, metadata=_FOR_THE_MODEL)
     sequence_parallel: bool = False
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
@@ -64,6 +67,8 @@ class Options:
         is_size = isinstance(budget, int | float) and not isinstance(budget, bool) and 0 < budget < math.inf
         if not is_size and budget not in (None, "auto"):
             raise ValueError(f"memory_budget must be a positive number of GiB or 'auto', but is {budget!r}.")
+        if not isinstance(self.float8, bool):
+            raise ValueError(f"float8 must be True or False, but is {self.float8!r}. Its scaling is tensorwise.")
         if self.reduce_dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"reduce_dtype must be torch.float32 or torch.bfloat16, but is {self.reduce_dtype!r}.")
 

@@ -12,7 +12,7 @@ from tpcompile.ops.quantized import quantized_product
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 #: Matrix products that give a new tensor.
-PRODUCTS = (aten.mm.default, aten.addmm.default, quantized_product)
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten._scaled_mm.default, quantized_product)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 #: A product with a side of at most this many elements takes the time of its bytes, and not of its arithmetic.
 _THIN = 128

@@ -258,11 +258,11 @@ class _Ledger:
         ):
             self.sliced.add(nbytes(val(operands(node)[0])))
         if node.target is quantized_product:
-            rows, _, *offsets = map(val, operands(node))
-            matrices = math.prod(map(len, offsets))
+            rows, offsets = val(arg(node, "rows")), arg(node, "offsets")
+            matrices = 1 if offsets is None else len(val(offsets))
             size = matrices * sizes(rows)[-1] * sizes(val(node))[-1] * val(node).itemsize
             own.dequantized = max(own.dequantized, size)
-            own.is_joined |= bool(offsets)
+            own.is_joined |= offsets is not None
 
         self._save(node, [every[at] for at in effect.saved], is_product, is_written)
 

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from tpcompile.compat.attention import CPU_FLASH, FLASH, FUSED
-from tpcompile.compat.dispatch import GROUPED_KERNEL, tree_leaves, tree_map_only
+from tpcompile.compat.dispatch import GROUPED_KERNEL, SCALED_GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
 from tpcompile.ops import grouped, quantized, sparse_attention  # noqa: F401 (they define the ops of `_FORMULAS`)
 from tpcompile.passes.ir.facts import val
@@ -65,6 +65,7 @@ _FORMULAS = {
     **dict.fromkeys([CPU_FLASH, *FUSED, torch.ops.tpcompile.attention_by_tiles], _attention_flops),
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
     torch.ops.tpcompile.quantized_product: _quantized_flops,
+    SCALED_GROUPED_KERNEL: _grouped_flops,
     # torch 2.11's formula refuses grouped heads, so `_kernel_work` counts it.
     FLASH: lambda *args, **kwargs: 0,
 }

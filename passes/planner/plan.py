@@ -36,9 +36,12 @@ class Decision:
     by_experts: bool = False
     #: Whether it is not split because an op needs all the features of its result.
     is_read_whole: bool = False
+    #: Whether it is gathered and multiplied in float8.
+    in_8_bits: bool = False
 
     def layout(self, shape: Sequence[int], axes: Axes) -> Layout:
-        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern, by_experts=self.by_experts)
+        block = tuple(shape) if self.in_8_bits else None
+        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern, False, self.by_experts, block)
 
 
 def plan(
@@ -58,6 +61,14 @@ def plan(
     if forced:
         decisions = _Planner(matches, ranks, {**fixed, **forbidden, **forced}, vocabularies).run()
     return decisions
+
+
+def adapters_in(graph: Graph) -> set[str]:
+    """Return the names of LoRA's factors."""
+    planner = _Planner(match(graph), 1, {}, {})
+    for component in planner.matches.components:
+        planner.is_adapter(component)
+    return planner.adapters
 
 
 def deal_experts(graph: Graph, decisions: Mapping[str, Decision], ranks: int) -> dict[str, Decision]:
@@ -116,7 +127,7 @@ class _Planner:
 
     def run(self) -> dict[str, Decision]:
         if self.ranks > 1:
-            components = [c for c in self.matches.components if not self._is_adapter(c)]
+            components = [c for c in self.matches.components if not self.is_adapter(c)]
             self._vocabulary([c for c in components if not any(product.ends for product in c)])
             for component in sorted(components, key=self._priority):
                 try:
@@ -137,7 +148,7 @@ class _Planner:
             decisions[name] = decision
         return decisions
 
-    def _is_adapter(self, component: Component) -> bool:
+    def is_adapter(self, component: Component) -> bool:
         """Whether it is LoRA: two linears with a thin middle and nothing between, whose result is an addend."""
         first, *others = component
         ends = [self.matches.products[number] for number, _ in first.ends]

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from tpcompile.compat.dispatch import OpOverload, is_mutable
-from tpcompile.ops import head_loss, head_scores, loss
+from tpcompile.ops import float8, head_loss, head_scores, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.convolution import grouped_convolution
 from tpcompile.ops.grouped import grouped_product
@@ -485,6 +485,20 @@ def _quantized_product(node: Node) -> Dims:
     return Dims(((*batch, None), *((None,) * _ndim(t) for t in operands(node)[1:])), (*batch, None), product=True)
 
 
+def _by_rows(count: int, is_product: bool = False) -> Callable[[Node], Dims]:
+    """Return the rule of a float8 op whose first `count` operands have its rows. Tiles may have scales of their own."""
+
+    def rule(node: Node) -> Dims:
+        rows, whole = (*_right(_ndim(node) - 1), None), ((None,) * _ndim(each) for each in operands(node)[count:])
+        return Dims((*(rows,) * count, *whole), rows, product=is_product)
+
+    return rule
+
+
+def _float8_grouped(node: Node) -> Dims:
+    return Dims(tuple((None,) * _ndim(each) for each in operands(node)), (None, None), product=True)
+
+
 def _dequantize(node: Node) -> Dims:
     *outer, strips = range(_ndim(arg(node, "stored")) - 1)
     rows_of_a_brick = (None,) * bool(arg(node, "row_blocks"))
@@ -511,3 +525,7 @@ enter(grouped_product, _grouped)
 enter(grouped_convolution, _grouped_convolution)
 enter(dequantize, _dequantize)
 enter(quantized_product, _quantized_product)
+enter(float8.float8_factor, _by_rows(1))
+enter(float8.to_float8, _by_rows(2))
+enter(float8.float8_linear, _by_rows(3, is_product=True))
+enter(float8.float8_grouped, _float8_grouped)

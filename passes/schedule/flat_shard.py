@@ -14,15 +14,17 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import OpOverload
 from tpcompile.distributed import Axes
-from tpcompile.ops import averaging, flat, head_loss, pairs, wide
+from tpcompile.ops import averaging, flat, head_loss, pairs, scaling, wide
 from tpcompile.ops.gathered import slice_of
 from tpcompile.ops.staging import LARGE, BlockSpec
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import Origin, facts, input_of, is_tensor, layout_of, needs_grad, origin, val
 from tpcompile.passes.ir.graph import Opaque, args_of, aten, is_cast, local_of, op_name, operands, pair_of
+from tpcompile.passes.schedule.float8_products import codes_of, read_codes
 from tpcompile.passes.schedule.narrow_weights import can_give_wide, give_wide, narrow_dtype, read_narrow
 from tpcompile.passes.schedule.segments import by_segment
 from tpcompile.tensors import deferred
+from tpcompile.tensors.coded import CODE
 
 
 def flat_shard(graph: Graph, setting: Setting) -> Graph:
@@ -43,8 +45,11 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
                 continue
             # Tables are narrowed over dp alone, so that offloading changes no number.
             gathers, for_tables = over.dp.size > 1 or setting.offload, setting.param_dtype if over.dp.size > 1 else None
-            narrow = {w: narrow_dtype(w, users, for_tables) for w, users in uses.items() if gathers}
-            values = [val(weight).to(narrow.get(weight) or val(weight).dtype) for weight in uses]
+            coded = {w: CODE for w, users in uses.items() if any(user.target is codes_of for user in users)}
+            narrow = {w: narrow_dtype(w, users, for_tables) for w, users in uses.items() if gathers and w not in coded}
+            values = [
+                val(w).detach().to(CODE) if w in coded else val(w).to(narrow.get(w) or val(w).dtype) for w in uses
+            ]
             regathered = tuple(_is_saved(weight, users) for weight, users in uses.items())
             parameters = [operands(weight)[0] for weight in uses]
             layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
@@ -52,7 +57,10 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             received = tuple(
                 at
                 for at, (weight, users) in enumerate(uses.items())
-                if at in alone and dtypes[at].itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users)
+                if (weight in coded and needs_grad(weight))
+                or (
+                    at in alone and dtypes[at].itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users)
+                )
             )
             is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
             spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
@@ -60,24 +68,30 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
             spec = spec.keeping() if setting.keep_weights else spec
             if setting.memory_budget:
                 spec = replace(spec, frozen=tuple(at for at, each in enumerate(parameters) if not needs_grad(each)))
-            for at in received:
-                values.append(wide.receiver(values[at].shape, spec.reduce_dtype, values[at].device).requires_grad_())
             weights = list(uses)
+            for at in received:
+                dtype = spec.receiver_dtype(val(weights[at]).dtype)
+                values.append(wide.receiver(values[at].shape, dtype, values[at].device).requires_grad_())
+            values += [values[at].new_empty(layouts[at].scales_shape, dtype=torch.float32) for at in spec.coded]
             with graph.inserting_before(segment[0]):
                 block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
                 emit.eager(None, flat.Block.prefetch, block)
                 gather = emit.eager(values, flat.flat_gather, block, *parameters)
-                items = emit.items(gather, replacing=[*weights, *map(weights.__getitem__, received)])
+                items = emit.items(gather, replacing=[*weights, *map(weights.__getitem__, (*received, *spec.coded))])
             _place_with(gather, segment[0])
-            slices = items[: len(weights)]
-            for (weight, users), local in zip(uses.items(), slices, strict=True):
-                for user in users:
-                    user.replace_input_with(weight, local)
-                if narrow.get(weight):
-                    read_narrow(users)
-            for at, receiver in zip(received, items[len(weights) :], strict=True):
-                for added in give_wide(slices[at], receiver):
-                    segment.insert(segment.index(added.next), added)
+            slices, receivers = items[: len(weights)], dict(zip(received, items[len(weights) :], strict=False))
+            scales = dict(zip(spec.coded, items[len(weights) + len(received) :], strict=True))
+            for at, (weight, users) in enumerate(uses.items()):
+                if weight in coded:
+                    added = read_codes(weight, users, slices[at], scales[at], receivers.get(at))
+                else:
+                    for user in users:
+                        user.replace_input_with(weight, slices[at])
+                    if narrow.get(weight):
+                        read_narrow(users)
+                    added = give_wide(slices[at], receivers[at]) if at in receivers else []
+                for node in added:
+                    segment.insert(segment.index(node.next), node)
             if gathers:
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
@@ -87,6 +101,15 @@ def _read_gathered(emit: Emitter, segment: list[Node]) -> None:
     """Give each reader of a weight its slice, in the dtype to which that reader would cast it."""
     slices: dict[tuple[Node, torch.dtype], Node] = {}
     for weight, users in _weight_uses(segment).items():
+        if any(user.target is codes_of for user in users):
+            parameter, value = operands(weight)[0], val(weight)
+            with emit.graph.inserting_before(segment[0]):
+                codes = emit.eager(value.to(CODE), slice_of, parameter, CODE)
+                blank = value.new_empty(layout_of(parameter).scales_shape, dtype=torch.float32)
+                scales = emit.eager(blank, scaling.scales_of, parameter)
+            facts(codes).placements = facts(weight).placements
+            read_codes(weight, users, codes, scales, None)
+            continue
         for user in users:
             narrow = narrow_dtype(weight, [user], None)
             if (key := (weight, dtype := narrow or val(weight).dtype)) not in slices:

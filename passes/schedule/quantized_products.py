@@ -6,26 +6,31 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.distributed import name_of
 from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback
+from tpcompile.ops.float8 import from_float8
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.quantized import Earlier, dequantize, quantized_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.facts import facts, input_of, layout_of, shape, val
 from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, local_of, op_name, operands, steps_to
 
+_WIDENING = (dequantize, from_float8)
+
 
 def quantized_products(graph: Graph, setting: Setting) -> Graph:
-    if not graph.find_nodes(op="call_function", target=dequantize):
+    if not any(graph.find_nodes(op="call_function", target=op) for op in _WIDENING):
         return graph
     for product in [node for node in graph.nodes if node.target in (aten.linear.default, grouped_product)]:
         (rows, weight, *others), is_linear = operands(product), product.target is aten.linear.default
-        if not (chain := steps_to(weight, lambda node: node.target is dequantize, _rearranges)):
+        if not (chain := steps_to(weight, lambda node: node.target in _WIDENING, _rearranges)):
             continue
-        stored, emit = operands(chain[0])[0], Emitter(graph, product)
-        earlier: dict[Node, Any] = {node: Earlier(number) for number, node in enumerate([stored, *chain])}
+        (stored, *scales), emit = operands(chain[0]), Emitter(graph, product)
+        earlier: dict[Node, Any] = {node: Earlier(number) for number, node in enumerate([stored, *scales, *chain])}
         steps = name_of(tuple((node.target, *map_arg((node.args, node.kwargs), earlier.__getitem__)) for node in chain))
         with graph.inserting_before(product):
             offsets = None if is_linear else others[0]
-            result = emit(quantized_product, rows, stored, steps, shape(product)[-1], is_linear, offsets)
+            result = emit(
+                quantized_product, rows, stored, steps, shape(product)[-1], is_linear, offsets, (*scales, None)[0]
+            )
             facts(result).placements = facts(product).placements
             facts(result).fallbacks = (*facts(product).fallbacks, *_left_whole(stored, chain))
             if is_linear and (bias := arg(product, "bias")) is not None:

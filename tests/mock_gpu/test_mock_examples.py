@@ -15,7 +15,19 @@ import words
 import zoo
 from accelerate.state import AcceleratorState
 from commands import ROOT, TORCHRUN, run
-from rehearsal import GIB, LLAMA_8B, SMALL, as_first_rank, as_if_loaded, llama, mesh_of, steady, text, traced, training_step
+from rehearsal import (
+    GIB,
+    LLAMA_8B,
+    SMALL,
+    as_first_rank,
+    as_if_loaded,
+    llama,
+    mesh_of,
+    steady,
+    text,
+    traced,
+    training_step,
+)
 
 import tpcompile
 from tpcompile.checkpoint import lazy, lazy_models

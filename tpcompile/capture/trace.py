@@ -6,6 +6,7 @@ runs plain Python across what would be graph breaks, and guesses at data-depende
 
 import contextlib
 import copy
+import functools
 import inspect
 import io
 import logging
@@ -64,8 +65,8 @@ class Trace:
 class _Locating(Guessing):
     """It reads from Python's stack what Dynamo would tell: modules, source line and checkpoint."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__(False, device)
+    def __init__(self, model: nn.Module, contrary: bool, device: torch.device) -> None:
+        super().__init__(contrary, device)
         self.paths = {module: path for path, module in model.named_modules()}
         # Holding a frame keeps its id from being used again.
         self.frames: dict[int, tuple[FrameType, int]] = {}
@@ -83,7 +84,8 @@ class _Locating(Guessing):
             elif not source and not code.co_filename.startswith(context.LIBRARIES):
                 source = source_line(code.co_filename, line)
         self.origin = Origin(tuple(reversed(calls)), source, checkpoint)
-        with torch.set_grad_enabled(torch.is_grad_enabled() or in_custom_function()):  # which passes gradients
+        passes_gradients = self.grad_at_start and in_custom_function()
+        with torch.set_grad_enabled(torch.is_grad_enabled() or passes_gradients):
             return super().add_call(target, args, kwargs, result)
 
     def _number(self, frame: FrameType) -> int:
@@ -135,7 +137,8 @@ def trace(model: nn.Module, call: Arguments, setting: Setting, skips: bool = Fal
 def _traces(model: nn.Module, call: Arguments, setting: Setting, skipping: Skipping | None) -> list[Trace]:
     traces, errors = [], []
     for contrary in (False, True):
-        recorder = Guessing(contrary, setting.device)
+        # Only float8 asks which block a node is in, and reading that takes time.
+        recorder = (functools.partial(_Locating, model) if setting.float8 else Guessing)(contrary, setting.device)
         try:
             traces.append(trace_with(recorder, model, call, setting, skipping))
         except Exception as error:
@@ -186,7 +189,7 @@ def _is_extra_of_a_kernel(node: Node) -> bool:
 def trace_step(model: nn.Module, call: Arguments, setting: Setting) -> Trace:
     """Capture a training step in the fake mode in force, with each node's place in the model."""
     with _quiet():
-        return _record(model, call, _Locating(model, setting.device), setting)
+        return _record(model, call, _Locating(model, False, setting.device), setting)
 
 
 def _record(

@@ -11,6 +11,7 @@ from tpcompile.compat.autograd import version
 from tpcompile.compat.modules import swapped, tensor_tables
 from tpcompile.distributed import collectives
 from tpcompile.distributed.context import listed
+from tpcompile.ops import scaling
 from tpcompile.runtime.setup import planning
 from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.runtime.setup.refusals import blank_parameters
@@ -33,6 +34,7 @@ def init_weights(model: nn.Module, init: Callable[[nn.Module], None] | None = No
     left = blank_parameters(model) + unset
     if left:
         raise ValueError(f"Nothing initialises {listed(left)}. Pass init=, a function of a module that fills them.")
+    scaling.store(model.parameters())
     for buffer in model.buffers():
         buffer.copy_(collectives.broadcast(buffer, *setting.axes))
 

@@ -43,7 +43,7 @@ class Lazy(Tensor):
     first_read: Read
     #: Whether reading a part costs less than reading all.
     in_parts: bool
-    #: What it was made of, as long as ops have only cast it.
+    #: What it was made of, as long as ops have only cast it. One with `unsqueezed` and `joined` outlasts those too.
     origin: Any
     memory: _Memory
     #: It returns this view of the memory's values.
@@ -153,7 +153,8 @@ def of(tensor: Tensor) -> Lazy:
 def weight(source: Lazy) -> Lazy:
     """Return a tensor for users' code that has the values of `source`, and a memory of its own."""
     read = source.first_read if source.memory.written is None else source.settled().__getitem__
-    result = Lazy(source.shape, source.dtype, read, source.in_parts, device=source.device)
+    origin = source.origin if source.memory.written is None else None
+    result = Lazy(source.shape, source.dtype, read, source.in_parts, origin, device=source.device)
     result.is_weight = True
     return result
 
@@ -235,7 +236,9 @@ def _select(x: Lazy, dim: int, at: int) -> Lazy:
 
 def _unsqueeze(x: Lazy, dim: int) -> Lazy:
     read, dim = x.first_read, dim % (x.ndim + 1)
-    return _view(x, (*x.shape[:dim], 1, *x.shape[dim:]), lambda index: read(_changed(index, dim)).unsqueeze(dim))
+    view = _view(x, (*x.shape[:dim], 1, *x.shape[dim:]), lambda index: read(_changed(index, dim)).unsqueeze(dim))
+    view.origin = x.origin.unsqueezed(dim) if hasattr(x.origin, "unsqueezed") else None
+    return view
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
@@ -253,7 +256,9 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Lazy | None:
                 result.narrow(dim, low - wanted.start, high - low).copy_(values)
         return result
 
-    return Lazy(_changed(first.shape, dim, ends[-1]), first.dtype, read, all(part.in_parts for part in parts))
+    origins = [part.origin for part in parts]
+    origin = first.origin.joined(origins, dim) if all(hasattr(each, "joined") for each in origins) else None
+    return Lazy(_changed(first.shape, dim, ends[-1]), first.dtype, read, all(part.in_parts for part in parts), origin)
 
 
 #: The ops that read only a part of their operands for a part of their result. A rule may decline with `None`.

@@ -16,6 +16,7 @@ from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed import context, rng
 from tpcompile.distributed.agreement import together
 from tpcompile.distributed.hosts import Hosts
+from tpcompile.ops import scaling
 from tpcompile.runtime.setup import planning
 from tpcompile.runtime.setup.refusals import require_same_tensors
 
@@ -137,6 +138,7 @@ class Checkpoint:
         state = model.state_dict(keep_vars=True)
         weights = {key: state[key].detach() for key in state.keys() - objects.entries_of(state).keys()}
         together(self.axes, "Loading", lambda: self.reader.fill(flattened({"model": weights, "optimizer": moments})[0]))
+        scaling.store(model.parameters())
         for key, own in self.buffers.items():
             weights[key].copy_(own)
         held = {*model.parameters(), *model.buffers()}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile.checkpoint import lazy
+from tpcompile.checkpoint import float8, lazy
 from tpcompile.checkpoint.lazy import Index, Lazy
 from tpcompile.compat.modules import experts_of, tensor_tables
 from tpcompile.ops.quantized import fits_bricks, packed
@@ -145,24 +145,6 @@ def is_needed_scale(key: str, state: Collection[str]) -> bool:
     return bool(re.search("scale|zero", name)) and not is_unused(key) and is_beside_a_weight
 
 
-def _fp8(values: Lazy, scales: Lazy, key: str, usual_block: tuple[int, ...]) -> Lazy:
-    """Return the weight of FP8 values that have a scale for the tensor, for each channel or for each block."""
-    counts, blocks = (*scales.shape, *[1] * values.ndim)[: values.ndim], []
-    for size, count, usual in zip(values.shape, counts, (1,) * (values.ndim - 2) + usual_block, strict=False):
-        if -(-size // usual) != count and size % count:
-            raise ValueError(f"{key} of shape {tuple(scales.shape)} does not fit blocks of {tuple(values.shape)}.")
-        blocks.append(usual if -(-size // usual) == count else size // count)
-
-    def read(index: Index) -> Tensor:
-        factors = scales.whole().view(counts)
-        factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
-        for dim, (span, block) in enumerate(zip(index, blocks, strict=True)):
-            factors = factors.index_select(dim, torch.arange(span.start, span.stop) // block)
-        return factors.mul_(values.read(index).float())
-
-    return Lazy(values.shape, torch.float32, read)
-
-
 def _mxfp4(blocks: Lazy, scales: Lazy) -> Lazy:
     """Return a stack of experts as `[experts, in, out]`. Its files have `[experts, out, blocks, 16]`."""
 
@@ -212,7 +194,8 @@ class _Codes:
 
 
 def _codes_of(source: Tensor) -> _Codes | None:
-    return source.origin if isinstance(source, Lazy) and source.settled() is source else None
+    origin = source.origin if isinstance(source, Lazy) and source.settled() is source else None
+    return origin if isinstance(origin, _Codes) else None
 
 
 def _transposed_keys(model: nn.Module) -> list[str]:
@@ -245,7 +228,7 @@ def joined(stored: dict[str, Lazy], folder: Path, model: nn.Module) -> dict[str,
                 f"{layer}.scale",
                 f"{layer}.qscale_weight",
             ]:
-                stored[key] = _fp8(stored[key], stored.pop(name), name, block)
+                stored[key] = float8.weight_of(stored[key], stored.pop(name), name, block)
     return stored
 
 

@@ -26,7 +26,7 @@ from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.setup import planning, quantized
 from tpcompile.runtime.setup.refusals import require_filled
-from tpcompile.tensors import ShardedTensor, hosted
+from tpcompile.tensors import ShardedTensor, coded, hosted
 
 FORMAT = 2
 Folder = str | os.PathLike[str]
@@ -158,7 +158,7 @@ def _on_host(state: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(tensor, ShardedTensor):
             return tensor.detach().to("cpu", copy=True)
         if id(tensor.piece) not in pieces:
-            pieces[id(tensor.piece)] = hosted.memory_of(tensor.piece).to("cpu", copy=True)
+            pieces[id(tensor.piece)] = hosted.memory_of(coded.plain(tensor.piece)).to("cpu", copy=True)
         return ShardedTensor(replace(tensor.shard, piece=pieces[id(tensor.piece)]))
 
     state = tree_map_only(Tensor, copied, state)

@@ -1,5 +1,6 @@
 """Filling the shards from weight files. Each rank reads only its own boxes."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpcompile.checkpoint import files, huggingface, lazy, objects, quantized
+from tpcompile.checkpoint import files, float8, huggingface, lazy, objects, quantized
 from tpcompile.checkpoint.huggingface import base_of, has_adapters, is_transformers, plain_key
 from tpcompile.checkpoint.initialize import fill_buffers, reset_adapters
 from tpcompile.checkpoint.lazy import Lazy
 from tpcompile.compat import saved_models
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.agreement import together
+from tpcompile.ops import scaling
 from tpcompile.runtime.setup import planning
 from tpcompile.runtime.setup.quantized import layers_of
 from tpcompile.runtime.setup.refusals import require_same_tensors
@@ -43,17 +45,27 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
 def read(model: nn.Module, state: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
     """Give the model's tensors in `state` the values of the sources with their keys. A collective."""
 
-    def read_own() -> None:
-        entries = objects.entries_of(sources)
-        for key in (key for key in sources if key not in entries):
-            for own, values in _parts(target := state[key], lazy.of(sources[key])):
+    axes, entries = planning.plan_of(model, "Loading weights").setting.axes, objects.entries_of(sources)
+    in_8_bits = [key for key in sources if key not in entries and scaling.is_stored_in_8_bits(state[key])]
+
+    def read_one(key: str) -> None:
+        target, source = state[key], lazy.of(sources[key])
+        if key not in in_8_bits or not float8.take_codes(target.shard, source):  # type: ignore[attr-defined]
+            for own, values in _parts(target, source):
                 own.copy_(values)
-            if isinstance(target, ShardedTensor):
-                target.shard.writes += 1
+        if isinstance(target, ShardedTensor):
+            target.shard.writes += 1
+
+    def read_others() -> None:
+        for key in (key for key in sources if key not in entries and key not in in_8_bits):
+            read_one(key)
         if entries:
             model.load_state_dict(entries, strict=False)
 
-    together(planning.plan_of(model, "Loading weights").setting.axes, "Loading weights", read_own)
+    together(axes, "Loading weights", read_others)
+    for key in in_8_bits:  # one at a time, because the device may have no room for their dense values
+        together(axes, "Loading weights", functools.partial(read_one, key))
+        scaling.store([state[key]])
 
 
 def _by_own_keys(model: nn.Module, plain: Mapping[str, Tensor]) -> dict[str, Tensor]:

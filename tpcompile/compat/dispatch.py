@@ -34,7 +34,9 @@ tree_leaves_with_path, keystr = _pytree.tree_leaves_with_path, _pytree.keystr
 
 assert_async, chunk_cat = torch._assert_async, torch._chunk_cat
 foreach_copy, foreach_norm = torch._foreach_copy_, torch._foreach_norm
-GROUPED_KERNEL = torch.ops.aten._grouped_mm
+scaled_mm, scaled_grouped_mm = torch._scaled_mm, torch._scaled_grouped_mm
+unsafe_view = torch.ops.aten._unsafe_view
+GROUPED_KERNEL, SCALED_GROUPED_KERNEL = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
 
 
 @contextlib.contextmanager

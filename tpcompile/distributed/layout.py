@@ -183,6 +183,8 @@ class Layout(Immutable):
     provisional: bool = False
     #: Whether each piece is whole experts, the indices of dimension 0. The last ranks' may be padding.
     by_experts: bool = False
+    #: For a weight in float8, the shape of a block that shares a scale. It is all one, unless it came from a file.
+    scale_block: tuple[int, ...] | None = None
 
     def slice_shape(self, padding: bool = True) -> tuple[int, ...]:
         if self.cut is None:
@@ -214,6 +216,20 @@ class Layout(Immutable):
     def own_shape(self) -> tuple[int, ...]:
         """The shape of a piece that is whole experts."""
         return (experts_to_a_rank(self.shape[0], self.axes.dp.size), *self.slice_shape()[1:])
+
+    @cached_property
+    def own_block(self) -> tuple[int, ...]:
+        """The block that shares a scale in the tp slice. Where the cut divides the weight's blocks, it is smaller."""
+        assert self.scale_block is not None
+        block, cut = list(self.scale_block), self.cut
+        if cut is not None and block[cut.dim] < cut.size:
+            edges = (edge for own in cut.ranges for each in own for edge in each if edge < cut.size)
+            block[cut.dim] = math.gcd(block[cut.dim], *edges)
+        return tuple(map(min, block, self.slice_shape()))
+
+    @cached_property
+    def scales_shape(self) -> tuple[int, ...]:
+        return tuple(-(-size // step) for size, step in zip(self.slice_shape(), self.own_block, strict=True))
 
     @cached_property
     def span(self) -> tuple[int, int]:

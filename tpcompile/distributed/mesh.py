@@ -142,6 +142,18 @@ def _lacks_bf16(device: torch.device) -> str:
     return torch.cuda.get_device_name(device)
 
 
+def require_float8(device: torch.device) -> None:
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9)):
+        raise ValueError(
+            f"float8=True needs products in e4m3, which this GPU ({torch.cuda.get_device_name(device)}) lacks: it "
+            "needs NVIDIA's compute capability 8.9, as from the L40S and the H100 on. Leave float8 out."
+        )
+
+
+def has_grouped_float8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
 def require_native(dtype: torch.dtype | None, device: torch.device, what: str) -> None:
     """Refuse bf16 on a GPU without it. Inductor would not compile it, and cuBLAS has no bf16 product with fp32 sums."""
     if dtype == torch.bfloat16 and (name := _lacks_bf16(device)):

@@ -20,9 +20,13 @@ from tpcompile.passes.ir.facts import facts, input_of, is_tensor, origin, tensor
 from tpcompile.passes.ir.graph import args_of, is_cast, is_view, local_of, operands
 from tpcompile.passes.memory.costs import sizes
 from tpcompile.passes.rules.table import is_product
+from tpcompile.passes.schedule.float8_products import codes_of, scales_of
 from tpcompile.tensors import deferred
 
-_DTYPES = {"float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "int64": "i64", "int32": "i32"}
+_DTYPES = {
+    "float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "f8", "int64": "i64",
+    "int32": "i32",
+}  # fmt: skip
 #: Our ops and torch's, in the field's words.
 _WORDS = {
     "scaled_dot_product_attention": "attention", "sparse_attention": "attention", "chosen_attention": "attention",
@@ -31,7 +35,8 @@ _WORDS = {
     "quantized_product": "4-bit linear", "copy": "copy (f)", "copy_bucket": "copy (f)", "reduce": "reduce (g)",
     "flat_gather": "gather weights", "release": "free weights", "scatter_tokens": "split tokens",
     "gather_tokens": "gather tokens", "exchange_tokens": "tokens ↔ heads", "defer": "deferred logits",
-    "_to_copy": "cast",
+    "_to_copy": "cast", "float8_linear": "float8 linear", "float8_grouped": "float8 experts",
+    "float8_factor": "float8 scale", "to_float8": "cast to float8",
 }  # fmt: skip
 LEGEND = {
     "replicated, split, partial": "Each rank holds all of the value, a part of it, or one term of its sum.",
@@ -44,6 +49,7 @@ LEGEND = {
     "deferred logits": "They are computed only if you read them.",
     "back:": "A collective in backward. Bytes are what this rank puts in.",
 }
+_KEEPING = (local_of, codes_of, pairs.copy, pairs.leave, dequantize, wide_gradient)
 _LOSSES = ("head_loss", "cross_entropy_rows")
 
 
@@ -96,7 +102,7 @@ def short_path(path: str) -> str:
 
 
 def _is_shown(node: Node) -> bool:
-    hidden = (operator.getitem, flat.Block, flat.Block.prefetch, local_of, wide_gradient)
+    hidden = (operator.getitem, flat.Block, flat.Block.prefetch, local_of, wide_gradient, codes_of, scales_of)
     return node.op == "call_function" and node.target not in hidden
 
 
@@ -120,9 +126,7 @@ def _weight_in(node: Node) -> str | None:
     if node.target is operator.getitem and (maker := operands(node)[0]).target in (flat.flat_gather, pairs.copy_bucket):
         given = operands(maker)[args_of(node)[1] + (maker.target is flat.flat_gather) :]
         return _weight_in(given[0]) if given else None  # a receiver is no weight
-    keeps = (
-        is_view(node) or is_cast(node) or node.target in (local_of, pairs.copy, pairs.leave, dequantize, wide_gradient)
-    )
+    keeps = is_view(node) or is_cast(node) or node.target in _KEEPING
     return _weight_in(operands(node)[0]) if keeps else None
 
 

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft
@@ -112,18 +112,23 @@ class Facts:
 
 def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str], int] = lambda name: 1) -> Amount:
     """Return the bytes of the parameters, or of those that train. Each counts `times` its name."""
-    chosen = [
-        (name, p, p.itemsize * times(name)) for name, p in model.named_parameters() if p.requires_grad or not trainable
-    ]
-    pieces = sum(plan.layout(name, p.shape).piece_numel * size for name, p, size in chosen)
-    return Amount(sum(p.numel() * size for _, p, size in chosen), pieces)
+    chosen = [(name, p) for name, p in model.named_parameters() if p.requires_grad or not trainable]
+    pieces = sum(_piece_bytes(plan, name, p, with_codes=not trainable) * times(name) for name, p in chosen)
+    return Amount(sum(p.numel() * p.itemsize * times(name) for name, p in chosen), pieces)
+
+
+def _piece_bytes(plan: Plan, name: str, parameter: Tensor, with_codes: bool) -> int:
+    """In float8 a weight that trains has codes too, and a frozen one has nothing else."""
+    layout = plan.layout(name, parameter.shape)
+    has_codes = with_codes and layout.scale_block is not None
+    return layout.piece_numel * (has_codes + parameter.itemsize * (parameter.requires_grad or not has_codes))
 
 
 def held_by(model: nn.Module, plan: Plan, times: Callable[[str], int] = lambda name: 1) -> Held:
     """Return what a rank holds with AdamW."""
     if plan.setting.offload:
         named = [(name, p) for name, p in model.named_parameters() for _ in range(times(name))]
-        pieces = ((plan.layout(name, p.shape).piece_numel * p.itemsize, p.requires_grad) for name, p in named)
+        pieces = ((_piece_bytes(plan, name, p, with_codes=not p.requires_grad), p.requires_grad) for name, p in named)
         return Held(0, 0, on_host=pinned_bytes(pieces, per_trained=3))
     weights, gradients = (stored(model, plan, trains, times).rank for trains in (False, True))
     return Held(weights + 2 * gradients, gradients)

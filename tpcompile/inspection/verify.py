@@ -54,6 +54,8 @@ def verify(
     """
     if runtime_of(model) is not None:
         raise ValueError("verify needs the dense model, and parallelizes a copy of it. Call it before parallelize.")
+    if options.get("float8"):
+        raise ValueError("float8 changes the numbers by more than a mistake might. Verify the model without it.")
     axes, device = axes_of(mesh), device_of(mesh)
     call = tree_map_only(Tensor, lambda t: collectives.broadcast(t.to(device), *axes), as_arguments(example_inputs))
     dense = copy.deepcopy(model).to(device).eval()

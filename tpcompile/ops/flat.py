@@ -17,11 +17,12 @@ from torch.autograd import Function
 
 from tpcompile.compat.autograd import after_backward, base, in_backward
 from tpcompile.distributed import Axis, collectives, context, identifiers, turns
-from tpcompile.ops import keeping, wide
+from tpcompile.ops import keeping, scaling, wide
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, Group, fill, start_filling
 from tpcompile.tensors import ShardedTensor, hosted
 from tpcompile.tensors.backward import require_first_order
+from tpcompile.tensors.coded import CODE
 from tpcompile.tensors.transfers import Copy
 
 
@@ -66,7 +67,10 @@ class Block:
             self._fetch(group for group in spec.groups if group not in found)
 
     def _fetch(self, groups: Iterable[Group]) -> None:
-        self.fetching = hosted.fetch(self.shards[at].piece for group in groups for at in group.indices)
+        self.fetching = hosted.fetch(self._piece(at) for group in groups for at in group.indices)
+
+    def _piece(self, at: int) -> Tensor:
+        return scaling.piece_in(self.shards[at], self.spec.dtypes[at])
 
     def prefetch(self) -> None:
         """Start the all-gather."""
@@ -80,7 +84,7 @@ class Block:
                 self._start(again=False)
 
     def _start(self, again: bool) -> None:
-        pieces, axis = [shard.piece for shard in self.shards], self.spec.axes.dp
+        pieces, axis = list(map(self._piece, range(len(self.shards)))), self.spec.axes.dp
         if axis.size == 1:
             fill(self.buffers, pieces)
             self.pending = lambda: pieces[0]
@@ -105,7 +109,7 @@ class Block:
     def slices(self) -> list[Tensor]:
         """Return each weight's tp slice."""
         if not self.spec.gathers:
-            pieces = (hosted.on_device(shard.piece) for shard in self.shards)
+            pieces = map(hosted.on_device, map(self._piece, range(len(self.shards))))
             return [piece.view(shape).detach() for piece, shape in zip(pieces, self.spec.shapes, strict=True)]
         if self.is_held:
             held = zip(self.shards, self.spec.dtypes, strict=True)
@@ -191,10 +195,12 @@ class _Gather(Function):
     def forward(ctx: Any, block: Block, link: Tensor, trainable: list[bool]) -> tuple[Tensor, ...]:
         ctx.block, ctx.trainable, ctx.device = block, trainable, link.device
         ctx.set_materialize_grads(False)
-        slices = block.slices()
-        ctx.mark_non_differentiable(*(t for t, trains in zip(slices, trainable, strict=True) if not trains))
-        spec = block.spec
-        return *slices, *(wide.receiver(spec.shapes[at], spec.reduce_dtype, link.device) for at in spec.received)
+        slices, spec = block.slices(), block.spec
+        scales = [scaling.codes_of(block.shards[at]).scales.detach() for at in spec.coded]
+        fixed = (t for t, trains in zip(slices, trainable, strict=True) if not trains or t.dtype == CODE)
+        ctx.mark_non_differentiable(*fixed, *scales)
+        dtypes = ((at, spec.receiver_dtype(block.shards[at].piece.dtype)) for at in spec.received)
+        return *slices, *(wide.receiver(spec.shapes[at], dtype, link.device) for at, dtype in dtypes), *scales
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -204,8 +210,8 @@ class _Gather(Function):
         if ctx.block.checks:
             ctx.block.clean_up_after_backward()
         trained = [grad if trains else None for grad, trains in zip(grads, ctx.trainable, strict=False)]
-        for at, grad in zip(ctx.block.spec.received, grads[len(trained) :], strict=True):
-            trained[at] = grad
+        for at, grad in zip(ctx.block.spec.received, grads[len(trained) :], strict=False):
+            trained[at] = grad if ctx.trainable[at] else None
         is_in_step = turns.are_in_step(f"ends the backward of {ctx.block.name}", ctx.block.keys[0])
         ctx.block.averaging.start(trained, at_once=not is_in_step)
         return None, torch.empty(0, device=ctx.device), None  # so that the wait runs in this device's thread

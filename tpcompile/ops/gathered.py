@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import identifiers
-from tpcompile.ops import staging
+from tpcompile.ops import scaling, staging
 from tpcompile.ops.keeping import Stamp
-from tpcompile.tensors import Shard, ShardedTensor
+from tpcompile.tensors import Shard, ShardedTensor, coded
 
 #: The weights are gathered about so many bytes at a time, which bounds the staging copies.
 _BUCKET_BYTES = 2**28
@@ -26,6 +26,9 @@ class Slice:
     def of(self, shard: Shard, dtype: torch.dtype) -> Tensor:
         if not self.stamp.holds_for(shard):
             raise _changed(shard)
+        if dtype not in self.copies and self.dtype == coded.CODE:  # as by code that is not compiled
+            codes, scales = self.copies[self.dtype], scaling.codes_of(shard).scales
+            return coded.widened(codes.view(-1), scales, codes.shape, shard.layout.own_block, dtype).view(codes.shape)
         if dtype not in self.copies:
             if self.dtype != shard.piece.dtype:
                 raise RuntimeError(
@@ -70,12 +73,14 @@ def nbytes(shard: Shard, dtype: torch.dtype) -> int:
 def holding(shards: Sequence[Shard], dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
     """Gather these weights for a block, those that `dtypes` names in that dtype. A collective over dp."""
     wanted = {shard.key: dtypes.get(shard.name, shard.piece.dtype) for shard in shards}
+    scaling.update([shard for shard in shards if shard.layout.scale_block])
     sent = [shard for shard in shards if not is_whole(shard)]
     ends = itertools.accumulate(nbytes(shard, wanted[shard.key]) for shard in sent)
     try:
         with torch.inference_mode(False), torch.no_grad():
             for shard in filter(is_whole, shards):
-                shard.gathered = Slice(shard, shard.piece.view(shard.layout.slice_shape()).detach())
+                piece = scaling.piece_in(shard, wanted[shard.key])
+                shard.gathered = Slice(shard, piece.view(shard.layout.slice_shape()).detach())
             for _, bucket in itertools.groupby(zip(ends, sent, strict=True), lambda at: at[0] // _BUCKET_BYTES):
                 _gather([shard for _, shard in bucket], wanted)
         yield
@@ -86,7 +91,7 @@ def holding(shards: Sequence[Shard], dtypes: Mapping[str, torch.dtype]) -> Itera
 
 def _gather(shards: list[Shard], dtypes: Mapping[str, torch.dtype]) -> None:
     layouts, keys = tuple(shard.layout for shard in shards), tuple(shard.key for shard in shards)
-    axes, pieces = layouts[0].axes, [shard.piece for shard in shards]
+    axes, pieces = layouts[0].axes, [scaling.piece_in(shard, dtypes[shard.key]) for shard in shards]
     alone = tuple(at for at, layout in enumerate(layouts) if layout.piece_numel * axes.dp.size >= staging.LARGE)
     spec = staging.BlockSpec(axes, layouts, tuple(map(dtypes.__getitem__, keys)), (True,) * len(shards), alone)
     buffer = staging.Buffer(spec, spec.groups[0], pieces[0].device)

@@ -48,11 +48,17 @@ def _keep(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> No
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     rows, stack, offsets = ctx.saved_tensors
     d_rows = None if stack is None else looped_product(grad, stack.mT, offsets)
-    if rows is None:
-        return d_rows, None, None
-    # In the stack's own strides, so that autograd need not copy it.
-    d_stack = _looped_outer(grad, rows, offsets).mT if ctx.is_transposed else _looped_outer(rows, grad, offsets)
-    return d_rows, d_stack, None
+    return d_rows, None if rows is None else stack_gradient(rows, grad, offsets, ctx.is_transposed), None
+
+
+def stack_gradient(rows: Tensor, grad: Tensor, offsets: Tensor, is_transposed: bool) -> Tensor:
+    """Return it in the stack's own strides, so that autograd need not copy it."""
+    left, right = (grad, rows) if is_transposed else (rows, grad)
+    if _has_kernel(rows):
+        result = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=offsets.int())
+    else:
+        result = _looped_outer(left, right, offsets)
+    return result.mT if is_transposed else result
 
 
 looped_product.register_fake(lambda rows, stack, offsets: rows.new_empty(rows.shape[0], stack.shape[2]))
@@ -62,6 +68,11 @@ looped_product.register_autograd(_backward, setup_context=_keep)
 
 def _has_kernel(rows: Tensor) -> bool:
     return rows.is_cuda and rows.dtype == torch.bfloat16 and rows.shape[0] > 0
+
+
+def covered(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Return, as a column, which rows belong to an expert."""
+    return (torch.arange(rows.shape[0], device=rows.device) < offsets[-1])[:, None]
 
 
 def _product(rows: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
@@ -74,9 +85,9 @@ def _product(rows: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
     if deeper or wider or not (stack.is_contiguous() or stack.mT.is_contiguous()):
         # Inductor keeps a copy's strides only if they are read.
         stack = (copy := stack.contiguous()).as_strided(copy.shape, copy.stride())
-    covered = (torch.arange(rows.shape[0], device=rows.device) < offsets[-1])[:, None]
-    result = F.grouped_mm(torch.where(covered, rows, 0).contiguous(), stack, offs=offsets.int())
-    return torch.where(covered, result, 0)[:, :width]
+    has_expert = covered(rows, offsets)
+    result = F.grouped_mm(torch.where(has_expert, rows, 0).contiguous(), stack, offs=offsets.int())
+    return torch.where(has_expert, result, 0)[:, :width]
 
 
 grouped_product = define("grouped_product(Tensor rows, Tensor stack, Tensor offsets) -> Tensor", _product)

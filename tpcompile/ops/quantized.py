@@ -33,7 +33,7 @@ _ROWS, _STRIPS = 8, 8
 
 @dataclass(frozen=True)
 class Earlier:
-    """Among a step's arguments: the bytes as number 0, or the result of the step with this number."""
+    """Among a step's arguments: what is stored, and then the steps' results, by their numbers."""
 
     number: int
 
@@ -172,8 +172,8 @@ def _(stored: Tensor, kind: str, block: int, dtype: torch.dtype, row_blocks: int
 dequantize = torch.ops.tpcompile.dequantize.default
 
 
-def _weight(stored: Tensor, steps: Steps) -> Tensor:
-    values = [stored]
+def _weight(stored: list[Tensor], steps: Steps) -> Tensor:
+    values = list(stored)
     for step in steps:
         op, args, kwargs = map_aggregate(step, lambda arg: values[arg.number] if isinstance(arg, Earlier) else arg)
         values.append(op(*args, **kwargs))
@@ -181,25 +181,28 @@ def _weight(stored: Tensor, steps: Steps) -> Tensor:
 
 
 @torch.library.custom_op("tpcompile::quantized_product", mutates_args=())
-def _product(rows: Tensor, stored: Tensor, steps: str, width: int, transposed: bool, offsets: Tensor | None) -> Tensor:
-    """Multiply by the weight that the named `Steps` make of `stored`. Backward makes it again.
+def _product(
+    rows: Tensor, stored: Tensor, steps: str, width: int, transposed: bool, offsets: Tensor | None,
+    scales: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Multiply by the weight that the named `Steps` make of `stored` and any `scales`. Backward makes it again.
 
     With `offsets` the weight is a stack, and this is a `grouped_product`.
     """
-    weight = _weight(stored, named(steps))
+    weight = _weight([stored] if scales is None else [stored, scales], named(steps))
     weight = weight.mT if transposed else weight
     return (rows @ weight if offsets is None else grouped_product(rows, weight, offsets)).contiguous()
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, stored, steps, _, transposed, offsets = inputs
+    rows, stored, steps, _, transposed, offsets, scales = inputs
     ctx.options = steps, rows.shape[-1], not transposed
-    ctx.save_for_backward(stored, offsets)
+    ctx.save_for_backward(stored, offsets, scales)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    stored, offsets = ctx.saved_tensors
-    return _product(grad, stored, *ctx.options, offsets), *[None] * 5
+    stored, *others = ctx.saved_tensors
+    return _product(grad, stored, *ctx.options, *others), *[None] * 6
 
 
 _product.register_fake(lambda rows, stored, steps, width, *others: rows.new_empty(*rows.shape[:-1], width))

@@ -18,6 +18,7 @@ from torch import Tensor
 from tpcompile.compat.dispatch import foreach_copy
 from tpcompile.distributed import Axes, Layout, collectives, identifiers
 from tpcompile.tensors import hosted
+from tpcompile.tensors.coded import CODE
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -63,6 +64,14 @@ class BlockSpec:
     is_offloaded: bool = False
     #: Whether it holds a rank's own experts, and its segment has a block of other weights before it.
     is_second: bool = False
+
+    @cached_property
+    def coded(self) -> list[int]:
+        """The weights in float8. Their scales follow the receivers among a gather's results."""
+        return [at for at, dtype in enumerate(self.dtypes) if dtype == CODE]
+
+    def receiver_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return self.reduce_dtype if self.axes.dp.size > 1 else stored
 
     @property
     def gathers(self) -> bool:

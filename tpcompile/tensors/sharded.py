@@ -14,8 +14,9 @@ from torch import Tensor
 from tpcompile.compat.dispatch import assert_async, is_fake
 from tpcompile.compat.subclasses import make_wrapper
 from tpcompile.distributed import Layout, context, fallbacks, identifiers, name_of, turns
-from tpcompile.tensors import boxes, hosted, pieces
+from tpcompile.tensors import boxes, coded, hosted, pieces
 from tpcompile.tensors.backward import require_first_order
+from tpcompile.tensors.coded import CodedTensor
 from tpcompile.tensors.wrapper import Wrapper
 
 
@@ -44,6 +45,12 @@ class Shard:
     copies: Counter[str] | None = None
     #: Inside `gathered`, its `ops.gathered.Slice`. A shard that `replace` makes of this one has none.
     gathered: Any = field(default=None, init=False)
+    #: Whether it was frozen when it was sharded, so that in float8 its codes are all that is kept of it.
+    is_frozen: bool = False
+    #: Whether a graph has multiplied by its codes since it was loaded.
+    is_multiplied: bool = False
+    #: For any other weight in float8: its `Codes`, and the `Stamp` of the piece that they were made of.
+    cast: Any = field(default=None, init=False)
 
     @property
     def key(self) -> str:
@@ -57,7 +64,8 @@ class Shard:
 
     @property
     def is_offloaded(self) -> bool:
-        return isinstance(self.piece, hosted.HostTensor)
+        piece = self.piece
+        return piece.frozen.is_offloaded if type(piece) is CodedTensor else isinstance(piece, hosted.HostTensor)
 
     def beside(self, piece: Tensor) -> Shard:
         """Return the shard of a new piece, such as a gradient's, in this one's layout and memory."""
@@ -73,7 +81,7 @@ class Shard:
         if self.name and not is_fake(self.piece):
             turns.take_uncompiled(f"gathers {self.name}", "gather_dense", self)
         self.settle()
-        return pieces.dense_of(self.piece, name_of(self.layout), self.key)
+        return pieces.dense_of(coded.plain(self.piece), name_of(self.layout), self.key)
 
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return `dense` for an op that does not write. In a call inside `gathered`, that sends nothing over dp.
@@ -160,7 +168,8 @@ class ShardedTensor(Wrapper):
     def cast_(self, dtype: torch.dtype) -> None:
         if dtype != self.dtype:
             self.shard.settle()
-            self._hold(self.piece.to(dtype), written=False)
+            piece = self.piece
+            self._hold(piece.in_dtype(dtype) if isinstance(piece, CodedTensor) else piece.to(dtype), written=False)
 
     def _hold(self, piece: Tensor, written: bool) -> None:
         """Take a new piece. It gets a new `Shard`, so that aliases, such as an earlier `.data`, keep what they hold."""
@@ -193,11 +202,13 @@ class ShardedTensor(Wrapper):
 
     def __create_chunk_list__(self) -> list[Any]:
         self.shard.writes += 1  # only loading asks for this
+        if isinstance(self.piece, CodedTensor):
+            self.piece.frozen.open(on_host=True)  # the device may have no room for all of them
         return [box.chunk for box in boxes.held(self.shard.layout)]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         [box] = (box for box in boxes.held(self.shard.layout) if box.offsets == tuple(index.offset or ()))
-        return box.within(hosted.memory_of(self.piece))
+        return box.within(hosted.memory_of(coded.plain(self.piece)))
 
     def __tensor_flatten__(self) -> tuple[list[str], Layout]:
         return ["piece"], self.shard.layout
@@ -262,4 +273,5 @@ def within(tensor: Tensor, dense: Tensor) -> Tensor:
 
 def stored_bytes(tensor: Tensor) -> int:
     """Return the bytes that this rank stores for a sharded or plain tensor."""
-    return (tensor.piece.numel() if isinstance(tensor, ShardedTensor) else math.prod(tensor.shape)) * tensor.itemsize
+    piece = tensor.piece if isinstance(tensor, ShardedTensor) else tensor
+    return math.prod(piece.shape) * (piece.stored if isinstance(piece, CodedTensor) else piece).itemsize

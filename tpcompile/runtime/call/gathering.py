@@ -20,6 +20,7 @@ from tpcompile.runtime.call.room import Room
 from tpcompile.runtime.setup.planning import plan_of
 from tpcompile.runtime.setup.refusals import require_filled
 from tpcompile.tensors import Shard, ShardedTensor
+from tpcompile.tensors.coded import CODE
 
 
 @contextlib.contextmanager
@@ -51,6 +52,10 @@ class Gathering:
     def _is_cast(self, shard: Shard) -> bool:
         return self.dtype is not None and shard.piece.dtype == torch.float32 and len(shard.layout.shape) > 1
 
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        """Return the weights that are not gathered in their own dtype."""
+        return self._narrowed() | {shard.name: CODE for shard in self.shards if shard.layout.scale_block}
+
     def _narrowed(self) -> dict[str, torch.dtype]:
         """Return the weights that can be gathered in the narrow dtype, because the model reads them in no other."""
         runtime, dtype, known = self.runtime, self.dtype, self.runtime.plan.narrowed
@@ -67,7 +72,7 @@ class Gathering:
 
     def fits(self, beside: int) -> bool:
         """Whether every rank has room for it, and for `beside` more bytes. A collective."""
-        narrowed, needed = self._narrowed(), 0
+        narrowed, needed = self._dtypes(), 0
         for shard in self.shards:
             dtypes = [] if slices.is_whole(shard) else [narrowed.get(shard.name, shard.piece.dtype)]
             dtypes += [self.dtype] if self.dtype and self._is_cast(shard) and shard.name not in narrowed else []
@@ -89,7 +94,7 @@ class Gathering:
         require_filled(runtime.model)
         runtime.share_buffers()
         Room(self.parameters, self.setting).keep({})
-        with slices.holding(self.shards, self._narrowed()):
+        with slices.holding(self.shards, self._dtypes()):
             runtime.is_gathered = True
             try:
                 yield

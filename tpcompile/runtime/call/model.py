@@ -24,6 +24,7 @@ from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.fallbacks import FallbackError
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.distributed.turns import Turns
+from tpcompile.ops import scaling
 from tpcompile.passes.ir import Setting
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
@@ -133,6 +134,7 @@ class ModelRuntime(Runtime):
         self.plan.adopt_together(self.traces_of(lambda: call))  # without traces, it is planned graph by graph
         self.plan.traced = True
         self.plan.apply(shards)
+        scaling.store(self.model.parameters())
 
     def prepare(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the inputs, plan if need be, and bring the ranks' RNG state and buffers into step."""

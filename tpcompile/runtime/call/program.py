@@ -17,7 +17,7 @@ from tpcompile.compat import dynamo, inductor
 from tpcompile.compat.checkpoints import restore_checkpoints
 from tpcompile.compat.dispatch import without_autocast, without_torch_function
 from tpcompile.distributed import Axes, collectives, context, rng, turns
-from tpcompile.ops import flat, routing
+from tpcompile.ops import flat, routing, scaling
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir import Setting
 from tpcompile.passes.ir.facts import Input, input_of, is_mutated, is_tensor, needs_grad, origin
@@ -93,6 +93,10 @@ class Program:
         return [at for at, node in enumerate(inputs) if is_mutated(node)]
 
     @functools.cached_property
+    def _in_8_bits(self) -> list[int]:
+        return [at for at, each in enumerate(self.inputs) if each.layout and each.layout.scale_block]
+
+    @functools.cached_property
     def defers_logits(self) -> bool:
         return bool(self.history.last.find_nodes(op="call_function", target=defer))
 
@@ -124,6 +128,8 @@ class Program:
             call.graphs.append(self.history)
             call.before_graph(self.steps)
             self.lineage.require_same_picks(values)
+            if self._in_8_bits and not setting.is_gathered:
+                scaling.before_reading(scaling.in_8_bits(map(values.__getitem__, self._in_8_bits)))
             run, recomputes = self.run, bool(setting.recompute)
             if self.budget:
                 peers = setting.axes.peers if self.steps.ops else Axes()  # or one rank may run it alone

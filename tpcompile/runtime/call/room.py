@@ -18,6 +18,7 @@ from tpcompile.passes.memory.choosing import GIB, USABLE
 from tpcompile.passes.memory.timeline import Held
 from tpcompile.runtime.setup.planning import Plan, plan_among
 from tpcompile.tensors import ShardedTensor, hosted
+from tpcompile.tensors.sharded import stored_bytes
 
 #: What the device reports is rounded to this many bytes, so that equal steps find their decision again.
 _UNIT = 2**22
@@ -99,10 +100,12 @@ class Room:
             accumulates = any(each.grad is not None for each in self._trained)
         if self.setting.offload:
             with without_torch_function():
-                pieces = [(each.piece.nbytes, each.requires_grad) for each in self.parameters]
+                pieces = [(stored_bytes(each), each.requires_grad) for each in self.parameters]
             state, gradients, on_host = 0, 0, hosted.pinned_bytes(pieces, per_trained=3)
         else:
-            state, gradients, on_host = _bytes(self.parameters) + self._expected_state, _bytes(self._trained), 0
+            shards = (each.shard for each in self.parameters)
+            codes = sum(each.layout.piece_numel for each in shards if each.layout.scale_block and not each.is_frozen)
+            state, gradients, on_host = _bytes(self.parameters) + codes + self._expected_state, _bytes(self._trained), 0
         if self.plan in context.current.no_sync:  # it holds each gradient's whole tp slice too
             gradients *= 1 + self.setting.axes.storage.dp.size
         if self.setting.device.type == "cuda":
@@ -143,4 +146,4 @@ class Room:
 
 
 def _bytes(parameters: Iterable[ShardedTensor]) -> int:
-    return sum(each.shard.piece.nbytes for each in parameters)
+    return sum(stored_bytes(each) for each in parameters)

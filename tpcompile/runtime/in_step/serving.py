@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.distributed import identifiers, turns
+from tpcompile.ops import scaling
 from tpcompile.ops.averaging import Averaging
 from tpcompile.ops.staging import BlockSpec, Buffer, start_filling
 from tpcompile.tensors import ShardedTensor, pieces
@@ -29,7 +30,7 @@ def _gather(parameters: list[ShardedTensor], again: bool, *fields: Any) -> None:
     shards, spec = [parameter.shard for parameter in parameters], _spec(parameters, *fields)
     buffers = [Buffer(spec, group, parameters[0].device) for group in spec.groups if group.regathered or not again]
     keys, checks = tuple(shard.key for shard in shards), identifiers.Checks(spec.axes.dp, at_once=True)
-    start_filling(buffers, [shard.piece for shard in shards], keys, spec, checks)()
+    start_filling(buffers, list(map(scaling.piece_in, shards, spec.dtypes)), keys, spec, checks)()
 
 
 def _average(parameters: list[ShardedTensor], used: tuple[int, ...], alone: Any, dtype: Any, terms: int) -> None:
@@ -66,4 +67,5 @@ _SERVICES: dict[str, Any] = {
     "average": _average,
     "average_dense": _average_dense,
     "reshard": _reshard,
+    "scale": lambda parameters: scaling.update([parameter.shard for parameter in parameters]),
 }

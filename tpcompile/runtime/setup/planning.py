@@ -28,6 +28,7 @@ from tpcompile.passes.ir.graph import (
     steering_numbers,
     weight_only,
 )
+from tpcompile.passes.planner import float8
 from tpcompile.passes.planner.plan import Decision, Override, deal_experts, plan
 from tpcompile.tensors import Shard, ShardedTensor
 
@@ -113,8 +114,10 @@ class Plan:
         found = plan(graph, self.setting.axes.tp.size, self.overrides, self.decisions)
         if self.setting.deals_experts:
             found |= deal_experts(graph, found, self.setting.axes.storage.dp.size)
-        self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(vocabularies_of(graph))
+        if self.setting.float8:
+            found |= float8.choose(graph, found, self.vocabularies, self.setting.device)
+        self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
         self.vocabularies.update(d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY)
 
     def layout(self, name: str, shape: Sequence[int]) -> Layout:
@@ -122,14 +125,17 @@ class Plan:
         if name in self.decisions:
             return self.decisions[name].layout(shape, axes)
         if axes.tp.size == 1:
-            return Layout(tuple(shape), axes, provisional=self.setting.deals_experts and len(shape) > 2)
+            is_open = (self.setting.deals_experts and len(shape) > 2) or (self.setting.float8 and len(shape) > 1)
+            return Layout(tuple(shape), axes, provisional=is_open)
         cut = Cut.even(0, shape[0], axes.tp.size) if len(shape) > 1 and shape[0] >= axes.tp.size else None
         return Layout(tuple(shape), axes, cut, provisional=True)
 
     def require_same(self, names: Iterable[str]) -> None:
         """Raise unless all ranks have decided alike on these weights. A collective."""
         chosen = {name: self.decisions[name] for name in names}
-        shardings = {f"the sharding of {name}": (each.cut, each.by_experts) for name, each in chosen.items()}
+        shardings = {
+            f"the sharding of {name}": (each.cut, each.by_experts, each.in_8_bits) for name, each in chosen.items()
+        }
         require_agreement(shardings, self.setting.axes)
 
     def apply(self, shards: Sequence[Shard]) -> None:

@@ -15,7 +15,8 @@ from tpcompile.compat.libraries import remedy
 from tpcompile.compat.modules import uncompiled
 from tpcompile.distributed.context import listed
 from tpcompile.distributed.job import memory_of_rank
-from tpcompile.distributed.mesh import require_native
+from tpcompile.distributed.mesh import require_float8, require_native
+from tpcompile.passes.ir.setting import Options
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.runtime.setup.quantized import QuantizedLinear, layers_of
 from tpcompile.tensors import ShardedTensor, hosted
@@ -93,12 +94,15 @@ def _check_storages(model: nn.Module) -> None:
             )
 
 
-def check(model: nn.Module, backend: str | None, param_dtype: torch.dtype | None, device: torch.device) -> None:
+def check(model: nn.Module, backend: str | None, options: Options, device: torch.device) -> None:
+    param_dtype = options.param_dtype
     _check_model(model)
     _check_storages(model)
     if backend not in ("inductor", "eager", None):
         raise ValueError(f"backend must be 'inductor', 'eager' or None, but is {backend!r}.")
     require_native(param_dtype, device, "param_dtype")
+    if options.float8:
+        require_float8(device)
     for name, parameter in model.named_parameters():
         require_native(parameter.dtype, device, name)
         if param_dtype not in (None, torch.bfloat16, torch.float16, parameter.dtype) and parameter.is_floating_point():

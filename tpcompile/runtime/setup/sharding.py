@@ -16,29 +16,32 @@ from tpcompile.distributed import Axes, collectives, context, turns
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
-from tpcompile.tensors import Shard, ShardedTensor, hosted, pieces
+from tpcompile.tensors import Shard, ShardedTensor, coded, hosted, pieces
 
 
 @torch.no_grad()
 def shard_parameters(model: nn.Module, plan: Plan) -> None:
-    axes, device = plan.setting.axes, plan.setting.device
+    axes, device, offload = plan.setting.axes, plan.setting.device, plan.setting.offload
     replaced: dict[Tensor | None, Any] = {}
     model_id = Hosts(axes).first(uuid.uuid4().hex)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, ShardedTensor):
             continue
         layout = plan.layout(name, parameter.shape)
-        if parameter.is_meta:
-            piece = torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device)
+        if not parameter.is_meta:
+            piece = hosted.placed(pieces.piece_of(_rank_zeros(parameter, axes, device), layout), offload)
+        elif layout.scale_block and not parameter.requires_grad:
+            piece = coded.blank(layout, parameter.dtype, device, offload)
         else:
-            piece = pieces.piece_of(_rank_zeros(parameter, axes, device), layout)
+            piece = hosted.placed(torch.zeros(layout.piece_numel, dtype=parameter.dtype, device=device), offload)
         shard = Shard(
-            hosted.placed(piece, plan.setting.offload),
+            piece,
             layout,
             name,
             plan,
             from_meta=parameter.is_meta,
             model_id=model_id,
+            is_frozen=not parameter.requires_grad,
         )
         replaced[parameter] = in_place_of(parameter, ShardedTensor(shard))
     hosted.release()
