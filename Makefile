@@ -93,9 +93,11 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# torch goes in first, so that no other package picks its version.
+# torch goes in first, so that no other package picks its version. torchao stays off the path, or transformers would
+# import it in every process.
 $(VENV)/ready: pyproject.toml requirements-newest.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==$(TORCH)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TRANSFORMERS),transformers==$(TRANSFORMERS))
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oracles "torchao>=0.18"
 	touch $@

@@ -29,7 +29,17 @@ _ATTENTION_BACKWARD = 2.5
 _FLEX_TILE, _THIN = 128, 128
 _FREE = ("empty", "new_empty", "_unsafe_view", "resize_", "set_", "record_stream", "_local_scalar_dense", "lift_fresh")
 _OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
-_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm")
+_PRODUCTS = (
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_scaled_addmm",
+    "_grouped_mm",
+    "_scaled_grouped_mm",
+)
 
 
 def _bytes(*values: Any) -> int:

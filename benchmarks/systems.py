@@ -7,6 +7,7 @@ system the batch's rows end to end, without their padding. A peer's `float8` is 
 
 import contextlib
 import functools
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,6 +83,7 @@ def _as_peer(entry: Entry, model: Any) -> Any:
 
 
 def _with_torchao(entry: Entry, blocks: nn.Module) -> None:
+    sys.path.append(f"{sys.prefix}/oracles")  # where the Makefile puts it
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = Float8LinearConfig(enable_fsdp_float8_all_gather=entry.axis == "dp")

@@ -59,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--expert-parallel", action="store_true", help="keep each expert on one dp rank, and send it its tokens")
     add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train adapters only (default rank: 16)")
     add("--quantize", choices=["nf4", "fp4"], help="keep the base's linear layers in 4 bits; it needs --lora")
+    add("--float8", action="store_true", help="multiply the large linear layers in 8 bits")
     add("--steps", type=positive, default=30, help="the step to stop at")
     add("--batch", type=positive, default=2, help="rows for each dp rank")
     add("--tokens", type=positive, default=128, help="tokens to a row")
@@ -123,7 +124,7 @@ def build(arguments: argparse.Namespace, mesh: Any) -> Any:
 
         lora = peft.LoraConfig(r=arguments.lora, target_modules="all-linear", task_type="CAUSAL_LM")
     options = {"backend": arguments.backend, "param_dtype": param_dtype(mesh.device_type)}
-    options["expert_parallel"] = arguments.expert_parallel
+    options |= {"expert_parallel": arguments.expert_parallel, "float8": arguments.float8}
     if arguments.model in UNTRAINED:
         with torch.device(mesh.device_type):
             model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])

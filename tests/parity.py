@@ -55,11 +55,11 @@ def outlined():
     return mock.patch.object(joint, "compile_region", lambda module, *rest: module.forward)
 
 
-def pair(build, mesh, **options):
+def pair(build, mesh, finish=lambda dense: None, **options):
     """The dense model, and a parallelized one that each rank built from another seed."""
     rank = torch.distributed.get_rank()
     torch.manual_seed(0)
-    dense = randomized(build())
+    finish(dense := randomized(build()))
     torch.manual_seed(rank)
     model = copy.deepcopy(dense) if rank == 0 else randomized(build(), rank)
     model = tpcompile.parallelize(model, mesh, **{"backend": "eager", "strict": True, **options})

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
 
+import eight_bits
 import parity
 import plain_models as plain
 import pytest
@@ -39,6 +40,7 @@ RECOMPUTE = [None, None, "selective", "full"]
 BUDGET_SHARE = float(os.environ.get("TPCOMPILE_TEST_BUDGET_SHARE", 0.3))
 OFFLOAD_SHARE = float(os.environ.get("TPCOMPILE_TEST_OFFLOAD_SHARE", 0.2))
 GATHERED_SHARE = float(os.environ.get("TPCOMPILE_TEST_GATHERED_SHARE", 0.25))
+FLOAT8_SHARE = float(os.environ.get("TPCOMPILE_TEST_FLOAT8_SHARE", 0.2))
 #: Where the ranks' graphs differ most.
 UNEVEN = [(1, 2), (1, 3), (1, 3), (1, 4)]
 
@@ -148,9 +150,11 @@ def compare(mesh, build, job, mode, seed=0):
         if job.aligns:
             stack.enter_context(mock.patch.multiple(layout, _WIDE=2, _GRAIN=2))
             stack.enter_context(mock.patch.object(chunks, "_width_multiple", lambda device: 4))
-        dense, model = parity.pair(
-            lambda: build().double(), mesh, strict=False, **{"backend": "inductor"} | job.options
-        )
+        options = {"backend": "inductor", "strict": False} | job.options
+        if options.get("float8"):
+            stack.enter_context(eight_bits.without_rounding())
+            options["finish"] = eight_bits.on_the_grid
+        dense, model = parity.pair(lambda: build().double(), mesh, **options)
         writes = writes_to(model)
         for step in range(2):
             sizes = [(job.rows + job.ragged * at, 5 + step * job.resizes + job.ragged * at) for at in range(data_ranks)]
@@ -200,6 +204,7 @@ def _compare_drawn(mesh, seed, mode):
     options["memory_budget"] = 64 if rng.random() < BUDGET_SHARE else None
     options["offload"] = rng.random() < OFFLOAD_SHARE
     job.gathers = rng.random() < GATHERED_SHARE
+    options["float8"] = rng.random() < FLOAT8_SHARE
     job.rows += 3 * job.repeats
 
     def build():

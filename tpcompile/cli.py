@@ -39,6 +39,7 @@ _UNITS = {
     "latency": "µs a collective",
     "host": "µs a node",
     "contention": "shares of 1",
+    "float8_speedup": "times its 16-bit rate",
 }
 
 
@@ -185,6 +186,7 @@ def run(
     "--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), default="float32", help="Average gradients in this."
 )
 @click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store linear layers and experts in 4 bits.")
+@click.option("--float8", is_flag=True, help="Gather and multiply the large linears of blocks in 8 bits.")
 @click.option("--sequence-parallel", is_flag=True, help="Split norms and the residual stream by tokens.")
 @click.option("--keep-weights", is_flag=True, help="Keep gathered weights from forward to backward.")
 @click.option("--joined-loss/--no-joined-loss", default=True, help="Take a mean loss over all dp ranks' batches.")
@@ -234,11 +236,12 @@ def _device_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--seq", type=_Positive(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
 @click.option("--lora", type=_Positive(1, 2**14), help="Train adapters of this rank, on a bf16 base.")
 @click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store that base in 4 bits.")
+@click.option("--float8", is_flag=True, help="Multiply the large linears of blocks in 8 bits.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 @_device_options
 def suggest(
     model: str, gpus: int, per_node: int | None, gpu: str, batch: int, seq: int, lora: int | None,
-    quantize: str | None, json: bool, **device: Any,
+    quantize: str | None, float8: bool, json: bool, **device: Any,
 ) -> None:  # fmt: skip
     """Rank the meshes and options that fit, by their estimated time."""
     with _errors_in_one_line():
@@ -246,7 +249,7 @@ def suggest(
         built, inputs = ModelSpec(model, batch, seq, lora, None, quantize).build("meta", dtype)
         if getattr(built, "is_loaded_in_4bit", False) and not lora:
             raise ValueError("A 4-bit model needs --lora, since its weights do not train.")
-        found = tpcompile.suggest(built, gpus, per_node, gpu, seq, example_inputs=inputs, **figures)
+        found = tpcompile.suggest(built, gpus, per_node, gpu, seq, example_inputs=inputs, float8=float8, **figures)
     if json:
         click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
     else:

@@ -17,10 +17,12 @@ from tpcompile.compat.dispatch import as_op
 from tpcompile.compat.distributed import functional
 from tpcompile.ops import ordering
 from tpcompile.ops.recomputing import is_costly
+from tpcompile.tensors.coded import CODE
 
 _GROUPED_PRODUCTS = ("tpcompile.looped_product.default", "aten._grouped_mm.default")
 _CAST, _CLONE = torch.ops.prims.convert_element_type.default, torch.ops.aten.clone.default
 _WHERE, _INDEX = torch.ops.aten.where.self, torch.ops.aten.index.Tensor
+_PAD = torch.ops.aten.constant_pad_nd.default
 _AFTER: Any = as_op(ordering.after)
 _SEEDED = torch.Tag.nondeterministic_seeded
 _GATHER = functional.all_gather_into_tensor.default
@@ -160,6 +162,15 @@ def _pick_rows_again(graph: Graph) -> None:
                 each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
+def _transpose_weights_late(graph: Graph) -> None:
+    """Have backward itself transpose a weight's codes for its product. A saved copy would outlive the gathered one."""
+    for weight in graph.find_nodes(op="placeholder"):
+        if getattr(weight.meta.get("val"), "dtype", None) == CODE:
+            for each in _rearrangements(weight, graph.output_node(), (_CLONE, _PAD)):
+                if each.meta.get("partitioner_tag") == "is_backward":
+                    each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
 def _save_old_values(graph: Graph) -> None:
     """Give a copy to the readers of an input that forward overwrites, if backward depends on them.
 
@@ -184,6 +195,7 @@ def choose_what_is_saved(graph: Graph, recompute: Recompute | None) -> None:
     """Tell the partitioner what forward must save, and what backward must make again."""
     _save_old_values(graph)
     _pick_rows_again(graph)
+    _transpose_weights_late(graph)
     for node in graph.nodes if recompute and recompute.ops == "cheap" else ():
         # The partitioner would draw Inductor's seeds again, which have no tag, and so get other dropout masks.
         tag, draws = node.meta.get("partitioner_tag"), _SEEDED in getattr(node.target, "tags", ())

@@ -7,12 +7,13 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from tpcompile.compat.dispatch import SCALED_MM
 from tpcompile.ops.quantized import quantized_product
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 #: Matrix products that give a new tensor.
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten._scaled_mm.default, quantized_product)
+PRODUCTS = (aten.mm.default, aten.addmm.default, SCALED_MM, quantized_product)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 #: A product with a side of at most this many elements takes the time of its bytes, and not of its arithmetic.
 _THIN = 128
@@ -67,7 +68,7 @@ class Before:
         return size if isinstance(size, int) else self(aten.sym_size.int, node, dim)
 
     def sizes_of_product(self, product: Node) -> list[Any]:
-        return [self.size(operand, dim) for dim, operand in enumerate(arguments(product))]
+        return [self.size(operand, dim) for dim, operand in enumerate(arguments(product)[:2])]
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value(node).dtype == dtype else self(CAST, node, dtype)

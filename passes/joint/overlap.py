@@ -27,7 +27,9 @@ def beside_products(nodes: list[Any]) -> list[Any]:
 
 def _is_product(node: Any) -> bool:
     name = getattr(node.node, "python_kernel_name", None) or ""
-    return name.endswith((".mm", ".mm_dtype", ".addmm", ".addmm_.default", ".bmm", ".baddbmm", "._scaled_mm"))
+    return name.endswith(
+        (".mm", ".mm_dtype", ".addmm", ".addmm_.default", ".bmm", ".baddbmm", "._scaled_mm", "._scaled_addmm_.default")
+    )
 
 
 def _precedes(first: Any, second: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from tpcompile.compat import inductor
+from tpcompile.compat.dispatch import SCALED_ADDMM, SCALED_ADDMM_
 from tpcompile.ops.products import add_product
 from tpcompile.passes.joint import thin_products
 from tpcompile.passes.joint.anchors import Recompute, anchor_collectives, choose_what_is_saved
@@ -29,6 +30,8 @@ def compile_region(
     if recompute or any(getattr(node.target, "namespace", None) == "tpcompile" for node in module.graph.nodes):
         options = _OVERLAP | options
     inductor.run_in_place(add_product, aten.addmm_.default)
+    if SCALED_ADDMM is not None:
+        inductor.run_in_place(SCALED_ADDMM, SCALED_ADDMM_)
     passes = JointPasses(inductor.users_joint_pass(options), recompute, inductor.source_digest())
     partitioning = recompute.partitioning if recompute else {}
     return inductor.compile_graph(module, inputs, options | {"joint_custom_post_pass": passes}, partitioning)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.nn.functional import ScalingType
 
-from tpcompile.compat.dispatch import is_surely_contiguous
+from tpcompile.compat.dispatch import SCALED_ADDMM, SCALED_MM, is_surely_contiguous
 from tpcompile.ops.products import add_product
 from tpcompile.passes.joint.nodes import CAST, PRODUCTS, RESHAPES, Before, aten, factor, has_shape, is_thin, value
 
@@ -64,11 +65,27 @@ def _terms(root: Node, node: Node, scale: float) -> Iterator[_Term]:
 
 def _chain(terms: list[_Term]) -> list[_Term]:
     """Return the products that can share a result. A thin one starts, which spares it reading the result."""
-    plain = [term for term in terms if term.is_product and term.node.target is aten.mm.default]
+    plain = [term for term in terms if term.is_product and _can_add(term.node)]
     plain = [term for term in plain if has_shape(term.node, value(plain[0].node).shape)]
     # One with a bias or a 4-bit weight cannot add to another's result.
-    first = [term for term in terms if term.is_product and term.node.target is not aten.mm.default][:1]
+    first = [term for term in terms if term.is_product and not _can_add(term.node)][:1]
     return first + sorted(plain, key=lambda term: not is_thin(value(term.node.args[0]).shape[1]))
+
+
+def _can_add(product: Node) -> bool:
+    return product.target is aten.mm.default or (product.target is SCALED_MM and _adds_in_float8(value(product).device))
+
+
+def _adds_in_float8(device: torch.device) -> bool:
+    return SCALED_ADDMM is not None and device.type == "cuda"
+
+
+def _added(add: Before, total: Node, product: Node, **factors: float) -> Node:
+    if product.target is aten.mm.default:
+        return add(add_product, total, *product.args, **factors)
+    left, right, *scales = product.args[:4]
+    by_tensor = (each for scale in scales for each in ([scale], [ScalingType.TensorWise.value], []))
+    return add(SCALED_ADDMM, total, left, right, *by_tensor, use_fast_accum=product.args[7:] == (True,), **factors)
 
 
 def _rewrite(root: Node, chain: list[_Term], others: list[_Term]) -> None:
@@ -76,7 +93,7 @@ def _rewrite(root: Node, chain: list[_Term], others: list[_Term]) -> None:
     if not has_shape(total, value(last.node).shape):
         total = add(aten.reshape.default, total, add.sizes_of_product(last.node))
     for term in chain[1:]:
-        total, beta = add(add_product, total, *term.node.args, beta=beta, alpha=term.scale), 1.0
+        total, beta = _added(add, total, term.node, beta=beta, alpha=term.scale), 1.0
     if last.view:
         total = add(aten.view.default, total, last.view.args[1])
     for term in others:

@@ -16,7 +16,8 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
-from tpcompile.ops import chunks, flat, loss, pairs
+from tpcompile.ops import chunks, flat, loss, pairs, scaling
+from tpcompile.ops.float8 import float8_grouped, float8_linear
 from tpcompile.ops.gathered import slice_of
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
@@ -45,7 +46,9 @@ from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.checkpoints import own_inputs
 from tpcompile.passes.schedule.tiles import TILES
 from tpcompile.tensors import pieces, streaming
+from tpcompile.tensors.coded import CODE
 
+_IN_8_BITS = (float8_linear, float8_grouped)
 _GPU = torch.device("cuda")
 #: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
 #: and the stream's. They are the most that the mock GPU's allocator has shown, which was for gated MLPs with adapters.
@@ -67,6 +70,8 @@ class Account:
     #: Backward's products, and the work of forward that it repeats. Attention is left out of both.
     backward: int = 0
     repeated: int = 0
+    #: The part of all those that is in float8.
+    in_8_bits: int = 0
     #: What is kept for backward, and what a checkpoint makes again there.
     saved: int = 0
     recomputed: int = 0
@@ -74,7 +79,8 @@ class Account:
     written: int = 0
     largest: int = 0
     scratch: int = 0
-    #: The largest 4-bit weight's values, which its product makes in forward and again in backward.
+    #: The largest 4-bit weight's values, which its product makes in forward and again in backward. In float8, the
+    #: transposed codes of all its weights.
     dequantized: int = 0
     #: How much less than `recomputed` and `working` its backward has been seen to need.
     spared: int = 0
@@ -210,7 +216,7 @@ class _Ledger:
         if node.target is operator.getitem and len(given) == len(val(operands(node)[0])):
             self.memories[node] = [given[args_of(node)[1]]]
         elif facts(node).eager and node.target is not rng.with_rank_rng and not isinstance(node.target, Opaque):
-            self._new(node, own, is_free=node.target in (flat.flat_gather, slice_of))
+            self._new(node, own, is_free=node.target in (flat.flat_gather, slice_of, scaling.scales_of))
             if node.target is flat.flat_gather:
                 self._gather(node)
             elif node.target is slice_of:
@@ -263,7 +269,9 @@ class _Ledger:
             size = matrices * sizes(rows)[-1] * sizes(val(node))[-1] * val(node).itemsize
             own.dequantized = max(own.dequantized, size)
             own.is_joined |= offsets is not None
-
+        elif node.target in _IN_8_BITS:
+            own.dequantized += nbytes(val(operands(node)[3 if node.target is float8_linear else 1]))
+            own.is_joined |= node.target is float8_grouped
         self._save(node, [every[at] for at in effect.saved], is_product, is_written)
 
     def _save(self, node: Node, saved: list[_Memory], is_product: bool, is_written: bool) -> None:
@@ -278,7 +286,7 @@ class _Ledger:
             self._keep(self.memories[node] if is_selective(node) and (is_product or pair_of(node)) else ())
         for memory in saved:
             if not self.fuses or is_written:
-                again = node.target is grouped_product or (checkpoint is None and is_product)
+                again = node.target in (grouped_product, float8_grouped) or (checkpoint is None and is_product)
                 self._keep((again and memory.instead) or [memory], checkpoint is not None)
             else:
                 self.wanted.append((memory, checkpoint is not None))
@@ -290,6 +298,9 @@ class _Ledger:
             factors = [each for each in node.all_input_nodes if tensor_val(each).ndim > 1] if work else []
             own.backward += work * min(2, sum(map(needs_grad, factors)))
             own.repeated += work * is_repeated
+            if node.target in _IN_8_BITS:  # but for the gradient of a stack
+                gradients = factors if node.target is float8_linear else factors[:1]
+                own.in_8_bits += work * (1 + is_repeated + sum(map(needs_grad, gradients)))
 
     def _head(self, node: Node, given: list[_Memory]) -> None:
         own, parts = self.own, list(map(val, arg(node, "operands")))
@@ -309,7 +320,7 @@ class _Ledger:
         ranks = spec.axes.dp.size
         for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
             size, stored = nbytes(weight) * spec.gathers, layout.piece_numel * val(parameter).itemsize
-            fetched = stored * (spec.is_offloaded and not spec.lasts)
+            fetched = (layout.piece_numel if at in spec.coded else stored) * (spec.is_offloaded and not spec.lasts)
             own.fetched, own.refetched = own.fetched + fetched, own.refetched + fetched * spec.regathered[at]
             own.lasting, size = own.lasting + size * spec.lasts, size * (not spec.lasts)
             own.gathered, own.regathered = own.gathered + size, own.regathered + size * spec.regathered[at]
@@ -329,5 +340,5 @@ def _held_bytes(read: Node) -> int:
     """Return what `gathered` holds for this read of a weight, unless that is the piece or an earlier read has it."""
     weight, dtype = args_of(read)
     is_first = read is min(user for user in weight.users if user.target is slice_of and user.args[1] == dtype)
-    is_copy = layout_of(weight).axes.dp.size > 1 or dtype != val(weight).dtype
+    is_copy = layout_of(weight).axes.dp.size > 1 or dtype not in (val(weight).dtype, CODE)
     return nbytes(val(read)) * (is_first and is_copy)

@@ -6,7 +6,7 @@ It reads no size of the batch, so all ranks choose alike.
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -25,6 +25,10 @@ from tpcompile.passes.rules.table import is_product
 #: For each token, a weight of K × N saves time in proportion to K · N, and its casts take time in proportion to K + N.
 #: At an H100's rates the two are even where K · N / (K + N) is about this.
 _BREAK_EVEN = 384
+#: The place of each product's weight among its arguments. Its rows come just before.
+WEIGHT_AT: dict[Any, int] = {
+    aten.linear.default: 1, aten.matmul.default: 1, aten.mm.default: 1, aten.addmm.default: 2, grouped_product: 1,
+}  # fmt: skip
 
 
 class Use(NamedTuple):
@@ -38,8 +42,9 @@ def uses_of(value: Node, steps: tuple[Node, ...] = ()) -> list[Use] | None:
     """Return the products that have a value as their weight, or `None` if anything else reads it."""
     found: list[Use] = []
     for user in value.users:
-        if user.target in (aten.linear.default, grouped_product):
-            if operands(user).count(value) > 1 or operands(user)[1] is not value or len(shape(value)) < 2:
+        if (place := WEIGHT_AT.get(user.target)) is not None:
+            is_weight_alone = operands(user).count(value) == 1 and user.args[place] is value and not user.kwargs
+            if not is_weight_alone or len(shape(value)) != 2 + (user.target is grouped_product):
                 return None
             found.append(Use(user, steps))
             continue
@@ -70,7 +75,7 @@ def choose(
     adapters, choosing, chosen = adapters_in(graph), _scores(graph), {}
     for weight in filter(is_weight, graph.find_nodes(op="placeholder")):
         name, uses = input_of(weight).name, uses_of(weight)
-        if not uses or name in adapters or val(weight).dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if not uses or name in adapters or not val(weight).is_floating_point():
             continue
         products = [use.product for use in uses]
         if any(block_of(each, blocks) is None or each in choosing or _is_head(each, vocabularies) for each in products):

@@ -12,10 +12,11 @@ from torch.fx import Graph, Node
 from tpcompile.distributed import Layout
 from tpcompile.ops import pairs
 from tpcompile.ops.float8 import float8_factor, float8_grouped, float8_linear, from_float8, to_float8
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, is_mutated, layout_of, needs_grad, origin, shape, val
-from tpcompile.passes.ir.graph import arg, aten, is_cast, is_view, local_of, operands
-from tpcompile.passes.planner.float8 import Use, uses_of
+from tpcompile.passes.ir.graph import arg, args_of, aten, is_cast, is_view, local_of, operands
+from tpcompile.passes.planner.float8 import WEIGHT_AT, Use, uses_of
 from tpcompile.tensors.coded import CODE
 
 
@@ -51,32 +52,39 @@ def _uses(weight: Node) -> list[Use]:
 
 
 def _rewrite(emit: Emitter, use: Use, weight: Node, casts: dict[Any, tuple[Node, Node]]) -> None:
-    product, layout, value = use.product, _layout(weight), val(weight).detach()
-    (rows, dense, *others), is_linear = operands(product), product.target is aten.linear.default
-    views = [step for step in use.steps if is_view(step)]
-    codes = emit.given(value.to(CODE), codes_of, weight)
-    scales = emit.given(value.new_empty(layout.scales_shape, dtype=torch.float32), scales_of, weight)
+    product, layout, views = use.product, _layout(weight), list(filter(is_view, use.steps))
+    place, is_linear = WEIGHT_AT[product.target], product.target is aten.linear.default
+    rows, dense = args_of(product)[place - 1 : place + 1]
+    codes = emit.given(val(weight).detach().to(CODE), codes_of, weight)
+    scales = emit.given(val(codes).new_empty(layout.scales_shape, dtype=torch.float32), scales_of, weight)
     is_by_rows = is_linear and not views and layout.scale_block == (1, layout.shape[1])
     if layout.scale_block != layout.shape and not is_by_rows:
-        if weight.kwargs:  # this rank's own experts, each of which has scales of its own
-            first = layout.axes.dp.rank * shape(weight)[0]
-            padded = emit(aten.constant_pad_nd.default, scales, [0, 0, 0, 0, 0, first + shape(weight)[0]])
-            scales = emit(aten.slice.Tensor, padded, 0, first, first + shape(weight)[0])
-        widened = emit(from_float8, codes, scales, list(layout.own_block), val(dense).dtype)
-        return product.update_arg(1, _viewed(emit, widened, views))
+        return product.update_arg(place, _viewed(emit, _widened(emit, codes, scales, val(dense).dtype), views))
     while is_cast(dense):
         dense = operands(dense)[0]
     codes, receiver = _viewed(emit, codes, views), dense if needs_grad(weight) and needs_grad(product) else None
-    if is_linear:
+    if product.target is grouped_product:
+        result = emit(float8_grouped, rows, codes, arg(product, "offsets"), scales, receiver)
+    else:
+        if not is_linear:
+            codes, receiver = emit(aten.t.default, codes), receiver and emit(aten.t.default, receiver)
         cast = _cast_once(emit, rows, product, casts)
         result = emit(float8_linear, rows, *cast, codes, scales, receiver, _is_gathered_again(rows))
-    else:
-        result = emit(float8_grouped, rows, codes, others[0], scales, receiver)
     facts(result).placements, facts(result).fallbacks = facts(product).placements, facts(product).fallbacks
-    if is_linear and (bias := arg(product, "bias")) is not None:
+    if (bias := product.args[0] if product.target is aten.addmm.default else arg(product, "bias")) is not None:
         result = emit(aten.add.Tensor, result, bias)
     facts(result).mutated = facts(product).mutated
     product.replace_all_uses_with(result)
+
+
+def _widened(emit: Emitter, codes: Node, scales: Node, dtype: torch.dtype) -> Node:
+    """Return the values of a weight with a scale for each block. `quantized_products` makes them for each product."""
+    layout = _layout(weight := operands(codes)[0])
+    if weight.kwargs:  # this rank's own experts, each of which has scales of its own
+        first, count = layout.axes.dp.rank * shape(weight)[0], shape(weight)[0]
+        padded = emit(aten.constant_pad_nd.default, scales, [0, 0, 0, 0, 0, first + count])
+        scales = emit(aten.slice.Tensor, padded, 0, first, first + count)
+    return emit(from_float8, codes, scales, list(layout.own_block), dtype)
 
 
 def _viewed(emit: Emitter, node: Node, views: list[Node]) -> Node:
@@ -109,9 +117,11 @@ def read_codes(weight: Node, users: list[Node], codes: Node, scales: Node, recei
     for user in users:
         if user.target in (codes_of, scales_of):
             user.replace_all_uses_with(codes if user.target is codes_of else scales)
-        elif receiver is not None and user.target in (float8_linear, float8_grouped):
+        elif receiver is None:  # a bucket of other weights' copies, whose result for this one nothing reads
+            user.replace_input_with(weight, codes)
+        elif user.target in (float8_linear, float8_grouped):
             user.replace_input_with(weight, receiver)
-        elif receiver is not None:  # a view or a pair, which has the weight's own dtype
+        else:  # a view or a pair, which has the weight's own dtype
             with user.graph.inserting_before(user):
                 user.replace_input_with(weight, own := Emitter(user.graph, user).cast(receiver, val(weight).dtype))
             added += [own] * (own is not receiver)

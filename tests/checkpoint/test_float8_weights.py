@@ -136,7 +136,7 @@ def _published(mesh, folder, name, block, options):
         torch.manual_seed(0)
         models.append(tpcompile.from_pretrained(folder, mesh, lora, float8=float8, **{"backend": "eager"} | options))
     dequantized, model = models
-    names, batch = names_in_8_bits(model), own_rows(zoo.batch(name), mesh)
+    names, batch = names_in_8_bits(model), own_rows(zoo.batch(name, rows=6), mesh)
     assert len(names) == (6 if "moe" in name else 7) * zoo.LAYERS
     tpcompile.save(folder / "saved", model), tpcompile.load(folder / "saved", model)
     assert stored_in_8_bits(model) == names

@@ -35,6 +35,12 @@ tree_leaves_with_path, keystr = _pytree.tree_leaves_with_path, _pytree.keystr
 assert_async, chunk_cat = torch._assert_async, torch._chunk_cat
 foreach_copy, foreach_norm = torch._foreach_copy_, torch._foreach_norm
 scaled_mm, scaled_grouped_mm = torch._scaled_mm, torch._scaled_grouped_mm
+#: The scaled product as an op, and from torch 2.16 on, for CUDA, one that adds to a result and its twin in place.
+SCALED_MM = torch.ops.aten._scaled_mm.default
+SCALED_ADDMM, SCALED_ADDMM_ = (
+    getattr(torch.ops.aten, name).default if hasattr(torch.ops.aten, name) else None
+    for name in ("_scaled_addmm", "_scaled_addmm_")
+)
 unsafe_view = torch.ops.aten._unsafe_view
 GROUPED_KERNEL, SCALED_GROUPED_KERNEL = torch.ops.aten._grouped_mm, torch.ops.aten._scaled_grouped_mm
 

@@ -83,7 +83,7 @@ def run_in_place(op: Any, in_place: Any) -> None:
 
     def reads_it_once(node: Any) -> bool:
         """Inductor looks only for later readers. Merging equal nodes may have made the operand a second one too."""
-        first, *others = map(fx_utils.get_node_storage, node.args)
+        first, *others = map(fx_utils.get_node_storage, node.args[:3])
         return first not in others
 
     reinplace.inplaceable_ops[op] = reinplace.InplaceableOp(in_place, 0, reads_it_once)

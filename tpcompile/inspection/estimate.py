@@ -62,7 +62,7 @@ class Estimate:
         self.model, self.call, self.stands_for, self.param_dtype = model, call, stands_for, param_dtype
         self.device, self.per_node = device, node
         self.graphs: dict[bool, Any] = {}
-        self.decisions: dict[tuple[bool, int], Any] = {}
+        self.decisions: dict[tuple[bool, int, bool], Any] = {}
         self.effects: dict[Any, Any] = {}
         self.watched: dict[Any, Any] = {}
 
@@ -76,10 +76,10 @@ class Estimate:
     def _planned(self, setting: Setting) -> tuple[Any, Plan]:
         graph, deals, ranks = self.traced(setting), setting.deals_experts, setting.axes.tp.size
         with without_modes():
-            if (deals, ranks) not in self.decisions:
+            if (key := (deals, ranks, setting.float8)) not in self.decisions:
                 (plan := Plan(replace(setting, expert_parallel=False), {})).extend(graph)
-                self.decisions[deals, ranks] = plan.decisions
-            decisions = self.decisions[deals, ranks]
+                self.decisions[key] = plan.decisions
+            decisions = self.decisions[key]
             dealt = deal_experts(graph, decisions, setting.axes.storage.dp.size) if deals else {}
         return subgraph({}, graph.nodes), Plan(setting, {}, decisions=decisions | dealt)
 

@@ -30,7 +30,7 @@ class NothingFitsError(ValueError):
 def suggest(
     model: nn.Module | str | os.PathLike[str], gpus: int, per_node: int | None = None, gpu: str = "h100",
     seq: int = 4096, *, batch: int = 1, example_inputs: Any = None, param_dtype: torch.dtype | None = torch.bfloat16,
-    **device: float,
+    float8: bool = False, **device: float,
 ) -> list[Suggestion]:  # fmt: skip
     """Return the meshes and options that fit, the fastest first. It needs one process, no weights and no GPU.
 
@@ -41,6 +41,7 @@ def suggest(
         model: a dense model, which may be on the meta device, or a name, for fp32 weights.
         per_node: by default all the GPUs, up to 8.
         batch, seq: the rows and tokens of a micro-batch, unless `example_inputs` gives one.
+        float8: estimate every mesh with that option, which is never chosen unasked.
         device: figures in place of the GPU's own, named as the fields of `timing.Device`, such as `memory_gib`.
     """
     per_node = min(gpus, 8) if per_node is None else per_node
@@ -54,6 +55,8 @@ def suggest(
     if gpu.lower() not in timing.DEVICES:
         raise ValueError(f"There is no GPU {gpu!r}. Take one of {', '.join(timing.DEVICES)}, and change its figures.")
     figures = replace(timing.DEVICES[gpu.lower()], **device)
+    if float8 and not figures.float8_speedup:
+        raise ValueError(f"float8 needs products in 8 bits, which the {gpu} lacks.")
     if not isinstance(model, nn.Module):
         model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
     room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
@@ -65,6 +68,7 @@ def suggest(
         for mesh, deals in itertools.product(_meshes(gpus, per_node, estimate.tokens), dealing):
             options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
             options |= {"expert_parallel": True} if deals else {}
+            options |= {"float8": True} if float8 else {}
             if fitting := _within_budget(estimate, mesh, options):
                 (found if fitting.peak_bytes <= room else closest).append(fitting)
         if not found:

@@ -16,6 +16,8 @@ _PRODUCTS, _ATTENTION, _TRANSFERS = 0.55, 0.35, 0.7
 _CAUSAL, _ATTENTION_BACKWARD = 0.5, 2.5
 #: How often a written value is read or written in forward and backward, and AdamW's state in its step.
 _PASSES, _OPTIMIZER_PASSES = 3, 2.5
+#: float8 adds this many, for its maxima, casts and transposes.
+_CASTING = 1
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,16 @@ class Device:
     #: To the host's memory, and how much of that a usual machine has for each device.
     pcie_bandwidth: float = 32
     host_gib: float = 256
+    #: How many times as fast its products are in float8, or 0 if it has none.
+    float8_speedup: float = 1.8
 
 
 DEVICES = {
     "b200": Device(178, 2250, 8000, 900, 50, pcie_bandwidth=64),
     "h200": Device(139, 989, 4800, 450, 50, pcie_bandwidth=64),
     "h100": Device(79, 989, 3350, 450, 50, pcie_bandwidth=64),
-    "a100": Device(79, 312, 2039, 300, 25),
-    "a100-40": Device(39, 312, 1555, 300, 25),
+    "a100": Device(79, 312, 2039, 300, 25, float8_speedup=0),
+    "a100-40": Device(39, 312, 1555, 300, 25, float8_speedup=0),
     "l40s": Device(44, 362, 864, 32, 12.5),
     "rtx4090": Device(23.5, 165, 1008, 16, 1.25, host_gib=64),
 }
@@ -70,9 +74,14 @@ def micro_batch_seconds(
     busy = beside = host = copies = 0.0
     for own, collectives in segments:
         products = own.work - own.attention + own.backward + own.repeated
+        products -= own.in_8_bits and int(own.in_8_bits * (1 - 1 / device.float8_speedup))
         attention = own.attention * _CAUSAL * (1 + _ATTENTION_BACKWARD + bool(own.repeated))
         busy += 2 * (products / _PRODUCTS + attention / _ATTENTION) / (device.tflops * 1e12)
-        busy += own.written * (_PASSES + bool(own.recomputed)) / (device.memory_bandwidth * 1e9)
+        busy += (
+            own.written
+            * (_PASSES + bool(own.recomputed) + _CASTING * bool(own.in_8_bits))
+            / (device.memory_bandwidth * 1e9)
+        )
         host += len(own.nodes) * device.host * 1e-6
         copies += (own.fetched + own.refetched) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
         for sent in collectives:

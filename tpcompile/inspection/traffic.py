@@ -13,8 +13,8 @@ from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, TorchDispatchMode, tree_leaves
 from tpcompile.distributed import Axes, rng
-from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, pairs, routing
-from tpcompile.passes.ir.facts import needs_grad, origin, val
+from tpcompile.ops import averaging, flat, head_loss, head_scores, loss, pairs, routing, scaling
+from tpcompile.passes.ir.facts import input_of, layout_of, needs_grad, origin, val
 from tpcompile.passes.ir.graph import arg, args_of, is_selective, operands, pair_of
 from tpcompile.passes.memory.costs import blank, nbytes, run_node, signature, sizes
 from tpcompile.passes.schedule.tiles import TILES
@@ -77,7 +77,18 @@ def collectives_of(graph: Graph, axes: Axes, watched: dict[Any, list[Collective]
         if sent:
             again = (replace(each, phase="backward", repeated=True) for each in repeated)
             found[node] = [*forward, *again, *sent[len(forward) :]]
+    for node, sent in _of_scales(graph):
+        found[node] = [*sent, *found.get(node, ())]
     return found
+
+
+def _of_scales(graph: Graph) -> Iterator[tuple[Node, list[Collective]]]:
+    """Give the first gather the all-reduces that find the scales of all weights that train in float8."""
+    weights = (node for node in graph.find_nodes(op="placeholder") if input_of(node).sharded and needs_grad(node))
+    if layouts := [layout for layout in map(layout_of, weights) if layout.scale_block]:
+        size = len(layouts) * torch.float32.itemsize
+        for node in graph.find_nodes(op="call_function", target=flat.flat_gather)[:1]:
+            yield node, [Collective("forward", "all-reduce", axis.name, size) for axis in scaling.axes_of(layouts)]
 
 
 def _differentiated(graph: Graph) -> set[Node]:

@@ -4,6 +4,7 @@ Activations and weights are e4m3, and gradients e5m2. A weight comes as its code
 a `wide.receiver`. Inductor traces through these ops, and fuses the maxima and casts into the kernels around them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,21 +42,30 @@ def _codes(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return (values.float() * factor).clamp(-most, most).to(dtype)
 
 
+def _rows(values: Tensor) -> Tensor:
+    return values.reshape(-1, values.shape[-1])
+
+
+def _written(values: Tensor) -> Tensor:
+    """Return contiguous values that Inductor writes once. It would make cheap ones again for each reader."""
+    return (values := values.contiguous()).as_strided(values.shape, values.stride())
+
+
 def _in_grains(matrix: Tensor, pads_rows: bool) -> Tensor:
     """Return a contiguous matrix, with zeros added to its columns and perhaps its rows."""
     rows, columns = ((size + GRAIN - 1) // GRAIN * GRAIN - size for size in matrix.shape)
     padding = (0, columns, 0, rows if pads_rows else 0)
     if not all(statically_known_true(each == 0) for each in padding):
         matrix = F.pad(matrix.view(torch.uint8), padding).view(matrix.dtype)
-    return matrix.contiguous()
+    return matrix if matrix.is_contiguous() else _written(matrix)
 
 
-def _product(left: Tensor, right: Tensor, scales: tuple[Tensor, Tensor], dtype: torch.dtype, is_fast: bool) -> Tensor:
+def _product(left: Tensor, right: Tensor, scales: Sequence[Tensor], dtype: torch.dtype, is_fast: bool) -> Tensor:
     """Return `left @ right.T`. The kernel takes no other layout, so any other operand is copied."""
     if statically_known_true(left.numel() == 0):
         return left.new_zeros(left.shape[0], right.shape[0], dtype=dtype)
     operands = _in_grains(left, False), _in_grains(right, True).T
-    result = scaled_mm(*operands, *(each.reshape(()) for each in scales), out_dtype=dtype, use_fast_accum=is_fast)
+    result = scaled_mm(*operands, scales[0].reshape(()), scales[1].reshape(()), out_dtype=dtype, use_fast_accum=is_fast)
     return result[:, : right.shape[0]].contiguous()
 
 
@@ -70,13 +80,14 @@ class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, codes: Tensor, factors: Tensor, weight: Tensor, scales: Tensor, *rest: Any) -> Any:
         receiver, casts_again = rest
-        ctx.dtype, ctx.shape, ctx.wide = x.dtype, x.shape, None if receiver is None else receiver.dtype
+        ctx.dtype, ctx.shape, ctx.casts_again = x.dtype, x.shape, casts_again
+        ctx.wide = None if receiver is None else receiver.dtype
         factor, scale, by_rows = _one(factors), scales, None
         if scales.numel() > 1:
             by_rows = scales.view(-1) / (scale := scales.amax().clamp(min=_TINY))
         saved = None if receiver is None else x if casts_again else codes
         ctx.save_for_backward(saved, factor, weight, scale, by_rows)
-        result = _product(codes.reshape(-1, x.shape[-1]), weight, (factor.reciprocal(), scale), x.dtype, True)
+        result = _product(_written(_rows(codes)), weight, (factor.reciprocal(), scale), x.dtype, True)
         result = result if by_rows is None else (result * by_rows).to(x.dtype)
         return unsafe_view(result, [*x.shape[:-1], len(weight)])
 
@@ -84,23 +95,29 @@ class _Linear(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         require_first_order()
         x, x_factor, weight, scale, by_rows = ctx.saved_tensors
-        grad = grad if by_rows is None else grad * by_rows
+        grad = _rows(grad if by_rows is None else grad * by_rows)
         factor, d_x, d_weight = _factor(grad, _GRADIENT), None, None
-        codes = _codes(grad, factor, _GRADIENT).reshape(-1, grad.shape[-1])
+        codes = _codes(grad, factor, _GRADIENT)
         if ctx.needs_input_grad[0]:
             d_x = _product(codes, weight.T, (factor.reciprocal(), scale), ctx.dtype, False).view(ctx.shape)
         if x is not None:
-            x = (x if x.dtype == CODE else _codes(x, x_factor, CODE)).reshape(-1, x.shape[-1])
-            d_weight = _product(codes.T, x.T, (factor.reciprocal(), x_factor.reciprocal()), ctx.wide, False)
+            x = _codes(_rows(x), x_factor, CODE) if ctx.casts_again else _rows(x)
+            scales = factor.reciprocal(), x_factor.reciprocal()
+            if weight.stride(0) == 1:  # in the weight's own strides, so that autograd need not copy it
+                d_weight = _product(x.T, codes.T, scales[::-1], ctx.wide, False).T
+            else:
+                d_weight = _product(codes.T, x.T, scales, ctx.wide, False)
         return d_x, None, None, None, None, d_weight, None
 
 
-#: One factor for the whole tensor, repeated for each row, so that a block's tiles can each take their own.
+#: One factor for the whole tensor, repeated for each row, so that a block's tiles can each take their own. The kernel
+#: that finds it also writes `x`, which is less for the cast to read than what `x` is made of.
 float8_factor = define(
-    "float8_factor(Tensor x) -> Tensor", lambda x: _factor(x.detach(), CODE).expand(*x.shape[:-1], 1)
+    "float8_factor(Tensor x) -> Tensor", lambda x: _factor(_written(x.detach()), CODE).expand(*x.shape[:-1], 1)
 )
 to_float8 = define(
-    "to_float8(Tensor x, Tensor factors) -> Tensor", lambda x, factors: _codes(x.detach(), _one(factors), CODE)
+    "to_float8(Tensor x, Tensor factors) -> Tensor",
+    lambda x, factors: _codes(x.detach(), _one(factors), CODE),
 )
 #: `x` takes the gradient of its `codes`. With `casts_again`, backward is given `x` and not the codes.
 float8_linear = define(
@@ -115,7 +132,10 @@ def _by_experts(rows: Tensor, stack: Tensor, scale: Tensor, offsets: Tensor) -> 
     factors = factor_for(rows.abs().amax(-1, keepdim=True))
     codes, scales = _codes(rows, factors, CODE), factors.reciprocal()
     if not (rows.is_cuda and rows.shape[0] > 0):
-        return (grouped.looped_product(codes.float(), stack.float(), offsets) * scales * scale.view(())).to(rows.dtype)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        return (grouped.looped_product(codes.to(wide), stack.to(wide), offsets) * scales * scale.view(())).to(
+            rows.dtype
+        )
     columns = scale.view(1, 1).repeat(stack.shape[0], stack.shape[2])
     operands = codes.contiguous(), stack.mT.contiguous().mT, scales.view(-1), columns
     result = scaled_grouped_mm(*operands, offsets.int(), out_dtype=torch.bfloat16, use_fast_accum=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import foreach_norm
-from tpcompile.distributed import Axes, collectives, turns
+from tpcompile.distributed import Axes, Layout, collectives, turns
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops.float8 import factor_for
 from tpcompile.ops.keeping import Stamp
@@ -68,8 +68,7 @@ def update(shards: Sequence[Shard]) -> None:
     """Cast those that have changed on any rank. One exchange between hosts, and then one all-reduce for each axis."""
     if not shards:
         return
-    axes, is_cut = shards[0].layout.axes, any(shard.layout.cut for shard in shards)
-    axes = axes.sharding if is_cut else Axes(axes.dp)  # a tp rank may run a module without cuts by itself
+    axes = axes_of([shard.layout for shard in shards])
     own = [at for at, shard in enumerate(shards) if _has_changed(shard)]
     changed = set[int]().union(*Hosts(axes, "scales").distinct(own, f"scales {shards[0].name}").values())
     if not (shards := [shards[at] for at in sorted(changed)]):
@@ -82,6 +81,11 @@ def update(shards: Sequence[Shard]) -> None:
     for shard, factor, scale in zip(shards, factors, scales, strict=True):
         _cast(shard, factor, scale)
     hosted.release()
+
+
+def axes_of(layouts: Sequence[Layout]) -> Axes:
+    """Return the axes over which these weights' scales are found. A tp rank may run a module without cuts by itself."""
+    return layouts[0].axes.sharding if any(layout.cut for layout in layouts) else Axes(layouts[0].axes.dp)
 
 
 def _are_coded(shards: Sequence[Shard]) -> bool:
@@ -106,7 +110,7 @@ def _largest(shards: Sequence[Shard]) -> Tensor:
         parts.append(
             piece if stop - start == len(piece) else piece[: stop - start] if stop > start else piece.new_zeros(1)
         )
-    return torch.stack(foreach_norm(parts, math.inf, torch.float32)).nan_to_num(math.inf, math.inf)
+    return torch.stack(foreach_norm(parts, math.inf)).float().nan_to_num(math.inf, math.inf)
 
 
 def _cast(shard: Shard, factor: Tensor, scale: Tensor) -> None:

@@ -19,6 +19,7 @@ from tpcompile.compat.dispatch import foreach_copy
 from tpcompile.distributed import Axes, Layout, collectives, identifiers
 from tpcompile.tensors import hosted
 from tpcompile.tensors.coded import CODE
+from tpcompile.tensors.pieces import summed_in
 
 #: GPU kernels take their fast paths only for operands that start on a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -71,7 +72,7 @@ class BlockSpec:
         return [at for at, dtype in enumerate(self.dtypes) if dtype == CODE]
 
     def receiver_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return self.reduce_dtype if self.axes.dp.size > 1 else stored
+        return summed_in(stored, self.reduce_dtype) if self.axes.dp.size > 1 else stored
 
     @property
     def gathers(self) -> bool:

@@ -1,6 +1,7 @@
 """float8 against torchao and the dense model, on real ranks."""
 
 import copy
+import re
 
 import parity
 import plain_models as plain
@@ -38,7 +39,7 @@ def _as_torchao(mesh, name):
     return len(names)
 
 
-@pytest.mark.parametrize("name", ["llama", "lora llama", "qwen2"])
+@pytest.mark.parametrize("name", ["llama", "lora llama", "llama-biases"])
 def test_in_one_process_loss_and_gradients_are_torchaos(ranks, name):
     assert ranks.run(_as_torchao, ONE, name) == [LINEARS]
 
@@ -59,7 +60,6 @@ def _as_near_as_torchao(mesh, name, options):
 _BF16, _COMPILED = {"param_dtype": torch.bfloat16}, {"backend": "inductor"}
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "name", "options"),
     [
@@ -86,7 +86,7 @@ def test_on_a_mesh_it_is_as_near_to_dense_as_torchao(ranks, shape, name, options
 def _near_dense(mesh, name, options, expected):
     sizes = {"moe_intermediate_size": 32} if "moe" in name else {}
     dense, model = pair(lambda: zoo.build(name, **sizes), mesh, float8=True, **options)
-    batch, names = zoo.batch(name, tokens=24), names_in_8_bits(model)
+    batch, names = parity.on_device(zoo.batch(name, tokens=24), mesh), names_in_8_bits(model)
     assert {each.split(".")[-1 - each.endswith(".weight")] for each in names} == set(expected.split())
     step(dense, batch), step(model, own_rows(batch, mesh))
     for (key, ours), theirs in zip(model.named_parameters(), dense.parameters(), strict=True):
@@ -96,6 +96,7 @@ def _near_dense(mesh, name, options, expected):
 _EXPERTS = "q_proj k_proj v_proj o_proj gate_up_proj down_proj"
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "name", "options", "expected"),
     [
@@ -103,14 +104,15 @@ _EXPERTS = "q_proj k_proj v_proj o_proj gate_up_proj down_proj"
         (TP2, "qwen3-moe", {}, _EXPERTS),
         (DP2, "qwen3-moe", {"expert_parallel": True}, _EXPERTS),
         *wide_rows(
+            (DP2, "llama", _BF16 | _COMPILED, "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"),
             (DP2, "qwen3-moe", _BF16, _EXPERTS),
             (DP2, "qwen3-moe", {"expert_parallel": True} | _COMPILED, _EXPERTS),
         ),
     ],
     ids=mesh_id,
 )
-def test_transposed_weights_and_experts_are_in_float8_but_no_router(ranks, shape, name, options, expected):
-    ranks.run(_near_dense, shape, name, options, expected)
+def test_transposed_weights_and_experts_are_in_float8_but_no_router(device_ranks, shape, name, options, expected):
+    device_ranks.run(_near_dense, shape, name, options, expected)
 
 
 @at_any_size
@@ -175,7 +177,7 @@ def test_zeros_and_an_outlier_stay_finite_and_a_nan_shows(ranks):
 @at_any_size
 def _tiles(mesh):
     dense, model = pair(stack, mesh, memory_budget=1, float8=True)
-    batch = {"x": torch.randn(4, 70, plain.WIDTH, generator=torch.Generator().manual_seed(0))}
+    batch = plain.batch(tokens=70)
     with last_rung(), unrolled() as written:
         ours = step(model, own_rows(batch, mesh))[1]
     assert {"float8_factor", "float8_linear"} <= {call.args[0].target.__name__[:13] for call in written.call_args_list}
@@ -246,3 +248,23 @@ def _too_small(mesh):
 
 def test_small_linears_keep_their_numbers_and_bad_options_are_refused(ranks):
     ranks.run(_too_small, TP2)
+
+
+def test_explain_shows_the_products_the_reasons_and_half_the_bytes():
+    with torch.device("meta"):
+        model = zoo.build("llama", hidden_size=2048, intermediate_size=8192, num_attention_heads=16, head_dim=128)
+    plain_report, report = (tpcompile.explain(model, 2, 4, float8=each, **_BF16) for each in (False, True))
+    reasons = {row.name.split(".")[-2]: row.reason for row in report.parameters}
+    assert reasons["up_proj"].endswith("; in float8") and "float8" not in reasons["lm_head"]
+    assert reasons["k_proj"].endswith("128 × 2048 is too small to gain from float8")
+    assert re.search(r"up_proj .* float8_linear", report.text()) and "float8 linear" in report.html()
+    assert [each.axis for each in report.collectives if each.bytes == 5 * zoo.LAYERS * 4] == ["tp", "dp"]
+    before, after = (
+        sum(c.bytes for c in each.collectives if c.kind == "all-gather") for each in (plain_report, report)
+    )
+    assert 0.5 < after / before < 0.55 and report.work == plain_report.work
+    assert "float8_linear" in tpcompile.explain(model, 2, 4, float8=True, after="float8_products").text()
+    fast, usual = (tpcompile.suggest(model, 2, seq=8192, float8=each)[0] for each in (True, False))
+    assert fast.options["float8"] and "float8" not in usual.options and fast.step_seconds < usual.step_seconds
+    with pytest.raises(ValueError, match="which the a100 lacks"):
+        tpcompile.suggest(model, 2, gpu="a100", float8=True)
