@@ -8,12 +8,13 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from tpcompile.compat.dispatch import SCALED_MM
+from tpcompile.ops.float8_blocks import block_product
 from tpcompile.ops.quantized import quantized_product
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
 #: Matrix products that give a new tensor.
-PRODUCTS = (aten.mm.default, aten.addmm.default, SCALED_MM, quantized_product)
+PRODUCTS = (aten.mm.default, aten.addmm.default, SCALED_MM, block_product, quantized_product)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 #: A product with a side of at most this many elements takes the time of its bytes, and not of its arithmetic.
 _THIN = 128

@@ -18,6 +18,7 @@ from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
 from tpcompile.distributed import rng
 from tpcompile.ops import chunks, flat, loss, pairs, scaling
 from tpcompile.ops.float8 import float8_grouped, float8_linear
+from tpcompile.ops.float8_blocks import float8_block_linear
 from tpcompile.ops.gathered import slice_of
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
@@ -48,7 +49,7 @@ from tpcompile.passes.schedule.tiles import TILES
 from tpcompile.tensors import pieces, streaming
 from tpcompile.tensors.coded import CODE
 
-_IN_8_BITS = (float8_linear, float8_grouped)
+_IN_8_BITS = (float8_linear, float8_block_linear, float8_grouped)
 _GPU = torch.device("cuda")
 #: The temporaries of a segment's backward, in units of its largest value: that value's gradient, those of its operands,
 #: and the stream's. They are the most that the mock GPU's allocator has shown, which was for gated MLPs with adapters.
@@ -299,7 +300,7 @@ class _Ledger:
             own.backward += work * min(2, sum(map(needs_grad, factors)))
             own.repeated += work * is_repeated
             if node.target in _IN_8_BITS:  # but for the gradient of a stack
-                gradients = factors if node.target is float8_linear else factors[:1]
+                gradients = factors[:1] if node.target is float8_grouped else factors
                 own.in_8_bits += work * (1 + is_repeated + sum(map(needs_grad, gradients)))
 
     def _head(self, node: Node, given: list[_Memory]) -> None:

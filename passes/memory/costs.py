@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tpcompile.compat.attention import CPU_FLASH, FLASH, FUSED
 from tpcompile.compat.dispatch import GROUPED_KERNEL, SCALED_GROUPED_KERNEL, tree_leaves, tree_map_only
 from tpcompile.distributed import rng
-from tpcompile.ops import grouped, quantized, sparse_attention  # noqa: F401 (they define the ops of `_FORMULAS`)
+from tpcompile.ops import float8_blocks, grouped, quantized, sparse_attention  # noqa: F401 (they define ops)
 from tpcompile.passes.ir.facts import val
 from tpcompile.passes.ir.graph import Opaque, heads_of, operands, written
 
@@ -66,6 +66,7 @@ _FORMULAS = {
     **dict.fromkeys([torch.ops.tpcompile.looped_product, GROUPED_KERNEL], _grouped_flops),
     torch.ops.tpcompile.quantized_product: _quantized_flops,
     SCALED_GROUPED_KERNEL: _grouped_flops,
+    torch.ops.tpcompile.block_product: lambda rows, weight, *others, **options: 2 * math.prod(rows) * weight[0],
     # torch 2.11's formula refuses grouped heads, so `_kernel_work` counts it.
     FLASH: lambda *args, **kwargs: 0,
 }

@@ -17,6 +17,7 @@ from tpcompile.compat.dispatch import OpOverload, is_mutable
 from tpcompile.ops import float8, head_loss, head_scores, loss
 from tpcompile.ops.attention import chosen_attention
 from tpcompile.ops.convolution import grouped_convolution
+from tpcompile.ops.float8_blocks import float8_block_linear
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.quantized import dequantize, quantized_product
 from tpcompile.ops.sparse_attention import sparse_attention
@@ -529,3 +530,4 @@ enter(float8.float8_factor, _by_rows(1))
 enter(float8.to_float8, _by_rows(2))
 enter(float8.float8_linear, _by_rows(3, is_product=True))
 enter(float8.float8_grouped, _float8_grouped)
+enter(float8_block_linear, _by_rows(1, is_product=True))

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 
 from tpcompile.distributed import Layout
 from tpcompile.ops import pairs
-from tpcompile.ops.float8 import float8_factor, float8_grouped, float8_linear, from_float8, to_float8
+from tpcompile.ops.float8 import float8_factor, float8_grouped, float8_linear, to_float8
+from tpcompile.ops.float8_blocks import float8_block_linear, from_float8, has_product
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
 from tpcompile.passes.ir.facts import facts, is_mutated, layout_of, needs_grad, origin, shape, val
@@ -58,13 +59,16 @@ def _rewrite(emit: Emitter, use: Use, weight: Node, casts: dict[Any, tuple[Node,
     codes = emit.given(val(weight).detach().to(CODE), codes_of, weight)
     scales = emit.given(val(codes).new_empty(layout.scales_shape, dtype=torch.float32), scales_of, weight)
     is_by_rows = is_linear and not views and layout.scale_block == (1, layout.shape[1])
-    if layout.scale_block != layout.shape and not is_by_rows:
+    is_by_blocks = is_linear and not views and has_product(shape(weight), layout.own_block, val(weight).device)
+    if layout.scale_block != layout.shape and not (is_by_rows or is_by_blocks):
         return product.update_arg(place, _viewed(emit, _widened(emit, codes, scales, val(dense).dtype), views))
     while is_cast(dense):
         dense = operands(dense)[0]
     codes, receiver = _viewed(emit, codes, views), dense if needs_grad(weight) and needs_grad(product) else None
     if product.target is grouped_product:
         result = emit(float8_grouped, rows, codes, arg(product, "offsets"), scales, receiver)
+    elif is_by_blocks:
+        result = emit(float8_block_linear, rows, codes, scales)
     else:
         if not is_linear:
             codes, receiver = emit(aten.t.default, codes), receiver and emit(aten.t.default, receiver)

@@ -6,7 +6,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tpcompile.distributed import name_of
 from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback
-from tpcompile.ops.float8 import from_float8
+from tpcompile.ops.float8_blocks import from_float8
 from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.quantized import Earlier, dequantize, quantized_product
 from tpcompile.passes.ir import Emitter, Setting, remove_dead

@@ -10,7 +10,7 @@ import torch
 import transformers
 import zoo
 from eight_bits import at_any_size, distance, kernels, names_in_8_bits, step, stored_in_8_bits
-from parity import BOTH, DP2, ONE, TP2, TP3, assert_close, measure, mesh_id, own_rows, pair, randomized
+from parity import BOTH, DP2, ONE, TP2, TP3, assert_close, measure, mesh_id, on_device, own_rows, pair, randomized
 from ranks import wide_rows
 from safetensors.torch import load_file, save_file
 
@@ -111,10 +111,10 @@ def test_checkpoints_open_on_another_mesh_and_export_has_the_weights_that_were_t
     torch.testing.assert_close(load_file(tmp_path / "exported" / "model.safetensors"), merged.state_dict())
 
 
-def _publish(folder, name, block):
+def _publish(folder, name, block, **sizes):
     """Write FP8 files whose codes do not fill their range, so that casting the values again would change them."""
     torch.manual_seed(0)
-    randomized(zoo.build(name, **{"moe_intermediate_size": 32} if "moe" in name else {})).save_pretrained(folder)
+    randomized(zoo.build(name, **{"moe_intermediate_size": 32} if "moe" in name else sizes)).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     for key, weight in [(key, each) for key, each in tensors.items() if re.search(r"_proj\.weight", key)]:
         steps = [step or size for step, size in zip(block, weight.shape, strict=True)]
@@ -136,15 +136,16 @@ def _published(mesh, folder, name, block, options):
         torch.manual_seed(0)
         models.append(tpcompile.from_pretrained(folder, mesh, lora, float8=float8, **{"backend": "eager"} | options))
     dequantized, model = models
-    names, batch = names_in_8_bits(model), own_rows(zoo.batch(name, rows=6), mesh)
+    names, batch = names_in_8_bits(model), on_device(own_rows(zoo.batch(name, rows=6), mesh), mesh)
     assert len(names) == (6 if "moe" in name else 7) * zoo.LAYERS
     tpcompile.save(folder / "saved", model), tpcompile.load(folder / "saved", model)
     assert stored_in_8_bits(model) == names
     torch.testing.assert_close(*map(tpcompile.full_state_dict, models), rtol=0, atol=0)
     error = distance(step(model, batch)[1], step(dequantized, batch)[1])
-    is_widened = all(block)
-    assert error < 1e-5 if is_widened else 0.01 < error < 0.3
-    assert bool(kernels(lambda: step(model, batch))["_scaled_mm"]) != is_widened
+    is_widened, ran = block != (128, 128) and (all(block) or "moe" in name), kernels(lambda: step(model, batch))
+    assert error < 1e-5 if all(block) and is_widened else 0.01 < error < 0.3
+    assert bool(ran["tpcompile::quantized_product"]) == is_widened
+    assert ran["tpcompile::block_product"] == (2 * LINEARS - 3) * (block == (128, 128))
 
 
 @pytest.mark.parametrize(
@@ -164,6 +165,14 @@ def _published(mesh, folder, name, block, options):
 def test_fp8_files_keep_their_codes_and_scales(ranks, tmp_path, shape, name, block, options):
     _publish(tmp_path, name, block)
     ranks.run(_published, shape, tmp_path, name, block, options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, pytest.param({"backend": "inductor"}, marks=pytest.mark.wide)])
+def test_blocks_of_128_are_multiplied_in_float8(device_ranks, tmp_path, options):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128}
+    _publish(tmp_path, "llama", (128, 128), **sizes, num_attention_heads=8, num_key_value_heads=8)
+    device_ranks.run(_published, TP2, tmp_path, "llama", (128, 128), options)
 
 
 @at_any_size

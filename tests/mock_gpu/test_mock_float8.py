@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import safetensors.torch
+import test_mock_generation
 import torch
 import transformers
 from rehearsal import SMALL, built, llama, mesh_of, parallelized, steady, text, training_step
@@ -76,3 +78,27 @@ def test_a_gpu_without_float8_is_refused_by_name():
         pytest.raises(ValueError, match=r"this GPU \(Mock GPU\) lacks"),
     ):
         tpcompile.parallelize(llama(), mesh, float8=True)
+
+
+def test_a_file_with_a_scale_for_each_block_takes_the_kernel_for_those(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | WIDE, dtype=torch.bfloat16)).bfloat16()
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model.config.save_pretrained(tmp_path)
+    tensors = model.state_dict()
+    for key, weight in [(key, each) for key, each in tensors.items() if "_proj" in key]:
+        tensors[key], tensors[f"{key}_scale_inv"] = weight.to(torch.float8_e4m3fn), weight[::128, ::128].float().abs()
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with mesh_of(dp=2, tp=2) as mesh:
+        options = {"model_class": type(model), "float8": True, "param_dtype": torch.bfloat16}
+        step = training_step(tpcompile.from_pretrained(tmp_path, mesh, 16, **options).train())
+        steady(step, text(tokens=37))
+        assert _scaled(step, text(tokens=37), ["tpcompile::block_product"]) == 2 * 3  # attention is too small
+        assert _scaled(step, text(tokens=37)) == 2 * 3
+
+
+def test_a_step_of_one_row_is_recorded_with_its_products_in_float8():
+    with mesh_of(dp=2) as mesh:
+        model = parallelized(_model(use_cache=True), mesh, float8=True)
+        with mock.patch.object(test_mock_generation, "ROWS", 1):
+            _, second, _, *later = test_mock_generation._steps(model, cache_implementation="static")
+        assert second.counts["product"] >= 7 * LAYERS and all(step.counts["replay"] == 1 for step in later)

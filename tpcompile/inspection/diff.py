@@ -36,7 +36,7 @@ _WORDS = {
     "flat_gather": "gather weights", "release": "free weights", "scatter_tokens": "split tokens",
     "gather_tokens": "gather tokens", "exchange_tokens": "tokens ↔ heads", "defer": "deferred logits",
     "_to_copy": "cast", "float8_linear": "float8 linear", "float8_grouped": "float8 experts",
-    "float8_factor": "float8 scale", "to_float8": "cast to float8",
+    "float8_factor": "float8 scale", "to_float8": "cast to float8", "float8_block_linear": "float8 linear",
 }  # fmt: skip
 LEGEND = {
     "replicated, split, partial": "Each rank holds all of the value, a part of it, or one term of its sum.",

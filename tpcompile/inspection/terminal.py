@@ -21,7 +21,7 @@ _MARKS = {
 #: What the short view keeps, beside collectives.
 _MAIN_OPS = {
     "linear", "addmm", "mm", "matmul", "bmm", "einsum", "convolution", "embedding", "scaled_dot_product_attention",
-    "sparse_attention", "quantized_product", "float8_linear", "float8_grouped",
+    "sparse_attention", "quantized_product", "float8_linear", "float8_block_linear", "float8_grouped",
     "grouped_product", "head_loss", "head_scores", "cross_entropy_loss", "cross_entropy_rows", "wide_embedding",
 }  # fmt: skip
 

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tpcompile.compat.dispatch import scaled_grouped_mm, scaled_mm, unsafe_view
 from tpcompile.ops import grouped
 from tpcompile.ops.pairs import define
-from tpcompile.tensors import coded, require_first_order
+from tpcompile.tensors import require_first_order
 from tpcompile.tensors.coded import CODE
 
 _GRADIENT = torch.float8_e5m2
@@ -40,6 +40,12 @@ def _factor(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _codes(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     most = torch.finfo(dtype).max
     return (values.float() * factor).clamp(-most, most).to(dtype)
+
+
+def cast_by_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return codes in e4m3, and a scale for each run along the last dimension."""
+    factors = factor_for(values.abs().amax(-1, keepdim=True))
+    return _codes(values, factors, CODE), factors.reciprocal()
 
 
 def _rows(values: Tensor) -> Tensor:
@@ -129,13 +135,11 @@ float8_linear = define(
 
 def _by_experts(rows: Tensor, stack: Tensor, scale: Tensor, offsets: Tensor) -> Tensor:
     """Return `grouped_product` of a stack's codes. The kernel takes only e4m3, with a scale for each row."""
-    factors = factor_for(rows.abs().amax(-1, keepdim=True))
-    codes, scales = _codes(rows, factors, CODE), factors.reciprocal()
+    codes, scales = cast_by_rows(rows)
     if not (rows.is_cuda and rows.shape[0] > 0):
         wide = torch.promote_types(rows.dtype, torch.float32)
-        return (grouped.looped_product(codes.to(wide), stack.to(wide), offsets) * scales * scale.view(())).to(
-            rows.dtype
-        )
+        unscaled = grouped.looped_product(codes.to(wide), stack.to(wide), offsets)
+        return (unscaled * scales * scale.view(())).to(rows.dtype)
     columns = scale.view(1, 1).repeat(stack.shape[0], stack.shape[2])
     operands = codes.contiguous(), stack.mT.contiguous().mT, scales.view(-1), columns
     result = scaled_grouped_mm(*operands, offsets.int(), out_dtype=torch.bfloat16, use_fast_accum=True)
@@ -164,13 +168,3 @@ float8_grouped = define(
     "float8_grouped(Tensor rows, Tensor stack, Tensor offsets, Tensor scale, Tensor? receiver) -> Tensor",
     _Grouped.apply,
 )
-
-
-@torch.library.custom_op("tpcompile::from_float8", mutates_args=())
-def _from_float8(codes: Tensor, scales: Tensor, block: list[int], dtype: torch.dtype) -> Tensor:
-    return coded.widened(codes.reshape(-1), scales, codes.shape, block, dtype).view(codes.shape)
-
-
-_from_float8.register_fake(lambda codes, scales, block, dtype: codes.new_empty(codes.shape, dtype=dtype))
-#: The values of a weight that has a scale for each block. `quantized_product` makes them for each product.
-from_float8 = torch.ops.tpcompile.from_float8.default

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from tpcompile.compat.dispatch import OpOverload, schema
 
 _COSTLY = re.compile(
-    r"(add|b|badd|_grouped_|_scaled_|_scaled_add|_scaled_grouped_)?mm|baddbmm|(add|looped|quantized)_product|convolution|topk|sort|attention_by_tiles"
-    r"|_scaled_dot_product_\w+|flex_attention"
+    r"(add|b|badd|_grouped_|_scaled_|_scaled_add|_scaled_grouped_)?mm|baddbmm|(add|block|looped|quantized)_product|convolution"
+    r"|topk|sort|attention_by_tiles|_scaled_dot_product_\w+|flex_attention"
 )
 
 
