@@ -204,7 +204,7 @@ _SYSTEMS: dict[str, tuple[Callable[[Entry], nn.Module], str, set[str]]] = {
     "hf_fsdp": (_transformers_plan, "dp", {"compile"}),
     "ours-tp": (_ours, "tp", {"sp", "float8"}),
     "ours-dp": (_ours, "dp", {"keep", "float8"}),
-    "ours-cp": (_ours, "cp", set()),
+    "ours-cp": (_ours, "cp", {"float8"}),
     "ours-ep": (functools.partial(_ours, expert_parallel=True), "dp", set()),
 }
 

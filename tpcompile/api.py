@@ -69,10 +69,6 @@ def parallelize(
         with progress.doing("planning how to split the model"):
             plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, plan)))
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)
-        if plan.traced and setting.deals_experts and not any(each.by_experts for each in plan.decisions.values()):
-            context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
-        if plan.traced and setting.float8 and not any(each.in_8_bits for each in plan.decisions.values()):
-            context.warn_user("float8=True does nothing here, because no linear of a block is large enough to gain.")
         if setting.offload:
             together(axes, "parallelize", lambda: refusals.require_room_on_host(model, plan))
         with progress.doing("sharding the weights"):

@@ -15,7 +15,7 @@ from tpcompile.distributed.mesh import has_grouped_float8
 from tpcompile.ops import pairs
 from tpcompile.ops.float8 import GRAIN
 from tpcompile.ops.grouped import grouped_product
-from tpcompile.passes.ir.blocks import block_of, find_blocks
+from tpcompile.passes.ir.blocks import Path, block_of, find_blocks
 from tpcompile.passes.ir.facts import input_of, is_mutated, shape, val
 from tpcompile.passes.ir.graph import args_of, aten, is_cast, is_view, is_weight, operands
 from tpcompile.passes.planner.plan import Decision, adapters_in
@@ -25,6 +25,8 @@ from tpcompile.passes.rules.table import is_product
 #: For each token, a weight of K × N saves time in proportion to K · N, and its casts take time in proportion to K + N.
 #: At an H100's rates the two are even where K · N / (K + N) is about this.
 _BREAK_EVEN = 384
+#: Over tp one operand comes from a collective, so its maximum takes a pass of its own.
+_OVER_TP = 4 / 3
 #: The place of each product's weight among its arguments. Its rows come just before.
 WEIGHT_AT: dict[Any, int] = {
     aten.linear.default: 1, aten.matmul.default: 1, aten.mm.default: 1, aten.addmm.default: 2, grouped_product: 1,
@@ -78,7 +80,7 @@ def choose(
         if not uses or name in adapters or not val(weight).is_floating_point():
             continue
         products = [use.product for use in uses]
-        if any(block_of(each, blocks) is None or each in choosing or _is_head(each, vocabularies) for each in products):
+        if any(each in choosing or not _is_of_a_block(each, blocks, vocabularies) for each in products):
             continue
         decision = decisions[name]
         why_not = _why_not(shape(weight), decision, any(each.target is grouped_product for each in products), device)
@@ -87,9 +89,12 @@ def choose(
     return chosen
 
 
-def _is_head(product: Node, vocabularies: set[int]) -> bool:
-    """A head may stand in a list, as a block does. A block's linear may be as wide as a small vocabulary."""
-    return shape(product)[-1] in vocabularies and not any(map(_leads_to_product, product.users))
+def _is_of_a_block(product: Node, blocks: dict[Path, bool], vocabularies: set[int]) -> bool:
+    """A head may stand in a list too. It is a bare linear there or as wide as a vocabulary, and no product follows."""
+    if (block := block_of(product, blocks)) is None:
+        return False
+    may_be_head = not blocks[block] or shape(product)[-1] in vocabularies
+    return not may_be_head or any(map(_leads_to_product, product.users))
 
 
 def _leads_to_product(node: Node) -> bool:
@@ -117,7 +122,7 @@ def _why_not(sizes: tuple, decision: Decision, is_stack: bool, device: torch.dev
     if len(sizes) != 2 + is_stack:
         return "not in float8, since it is no matrix"
     rows, columns = map(min, sides)
-    if rows * columns < _BREAK_EVEN * (rows + columns):
+    if rows * columns < _BREAK_EVEN * (_OVER_TP if cut else 1) * (rows + columns):
         return f"{rows} × {columns} is too small to gain from float8"
     if is_stack and any(width % GRAIN for side in sides for width in side):
         return f"not in float8, whose grouped product takes multiples of {GRAIN}"

@@ -53,11 +53,14 @@ def test_a_frozen_base_is_stored_in_8_bits_and_never_cast_again(ranks, shape, op
 
 
 @at_any_size
-def _written(mesh):
+def _written(mesh, folder):
     _, model = _adapted(mesh)
     batch, mlp = own_rows(zoo.batch(), mesh), model.base_model.model.model.layers[0].mlp
     averaged, assigned, thawed = (each.base_layer.weight for each in (mlp.up_proj, mlp.gate_proj, mlp.down_proj))
-    starts, first = [each.full_tensor() for each in (averaged, assigned, thawed)], step(model, batch)[0]
+    starts = [each.full_tensor() for each in (averaged, assigned, thawed)]
+    averaged.add_(1e-5)  # before any call
+    with pytest.warns(UserWarning, match="stored in 8 bits have changed.*up_proj"), tpcompile.gathered(model):
+        first = step(model, batch)[0]
     optimizer = torch.optim.SGD([thawed.requires_grad_()], 1e-3)
     for _ in range(3):
         averaged.add_(1e-5)
@@ -66,16 +69,19 @@ def _written(mesh):
         starts[2] -= 1e-3 * thawed.grad.full_tensor()
         optimizer.step()
     for weight, expected in zip(
-        (averaged, assigned, thawed), (starts[0] + 3e-5, starts[1] + 3e-5, starts[2]), strict=True
+        (averaged, assigned, thawed), (starts[0] + 4e-5, starts[1] + 3e-5, starts[2]), strict=True
     ):
         assert_close(weight, expected, tolerance=1e-6)
     model.load_state_dict(tpcompile.full_state_dict(model))
     averaged.zero_()
     assert distance(step(model, batch)[0], first) > 1e-3 and len(stored_in_8_bits(model)) == LINEARS - 3
+    tpcompile.save(folder, model), tpcompile.load(folder, model)
+    assert len(stored_in_8_bits(model)) == LINEARS - 1  # the one that trains
+    assert_close(thawed, starts[2], tolerance=1e-6)
 
 
-def test_small_changes_to_a_frozen_weight_are_not_rounded_away(ranks):
-    ranks.run(_written, DP2)
+def test_small_changes_to_a_frozen_weight_are_not_rounded_away(ranks, tmp_path):
+    ranks.run(_written, DP2, tmp_path)
 
 
 @at_any_size

@@ -35,7 +35,7 @@ def load_weights(model: nn.Module, name_or_folder: str | os.PathLike[str]) -> No
     shapes = {key: tuple(sources[key].shape) for key in layers_of(model) if key in sources}
     quantized.take_forms(model, quantized.other_forms(model, shapes))
     fill_buffers(model)
-    read(model, model.state_dict(), sources)
+    read(model, model.state_dict(keep_vars=True), sources)
     for module in model.modules():
         if any(isinstance(p, ShardedTensor) and p.shard.is_blank for p in module.parameters()):
             reset_adapters(module)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tpcompile.compat.dispatch import foreach_norm
-from tpcompile.distributed import Axes, Layout, collectives, turns
+from tpcompile.distributed import Axes, Layout, collectives, context, turns
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.ops.float8 import factor_for
 from tpcompile.ops.keeping import Stamp
@@ -43,23 +43,24 @@ def in_8_bits(values: Iterable[Any]) -> list[Shard]:
 
 
 def is_stored_in_8_bits(value: Any) -> bool:
-    return type(value) is ShardedTensor and value.shard.is_frozen and value.shard.layout.scale_block is not None
+    is_frozen = type(value) is ShardedTensor and value.shard.is_frozen and not value.requires_grad
+    return is_frozen and value.shard.layout.scale_block is not None
 
 
 def store(parameters: Iterable[Any]) -> None:
     """Leave frozen weights that have just been given their values with their codes alone. A collective."""
     shards = [shard for shard in in_8_bits(filter(is_stored_in_8_bits, parameters)) if not shard.is_blank]
     for shard in shards:
-        shard.is_multiplied = False
+        shard.is_rounded, shard.cast = False, None
     update(shards)
+    for shard in shards:  # also those that have got their codes from a file
+        shard.is_rounded = True
 
 
 def before_reading(shards: Sequence[Shard]) -> None:
     """`update`, for a graph that is about to run. Data ranks that run another serve it."""
     turns.take(f"scales {shards[0].name}", "scale", shards[0], tuple(shard.key for shard in shards))
     update(shards)
-    for shard in shards:
-        shard.is_multiplied = True
 
 
 @torch.inference_mode(False)
@@ -78,6 +79,11 @@ def update(shards: Sequence[Shard]) -> None:
         largest = collectives.all_reduce(largest, axis, "max")
     factors = factor_for(largest)[:, None]
     scales = factors.reciprocal().repeat(1, _APART)[:, :1]
+    if opened := [shard.name for shard in shards if shard.is_rounded and isinstance(shard.piece, CodedTensor)]:
+        context.warn_user(
+            f"Weights that were stored in 8 bits have changed: {context.listed(opened, 2)}. To keep the change, they "
+            "now take their own dtype's memory too. To merge adapters without that, use tpcompile.export."
+        )
     for shard, factor, scale in zip(shards, factors, scales, strict=True):
         _cast(shard, factor, scale)
     hosted.release()
@@ -116,12 +122,11 @@ def _largest(shards: Sequence[Shard]) -> Tensor:
 def _cast(shard: Shard, factor: Tensor, scale: Tensor) -> None:
     shard.cast, is_offloaded, layout = None, shard.is_offloaded, shard.layout
     values = hosted.on_device(coded.plain(shard.piece))
-    if shard.is_frozen and shard.is_multiplied:
-        # Something goes on changing it, as a moving average does, whose small steps would vanish in 8 bits.
-        shard.piece, shard.is_frozen = hosted.placed(values, is_offloaded), False
     piece = torch.mul(values, factor, out=torch.empty_like(values, dtype=CODE))  # one pass, which rounds once
     codes = Codes(hosted.placed(piece, is_offloaded), scale.expand(layout.scales_shape).contiguous(), layout)
-    if shard.is_frozen:
-        shard.piece = CodedTensor(Frozen(codes, values.dtype))
-    else:
-        shard.cast = codes, Stamp(shard)
+    if shard.is_frozen and not shard.is_rounded:
+        shard.piece, shard.is_rounded = CodedTensor(Frozen(codes, values.dtype)), True
+        return
+    if isinstance(shard.piece, CodedTensor):  # a small change, as of a moving average, would vanish in 8 bits
+        shard.piece = hosted.placed(values, is_offloaded)
+    shard.cast = codes, Stamp(shard)

@@ -47,8 +47,8 @@ class Shard:
     gathered: Any = field(default=None, init=False)
     #: Whether it was frozen when it was sharded, so that in float8 its codes are all that is kept of it.
     is_frozen: bool = False
-    #: Whether a graph has multiplied by its codes since it was loaded.
-    is_multiplied: bool = False
+    #: Whether that has rounded the values that it was loaded with. Values that are written later are kept.
+    is_rounded: bool = False
     #: For any other weight in float8: its `Codes`, and the `Stamp` of the piece that they were made of.
     cast: Any = field(default=None, init=False)
 

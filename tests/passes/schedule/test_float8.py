@@ -1,5 +1,6 @@
 """float8 against torchao and the dense model, on real ranks."""
 
+import contextlib
 import copy
 import re
 
@@ -240,6 +241,13 @@ def _too_small(mesh):
     with pytest.warns(UserWarning, match="float8=True does nothing here"):
         dense, model = pair(lambda: zoo.build("llama"), mesh, float8=True)
     parity.compare_step(mesh, dense, model, zoo.batch())
+    layers = [nn.Linear(before, after) for before, after in [(8, 1024), (1024, 4096), (4096, 2048)]]
+    for count, expected in (3, {"2.weight"}), (2, set()):  # the last is a head
+        model = copy.deepcopy(nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), *layers[2:count]))
+        tpcompile.parallelize(model, mesh, float8=True, backend="eager")
+        with contextlib.nullcontext() if expected else pytest.warns(UserWarning, match="does nothing here"):
+            model(torch.ones(2, 8))
+        assert names_in_8_bits(model) == expected
     with pytest.raises(ValueError, match="float8 must be True or False"):
         tpcompile.parallelize(copy.deepcopy(dense), mesh, float8="rowwise")
     with pytest.raises(ValueError, match="Verify the model without it"):

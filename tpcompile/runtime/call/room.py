@@ -18,6 +18,7 @@ from tpcompile.passes.memory.choosing import GIB, USABLE
 from tpcompile.passes.memory.timeline import Held
 from tpcompile.runtime.setup.planning import Plan, plan_among
 from tpcompile.tensors import ShardedTensor, hosted
+from tpcompile.tensors.coded import CodedTensor
 from tpcompile.tensors.sharded import stored_bytes
 
 #: What the device reports is rounded to this many bytes, so that equal steps find their decision again.
@@ -103,8 +104,8 @@ class Room:
                 pieces = [(stored_bytes(each), each.requires_grad) for each in self.parameters]
             state, gradients, on_host = 0, 0, hosted.pinned_bytes(pieces, per_trained=3)
         else:
-            shards = (each.shard for each in self.parameters)
-            codes = sum(each.layout.piece_numel for each in shards if each.layout.scale_block and not each.is_frozen)
+            layouts = (each.shard.layout for each in self.parameters if not isinstance(each.piece, CodedTensor))
+            codes = sum(layout.piece_numel for layout in layouts if layout.scale_block)
             state, gradients, on_host = _bytes(self.parameters) + codes + self._expected_state, _bytes(self._trained), 0
         if self.plan in context.current.no_sync:  # it holds each gradient's whole tp slice too
             gradients *= 1 + self.setting.axes.storage.dp.size

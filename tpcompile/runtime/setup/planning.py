@@ -13,7 +13,7 @@ from torch import nn
 from torch.fx import Graph
 
 from tpcompile.capture.trace import Arguments, Trace, trace
-from tpcompile.distributed import Cut, Layout, Pattern, turns
+from tpcompile.distributed import Cut, Layout, Pattern, context, turns
 from tpcompile.distributed.agreement import require_agreement, together
 from tpcompile.distributed.hosts import Hosts
 from tpcompile.passes.ir import Setting
@@ -101,6 +101,13 @@ class Plan:
                 self.decisions = theirs | self.decisions
         every = hosts.distinct({name: getattr(self, name) for name in _NEEDS}).values()
         vars(self).update({name: functools.reduce(operator.or_, (each[name] for each in every)) for name in _NEEDS})
+        if self.setting.deals_experts and not any(each.by_experts for each in self.decisions.values()):
+            context.warn_user("expert_parallel=True does nothing here, because no experts are one stacked weight.")
+        if self.setting.float8 and not any(each.in_8_bits for each in self.decisions.values()):
+            context.warn_user(
+                "float8=True does nothing here. It takes dense weights of blocks that only products read, and that are "
+                "large enough to gain."
+            )
 
     def note_python_rng(self, training: bool, was_used: bool) -> None:
         self.untried_modes.discard(training)
