@@ -23,16 +23,16 @@ demo: $(VENV)/ready
 	$(BIN)/python examples/finetune.py $(FLAGS) $(ARGS)
 
 # One test opens the diff page in a browser: the system's, or else Playwright's own, or else Debian's.
-test: $(VENV)/ready
+test: $(VENV)/ready $(VENV)/oracles
 	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || (apt-get update -qq && apt-get install -y -qq chromium)
 	$(BIN)/python -m pytest -m "not wide and not slow" $(ARGS)
 
 # The longest tests, kept apart so that `make test` stays under ten minutes. CI runs both.
-test-slow: $(VENV)/ready
+test-slow: $(VENV)/ready $(VENV)/oracles
 	$(BIN)/python -m pytest -m "slow and not wide" $(ARGS)
 
 # More architectures, meshes and published models. Run it after a change to the passes. CI runs a slice of it.
-test-wide: $(VENV)/ready
+test-wide: $(VENV)/ready $(VENV)/oracles
 	$(BIN)/python -m pytest -m wide $(ARGS)
 
 # The mock GPU's environment has the newest torch. Without the mock, that runs on the CPU.
@@ -44,7 +44,7 @@ test-oldest:
 	$(MAKE) .venv-oldest/ready VENV=.venv-oldest TORCH=$(OLDEST)
 	.venv-oldest/bin/python tests/mock_gpu/launch.py -m pytest --tb=short \
 		tests/mock_gpu/test_mock_miscompiles.py tests/mock_gpu/test_mock_crashes.py tests/mock_gpu/test_mock_tokens.py \
-		tests/mock_gpu/test_mock_budget.py tests/mock_gpu/test_mock_generation.py $(ARGS)
+		tests/mock_gpu/test_mock_budget.py tests/mock_gpu/test_mock_generation.py tests/mock_gpu/test_mock_float8.py $(ARGS)
 
 # `make test-version TORCH=2.11.0 TRANSFORMERS=5.17.0`, in an environment of its own.
 test-version:
@@ -75,7 +75,7 @@ gpu-report-on-mock: mock-gpu-environment
 	MOCK_GPU_COUNT=$${MOCK_GPU_COUNT:-1} $(ON_MOCK_GPU) benchmarks/gpu_report.py $(ARGS)
 
 mock-gpu-environment:
-	$(MAKE) $(MOCK_VENV)/ready VENV=$(MOCK_VENV) TORCH=$(NEWEST)
+	$(MAKE) $(MOCK_VENV)/ready $(MOCK_VENV)/oracles VENV=$(MOCK_VENV) TORCH=$(NEWEST)
 
 # These three install nothing and need no network. They use the torch, transformers and pytest of $(PYTHON).
 test-gpu:
@@ -93,11 +93,13 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# torch goes in first, so that no other package picks its version. torchao stays off the path, or transformers would
-# import it in every process.
+# torch goes in first, so that no other package picks its version.
 $(VENV)/ready: pyproject.toml requirements-newest.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet torch==$(TORCH)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(if $(TRANSFORMERS),transformers==$(TRANSFORMERS))
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oracles "torchao>=0.18"
 	touch $@
+
+# torchao stays off the path, or transformers would import it in every process.
+$(VENV)/oracles: | $(VENV)/ready
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "torchao>=0.18"
