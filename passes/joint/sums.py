@@ -67,7 +67,7 @@ def _chain(terms: list[_Term]) -> list[_Term]:
     """Return the products that can share a result. A thin one starts, which spares it reading the result."""
     plain = [term for term in terms if term.is_product and _can_add(term.node)]
     plain = [term for term in plain if has_shape(term.node, value(plain[0].node).shape)]
-    # One with a bias or a 4-bit weight cannot add to another's result.
+    # One with a bias or a 4-bit weight, for example, cannot add to another's result.
     first = [term for term in terms if term.is_product and not _can_add(term.node)][:1]
     return first + sorted(plain, key=lambda term: not is_thin(value(term.node.args[0]).shape[1]))
 

@@ -43,65 +43,85 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
         for own, over in (False, axes), (True, Axes(axes.tp, *axes.replicas)):
             if not (uses := {weight: users for weight, users in all_uses.items() if bool(weight.kwargs) == own}):
                 continue
-            # Tables are narrowed over dp alone, so that offloading changes no number.
-            gathers, for_tables = over.dp.size > 1 or setting.offload, setting.param_dtype if over.dp.size > 1 else None
-            coded = {w: CODE for w, users in uses.items() if any(user.target is codes_of for user in users)}
-            narrow = {w: narrow_dtype(w, users, for_tables) for w, users in uses.items() if gathers and w not in coded}
-            values = [
-                val(w).detach().to(CODE) if w in coded else val(w).to(narrow.get(w) or val(w).dtype) for w in uses
-            ]
-            regathered = tuple(_is_saved(weight, users) for weight, users in uses.items())
-            parameters = [operands(weight)[0] for weight in uses]
-            layouts, dtypes = tuple(map(layout_of, parameters)), tuple(value.dtype for value in values)
-            alone = tuple(at for at, value in enumerate(values) if over.dp.size > 1 and value.numel() >= LARGE)
-            received = tuple(
-                at
-                for at, (weight, users) in enumerate(uses.items())
-                if (weight in coded and needs_grad(weight))
-                or (
-                    at in alone and dtypes[at].itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users)
-                )
+            spec = replace(
+                _spec(uses, over, setting),
+                is_last=not own and segment is gathered[-1],
+                is_second=own and len(uses) < len(all_uses),
             )
-            is_last, terms = not own and segment is gathered[-1], setting.axes.cp.size
-            spec = BlockSpec(over, layouts, dtypes, regathered, alone, setting.reduce_dtype, received, is_last, terms)
-            spec = replace(spec, is_offloaded=setting.offload, is_second=own and len(uses) < len(all_uses))
-            spec = spec.keeping() if setting.keep_weights else spec
-            if setting.memory_budget:
-                spec = replace(spec, frozen=tuple(at for at, each in enumerate(parameters) if not needs_grad(each)))
-            weights = list(uses)
-            for at in received:
-                dtype = spec.receiver_dtype(val(weights[at]).dtype)
-                values.append(wide.receiver(values[at].shape, dtype, values[at].device).requires_grad_())
-            values += [values[at].new_empty(layouts[at].scales_shape, dtype=torch.float32) for at in spec.coded]
+            parameters = [operands(weight)[0] for weight in uses]
             with graph.inserting_before(segment[0]):
                 block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
                 emit.eager(None, flat.Block.prefetch, block)
-                gather = emit.eager(values, flat.flat_gather, block, *parameters)
-                items = emit.items(gather, replacing=[*weights, *map(weights.__getitem__, (*received, *spec.coded))])
-            _place_with(gather, segment[0])
-            slices, receivers = items[: len(weights)], dict(zip(received, items[len(weights) :], strict=False))
-            scales = dict(zip(spec.coded, items[len(weights) + len(received) :], strict=True))
-            for at, (weight, users) in enumerate(uses.items()):
-                if weight in coded:
-                    added = read_codes(weight, users, slices[at], scales[at], receivers.get(at))
-                else:
-                    for user in users:
-                        user.replace_input_with(weight, slices[at])
-                    if narrow.get(weight):
-                        read_narrow(users)
-                    added = give_wide(slices[at], receivers[at]) if at in receivers else []
-                for node in added:
-                    segment.insert(segment.index(node.next), node)
-            if gathers:
+                slices = _gather(emit, block, uses, segment)
+            if spec.gathers:
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
+
+
+def _is_coded(users: list[Node]) -> bool:
+    return any(user.target is codes_of for user in users)
+
+
+def _spec(uses: dict[Node, list[Node]], over: Axes, setting: Setting) -> BlockSpec:
+    # Tables are narrowed over dp alone, so that offloading changes no number.
+    gathers, for_tables = over.dp.size > 1 or setting.offload, setting.param_dtype if over.dp.size > 1 else None
+    dtypes, alone, received = [], [], []
+    for at, (weight, users) in enumerate(uses.items()):
+        narrow = CODE if _is_coded(users) else narrow_dtype(weight, users, for_tables) if gathers else None
+        dtypes.append(dtype := narrow or val(weight).dtype)
+        alone += [at] * (over.dp.size > 1 and val(weight).numel() >= LARGE)
+        if dtype == CODE:
+            received += [at] * needs_grad(weight)
+        elif at in alone and dtype.itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users):
+            received.append(at)
+    parameters = [operands(weight)[0] for weight in uses]
+    spec = BlockSpec(
+        over,
+        tuple(map(layout_of, parameters)),
+        tuple(dtypes),
+        regathered=tuple(_is_saved(weight, users) for weight, users in uses.items()),
+        alone=tuple(alone),
+        reduce_dtype=setting.reduce_dtype,
+        received=tuple(received),
+        terms=setting.axes.cp.size,
+        frozen=tuple(at for at, each in enumerate(parameters) if setting.memory_budget and not needs_grad(each)),
+        is_offloaded=setting.offload,
+    )
+    return spec.keeping() if setting.keep_weights else spec
+
+
+def _gather(emit: Emitter, block: Node, uses: dict[Node, list[Node]], segment: list[Node]) -> list[Node]:
+    """Add a block's gather, and give its results to the weights' users. Return the weights' slices."""
+    (spec, _, *parameters), weights = args_of(block), list(uses)
+    values = [val(weight).to(dtype) for weight, dtype in zip(weights, spec.dtypes, strict=True)]
+    values = [value.detach() if value.dtype == CODE else value for value in values]
+    for at in spec.received:
+        dtype = spec.receiver_dtype(val(weights[at]).dtype)
+        values.append(wide.receiver(values[at].shape, dtype, values[at].device).requires_grad_())
+    values += [values[at].new_empty(spec.layouts[at].scales_shape, dtype=torch.float32) for at in spec.coded]
+    _place_with(gather := emit.eager(values, flat.flat_gather, block, *parameters), segment[0])
+    items = iter(emit.items(gather, replacing=[*weights, *(weights[at] for at in (*spec.received, *spec.coded))]))
+    slices = [next(items) for _ in weights]
+    receivers, scales = ({at: next(items) for at in places} for places in (spec.received, spec.coded))
+    for at, (weight, users) in enumerate(uses.items()):
+        if at in scales:
+            added = read_codes(weight, users, slices[at], scales[at], receivers.get(at))
+        else:
+            for user in users:
+                user.replace_input_with(weight, slices[at])
+            if spec.dtypes[at] != val(weight).dtype:
+                read_narrow(users)
+            added = give_wide(slices[at], receivers[at]) if at in receivers else []
+        for node in added:
+            segment.insert(segment.index(node.next), node)
+    return slices
 
 
 def _read_gathered(emit: Emitter, segment: list[Node]) -> None:
     """Give each reader of a weight its slice, in the dtype to which that reader would cast it."""
     slices: dict[tuple[Node, torch.dtype], Node] = {}
     for weight, users in _weight_uses(segment).items():
-        if any(user.target is codes_of for user in users):
+        if _is_coded(users):
             parameter, value = operands(weight)[0], val(weight)
             with emit.graph.inserting_before(segment[0]):
                 codes = emit.eager(value.to(CODE), slice_of, parameter, CODE)

@@ -64,7 +64,7 @@ def _rewrite(emit: Emitter, use: Use, weight: Node, casts: dict[Any, tuple[Node,
         return product.update_arg(place, _viewed(emit, _widened(emit, codes, scales, val(dense).dtype), views))
     while is_cast(dense):
         dense = operands(dense)[0]
-    codes, receiver = _viewed(emit, codes, views), dense if needs_grad(weight) and needs_grad(product) else None
+    codes, receiver = _viewed(emit, codes, views), dense if needs_grad(dense) and needs_grad(product) else None
     if product.target is grouped_product:
         result = emit(float8_grouped, rows, codes, arg(product, "offsets"), scales, receiver)
     elif is_by_blocks:

@@ -27,10 +27,8 @@ def quantized_products(graph: Graph, setting: Setting) -> Graph:
         earlier: dict[Node, Any] = {node: Earlier(number) for number, node in enumerate([stored, *scales, *chain])}
         steps = name_of(tuple((node.target, *map_arg((node.args, node.kwargs), earlier.__getitem__)) for node in chain))
         with graph.inserting_before(product):
-            offsets = None if is_linear else others[0]
-            result = emit(
-                quantized_product, rows, stored, steps, shape(product)[-1], is_linear, offsets, (*scales, None)[0]
-            )
+            offsets, own_scales = None if is_linear else others[0], scales[0] if scales else None
+            result = emit(quantized_product, rows, stored, steps, shape(product)[-1], is_linear, offsets, own_scales)
             facts(result).placements = facts(product).placements
             facts(result).fallbacks = (*facts(product).fallbacks, *_left_whole(stored, chain))
             if is_linear and (bias := arg(product, "bias")) is not None:

@@ -8,11 +8,13 @@ import plain_models as plain
 import pytest
 import torch
 import torch.nn.functional as F
+from eight_bits import at_any_size, distance, step
 from parity import ONE, TP2, assert_close, compare_step, pair
 from torch import nn
 
+from tpcompile.compat.dispatch import SCALED_ADDMM, SCALED_MM
 from tpcompile.ops.products import add_product
-from tpcompile.passes.joint import nodes, pipeline, thin_products
+from tpcompile.passes.joint import nodes, pipeline, sums, thin_products
 
 aten = torch.ops.aten
 #: None of these is thin, and on two ranks the neurons are still too many for `fuse_siblings`.
@@ -153,3 +155,36 @@ def test_a_thin_result_keeps_the_precision_of_fp32(ranks):
 
 def test_a_product_that_may_cancel_against_fp32_stays_fp32(ranks):
     assert "torch.float32" in ranks.run(_alone, ONE, _distances)[0]
+
+
+@at_any_size
+def _in_float8(mesh):
+    added = []
+
+    def for_the_cpu(graph):
+        for node in graph.find_nodes(op="call_function", target=SCALED_ADDMM):
+            add, given = nodes.Before(node), node.normalized_arguments(None, normalize_to_only_use_kwargs=True).kwargs
+            operands = given["mat1"], given["mat2"], *given["scale_a"], *given["scale_b"]
+            term = add.scaled(add(SCALED_MM, *operands, out_dtype=torch.float32), given["alpha"])
+            add.replace_by(add(aten.add.Tensor, add.scaled(given["input"], given["beta"]), term))
+            added.append((given["recipe_a"], given["recipe_b"], given["use_fast_accum"]))
+
+    models = [pair(_listed, mesh, float8=True, backend=backend)[1] for backend in ("eager", "inductor")]
+    with (
+        mock.patch.object(pipeline, "EVERYWHERE", (*pipeline.EVERYWHERE, for_the_cpu)),
+        mock.patch.object(sums, "_adds_in_float8", lambda device: True),
+        torch.compiler.config.patch(force_disable_caches=True),
+    ):
+        expected, actual = (step(model, {"x": _rows()}) for model in models)
+    assert distance(actual[0], expected[0]) < 1e-3 and distance(actual[1], expected[1]) < 1e-2
+    by_tensor = [F.ScalingType.TensorWise.value]
+    assert sorted(added) == [(by_tensor, by_tensor, False)] * 3 + [(by_tensor, by_tensor, True)] * 3
+
+
+def _listed():
+    return plain.Function(lambda m, x: m.blocks[0](x=x).square().mean(), blocks=nn.ModuleList([_mlp()]))
+
+
+@pytest.mark.skipif(SCALED_ADDMM is None, reason="it needs torch 2.16, on which `make test-newest` runs it")
+def test_products_in_float8_add_to_their_adapters_results(ranks):
+    ranks.run(_in_float8, ONE)

@@ -228,6 +228,8 @@ ELSEWHERE = {
 }
 #: `test_quantized` splits these.
 ELSEWHERE |= {"dequantize", "quantized_product"}
+#: These are made after the work is split. `test_float8` runs a block with them in tiles.
+ELSEWHERE |= {"float8_factor", "to_float8", "float8_linear", "float8_block_linear", "float8_grouped"}
 #: Only split outputs meet these, and `test_outside_loss` sees that they gather nothing.
 ELSEWHERE |= {"view", "_unsafe_view", "alias", "slice_backward", "select_backward"}
 #: Capture puts these in, for a chosen attention kernel and a custom op, and `test_meaning` sees that both stay split.
