@@ -22,6 +22,7 @@ from tpcompile.distributed.mesh import axes_of, device_of
 from tpcompile.integrations.installed import install
 from tpcompile.ops import scaling
 from tpcompile.passes.ir.setting import Options, Setting, taking_options
+from tpcompile.passes.planner import stages
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
 from tpcompile.runtime.call import progress
@@ -66,6 +67,7 @@ def parallelize(
         compile_region = region_compiler(axes.peers) if backend == "inductor" else None
         setting = Setting(axes, device, compile_region=compile_region, **options)
         plan = Plan(setting, resolve(model, overrides or {}, axes.tp.size), mesh, given)
+        plan.stages = stages.by_module(model, axes.pp.size)
         with progress.doing("planning how to split the model"):
             plan.adopt_together(together(axes, "parallelize", lambda: _early_traces(model, example_inputs, plan)))
         plan.require_same(name for name, _ in model.named_parameters() if name in plan.decisions)

@@ -29,6 +29,7 @@ class Options:
             that is frozen now is stored in 8 bits alone.
         sequence_parallel: split norms, dropout and the residual stream by tokens over tp, which saves activations.
         expert_parallel: keep each expert on one dp rank and send it its tokens, so that no expert is gathered.
+        micro_batches: into how many parts a pipeline cuts the rows of a batch. By default it is four for each stage.
         recompute: save less for backward, and compute it again there. `"full"` saves each block's inputs alone, and
             `"selective"` also the results of matrix products, attention and collectives.
         memory_budget: the GiB that a rank's tensors may take, or `"auto"` for what is free. Each call then recomputes
@@ -49,6 +50,7 @@ class Options:
     float8: bool = field(default=False, metadata=_FOR_THE_MODEL)
     sequence_parallel: bool = False
     expert_parallel: bool = field(default=False, metadata=_FOR_THE_MODEL)
+    micro_batches: int | None = field(default=None, metadata=_FOR_THE_MODEL)
     recompute: RecomputeMode = None
     memory_budget: float | Literal["auto"] | None = field(default=None, metadata=_FOR_THE_MODEL)
     offload: bool = field(default=False, metadata=_FOR_THE_MODEL)
@@ -63,6 +65,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.recompute not in (None, "selective", "full"):
             raise ValueError(f"recompute must be None, 'selective' or 'full', but is {self.recompute!r}.")
+        if self.micro_batches is not None and (type(self.micro_batches) is not int or self.micro_batches < 1):
+            raise ValueError(f"micro_batches must be a positive integer, but is {self.micro_batches!r}.")
         budget = self.memory_budget
         is_size = isinstance(budget, int | float) and not isinstance(budget, bool) and 0 < budget < math.inf
         if not is_size and budget not in (None, "auto"):

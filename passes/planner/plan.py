@@ -38,10 +38,13 @@ class Decision:
     is_read_whole: bool = False
     #: Whether it is gathered and multiplied in float8.
     in_8_bits: bool = False
+    #: The pp rank that stores it.
+    stage: int = 0
 
     def layout(self, shape: Sequence[int], axes: Axes) -> Layout:
         block = tuple(shape) if self.in_8_bits else None
-        return Layout(tuple(shape), axes, self.cut, self.padded, self.pattern, False, self.by_experts, block)
+        fields = self.cut, self.padded, self.pattern, False, self.by_experts, block, self.stage
+        return Layout(tuple(shape), axes, *fields)
 
 
 def plan(

@@ -137,8 +137,8 @@ def trace(model: nn.Module, call: Arguments, setting: Setting, skips: bool = Fal
 def _traces(model: nn.Module, call: Arguments, setting: Setting, skipping: Skipping | None) -> list[Trace]:
     traces, errors = [], []
     for contrary in (False, True):
-        # Only float8 asks which block a node is in, and reading that takes time.
-        recorder = (functools.partial(_Locating, model) if setting.float8 else Guessing)(contrary, setting.device)
+        locates = setting.float8 or setting.axes.pp.size > 1  # reading which block a node is in takes time
+        recorder = (functools.partial(_Locating, model) if locates else Guessing)(contrary, setting.device)
         try:
             traces.append(trace_with(recorder, model, call, setting, skipping))
         except Exception as error:

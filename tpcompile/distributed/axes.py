@@ -23,6 +23,8 @@ class Role(enum.Flag):
     SHARDS_WEIGHTS = enum.auto()
     #: They store the same parts, and all-reduce the gradients, as in DDP.
     REPLICATES_WEIGHTS = enum.auto()
+    #: They store and run different blocks, as the stages of a pipeline.
+    SPLITS_BLOCKS = enum.auto()
 
 
 #: Every axis by name, the innermost first.
@@ -31,8 +33,9 @@ ROLES = {
     "cp": Role.SPLITS_TOKENS,
     "dp": Role.SPLITS_BATCH | Role.SHARDS_WEIGHTS,
     "dp_replicate": Role.SPLITS_BATCH | Role.REPLICATES_WEIGHTS,
+    "pp": Role.SPLITS_BLOCKS,
 }
-_STORES_A_PART = Role.SPLITS_FEATURES | Role.SPLITS_TOKENS | Role.SHARDS_WEIGHTS
+_STORES_A_PART = Role.SPLITS_FEATURES | Role.SPLITS_TOKENS | Role.SHARDS_WEIGHTS | Role.SPLITS_BLOCKS
 
 
 class Placement(enum.StrEnum):
@@ -103,7 +106,7 @@ class Axes(Immutable):
         """The axes of the weights' layouts. Their dp is dp × cp, and they have no cp."""
         dp, cp = self.dp, self.cp
         flat = cp.with_dp or Axis(dp.name, dp.size * cp.size, cp.rank, cp.group)
-        return self if cp.size == 1 else Axes(self.tp, flat, self.dp_replicate)
+        return self if cp.size == 1 else Axes(self.tp, flat, self.dp_replicate, self.pp)
 
     @property
     def names(self) -> str:
@@ -111,7 +114,8 @@ class Axes(Immutable):
 
     @property
     def sizes(self) -> str:
-        return f"dp={self.dp.size} × {f'cp={self.cp.size} × ' * (self.cp.size > 1)}tp={self.tp.size}"
+        shown = (axis for axis in (self.pp, self.dp, self.cp, self.tp) if axis.size > 1 or axis.name in ("dp", "tp"))
+        return " × ".join(f"{axis.name}={axis.size}" for axis in shown)
 
     #: Where ranks get different batches, and where they work on one together.
     data, peers = _having(Role.SPLITS_BATCH), _having(Role.SPLITS_BATCH, False)
@@ -121,3 +125,4 @@ class Axes(Immutable):
     averaging = _having(Role.SHARDS_WEIGHTS | Role.REPLICATES_WEIGHTS)
     tp, dp = _one(Role.SPLITS_FEATURES, "tp"), _one(Role.SHARDS_WEIGHTS, "dp")
     cp, dp_replicate = _one(Role.SPLITS_TOKENS, "cp"), _one(Role.REPLICATES_WEIGHTS, "dp_replicate")
+    pp = _one(Role.SPLITS_BLOCKS, "pp")

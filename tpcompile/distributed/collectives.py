@@ -42,7 +42,7 @@ class CollectiveError(RuntimeError):
     """A collective failed, or the ranks did not agree on which one to run."""
 
     def __init__(self, axis: Axis | Axes, what: str) -> None:
-        kinds = {Role.SPLITS_FEATURES: "tensor", Role.SPLITS_TOKENS: "context"}
+        kinds = {Role.SPLITS_FEATURES: "tensor", Role.SPLITS_TOKENS: "context", Role.SPLITS_BLOCKS: "pipeline"}
         places = " or ".join(
             f"the {kinds.get(ROLES[each.name], 'data')} axis ({each.name}, rank {each.rank} of {each.size})"
             for each in (axis if isinstance(axis, Axes) else [axis])
@@ -294,13 +294,13 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def broadcast(tensor: Tensor, *axes: Axis) -> Tensor:
-    """Return the tensor of the rank that is first on each of `axes`."""
+def broadcast(tensor: Tensor, *axes: Axis, source: int = 0) -> Tensor:
+    """Return the tensor of the rank that is at `source` on each of `axes`."""
     for axis in axes:
         if axis.size > 1 and tensor.numel():
             data = bytes_of(tensor)
             with on_axis(axis):
-                data = functional.wait_tensor(functional.broadcast(data, 0, axis.group))
+                data = functional.wait_tensor(functional.broadcast(data, source, axis.group))
             tensor = data.view(tensor.dtype).view(tensor.shape)
     return tensor
 

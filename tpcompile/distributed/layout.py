@@ -185,6 +185,12 @@ class Layout(Immutable):
     by_experts: bool = False
     #: For a weight in float8, the shape of a block that shares a scale. It is all one, unless it came from a file.
     scale_block: tuple[int, ...] | None = None
+    #: The pp rank that stores it. The pieces of the other stages are empty.
+    stage: int = 0
+
+    @property
+    def is_here(self) -> bool:
+        return self.stage == self.axes.pp.rank
 
     def slice_shape(self, padding: bool = True) -> tuple[int, ...]:
         if self.cut is None:
@@ -193,8 +199,8 @@ class Layout(Immutable):
         return (*self.shape[: self.cut.dim], widths[self.axes.tp.rank], *self.shape[self.cut.dim + 1 :])
 
     def at(self, tp: int, dp: int = 0) -> Layout:
-        """Return it as another rank of this replica has it."""
-        return replace(self, axes=Axes(replace(self.axes.tp, rank=tp), replace(self.axes.dp, rank=dp)))
+        """Return it as a rank of its own stage in this replica has it."""
+        return replace(self, axes=Axes(replace(self.axes.tp, rank=tp), replace(self.axes.dp, rank=dp)), stage=0)
 
     def in_blocks(self, size: int) -> Layout | None:
         """Return the layout of one number for every `size` elements of a row, if no block would be cut."""
@@ -210,6 +216,8 @@ class Layout(Immutable):
 
     @cached_property
     def piece_numel(self) -> int:
+        if not self.is_here:
+            return 0
         return math.prod(self.own_shape) if self.by_experts else -(-math.prod(self.slice_shape()) // self.axes.dp.size)
 
     @cached_property

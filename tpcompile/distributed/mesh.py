@@ -19,7 +19,7 @@ _ALIASES = {"dp_shard": "dp", "fsdp": "dp"}
 
 
 def init_mesh(
-    dp: int | None = None, tp: int | None = None, *, cp: int = 1, dp_replicate: int = 1,
+    dp: int | None = None, tp: int | None = None, *, cp: int = 1, dp_replicate: int = 1, pp: int = 1,
     timeout: timedelta | None = None,
 ) -> DeviceMesh:  # fmt: skip
     """Start the process group, if need be, and return a `(dp, tp)` mesh over all its ranks.
@@ -32,20 +32,22 @@ def init_mesh(
         cp: above 1, the mesh is `(dp, cp, tp)`: that many ranks share the tokens of one batch.
         dp_replicate: above 1, the mesh is `(dp_replicate, dp, tp)`: that many copies of the sharded model, each on
             neighbouring ranks, such as those of one node.
+        pp: above 1, it is the mesh's first dimension: that many stages of a pipeline, which share one batch.
         timeout: bounds the wait in each collective. By default it is that of the process group, if you have started
             one, and else 10 minutes with GPUs and 30 without.
     """
-    for name, size in (("dp", dp), ("tp", tp), ("cp", cp), ("dp_replicate", dp_replicate)):
+    for name, size in (("dp", dp), ("tp", tp), ("cp", cp), ("dp_replicate", dp_replicate), ("pp", pp)):
         if (size is not None or name not in ("dp", "tp")) and (not isinstance(size, int) or size < 1):
             raise ValueError(f"init_mesh needs a positive integer for {name}, but got {name}={size!r}.")
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
         raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=10), but is {timeout!r}.")
     world = job.size()
-    dp = dp or max(1, world // dp_replicate // cp // (tp or world))
-    tp = tp or max(1, world // dp_replicate // cp // dp)
-    sizes = {"dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}
+    left = world // pp // dp_replicate // cp
+    dp = dp or max(1, left // (tp or world))
+    tp = tp or max(1, left // dp)
+    sizes = {"pp": pp, "dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}
     sizes = {name: size for name, size in sizes.items() if size > 1 or name in ("dp", "tp")}
-    if (ranks := dp_replicate * dp * cp * tp) != world:
+    if (ranks := pp * dp_replicate * dp * cp * tp) != world:
         raise ValueError(
             f"A mesh of {' × '.join(f'{name}={size}' for name, size in sizes.items())} needs {ranks} processes, but "
             f"this job has {world}. Start it with `torchrun --nproc-per-node {ranks}`, or choose sizes whose product "
@@ -90,8 +92,8 @@ def axes_of(mesh: DeviceMesh) -> Axes:
         if known not in ROLES or known in axes:
             raise ValueError(
                 f"The mesh dimension {name!r} of size {mesh.size(dim)} has no role among {tuple(names)}. Use at most "
-                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', one named 'cp' and one named "
-                "'dp_replicate', as in mesh['dp', 'tp']."
+                "one dimension named 'tp', one named 'dp', 'dp_shard' or 'fsdp', one named 'cp', one named "
+                "'pp' and one named 'dp_replicate', as in mesh['dp', 'tp']."
             )
         axes[known] = axis_of(known, mesh.get_group(dim))
     if axes.keys() >= {"dp", "cp"}:

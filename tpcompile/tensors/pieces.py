@@ -79,7 +79,7 @@ def whole_mean(grad: Tensor, axes: Axes, name: str) -> Tensor:
 
 def averaged_piece_of(dense: Tensor, layout: Layout, key: str) -> Tensor:
     """Return this rank's piece of the mean of a dense gradient that is equal on peers."""
-    if not layout.axes.averaging:
+    if not (layout.axes.averaging and layout.is_here):
         return piece_of(dense, layout)
     return averaged(padded_rows(flat_slice(dense, layout), layout), layout.axes, key)
 
@@ -117,8 +117,13 @@ def counted(piece: Tensor, layout: Layout) -> Tensor | None:
 # An op of its own, so that Dynamo spends one fake call on each use of a weight.
 @torch.library.custom_op("tpcompile::dense_of", mutates_args=())
 def dense_of(piece: Tensor, layout_name: str, key: str) -> Tensor:
-    """Return the dense tensor: one all-gather over dp, then one over tp."""
+    """Return the dense tensor: one all-gather over dp, then one over tp, and a broadcast from its stage."""
     layout: Layout = named(layout_name)
+    dense = _dense_on_stage(piece, layout, key) if layout.is_here else piece.new_empty(layout.shape)
+    return collectives.broadcast(dense, layout.axes.pp, source=layout.stage)
+
+
+def _dense_on_stage(piece: Tensor, layout: Layout, key: str) -> Tensor:
     if (axis := layout.axes.dp).size > 1:
         sent = torch.cat([identifiers.as_bytes((key,), piece.device), collectives.bytes_of(piece)])
         rows = collectives.start_gather(

@@ -95,7 +95,7 @@ class Shard:
 
     def reshard(self, layout: Layout) -> None:
         old = self.layout
-        moves = (layout.cut, layout.padded, layout.by_experts) != (old.cut, old.padded, old.by_experts)
+        moves = any(getattr(layout, name) != getattr(old, name) for name in ("cut", "padded", "by_experts", "stage"))
         with torch.inference_mode(False), torch.no_grad():
             if moves and self.is_blank:
                 self.piece = self.beside(self.piece.new_zeros(layout.piece_numel)).piece

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -28,7 +28,7 @@ from tpcompile.passes.ir.graph import (
     steering_numbers,
     weight_only,
 )
-from tpcompile.passes.planner import float8
+from tpcompile.passes.planner import float8, stages
 from tpcompile.passes.planner.plan import Decision, Override, deal_experts, plan
 from tpcompile.tensors import Shard, ShardedTensor
 
@@ -65,16 +65,21 @@ class Plan:
     habits: dict[Any, Any] = field(default_factory=dict)
     #: For a dtype of autocast, the weights that the model then reads in no other. `gathered` finds them.
     narrowed: dict[Any, set[str]] = field(default_factory=dict)
+    #: Each weight's stage. It follows the order of the model's modules, until a trace has shown the order of use.
+    stages: dict[str, int] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self
 
     def traces_of(self, model: nn.Module, call: Arguments) -> list[Trace]:
-        return trace(model, call, self.setting, skips=not self.overrides)  # which may tell equal blocks apart
+        tells_blocks_apart = bool(self.overrides) or self.setting.axes.pp.size > 1
+        return trace(model, call, self.setting, skips=not tells_blocks_apart)
 
     def adopt(self, traces: list[Trace]) -> None:
         """Plan on traces of the whole model."""
         self.traced, graphs = True, [each.graph for each in traces]
+        if graphs and (ranks := self.setting.axes.pp.size) > 1:
+            self.stages |= stages.by_use(graphs[0], ranks)
         for graph in graphs:
             self.extend(graph)
         like = {name: other for each in traces for name, other in each.like.items() if other in self.decisions}
@@ -124,24 +129,29 @@ class Plan:
         self.vocabularies.update(vocabularies_of(graph))
         if self.setting.float8:
             found |= float8.choose(graph, found, self.vocabularies, self.setting.device)
-        self.decisions |= {name: found[name] for name in found if name in read and name not in self.decisions}
+        for name in (name for name in found if name in read):
+            self.decide(name, found[name])
         self.vocabularies.update(d.cut.size for d in found.values() if d.cut and d.pattern is Pattern.VOCABULARY)
 
+    def decide(self, name: str, decision: Decision) -> None:
+        self.decisions.setdefault(name, replace(decision, stage=self.stages.get(name, 0)))
+
     def layout(self, name: str, shape: Sequence[int]) -> Layout:
-        axes = self.setting.axes.storage
+        axes, stage = self.setting.axes.storage, self.stages.get(name, 0)
         if name in self.decisions:
             return self.decisions[name].layout(shape, axes)
         if axes.tp.size == 1:
             is_open = (self.setting.deals_experts and len(shape) > 2) or (self.setting.float8 and len(shape) > 1)
-            return Layout(tuple(shape), axes, provisional=is_open)
+            return Layout(tuple(shape), axes, provisional=is_open or axes.pp.size > 1, stage=stage)
         cut = Cut.even(0, shape[0], axes.tp.size) if len(shape) > 1 and shape[0] >= axes.tp.size else None
-        return Layout(tuple(shape), axes, cut, provisional=True)
+        return Layout(tuple(shape), axes, cut, provisional=True, stage=stage)
 
     def require_same(self, names: Iterable[str]) -> None:
         """Raise unless all ranks have decided alike on these weights. A collective."""
         chosen = {name: self.decisions[name] for name in names}
         shardings = {
-            f"the sharding of {name}": (each.cut, each.by_experts, each.in_8_bits) for name, each in chosen.items()
+            f"the sharding of {name}": (each.cut, each.by_experts, each.in_8_bits, each.stage)
+            for name, each in chosen.items()
         }
         require_agreement(shardings, self.setting.axes)
 
@@ -190,7 +200,7 @@ def settle(graph: Graph, values: Sequence[Any]) -> bool:
     for owner, shards in waiting.items():
         owner.extend(graph)
         for shard in shards:
-            owner.decisions.setdefault(shard.name, Decision("no op reads it"))
+            owner.decide(shard.name, Decision("no op reads it"))
         _reshard_in_turn(owner, shards)
     return bool(waiting)
 
