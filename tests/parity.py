@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import tpcompile
 from tpcompile.distributed.ledger import Ledger
+from tpcompile.distributed.mesh import axes_of
 from tpcompile.ops.sparse_attention import sparse_attention
 from tpcompile.passes.ir.graph import arg, aten
 from tpcompile.passes.joint import pipeline as joint
@@ -23,6 +24,8 @@ from tpcompile.tensors.sharded import stored_bytes
 
 ONE, TP2, TP3, TP4, DP2, BOTH = (1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2)
 CP2, CP3, CP_TP, DP_CP = (1, 1, 2, 1), (1, 1, 3, 1), (1, 1, 2, 2), (1, 2, 2, 1)
+PP2, PP3, PP4 = (2, 1, 1, 1, 1), (3, 1, 1, 1, 1), (4, 1, 1, 1, 1)
+PP_TP, PP_CP, PP_DP, PP_REPLICAS = (2, 1, 1, 1, 2), (2, 1, 1, 2, 1), (2, 1, 2, 1, 1), (2, 2, 1, 1, 1)
 ROWS, TOKENS = 4, 11
 _ITEM_BYTES = {
     "float": 4,
@@ -37,7 +40,10 @@ _ITEM_BYTES = {
 
 def mesh_id(shape):
     if isinstance(shape, tuple):
-        return "-".join(map("{}{}".format, names_of(shape), shape)).replace("dp_replicate", "replicas")
+        sizes = [
+            f"{name}{size}" for name, size in zip(names_of(shape), shape, strict=True) if size > 1 or len(shape) < 5
+        ]
+        return "-".join(sizes).replace("dp_replicate", "replicas")
 
 
 def randomized(model, seed=0):
@@ -71,12 +77,12 @@ def on_device(batch, mesh):
 
 
 def peers(mesh):
-    return math.prod(mesh[name].size() for name in mesh.mesh_dim_names if name in ("cp", "tp"))
+    return math.prod(mesh[name].size() for name in mesh.mesh_dim_names if name in ("pp", "cp", "tp"))
 
 
 def own_rows(batch, mesh):
-    dp, rank = mesh.size() // peers(mesh), torch.distributed.get_rank() // peers(mesh)
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.chunk(dp)[rank].clone(), batch)
+    data = axes_of(mesh).data
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.chunk(data.size)[data.rank].clone(), batch)
 
 
 def loss_of(model, batch):

@@ -36,7 +36,8 @@ def wide_rows(*rows):
 
 
 def names_of(shape):
-    return ("dp_replicate", "dp", "cp", "tp") if len(shape) == 4 else ("dp_replicate", "dp", "tp")[-len(shape) :]
+    names = ("pp", "dp_replicate", "dp", "cp", "tp") if len(shape) > 3 else ("dp_replicate", "dp", "tp")
+    return names[-len(shape) :]
 
 
 def _take_gpu(rank, world):
