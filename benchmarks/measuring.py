@@ -1,6 +1,7 @@
 """Time, memory and collectives of a step, measured in the same way for every system."""
 
 import ctypes
+import math
 import re
 import time
 from collections import Counter
@@ -13,6 +14,11 @@ from torch._dynamo.utils import counters
 
 Step = Callable[[], object]
 _MOST_SPOILT_ROUNDS = 5
+#: The bytes of an element, by the profiler's name for its type.
+_ITEM_SIZES = {
+    "double": 8, "long int": 8, "float": 4, "int": 4, "c10::BFloat16": 2, "c10::Half": 2, "short int": 2,
+    "unsigned char": 1, "signed char": 1, "bool": 1, "c10::Float8_e4m3fn": 1, "c10::Float8_e5m2": 1,
+}  # fmt: skip
 
 
 def _start_together(device: str) -> None:
@@ -74,10 +80,19 @@ def held_bytes(tensor: torch.Tensor) -> int:
     return sum(held_bytes(part) for part in parts if isinstance(part, torch.Tensor))
 
 
-def collectives(step: Step) -> int:
-    with torch.autograd.profiler.profile(use_kineto=False) as profile:  # Kineto cannot start on the mock GPU
+def collectives(step: Step) -> tuple[int, int]:
+    """Return the number of a step's collectives, and the bytes that this rank gives to gloo in them.
+
+    Each input counts once and in full, also a broadcast's on a rank that receives it. A `recv` counts for no bytes.
+    """
+    # Kineto cannot start on the mock GPU.
+    with torch.autograd.profiler.profile(use_kineto=False, record_shapes=True) as profile:
         step()
-    return sum(event.name().startswith("c10d::") for event in profile.kineto_results.events())
+    events = profile.kineto_results.events()
+    sends = [event for event in events if event.name().startswith("gloo:") and "recv" not in event.name()]
+    inputs = [pair for event in sends for pair in zip(event.shapes(), event.dtypes(), strict=True)]
+    sent = sum(math.prod(shape) * _ITEM_SIZES[dtype] for shape, dtype in inputs)
+    return sum(event.name().startswith("c10d::") for event in events), sent
 
 
 def is_mock(device: str) -> bool:

@@ -1,4 +1,4 @@
-"""Race tpcompile against dense training, DTensor, transformers' plan and FSDP2, on one AdamW training step.
+"""Race tpcompile against dense training, DTensor, transformers' plan, FSDP2 and 1F1B, on one AdamW training step.
 
     python benchmarks/race.py [WORKLOAD ...] [--systems A,B] [--chart FILE]
 
@@ -27,7 +27,9 @@ import torch.distributed as dist
 from systems import Trainee, problem_with
 from workloads import SUITES, WORKLOADS, Workload
 
-COLUMNS = "Workload | System | Median, s | Range, s | Ratio | Peak per rank, MB | Collectives | First step, s"
+COLUMNS = (
+    "Workload | System | Median, s | Range, s | Ratio | Peak per rank, MB | Collectives | Sent, MB | First step, s"
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -76,14 +78,22 @@ def started(name: str, workload: Workload, arguments: argparse.Namespace) -> tup
     device, began, norms = arguments.device, time.perf_counter(), []
     step = Trainee(name, workload, device, "eager" if arguments.smoke else "inductor")
     losses = [step(lambda: norms.append(0.0 if workload.fake else step.gradient_norm())).item()]
-    first, sent = time.perf_counter() - began, measuring.collectives(lambda: losses.append(step().item()))
+    first = time.perf_counter() - began
+    collectives, sent = measuring.collectives(lambda: losses.append(step().item()))
     dist.all_reduce(total := torch.tensor(losses, device=device))
     losses, third = (total / workload.ranks).tolist(), measuring.seconds(step, device)
     if dist.get_rank() == 0:
         print(f"{name}: first step {first:.0f} s, third {third:.3g} s, losses {losses}", file=sys.stderr, flush=True)
     states = [tensor for state in step.optimizer.state.values() for tensor in state.values()]
     held = sum(map(measuring.held_bytes, [*step.model.parameters(), *states]))
-    return step, {"system": name, "first": first, "losses": losses, "norm": norms[0], "peak": held, "collectives": sent}
+    result = {"system": name, "first": first, "losses": losses, "norm": norms[0], "peak": held}
+    return step, result | {"collectives": collectives, "sent": most(sent) if device == "cpu" else None}
+
+
+def most(figures: Any) -> Any:
+    """Return the largest over the ranks of a number, or of each in a list. The stages of a pipeline differ."""
+    dist.all_reduce(largest := torch.tensor(figures, dtype=torch.float64), dist.ReduceOp.MAX)
+    return largest.tolist()
 
 
 def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, Any]]:
@@ -95,13 +105,11 @@ def race(workload: Workload, arguments: argparse.Namespace) -> list[dict[str, An
     if not measuring.is_mock(device):
         check_numbers(results, workload, device)
     for name, times in measuring.alternating(steps, arguments.repeats, device).items():
-        results[name]["times"] = times
+        results[name]["times"] = most(times)
     for name, step in steps.items() if arguments.profile else ():
         results[name]["profile"] = measuring.profiled(step, device, arguments.profile)
     for name, step in steps.items():
-        peak = torch.tensor(results[name]["peak"] + measuring.peak_bytes(step, device), device=device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
-        results[name]["peak"] = peak.item()
+        results[name]["peak"] = most(results[name]["peak"] + measuring.peak_bytes(step, device))
     return list(results.values())
 
 
@@ -144,9 +152,11 @@ def show(name: str, results: list[dict[str, Any]]) -> None:
     for result in results:
         times = result["times"]
         ratio = statistics.median(ours / theirs for ours, theirs in zip(times, results[0]["times"], strict=True))
+        sent = "" if result["sent"] is None else f"{result['sent'] / 2**20:,.1f}"
         print(
             f"| {name} | {result['system']} | {statistics.median(times):.3g} | {min(times):.3g} to {max(times):.3g} "
-            f"| {ratio:.2f} | {result['peak'] / 2**20:,.0f} | {result['collectives']} | {result['first']:.0f} |",
+            f"| {ratio:.2f} | {result['peak'] / 2**20:,.0f} | {result['collectives']} | {sent} "
+            f"| {result['first']:.0f} |",
             flush=True,
         )
 

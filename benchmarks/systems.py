@@ -3,6 +3,9 @@
 Peers are set up as torchtitan sets them up. `compile` compiles each block and the loss, and `chunked` takes the head
 and loss in chunks. `sp` is sequence parallelism, `keep` keeps gathered weights for backward, and `packed` gives a
 system the batch's rows end to end, without their padding. A peer's `float8` is torchao's tensorwise recipe.
+
+`1f1b` is torch.distributed.pipelining. Its stages have about equal work, with the head counted, or with `even` equally
+many blocks. `whole` compiles a stage as one graph, and not block by block.
 """
 
 import contextlib
@@ -23,6 +26,7 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
 from transformers import masking_utils
 from workloads import Workload
@@ -50,6 +54,11 @@ class Entry:
     @property
     def data_ranks(self) -> int:
         return dist.get_world_size() if self.axis == "dp" else 1
+
+    @property
+    def is_peer_stage(self) -> bool:
+        """Whether the model holds only this rank's stage, and runs backward within its call."""
+        return self.is_peer and self.axis == "pp"
 
     @functools.cached_property
     def batch(self) -> batches.Batch:
@@ -182,6 +191,58 @@ def _transformers_plan(entry: Entry) -> nn.Module:
     return model
 
 
+class _Stage(nn.Module):
+    """One stage of a Llama. The last holds the head, but leaves its product to the loss."""
+
+    def __init__(self, model: Any, blocks: slice, is_first: bool, is_last: bool) -> None:
+        super().__init__()
+        self.table = model.model.embed_tokens if is_first else nn.Identity()
+        self.rotary, self.blocks = model.model.rotary_emb, model.model.layers[blocks]
+        self.norm, self.head = (model.model.norm, model.lm_head) if is_last else (nn.Identity(), None)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = self.table(inputs)
+        angles = self.rotary(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
+        for block in self.blocks:
+            hidden = block(hidden, position_embeddings=angles)  # without a mask it runs the causal kernel
+        return self.norm(hidden)
+
+
+def blocks_of_stage(rank: int, ranks: int, layers: int, head: float) -> slice:
+    """Return a stage's blocks, so that all stages have about equal work. The head takes that of `head` blocks."""
+    starts = [min(round(stage * (layers + head) / ranks), layers - (ranks - 1 - stage)) for stage in range(ranks)]
+    return slice(*[*starts, layers][rank : rank + 2])
+
+
+def _1f1b(entry: Entry) -> nn.Module:
+    """A call runs the whole schedule. Only the last rank has a loss, scaled so that the ranks' mean is right."""
+    model, rank, ranks = entry.workload.build(entry.device), dist.get_rank(), dist.get_world_size()
+    blocks, is_first, is_last = model.model.layers, rank == 0, rank == ranks - 1
+    head = model.lm_head.weight.numel() / sum(weight.numel() for weight in blocks[0].parameters())
+    own_blocks = blocks_of_stage(rank, ranks, len(blocks), 0 if "even" in entry.flags else head)
+    stage = _Stage(model, own_blocks, is_first, is_last)
+    if "compile" in entry.flags:
+        for module in [stage] if "whole" in entry.flags else stage.blocks:
+            module.compile(backend=entry.backend, dynamic=False, fullgraph=True)
+    finish = peer_losses.InChunks.apply if "chunked" in entry.flags else peer_losses.at_once
+    summed = entry.compiled(peer_losses.whole)
+
+    def loss(hidden: Tensor, labels: Tensor) -> Tensor:
+        return finish(hidden.flatten(0, 1), stage.head.weight, labels.flatten(), summed, entry.count)
+
+    own = PipelineStage(stage, rank, ranks, next(stage.parameters()).device, group=entry.mesh.get_group())
+    schedule = Schedule1F1B(own, entry.workload.micro_batches, loss, scale_grads=False)
+
+    def forward(input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        target, losses = F.pad(labels[:, 1:], (0, 1), value=batches.IGNORED), []
+        schedule.step(*[input_ids] * is_first, target=target, losses=losses, return_outputs=False)
+        return {"loss": ranks * sum(losses, torch.zeros((), device=labels.device))}
+
+    pipeline = nn.ModuleList([stage])
+    pipeline.forward = forward
+    return pipeline
+
+
 def _ours(entry: Entry, expert_parallel: bool = False) -> nn.Module:
     return tpcompile.parallelize(
         entry.workload.build(entry.device),
@@ -192,6 +253,7 @@ def _ours(entry: Entry, expert_parallel: bool = False) -> nn.Module:
         keep_weights="keep" in entry.flags,
         float8="float8" in entry.flags,
         expert_parallel=expert_parallel,
+        micro_batches=entry.workload.micro_batches if entry.axis == "pp" else None,
     )
 
 
@@ -202,9 +264,11 @@ _SYSTEMS: dict[str, tuple[Callable[[Entry], nn.Module], str, set[str]]] = {
     "fsdp2": (_fsdp2, "dp", {"compile", "chunked", "keep", "float8"}),
     "hf_plan": (_transformers_plan, "tp", {"compile"}),
     "hf_fsdp": (_transformers_plan, "dp", {"compile"}),
+    "1f1b": (_1f1b, "pp", {"compile", "chunked", "even", "whole"}),
     "ours-tp": (_ours, "tp", {"sp", "float8"}),
     "ours-dp": (_ours, "dp", {"keep", "float8"}),
     "ours-cp": (_ours, "cp", {"float8"}),
+    "ours-pp": (_ours, "pp", set()),
     "ours-ep": (functools.partial(_ours, expert_parallel=True), "dp", set()),
 }
 
@@ -225,6 +289,14 @@ def problem_with(name: str, workload: Workload) -> str | None:
         return f"dtensor needs a vocabulary, KV heads and neurons that {workload.ranks} ranks divide"
     if axis == "dp" and workload.rows % workload.ranks:
         return f"{system} cannot share {workload.rows} rows among {workload.ranks} ranks"
+    if axis == "pp" and (workload.fake or workload.config["num_hidden_layers"] < workload.ranks):
+        return f"{system} needs a real rank and a layer for each stage"
+    if system == "1f1b" and (workload.lora or workload.has_experts or workload.config["tie_word_embeddings"]):
+        return "1f1b has stages for a Llama without adapters or tied weights alone"
+    if system == "1f1b" and (workload.kind == "packed" or "packed" in flags):
+        return "1f1b has no mask for packed rows"
+    if system == "1f1b" and (workload.rows < workload.ranks or workload.rows % workload.micro_batches):
+        return f"1f1b cannot cut {workload.rows} rows into equal micro-batches for {workload.ranks} stages"
     return None
 
 
@@ -245,7 +317,10 @@ class Trainee:
     def gradient_norm(self) -> float:
         gradients = (parameter.grad for parameter in self.model.parameters() if parameter.grad is not None)
         whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in gradients)
-        return torch.stack([each.norm(dtype=torch.float64) for each in whole]).norm().item()
+        square = torch.stack([each.norm(dtype=torch.float64) for each in whole]).square().sum()
+        if self.entry.is_peer_stage:
+            dist.all_reduce(square)
+        return square.sqrt().item()
 
     def _scale_weights(self) -> None:
         """Take all scales in one all-reduce, as torchtitan does. Those of a frozen base are taken once."""
@@ -257,7 +332,8 @@ class Trainee:
 
     def __call__(self, after_backward: Callable[[], None] = lambda: None) -> Tensor:
         loss = self.model(**self.batch)["loss"]
-        loss.backward()
+        if not self.entry.is_peer_stage:
+            loss.backward()
         after_backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -51,10 +51,17 @@ class Workload:
     fake: bool = False
     #: Whether the layers are as many times fewer as the ranks, so that each GPU holds as much of the blocks.
     scales: bool = False
+    #: The layers that are left at the tiny size.
+    smoke_layers: int = 1
 
     @property
     def has_experts(self) -> bool:
         return "num_experts" in self.config
+
+    @property
+    def micro_batches(self) -> int:
+        """Of every pipeline. It is our default."""
+        return min(4 * self.ranks, self.rows)
 
     def dtype_on(self, device: str) -> torch.dtype:
         """Return the base's dtype. PEFT keeps adapters in fp32."""
@@ -92,12 +99,14 @@ class Workload:
         return replace(self, ranks=ranks).with_layers(max(1, layers * ranks // self.ranks) if self.scales else layers)
 
     def shrunk(self) -> "Workload":
-        config = _llama(64, 1, 8, 8, 64, 128, self.config["tie_word_embeddings"])
+        config = _llama(64, self.smoke_layers, 8, 8, 64, 128, self.config["tie_word_embeddings"])
         return replace(self, config=config | (_experts(8, 2, 32, 8) if self.has_experts else {}), tokens=64)
 
 
 _SMALL = _llama(512, 4, 8, 4, 1408, 32_000)
 _FEW_WORDS = _SMALL | {"vocab_size": 4096}
+#: Its head has 15% of the products. That of Llama 3.1 8B has 7%, and that of Llama 3.2 1B 21%.
+_EIGHT_LAYERS = _SMALL | {"num_hidden_layers": 8, "vocab_size": 8192}
 _SMOL = _llama(576, 30, 9, 3, 1536, 49_152, tied=True)
 _1B = _llama(2048, 16, 32, 8, 8192, 128_256, tied=True)
 _8B = _llama(4096, 32, 32, 8, 14_336, 128_256)
@@ -108,6 +117,7 @@ _ALONE = ["dense+compile", "dense+compile+chunked", "ours-tp"]
 _TP = ["dtensor+compile", "dtensor+compile+chunked", "ours-tp"]
 _SP = ["dtensor+compile+sp", "dtensor+compile+sp+chunked", "ours-tp+sp"]
 _DP = ["fsdp2+compile", "fsdp2+compile+chunked", "ours-dp"]
+_PP = ["1f1b+compile", "1f1b+compile+whole", "ours-pp"]
 _OTHERS = ["hf_plan+compile", "dense+compile", "fsdp2+compile+keep", "ours-dp+keep"]
 _PACKED = ["dtensor+compile+packed", "fsdp2+compile+packed"]
 _RANK: dict[str, Any] = {"ranks": 8, "fake": True}
@@ -128,6 +138,7 @@ SUITES = {
         "moe": Workload(
             _FEW_WORDS | _experts(32, 4, 256, 64), ["hf_plan+compile", "ours-tp", "hf_fsdp+compile", "ours-ep"]
         ),
+        "pipeline": Workload(_EIGHT_LAYERS, [*_PP, "ours-tp"], 8, 512, smoke_layers=4),
     },
     "cuda": {
         "llama-1b": Workload(_1B, _ALONE, 4, 2048, ranks=1),

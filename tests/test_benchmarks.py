@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 import zoo
 from commands import ROOT, TORCHRUN, run
 
@@ -11,6 +12,7 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 import batches
 import measuring
 import race
+import systems
 from workloads import WORKLOADS
 
 
@@ -18,6 +20,7 @@ from workloads import WORKLOADS
     "arguments",
     [
         pytest.param(["chat"], marks=pytest.mark.slow),
+        pytest.param(["pipeline"], marks=pytest.mark.wide),
         pytest.param(["llama", "llama-lora", "smol-lora"], marks=pytest.mark.wide),
         pytest.param(["groups", "packed", "moe", "llama-qlora"], marks=pytest.mark.wide),
         pytest.param(["chat-1b", "llama-8b-rank", "llama-8b-cp-rank", "groups-8b-dp-rank"], marks=pytest.mark.wide),
@@ -33,6 +36,21 @@ def test_race_runs_at_a_small_size(tmp_path, arguments):
     assert {row[0] for row in rows if row[1].startswith("ours")} == set(arguments)
     assert all(float(row[2]) > 0 for row in rows) and result.stdout.count(" ms in ") == len(rows)
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_1f1b_has_the_dense_models_losses_and_gradients():
+    names = "dense,1f1b+compile,1f1b+compile+whole,1f1b+even+chunked"
+    result = run("benchmarks/race.py", "pipeline", f"--systems={names}", "--device=cpu", "--smoke", "--repeats=1")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("head", "starts"), [(0, [0, 4]), (1.4, [0, 5]), (20, [0, 8]), (1.4, [0, 2, 5, 7]), (20, [0, 6, 7, 8])]
+)
+def test_1f1bs_stages_share_the_blocks_with_the_head_counted(head, starts):
+    stages = [systems.blocks_of_stage(rank, len(starts), 8, head) for rank in range(len(starts))]
+    assert [stage.start for stage in stages] == starts and [stage.stop for stage in stages] == [*starts[1:], 8]
 
 
 def test_race_refuses_a_system_whose_losses_are_right_and_whose_gradients_are_not():
@@ -78,6 +96,19 @@ def _timing_a_step_that_compiles(mesh):
 
 def test_no_round_in_which_a_system_compiles_is_timed(two_ranks):
     two_ranks.run(_timing_a_step_that_compiles, (1, 2))
+
+
+def _counting_bytes(mesh):
+    def step():
+        dist.all_reduce(torch.ones(100))
+        dist.broadcast(torch.ones(10, dtype=torch.int64), 0)
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1000, dtype=torch.bfloat16), 1 - dist.get_rank())
+
+    assert measuring.collectives(step) == (3, 480 if dist.get_rank() else 2480)
+
+
+def test_bytes_of_collectives_and_sends_are_counted(two_ranks):
+    two_ranks.run(_counting_bytes, (1, 2))
 
 
 @pytest.mark.wide
