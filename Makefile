@@ -14,7 +14,7 @@ CORE := tests/capture tests/compat tests/passes/joint tests/tensors/test_trainin
 	tests/test_structure.py
 # `make demo MODEL=tiny TP=2 DP=2`, or any flags of examples/finetune.py in ARGS.
 FLAGS := $(if $(MODEL),--model "$$MODEL") $(if $(TEXT),--text "$$TEXT") $(if $(TP),--tp "$$TP") $(if $(DP),--dp "$$DP") \
-	$(if $(CP),--cp "$$CP")
+	$(if $(CP),--cp "$$CP") $(if $(PP),--pp "$$PP")
 
 .PHONY: demo test test-slow test-wide test-newest test-oldest test-version fuzz op-samples census test-mock-gpu \
 	race-mock-gpu gpu-report-on-mock test-gpu gpu-report race lint mock-gpu-environment

@@ -1,6 +1,6 @@
 """Fine-tune a causal language model on a text file, split over tp × dp.
 
-    python examples/finetune.py [--model NAME] [--text FILE] [--tp N] [--dp N] [--cp N] [--lora]
+    python examples/finetune.py [--model NAME] [--text FILE] [--tp N] [--dp N] [--cp N] [--pp N] [--lora]
 
 Run directly, it starts one rank per GPU, or two gloo ranks where there is none. It also runs under torchrun.
 """
@@ -56,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--tp", type=positive, help="tensor-parallel ranks (default: all that --dp leaves)")
     add("--dp", type=positive, help="data-parallel ranks (default: all that --tp leaves, or 1)")
     add("--cp", type=positive, default=1, help="context-parallel ranks, which share a batch's tokens")
+    add("--pp", type=positive, default=1, help="stages of a pipeline, each of which holds some of the blocks")
+    add("--micro-batches", type=positive, help="the parts into which a pipeline cuts a batch (default: 4 a stage)")
     add("--expert-parallel", action="store_true", help="keep each expert on one dp rank, and send it its tokens")
     add("--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train adapters only (default rank: 16)")
     add("--quantize", choices=["nf4", "fp4"], help="keep the base's linear layers in 4 bits; it needs --lora")
@@ -100,9 +102,9 @@ def tokenize(arguments: argparse.Namespace, tokenizer: Any) -> torch.Tensor:
 
 def launch(arguments: argparse.Namespace) -> int:
     tokenize(arguments, load_tokenizer(arguments.model))  # so that a mistake is reported once, not by every rank
-    gpus, asked = torch.cuda.device_count(), (arguments.tp or 1) * (arguments.dp or 1) * arguments.cp
+    gpus, asked = torch.cuda.device_count(), (arguments.tp or 1) * (arguments.dp or 1) * arguments.cp * arguments.pp
     if asked > gpus > 0:
-        sys.exit(f"--tp × --dp × --cp is {asked}, but this machine has {gpus} GPUs.")
+        sys.exit(f"--tp × --dp × --cp × --pp is {asked}, but this machine has {gpus} GPUs.")
     ranks = asked if arguments.tp and arguments.dp else max(asked, (gpus or 2) // asked * asked)
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -125,6 +127,7 @@ def build(arguments: argparse.Namespace, mesh: Any) -> Any:
         lora = peft.LoraConfig(r=arguments.lora, target_modules="all-linear", task_type="CAUSAL_LM")
     options = {"backend": arguments.backend, "param_dtype": param_dtype(mesh.device_type)}
     options |= {"expert_parallel": arguments.expert_parallel, "float8": arguments.float8}
+    options["micro_batches"] = arguments.micro_batches
     if arguments.model in UNTRAINED:
         with torch.device(mesh.device_type):
             model = transformers.AutoModelForCausalLM.from_config(UNTRAINED[arguments.model])
@@ -146,7 +149,7 @@ def peak_megabytes(device: str) -> float:
 
 def train(arguments: argparse.Namespace) -> None:
     transformers.logging.disable_progress_bar()
-    mesh = tpcompile.init_mesh(arguments.dp, arguments.tp, cp=arguments.cp)
+    mesh = tpcompile.init_mesh(arguments.dp, arguments.tp, cp=arguments.cp, pp=arguments.pp)
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     tokenizer = load_tokenizer(arguments.model)
     ids = tokenize(arguments, tokenizer)

@@ -1,6 +1,8 @@
 """`parallelize`, and reading a parallelized model."""
 
 import contextlib
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
@@ -127,9 +129,22 @@ def summary(model: nn.Module) -> str:
     rows = [
         f"  {label:22}{count:8}{dense / 2**20:12.2f}{own / 2**20:15.2f}" for label, (count, dense, own) in sizes.items()
     ]
+    if plan.setting.axes.pp.size > 1:
+        rows += _stages(model, plan)
     if (replicas := plan.setting.axes.dp_replicate.size) > 1:
         rows.append(f"  on each of {replicas} replicas")
     return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
+
+
+def _stages(model: nn.Module, plan: Plan) -> Iterator[str]:
+    """Give a line for each stage, with the runs of modules that it stores."""
+    runs: dict[int, list[str]] = defaultdict(list)
+    named = model.named_parameters()
+    for stage, run in itertools.groupby(named, lambda pair: plan.layout(pair[0], pair[1].shape).stage):
+        first, *others = dict.fromkeys(re.sub(r"(?<=\.\d)(\d*)\..*|\.\w+$", r"\1", name) for name, _ in run)
+        runs[stage].append(f"{first} to {others[-1]}" if others else first)
+    for stage in sorted(runs):
+        yield f"  stage {stage}{' (this rank)' * (stage == plan.setting.axes.pp.rank)}: {', '.join(runs[stage])}"
 
 
 def _early_traces(model: nn.Module, example_inputs: Any, plan: Plan) -> list[Trace] | None:

@@ -20,7 +20,7 @@ from rich.console import Console
 
 import tpcompile
 from tpcompile.checkpoint import quantized
-from tpcompile.distributed import Axes
+from tpcompile.distributed import Axes, Axis
 from tpcompile.distributed.axes import ROLES
 from tpcompile.inspection import models, terminal
 from tpcompile.inspection.dry_run import axes_like
@@ -63,6 +63,11 @@ def _memory_budget(has_device: bool) -> Callable[[Callable[..., None]], Callable
     text = f"Recompute as few blocks as fit into so many GiB{', or into what is free' * has_device}."
     default, metavar = ("auto", "GIB|auto|none") if has_device else ("none", "GIB|none")
     return click.option("--memory-budget", type=_budget, default=default, show_default=True, metavar=metavar, help=text)
+
+
+_micro_batches = click.option(
+    "--micro-batches", type=_Positive(1, 2**20), help="The parts into which a pipeline cuts a batch."
+)
 
 
 def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -144,6 +149,7 @@ def main() -> None:
 @click.option("--dp", type=_Positive(1, 2**20), help="Ranks that shard the weights and get different batches.")
 @click.option("--tp", type=_Positive(1, 1024), help="Tensor-parallel ranks.")
 @click.option("--cp", type=_Positive(1, 1024), help="Context-parallel ranks.")
+@click.option("--pp", type=_Positive(1, 1024), help="Stages of a pipeline.")
 @click.option("--dp-replicate", type=_Positive(1, 2**20), help="Copies of the sharded model.")
 @click.option("--ranks", type=_Positive(1, 2**20), help="Processes to start. [default: one for each GPU]")
 @click.option(
@@ -153,6 +159,7 @@ def main() -> None:
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
+@_micro_batches
 @_memory_budget(has_device=True)
 @_switches
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
@@ -258,13 +265,15 @@ def suggest(
 
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
+@click.option("--pp", type=_Positive(1, 1024), default=1, show_default=True, help="Stages of a pipeline.")
+@_micro_batches
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
-def verify(model: str, tp: int, dp: int, cp: int, backend: str, **sizes: Any) -> None:
+def verify(model: str, tp: int, dp: int, cp: int, pp: int, backend: str, **sizes: Any) -> None:
     """Start local ranks, and compare outputs and every gradient with the dense model's, in fp32."""
     options = _taken_options(sizes) | {"backend": backend}
     spec = ModelSpec(model, **sizes)
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
-        if (axes := axes_like(dp, cp, tp)).size > _MOST_PROCESSES:
+        if (axes := Axes(*axes_like(dp, cp, tp), Axis("pp", pp))).size > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {axes.size:,}.")
         if getattr(spec.build("meta")[0], "is_loaded_in_4bit", False):  # other mistakes show before any rank starts too
             raise ValueError(f"{model} is in 4 bits, and verify makes up fp32 weights. Use the plain model's config.")
@@ -292,7 +301,7 @@ def _verify_on_rank(rank: int, spec: ModelSpec, axes: Axes, options: dict[str, A
         for parameter in model.parameters():  # a zero bias or adapter would hide a mistake
             if parameter.is_floating_point() and parameter.min() == parameter.max():
                 parameter.data.add_(0.02 * torch.randn_like(parameter))
-        mesh = tpcompile.init_mesh(axes.dp.size, axes.tp.size, cp=axes.cp.size)
+        mesh = tpcompile.init_mesh(axes.dp.size, axes.tp.size, cp=axes.cp.size, pp=axes.pp.size)
         outcome = f"ok {tpcompile.verify(model, mesh, inputs, **options)}"
     except tpcompile.MismatchError as error:
         outcome = f"differs {error}"

@@ -26,7 +26,7 @@ _MEMORY_COUNTS = 0.2
 MICRO_BATCHES = 4
 
 
-def by_module(model: nn.Module, ranks: int) -> dict[str, int]:
+def by_module(model: nn.Module, ranks: int, fixed: Mapping[str, int] | None = None) -> dict[str, int]:
     """Return each weight's stage, from the order and the sizes of the model's parameters alone."""
     if ranks == 1:
         return {}
@@ -36,10 +36,10 @@ def by_module(model: nn.Module, ranks: int) -> dict[str, int]:
     for name, parameter in model.named_parameters():
         layers[name] = next((path for path in blocks if name.startswith(f"{path}.")), name.rpartition(".")[0])
         sizes[layers[name]] += parameter.numel()
-    return _assigned(layers, dict(sizes), ranks)
+    return _assigned(layers, dict(sizes), ranks, fixed or {})
 
 
-def by_use(graph: Graph, ranks: int) -> dict[str, int]:
+def by_use(graph: Graph, ranks: int, fixed: Mapping[str, int] | None = None) -> dict[str, int]:
     """Return the stage of each weight that a graph of the whole model reads. A shared one goes with its first use."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     blocks, made_of_weights = find_blocks(nodes), weight_only(graph)
@@ -63,10 +63,13 @@ def by_use(graph: Graph, ranks: int) -> dict[str, int]:
         cost = work[layer] / (work.total() or 1) + _MEMORY_COUNTS * memory[layer] / (memory.total() or 1)
         owner = layer if layer in layers.values() else next(reversed(costs))
         costs[owner] = costs.get(owner, 0) + cost
-    return _assigned(layers, costs, ranks)
+    return _assigned(layers, costs, ranks, fixed or {})
 
 
-def _assigned(layers: Mapping[str, Hashable], costs: Mapping[Hashable, float], ranks: int) -> dict[str, int]:
+def _assigned(
+    layers: Mapping[str, Hashable], costs: Mapping[Hashable, float], ranks: int, fixed: Mapping[str, int]
+) -> dict[str, int]:
+    """A layer with a weight whose stage is `fixed` stays there, so that adapters that are added later join it."""
     if len(costs) < ranks:
         raise ValueError(
             f"pp={ranks} needs a layer with weights of its own for each stage, but the model has {len(costs)}. Use a "
@@ -80,6 +83,7 @@ def _assigned(layers: Mapping[str, Hashable], costs: Mapping[Hashable, float], r
 
     best = min((_runs(row, count) for count in (ranks, 2 * ranks) if count <= len(row)), key=step_time)
     stages = dict(zip(costs, (best % ranks).tolist(), strict=True))
+    stages |= {layers[name]: stage for name, stage in fixed.items() if name in layers}
     return {name: stages[layer] for name, layer in layers.items()}
 
 

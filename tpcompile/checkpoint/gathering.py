@@ -106,7 +106,7 @@ def part_on_first(tensor: Tensor, index: Index, axes: Axes) -> Tensor:
         return part
     for chunk in _chunks(index, _CHUNK_BYTES // tensor.element_size()):
         values = _own_elements(tensor, chunk)
-        collectives.join_on_first(values, axes.dp, *[axes.tp] * (layout.cut is not None))
+        collectives.join_on_first(values, axes.dp, *[axes.tp] * (layout.cut is not None), axes.pp)
         if axes.rank == 0:
             part[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(chunk, index, strict=True))] = values
     return part

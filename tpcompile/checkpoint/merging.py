@@ -37,8 +37,9 @@ def _dequantized(layer: Quantized) -> Source:
 
 def _dense_stack(stack: QuantizedStack) -> Tensor:
     """Return a stack's values, sharded. A collective, in which a rank gathers the codes and dequantizes its share."""
-    stored, axes = stack.weight.full_tensor(), stack.weight.shard.layout.axes
-    layout = Layout(stack.dense_shape, axes, Cut.even(1, stack.dense_shape[1], axes.tp.size))
+    stored, held = stack.weight.full_tensor(), stack.weight.shard.layout
+    cut = Cut.even(1, stack.dense_shape[1], held.axes.tp.size)
+    layout = Layout(stack.dense_shape, held.axes, cut, stage=held.stage)
     piece = stored.new_zeros(layout.piece_numel, dtype=stack.dense_dtype)
     for box in boxes.held(layout):
         for own, expert in zip(box.within(piece), stored[box.index[0]], strict=True):

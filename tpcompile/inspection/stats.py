@@ -22,7 +22,7 @@ from tpcompile.runtime.setup.quantized import layers_of
 
 @dataclass(frozen=True)
 class Stats:
-    """One rank's figures. Its tp and cp peers work on the same tokens, and other data ranks on their own."""
+    """One rank's figures. Its tp, cp and pp peers work on the same tokens, and other data ranks on their own."""
 
     #: By the host's clock, with `compile_seconds`.
     seconds: float

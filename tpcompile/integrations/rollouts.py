@@ -28,7 +28,7 @@ def count_peers_once(args: Any, axes: Axes) -> None:
     for name, (count, group) in sizes.items():
         if count % group:
             raise ValueError(
-                f"tp peers share their completions, so a batch has {count}, which is no multiple of "
+                f"tp, cp and pp peers share their completions, so a batch has {count}, which is no multiple of "
                 f"num_generations={group}. Raise {name}."
             )
     args.generation_batch_size = size

@@ -45,12 +45,13 @@ class _OnMesh:
         *,
         cp: int = 1,
         dp_replicate: int = 1,
+        pp: int = 1,
         timeout: timedelta | None = None,
         **options: Any,
     ) -> None:
         models.require_known(options, "Strategy")
         super().__init__(**{"timeout": timeout} if timeout else {})
-        self.sizes = {"dp": dp, "tp": tp, "cp": cp, "dp_replicate": dp_replicate, "timeout": timeout}
+        self.sizes = {"dp": dp, "tp": tp, "cp": cp, "dp_replicate": dp_replicate, "pp": pp, "timeout": timeout}
         self.options = options
 
     @property

@@ -311,7 +311,7 @@ def _refuse_options(trainer: Any) -> None:
 
 def _check(args: Any, axes: Axes, device: torch.device) -> None:
     if axes.peers and getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
-        raise ValueError("train_sampling_strategy='batch_rebalance' would give tp or cp peers different batches.")
+        raise ValueError("train_sampling_strategy='batch_rebalance' would give tp, cp or pp peers different batches.")
     if (args.world_size, args.device.type) != (axes.size, device.type) or args.n_gpu > 1:
         raise ValueError(
             f"The arguments are for {args.world_size} processes on {args.device.type}, but the mesh has {axes.size} "

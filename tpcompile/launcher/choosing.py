@@ -41,7 +41,13 @@ class Choice:
 
     @property
     def peers(self) -> int:
-        return self.sizes.get("tp", 1) * self.sizes.get("cp", 1)
+        return self.sizes.get("tp", 1) * self.sizes.get("cp", 1) * self.sizes.get("pp", 1)
+
+    @property
+    def data_rank(self) -> int:
+        """This process's place along the data axes, which `init_mesh` puts inside pp, and outside cp and tp."""
+        stages = self.sizes.get("pp", 1)
+        return dist.get_rank() % (dist.get_world_size() // stages) // (self.peers // stages)
 
 
 def tell(text: str) -> None:

@@ -95,7 +95,7 @@ def _accelerators(launch: Launch, module: Any) -> Any:
         class Launched(*[type(self)] * (type(self) is not module.Accelerator), Accelerator):  # type: ignore[misc]
             # These need no mesh yet, whose making is a collective.
             num_processes = property(lambda _: dist.get_world_size() // launch.choice.peers)
-            process_index = property(lambda _: dist.get_rank() // launch.choice.peers)
+            process_index = property(lambda _: launch.choice.data_rank)
 
             def prepare(self, *objects: Any, **options: Any) -> Any:
                 loader: Any = next((each for each in objects if isinstance(each, torch.utils.data.DataLoader)), None)

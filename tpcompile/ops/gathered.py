@@ -1,4 +1,4 @@
-"""Weights whose tp slices stay on the device for a whole `gathered` block, so that dp sends none of them."""
+"""Weights whose tp slices stay on the device for a whole `gathered` block, so that dp and pp send none of them."""
 
 import contextlib
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tpcompile.distributed import identifiers
+from tpcompile.distributed import collectives, identifiers
 from tpcompile.ops import scaling, staging
 from tpcompile.ops.keeping import Stamp
 from tpcompile.tensors import Shard, ShardedTensor, coded
@@ -62,7 +62,7 @@ def require_unchanged(shards: Sequence[Shard]) -> None:
 
 def is_whole(shard: Shard) -> bool:
     """Whether the piece is the tp slice already, and on the device."""
-    return shard.layout.axes.dp.size == 1 and not shard.is_offloaded
+    return shard.layout.is_here and shard.layout.axes.dp.size == 1 and not shard.is_offloaded
 
 
 def nbytes(shard: Shard, dtype: torch.dtype) -> int:
@@ -71,22 +71,36 @@ def nbytes(shard: Shard, dtype: torch.dtype) -> int:
 
 @contextlib.contextmanager
 def holding(shards: Sequence[Shard], dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """Gather these weights for a block, those that `dtypes` names in that dtype. A collective over dp."""
+    """Gather these weights for a block, those that `dtypes` names in that dtype. A collective over dp and pp.
+
+    Each stage gathers its own over dp, and then broadcasts them to the others.
+    """
     wanted = {shard.key: dtypes.get(shard.name, shard.piece.dtype) for shard in shards}
     scaling.update([shard for shard in shards if shard.layout.scale_block])
-    sent = [shard for shard in shards if not is_whole(shard)]
+    sent = [shard for shard in shards if shard.layout.is_here and not is_whole(shard)]
     ends = itertools.accumulate(nbytes(shard, wanted[shard.key]) for shard in sent)
     try:
         with torch.inference_mode(False), torch.no_grad():
             for shard in filter(is_whole, shards):
-                piece = scaling.piece_in(shard, wanted[shard.key])
+                piece = scaling.piece_in(shard, wanted[shard.key]).to(wanted[shard.key])
                 shard.gathered = Slice(shard, piece.view(shard.layout.slice_shape()).detach())
             for _, bucket in itertools.groupby(zip(ends, sent, strict=True), lambda at: at[0] // _BUCKET_BYTES):
                 _gather([shard for _, shard in bucket], wanted)
+            for shard in shards:
+                _share_with_stages(shard, wanted[shard.key])
         yield
     finally:
         for shard in shards:
             shard.gathered = None
+
+
+def _share_with_stages(shard: Shard, dtype: torch.dtype) -> None:
+    layout = shard.layout
+    if layout.is_here:
+        collectives.broadcast(shard.gathered.of(shard, dtype), layout.axes.pp, source=layout.stage)
+    else:
+        blank = torch.empty(layout.slice_shape(), dtype=dtype, device=shard.piece.device)
+        shard.gathered = Slice(shard, collectives.broadcast(blank, layout.axes.pp, source=layout.stage))
 
 
 def _gather(shards: list[Shard], dtypes: Mapping[str, torch.dtype]) -> None:

@@ -1,7 +1,7 @@
 """Casting weights to float8: once after each change, on their pieces, so that dp gathers the codes.
 
-A weight has one scale, from the largest of all its elements, and so the same on every mesh. One that trains keeps its
-codes beside its master. One that was frozen when it was sharded keeps only the codes, as a `CodedTensor`.
+A weight has one scale, from the largest of all its elements, and so the same on every mesh and on every stage. One that
+trains keeps its codes beside its master. One that was frozen when it was sharded keeps only them, as a `CodedTensor`.
 """
 
 import math
@@ -91,7 +91,8 @@ def update(shards: Sequence[Shard]) -> None:
 
 def axes_of(layouts: Sequence[Layout]) -> Axes:
     """Return the axes over which these weights' scales are found. A tp rank may run a module without cuts by itself."""
-    return layouts[0].axes.sharding if any(layout.cut for layout in layouts) else Axes(layouts[0].axes.dp)
+    axes = layouts[0].axes
+    return axes.sharding if any(layout.cut for layout in layouts) else Axes(axes.dp, axes.pp)
 
 
 def _are_coded(shards: Sequence[Shard]) -> bool:

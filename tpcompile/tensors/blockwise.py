@@ -28,7 +28,8 @@ def update_pieces(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if others or (scales and not is_whole):
         return False
     own = {name: pieces.piece_of(each.view(blocks.shape), blocks) for name, each in scales.items() if blocks}
-    op(**given | own | {name: each.piece for name, each in held.items()})
+    if layout.is_here:  # a GPU refuses a kernel with no elements
+        op(**given | own | {name: each.piece for name, each in held.items()})
     for name, piece in own.items():
         scales[name].copy_(pieces.dense_of(piece, name_of(blocks), "").view(-1))
     for each in held.values():

@@ -56,7 +56,7 @@ def on_dense(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
     shards = {id(tensor.shard): tensor.shard for tensor in operands}
     for shard in shards.values():
-        if shard.name and not tracing and (shard.layout.cut or shard.layout.axes.dp.size > 1):
+        if shard.name and not tracing and shard.is_spread:
             fallbacks.report_gathered(shard.name, shard.layout.cut is not None)
     written = _written(op, args, kwargs)
     views = (each for each in operands if isinstance(each, ShardedView) and not written)
@@ -86,7 +86,7 @@ def _held_stack(op: OpOverload, args: Args) -> tuple[Tensor, int] | None:
     shard, call = args[0].shard, context.current.call
     if op is not aten.select.int or args[1] or args[0].ndim < 2 or call is None or not shard.name:
         return None
-    if shard.layout.cut is None and shard.layout.axes.dp.size == 1:
+    if not shard.is_spread:
         return None
     if shard.name not in call.stacks or call.stacks[shard.name][1] != shard.writes:
         call.stacks[shard.name] = shard.read(shard.gathered and shard.gathered.dtype), shard.writes

@@ -14,10 +14,12 @@ from tpcompile.tensors.sharded import Shard, ShardedTensor
 def on_owners(function: Callable[[Tensor], Tensor], tensors: Sequence[ShardedTensor]) -> list[ShardedTensor]:
     """Apply a function that keeps shape and dtype to each dense tensor, on one rank of each replica.
 
-    The ranks take one tensor each, the largest first. Such a round takes two all-to-alls on each axis.
+    A stage's ranks take one of its tensors each, the largest first. Such a round takes two all-to-alls over tp and dp.
     """
-    order = sorted(range(len(tensors)), key=lambda at: -tensors[at].numel() * min(tensors[at].shape))
-    ranks, results = tensors[0].shard.layout.axes.sharding.size, list(tensors)
+    own = (at for at, tensor in enumerate(tensors) if tensor.shard.layout.is_here)
+    order = sorted(own, key=lambda at: -tensors[at].numel() * min(tensors[at].shape))
+    axes, results = tensors[0].shard.layout.axes, list(tensors)
+    ranks = axes.tp.size * axes.dp.size
     for start in range(0, len(order), ranks):
         shards = [tensors[at].shard for at in order[start : start + ranks]]
         for at, shard, piece in zip(order[start:], shards, _round(function, shards), strict=False):

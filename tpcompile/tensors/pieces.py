@@ -101,7 +101,7 @@ def _primary(cut: Cut, rank: int, device: torch.device) -> Tensor | bool:
 
 
 def counted(piece: Tensor, layout: Layout) -> Tensor | None:
-    """Return the elements of the piece that this rank counts in a sum over tp and dp, if there are any."""
+    """Return the elements of the piece that this rank counts in a sum over the mesh, if there are any."""
     (start, stop), cut, rank = layout.span, layout.cut, layout.axes.tp.rank
     primary = rank == 0 if cut is None else not cut.is_shared or _primary(cut, rank, piece.device)
     if primary is False or start == stop:

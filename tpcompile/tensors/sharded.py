@@ -63,6 +63,11 @@ class Shard:
         return self.from_meta and not self.writes
 
     @property
+    def is_spread(self) -> bool:
+        """Whether reading it whole takes a collective."""
+        return self.layout.cut is not None or self.layout.axes.dp.size > 1 or self.layout.axes.pp.size > 1
+
+    @property
     def is_offloaded(self) -> bool:
         piece = self.piece
         return piece.frozen.is_offloaded if type(piece) is CodedTensor else isinstance(piece, hosted.HostTensor)
@@ -84,7 +89,7 @@ class Shard:
         return pieces.dense_of(coded.plain(self.piece), name_of(self.layout), self.key)
 
     def read(self, dtype: torch.dtype | None = None) -> Tensor:
-        """Return `dense` for an op that does not write. In a call inside `gathered`, that sends nothing over dp.
+        """Return `dense` for an op that does not write. In a call inside `gathered`, that sends nothing over dp or pp.
 
         `dtype` is the one to which the op casts it.
         """
@@ -180,7 +185,9 @@ class ShardedTensor(Wrapper):
     def describe(self) -> str:
         layout = self.shard.layout
         over_tp = f"split on dim {layout.cut.dim}" if layout.cut else "replicated"
-        return f"{over_tp} over tp={layout.axes.tp.size}, {layout.piece_numel} elements over dp={layout.axes.dp.size}"
+        over_dp = f"{layout.piece_numel} elements over dp={layout.axes.dp.size}"
+        stage = f", on stage {layout.stage}" if layout.axes.pp.size > 1 else ""
+        return f"{over_tp} over tp={layout.axes.tp.size}, {over_dp}{stage}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # Copies are counted line by line, so that a snapshot which one rank takes does not rename the later ones.
@@ -248,7 +255,7 @@ def _lent(shard: Shard) -> Tensor | None:
     shard.is_lent |= context.current.call is not None and bool(shard.name)
     if not shard.is_lent:
         return None
-    if shard.layout.cut or shard.layout.axes.dp.size > 1:
+    if shard.is_spread:
         fallbacks.report_gathered(shard.name, shard.layout.cut is not None)
     lent = context.current.lent
     if id(shard) not in lent or lent[id(shard)][1] != shard.writes:

@@ -6,6 +6,7 @@ from tpcompile.checkpoint import lazy_models
 from tpcompile.compat.muon import replace_step
 from tpcompile.distributed.agreement import require_agreement
 from tpcompile.integrations.installed import methods, muon, schedules
+from tpcompile.passes.planner import stages
 from tpcompile.runtime.call.model import ModelRuntime, forward_of, runtime_of
 from tpcompile.runtime.setup import refusals
 from tpcompile.runtime.setup.planning import Plan
@@ -47,6 +48,8 @@ def _adopt(model: nn.Module) -> None:
         vocabularies = set().union(*(shard.plan.vocabularies for shard in shards.values()))
         vars(plan).update(vars(Plan(plan.setting, overrides, plan.mesh, plan.options, decisions)))
         plan.vocabularies = vocabularies
+        stored = {name: shard.layout.stage for name, shard in shards.items()}
+        plan.stages = stages.by_module(model, plan.setting.axes.pp.size, stored)
         for name, shard in shards.items():
             shard.name, shard.plan = name, plan
         shard_parameters(model, plan)

@@ -28,7 +28,8 @@ def gathered(model: nn.Module) -> Iterator[None]:
     """Keep each rank's tp slices of a model gathered, so that the calls inside this block send no weights.
 
     Every rank must enter it. Inside, data ranks may make different calls without gradients, or none, and a mean loss
-    of such a call is the rank's own. Calling the model after a weight has changed is an error.
+    of such a call is the rank's own. Each stage of a pipeline holds the weights of all, and runs such a call by itself.
+    Calling the model after a weight has changed is an error.
     """
     setting, runtime = plan_of(model, "gathered").setting, runtime_of(uncompiled(model))
     assert runtime is not None
@@ -59,7 +60,8 @@ class Gathering:
     def _narrowed(self) -> dict[str, torch.dtype]:
         """Return the weights that can be gathered in the narrow dtype, because the model reads them in no other."""
         runtime, dtype, known = self.runtime, self.dtype, self.runtime.plan.narrowed
-        if dtype is None or not self.setting.gathers or not any(map(self._is_cast, self.shards)):
+        is_sent = self.setting.gathers or self.setting.axes.pp.size > 1
+        if dtype is None or not is_sent or not any(map(self._is_cast, self.shards)):
             return {}
         if dtype not in known:
             with dynamo.settings(limit_is_error=False), torch.autocast(self.setting.device.type, dtype):
@@ -74,7 +76,8 @@ class Gathering:
         """Whether every rank has room for it, and for `beside` more bytes. A collective."""
         narrowed, needed = self._dtypes(), 0
         for shard in self.shards:
-            dtypes = [] if slices.is_whole(shard) else [narrowed.get(shard.name, shard.piece.dtype)]
+            wanted = narrowed.get(shard.name, shard.piece.dtype)
+            dtypes = [] if slices.is_whole(shard) and wanted in (shard.piece.dtype, CODE) else [wanted]
             dtypes += [self.dtype] if self.dtype and self._is_cast(shard) and shard.name not in narrowed else []
             needed += sum(slices.nbytes(shard, dtype) for dtype in dtypes)
         setting, budget = self.setting, self.setting.memory_budget

@@ -45,7 +45,8 @@ def _average(parameters: list[ShardedTensor], used: tuple[int, ...], alone: Any,
 
 def _average_dense(parameters: list[ShardedTensor]) -> None:
     piece, layout, key = parameters[0].piece, parameters[0].shard.layout, parameters[0].shard.key
-    mean = pieces.averaged(piece.new_zeros(layout.axes.dp.size, len(piece)), layout.axes, key)
+    zeros = piece.new_zeros(layout.axes.dp.size, len(piece))
+    mean = pieces.averaged(zeros, layout.axes, key) if layout.is_here else zeros[0]
     _accumulate(parameters, [ShardedTensor(parameters[0].shard.beside(mean))])
 
 

@@ -79,7 +79,7 @@ class Plan:
         """Plan on traces of the whole model."""
         self.traced, graphs = True, [each.graph for each in traces]
         if graphs and (ranks := self.setting.axes.pp.size) > 1:
-            self.stages |= stages.by_use(graphs[0], ranks)
+            self.stages |= stages.by_use(graphs[0], ranks, {name: at.stage for name, at in self.decisions.items()})
         for graph in graphs:
             self.extend(graph)
         like = {name: other for each in traces for name, other in each.like.items() if other in self.decisions}
