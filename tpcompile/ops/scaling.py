@@ -115,7 +115,7 @@ def _largest(shards: Sequence[Shard]) -> Tensor:
     for shard in shards:
         piece, (start, stop) = coded.plain(shard.piece), shard.layout.span
         parts.append(
-            piece if stop - start == len(piece) else piece[: stop - start] if stop > start else piece.new_zeros(1)
+            piece.new_zeros(1) if stop == start else piece if stop - start == len(piece) else piece[: stop - start]
         )
     return torch.stack(foreach_norm(parts, math.inf)).float().nan_to_num(math.inf, math.inf)
 
