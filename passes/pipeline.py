@@ -109,6 +109,8 @@ class History:
     tokens: str = ""
     #: What the memory budget has chosen for that batch.
     choice: Choice | None = None
+    #: Into how many micro-batches a pipeline has cut it. The graph is that of the first.
+    micro_batches: int = 1
 
     def branch(self) -> "History":
         return replace(self, _graphs=dict(self._graphs))

@@ -14,7 +14,7 @@ from tpcompile.compat import inductor
 LAYERS = [
     "compat", "distributed", "tensors", "ops",
     "passes.joint", "passes.ir", "passes.rules", "passes.planner", "passes.prepare", "passes.tokens",
-    "passes.parallel", "passes.schedule", "passes.memory", "passes.pipeline", "capture",
+    "passes.parallel", "passes.schedule", "passes.stages", "passes.memory", "passes.pipeline", "capture",
     "runtime", "runtime.setup", "runtime.in_step", "runtime.losses",
     "runtime.call", "checkpoint", "integrations.installed", "api", "inspection", "integrations", "hf", "accelerate",
     "lightning", "backend", "launcher", "__init__", "cli", "__main__",

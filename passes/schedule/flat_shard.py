@@ -36,26 +36,30 @@ def flat_shard(graph: Graph, setting: Setting) -> Graph:
     for segment in list(by_segment(graph)) if setting.average_plain_weights and setting.axes.averaging else ():
         _average_plain_weights(emit, segment, setting)
     weighted = [(segment, uses) for segment in by_segment(graph) if (uses := _weight_uses(segment))]
-    gathered = [segment for segment, uses in weighted if not all(weight.kwargs for weight in uses)]
-    blocks: dict[Axes, Node] = {}
+    lasts = {_stage(weight): segment for segment, uses in weighted for weight in uses if not weight.kwargs}
+    blocks: dict[tuple[Axes, int], Node] = {}
     for segment, all_uses in weighted:
         # A rank's own experts form a block of their own, which dp neither gathers nor averages.
-        for own, over in (False, axes), (True, Axes(axes.tp, *axes.replicas)):
-            if not (uses := {weight: users for weight, users in all_uses.items() if bool(weight.kwargs) == own}):
-                continue
+        for own, stage in sorted({(bool(weight.kwargs), _stage(weight)) for weight in all_uses}):
+            over = Axes(axes.tp, *axes.replicas, axes.pp) if own else axes
+            uses = {x: users for x, users in all_uses.items() if (bool(x.kwargs), _stage(x)) == (own, stage)}
             spec = replace(
                 _spec(uses, over, setting),
-                is_last=not own and segment is gathered[-1],
+                is_last=not own and segment is lasts[stage],
                 is_second=own and len(uses) < len(all_uses),
             )
             parameters = [operands(weight)[0] for weight in uses]
             with graph.inserting_before(segment[0]):
-                block = blocks[over] = emit.eager((), flat.Block, spec, blocks.get(over), *parameters)
+                block = blocks[over, stage] = emit.eager((), flat.Block, spec, blocks.get((over, stage)), *parameters)
                 emit.eager(None, flat.Block.prefetch, block)
                 slices = _gather(emit, block, uses, segment)
-            if spec.gathers:
+            if spec.gathers and axes.pp.size == 1:  # a stage keeps its weights for all micro-batches
                 _release(graph, block, segment, slices)
     return remove_dead(graph)
+
+
+def _stage(weight: Node) -> int:
+    return layout_of(operands(weight)[0]).stage
 
 
 def _is_coded(users: list[Node]) -> bool:
@@ -87,7 +91,7 @@ def _spec(uses: dict[Node, list[Node]], over: Axes, setting: Setting) -> BlockSp
         frozen=tuple(at for at, each in enumerate(parameters) if setting.memory_budget and not needs_grad(each)),
         is_offloaded=setting.offload,
     )
-    return spec.keeping() if setting.keep_weights else spec
+    return spec.keeping() if setting.keep_weights or over.pp.size > 1 else spec
 
 
 def _gather(emit: Emitter, block: Node, uses: dict[Node, list[Node]], segment: list[Node]) -> list[Node]:

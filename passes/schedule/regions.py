@@ -71,11 +71,28 @@ _JOINS = ("cat", "constant_pad_nd")
 
 
 def regions(graph: Graph, setting: Setting) -> Graph:
+    into_regions([graph], setting)
+    return graph
+
+
+def into_regions(graphs: list[Graph], setting: Setting) -> None:
+    """Do `regions` to several graphs, such as the chunks of a stage, which share their equal regions."""
+    distinct: dict[Any, _Region] = {}
+    called = [_outline_all(graph, setting, distinct) for graph in graphs]
+    for region in dict.fromkeys(itertools.chain(*called)) if setting.compile_region else ():
+        if region.varying:
+            backend = _after_dynamo(region.recompute, setting)
+            region.run = any_rows.compile_for_any_rows(region.module, region.varying, backend)
+        else:
+            region.run = _compiled(region.module, region.recompute, setting)
+
+
+def _outline_all(graph: Graph, setting: Setting, distinct: "dict[Any, _Region]") -> "list[_Region]":
+    """Put calls in place of a graph's regions and checkpoints. Return the regions that are to be compiled."""
     symbols = {
         val(node).node.expr: node for node in graph.find_nodes(op="placeholder") if isinstance(val(node), SYMBOLIC)
     }
     _outline_optional(graph, symbols, setting)
-    distinct: dict[Any, _Region] = {}
 
     def shared(inner: Graph, recompute: Recompute | None = None, varying: tuple[int, ...] = ()) -> _Region:
         key = spelled(inner, _identity), recompute, varying
@@ -91,7 +108,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
         call, inner = _outline(graph, nodes, symbols)
         varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
         call.target = shared(inner, recompute, varying)
-    to_compile = list(distinct.values()) if compiles else []
+    to_compile = [node.target for node in graph.nodes if isinstance(node.target, _Region)]
     for nodes in _runs(graph, lambda node: origin(node).checkpoint if facts(node).segment is not None else None):
         call, inner = _outline(graph, nodes, symbols)
         buffers = [at for at, source in enumerate(call.all_input_nodes) if is_written_buffer(source)]
@@ -99,13 +116,7 @@ def regions(graph: Graph, setting: Setting) -> Graph:
         call.args = (*functions, *call.args)
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
-    for region in to_compile:
-        if region.varying:
-            backend = _after_dynamo(region.recompute, setting)
-            region.run = any_rows.compile_for_any_rows(region.module, region.varying, backend)
-        else:
-            region.run = _compiled(region.module, region.recompute, setting)
-    return graph
+    return to_compile
 
 
 @dataclass(eq=False)

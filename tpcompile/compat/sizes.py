@@ -20,11 +20,12 @@ Result = TypeVar("Result")
 class Sizes:
     """A fake mode whose symbols are new, and stand for those of another."""
 
-    def __init__(self, hints: Mapping[Any, int]) -> None:
-        """`hints` has a value for each of the other mode's symbols."""
+    def __init__(self, hints: Mapping[Any, int], fixed: Mapping[Any, int] = {}) -> None:
+        """`hints` has a value for each of the other mode's symbols. Those in `fixed` become these numbers."""
         self._shapes, self._symbols = ShapeEnv(duck_shape=False), list[Any]()
         self.mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
-        self._known = {symbol: self.symbol(hint) for symbol, hint in hints.items()}
+        self._known = {symbol: self.symbol(hint) for symbol, hint in hints.items() if symbol not in fixed}
+        self._known |= fixed
 
     def symbol(self, hint: int) -> Any:
         source = LocalSource(f"size_{len(self._symbols)}")

@@ -34,7 +34,7 @@ def generators(device: torch.device) -> dict[str, torch.Generator]:
     return {"cpu": torch.default_generator} | own
 
 
-def _next_seed() -> int:
+def next_seed() -> int:
     return int(torch.randint(_SEEDS, (), device="cpu"))
 
 
@@ -65,7 +65,7 @@ def shared(axes: Axes, device: torch.device) -> Iterator[None]:
         with context.changed("rng_is_shared", True):
             yield
         return
-    seed = _of_first_peer(_next_seed(), axes.peers)
+    seed = _of_first_peer(next_seed(), axes.peers)
     with seeded(seed, axes.data.rank, device), context.changed("rng_is_shared", True):
         yield
 
@@ -84,7 +84,7 @@ def shared_if_used(axes: Axes, device: torch.device) -> Iterator[None]:
 
 def with_rank_rng(rank: int, device: torch.device, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run a random op on a split value. The shared state advances by one seed, whatever this rank's shapes are."""
-    with seeded(_next_seed(), rank + 1, device):
+    with seeded(next_seed(), rank + 1, device):
         return op(*args, **kwargs)
 
 

@@ -71,6 +71,11 @@ class BlockSpec:
         """The weights in float8. Their scales follow the receivers among a gather's results."""
         return [at for at, dtype in enumerate(self.dtypes) if dtype == CODE]
 
+    @cached_property
+    def owners(self) -> list[int]:
+        """For each of a gather's results, the weight whose slice, receiver or scales it is."""
+        return [*range(len(self.layouts)), *self.received, *self.coded]
+
     def receiver_dtype(self, stored: torch.dtype) -> torch.dtype:
         return summed_in(stored, self.reduce_dtype) if self.axes.dp.size > 1 else stored
 

@@ -1,10 +1,10 @@
-"""`DeferredTensor`: logits that fed a fused loss. They are computed only if somebody reads them."""
+"""`DeferredTensor`: logits that fed a fused loss, or a pipeline's large results. They are computed only when read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ class Computation:
     inputs_used: Callable[[], Collection[int]] | None = None
 
 
+class Blank(NamedTuple):
+    """A result that has not been computed."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
 def _writes(value: Any) -> int:
     if isinstance(value, ShardedTensor):
         return value.shard.writes
@@ -41,9 +49,9 @@ def _writes(value: Any) -> int:
 class _Recipe:
     def __init__(self, computation: Computation, inputs: tuple[Any, ...]) -> None:
         self.computation, self.inputs, self.writes = computation, inputs, [_writes(value) for value in inputs]
-        self.value: Tensor | None = None
+        self.values: Sequence[Tensor] | None = None
 
-    def compute(self, inputs: Any) -> Tensor:
+    def compute(self, inputs: Any) -> Sequence[Tensor]:
         run, inputs_used = self.computation.run, self.computation.inputs_used
         assert run is not None
         with context.reading():
@@ -52,24 +60,27 @@ class _Recipe:
                 raise RuntimeError(
                     "These logits fed a fused loss and are computed when read, but the weights have changed since. "
                     "Read them before optimizer.step(), or call parallelize with keep_logits=True. If the call has "
-                    "skipped padding, all weights and its input ids must be unchanged, except inside skip_padding()."
+                    "skipped padding, all weights and its input ids must be unchanged, except inside skip_padding(). "
+                    "On a pipeline that holds for every call with a loss, and for hidden states and the cache too."
                 )
-            return run(*(value if at in used else None for at, value in enumerate(inputs)))[0]
+            return run(*(value if at in used else None for at, value in enumerate(inputs)))
 
-    def read(self) -> Tensor:
-        if self.value is None:
+    def read(self, place: int) -> Tensor:
+        if self.values is None:
             with torch.no_grad():
-                self.value = self.compute(self.inputs)
-        return self.value
+                self.values = self.compute(self.inputs)
+        return self.values[place]
 
 
 class DeferredTensor(Wrapper):
     recipe: _Recipe
+    #: Which of the recipe's results it is.
+    place: int
 
     @staticmethod
-    def __new__(cls, recipe: _Recipe, size: Any, device: torch.device) -> DeferredTensor:
-        self = make_wrapper(cls, size, dtype=recipe.computation.dtype, device=device)
-        self.recipe = recipe
+    def __new__(cls, recipe: _Recipe, place: int, like: Blank | Tensor) -> DeferredTensor:
+        self = make_wrapper(cls, like.shape, dtype=like.dtype, device=like.device)
+        self.recipe, self.place = recipe, place
         return self
 
     def computed(self) -> Tensor:
@@ -77,14 +88,14 @@ class DeferredTensor(Wrapper):
         if version(self) or hooks(self)[0] or self.retains_grad:  # computing them anew would go around these
             return self.clone()
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
-            return self.recipe.compute(self.recipe.inputs)
+            return self.recipe.compute(self.recipe.inputs)[self.place]
 
     def full_tensor(self) -> Tensor:
         """Return the dense tensor. A differentiable collective: every rank must call it."""
         return self.clone()
 
     def for_kernel(self) -> Tensor | None:
-        value = self.recipe.read()
+        value = self.recipe.read(self.place)
         return value.for_kernel() if isinstance(value, Wrapper) else value
 
     def describe(self) -> str:
@@ -93,30 +104,40 @@ class DeferredTensor(Wrapper):
     @staticmethod
     def run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is torch.ops.aten.detach.default:
-            return DeferredTensor(args[0].recipe, args[0].shape, args[0].device)
-        read_args, read_kwargs = tree_map_only(DeferredTensor, lambda tensor: tensor.recipe.read(), (args, kwargs))
+            return DeferredTensor(args[0].recipe, args[0].place, args[0])
+        read_args, read_kwargs = tree_map_only(DeferredTensor, lambda x: x.recipe.read(x.place), (args, kwargs))
         result = op(*read_args, **read_kwargs)
         return args[0] if is_mutable(op) and result is read_args[0] else result
 
 
 class _Defer(Function):
     @staticmethod
-    def forward(ctx: Any, computation: Computation, size: list[int], *inputs: Any) -> Tensor:
-        ctx.recipe = _Recipe(computation, inputs)
-        return DeferredTensor(
-            _Recipe(computation, inputs), size, next(t for t in inputs if isinstance(t, Tensor)).device
-        )
+    def forward(ctx: Any, computation: Computation, results: Any, trained: list[bool], *inputs: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.recipe, recipe = _Recipe(computation, inputs), _Recipe(computation, inputs)
+        made = [DeferredTensor(recipe, *each) if isinstance(each[1], Blank) else each[1] for each in enumerate(results)]
+        ctx.mark_non_differentiable(*(each for each, trains in zip(made, trained, strict=True) if not trains))
+        return tuple(made)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_order()
-        needs = ctx.needs_input_grad[2:]
+        needs, given = ctx.needs_input_grad[3:], {at: grad for at, grad in enumerate(grads) if grad is not None}
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
         with torch.enable_grad():
             inputs = [t.detach().requires_grad_() if n else t for t, n in zip(ctx.recipe.inputs, needs, strict=True)]
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-            grads = iter(torch.autograd.grad(ctx.recipe.compute(inputs), wanted, grad, allow_unused=True))
-        return None, None, *(next(grads) if need else None for need in needs)
+            results = list(map(ctx.recipe.compute(inputs).__getitem__, given))
+            found = iter(torch.autograd.grad(results, wanted, list(given.values()), allow_unused=True))
+        return None, None, None, *(next(found) if need else None for need in needs)
+
+
+def defer_all(computation: Computation, results: Sequence[Blank | Tensor], trained: list[bool], *inputs: Any) -> Any:
+    """Return the computation's results. Of those that are known already, only the gradients are deferred."""
+    return _Defer.apply(computation, results, trained, *inputs)
 
 
 def defer(computation: Computation, size: list[int], *inputs: Any) -> Tensor:
-    return _Defer.apply(computation, size, *inputs)
+    device = next(each for each in inputs if isinstance(each, Tensor)).device
+    return defer_all(computation, [Blank(size, computation.dtype, device)], [True], *inputs)[0]

@@ -29,6 +29,7 @@ from tpcompile.passes.ir.graph import is_random, written
 from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.calls import Runtime
+from tpcompile.runtime.call.pipelined import Pipelined, stored_weights
 from tpcompile.runtime.call.prepared import Prepared, unfolding
 from tpcompile.runtime.call.program import Program, as_it_is
 from tpcompile.runtime.call.skipping import Habits, Skipping
@@ -131,6 +132,9 @@ class _Job:
         )  # fmt: skip
         repeated = frozenset(short.inputs.index(at) for run in short.runs for at in run.kept.inputs)
         prepared = Prepared(graph, setting, history, wrap, short.inputs, repeated)
+        if setting.axes.pp.size > 1 and stored_weights(graph):
+            with dynamo.fake_mode(), dynamo.running_passes():
+                return Pipelined(prepared.unfolded(), self._habits(plan), self.ends_in_break, vocabularies).program
         if setting.compact_tokens and (symbols := symbols_of(graph)) is not None:
             symbols = {symbol: short.inputs[at] for symbol, at in symbols.items()}
             peers = setting.axes.peers if steps.ops else Axes()  # or one rank may run it alone

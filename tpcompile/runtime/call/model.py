@@ -19,7 +19,7 @@ from tpcompile.compat.checkpoints import in_reentrant_checkpoint
 from tpcompile.compat.dispatch import autocast_dtype, tree_leaves, tree_map_only
 from tpcompile.compat.modules import pin_grouped_experts, repeated_blocks, traceable_forward
 from tpcompile.compat.versions import is_untested
-from tpcompile.distributed import Axes, Axis, collectives, context, rng, turns
+from tpcompile.distributed import Axes, collectives, context, rng, turns
 from tpcompile.distributed.collectives import CollectiveError
 from tpcompile.distributed.fallbacks import FallbackError
 from tpcompile.distributed.hosts import Hosts
@@ -32,6 +32,7 @@ from tpcompile.runtime.call.compiler import Backend
 from tpcompile.runtime.call.decoding import Decoding
 from tpcompile.runtime.call.hooks import Hooks
 from tpcompile.runtime.call.meter import Meter
+from tpcompile.runtime.call.pipelined import mark_rows
 from tpcompile.runtime.call.uncompiled import call_watched
 from tpcompile.runtime.in_step import buffers
 from tpcompile.runtime.in_step.serving import serve
@@ -193,7 +194,7 @@ class ModelRuntime(Runtime):
     def needs_peers(self, module: nn.Module) -> bool:
         """Whether peers must call it together. A submodule with nothing split over tp may run on one rank alone."""
         is_cut = (isinstance(p, ShardedTensor) and p.shard.layout.cut for p in module.parameters())
-        return module is self.model or self.setting.axes.cp.size > 1 or any(is_cut)
+        return module is self.model or self.setting.axes.peers.size > self.setting.axes.tp.size or any(is_cut)
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         assert self.backend is not None
@@ -211,7 +212,7 @@ def _without_gradients(setting: Setting, is_gathered: bool, is_decoding: bool) -
     if is_decoding:  # one token for each row leaves nothing to skip, and too little to split
         setting = replace(setting, compact_tokens=False, sequence_parallel=False)
     if is_gathered:
-        axes = Axes(setting.axes.tp) if is_decoding else setting.axes.peers
+        axes = Axes(setting.axes.tp) if is_decoding else Axes(setting.axes.tp, setting.axes.cp)
         setting = replace(setting, axes=axes, expert_parallel=False, offload=False)
     return setting
 
@@ -303,6 +304,8 @@ class Forward:
                 run = self.runtime.entry_point(self.module)
                 if by_user and self.runtime.decoding and self.runtime.setting.is_decoding:
                     stack.enter_context(self.runtime.decoding.step(kwargs))
+                elif by_user and self.runtime.setting.axes.pp.size > 1 and self.runtime.setting.micro_batches != 1:
+                    mark_rows((args, kwargs))
                 result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):
@@ -357,17 +360,18 @@ class Forward:
             for leaf in leaves:
                 provenance.mark(dense.get(id(leaf)), provenance.of(leaf))
             result = tree_map_only(SplitTensor, lambda leaf: dense.get(id(leaf), leaf), result)
-        if self.runtime.setting.is_decoding and (cp := self.runtime.plan.setting.axes.cp).size > 1:
-            # Each cp peer has computed the step for itself, and other kernels may have rounded otherwise.
-            result = tree_map_only(torch.Tensor, functools.partial(_of_first, cp), result)
+        axes = self.runtime.plan.setting.axes
+        if self.runtime.setting.is_decoding and (alike := Axes(axes.cp, *[axes.pp] * self.runtime.is_gathered)):
+            # Each of these peers has computed the step for itself, and other kernels may have rounded otherwise.
+            result = tree_map_only(torch.Tensor, functools.partial(_of_first, alike), result)
         if (call := context.current.call) and call.turns and self.runtime.is_training():
             call.is_differentiable = call.turns.tie([leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)])
         self.runtime.watch(result, self.runtime.plan.vocabularies)
         return result
 
 
-def _of_first(axis: Axis, tensor: torch.Tensor) -> torch.Tensor:
-    return collectives.broadcast(tensor, axis) if type(tensor) is torch.Tensor else tensor
+def _of_first(axes: Axes, tensor: torch.Tensor) -> torch.Tensor:
+    return collectives.broadcast(tensor, *axes) if type(tensor) is torch.Tensor else tensor
 
 
 @torch.compiler.disable

@@ -95,7 +95,7 @@ class Skipping:
     def start(self, values: Sequence[Any]) -> Callable[..., Any]:
         """Survey the graph, inside Dynamo. If the batch runs as it is, compile it there, under Dynamo's guards."""
         values = [value.node.hint if isinstance(value, torch.SymInt) else value for value in values]
-        self._survey(self._hints(values))
+        self.survey(self._hints(values))
         if self.findings and self._start_looking(values, False, is_compiling=True)().inputs:
             return self
         with dynamo.fake_mode(), dynamo.running_passes():
@@ -107,7 +107,7 @@ class Skipping:
     def _hints(self, values: Sequence[Any]) -> dict[Any, int]:
         return {symbol: values[at] for symbol, at in self.symbols.items()}
 
-    def _survey(self, hints: dict[Any, int]) -> None:
+    def survey(self, hints: dict[Any, int]) -> None:
         prepared, sizes = self.prepared, Sizes(hints)
 
         def find() -> host.HostProgram:
@@ -126,7 +126,7 @@ class Skipping:
     def _unfold(self, hints: dict[Any, int]) -> None:
         self.prepared = self.prepared.unfolded()
         self.compact.made.clear()
-        self._survey(hints)
+        self.survey(hints)
 
     def _on_tokens(self, graph: Graph, sizes: tuple[Any, ...]) -> Program:
         return self.prepared.program(graph, token_sizes=sizes)
@@ -194,10 +194,15 @@ class Skipping:
         return _all(f"All are computed, because the last {idle} batches had nothing to skip.")
 
     def __call__(self, *values: Any) -> Any:
+        program, further, complete = self.chosen(values)
+        return program(*values, further=further, complete=complete)
+
+    def chosen(self, values: Sequence[Any], may_skip: bool = True) -> tuple[Program, tuple[Any, ...], Completion]:
+        """Return the program for a batch, its further inputs, and what completes its logits."""
         # Dropout's masks depend on the program, and a checkpoint must repeat it. There the batch alone must decide.
         habits = Habits() if self.is_random or in_checkpoint() else self.habits()
         hints, setting = self._hints(values), self.prepared.setting
-        tokens = self._tokens(values, habits)
+        tokens = self._tokens(values, habits) if may_skip else _all("")
         try:
             program = self._program(tokens, hints)
         except DoesNotRepeat:
@@ -211,7 +216,7 @@ class Skipping:
         indices = [transfers.to_device(torch.from_numpy(each), setting.device) for each in tokens.inputs]
         again = functools.partial(self._whole_logits, hints)
         complete = Completion(setting, values, tokens.computed, again, habits.note_read, self.is_random)
-        return program(*values, further=(*tokens.sizes, *indices), complete=complete)
+        return program, (*tokens.sizes, *indices), complete
 
     def _program(self, tokens: Tokens, hints: dict[Any, int]) -> Program:
         return (self.compact if tokens.inputs else self.dense).fitting(self.prepared.graph, hints, tokens.sizes)

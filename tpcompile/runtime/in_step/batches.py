@@ -61,7 +61,7 @@ class Steps:
     """The ops of a dense graph that lead to work on split values. Others, as for logging, may run on one rank alone."""
 
     def __init__(self, graph: Graph, axes: Axes) -> None:
-        needed = _following_weights(graph) if axes.cp.size > 1 else set()
+        needed = _following_weights(graph) if axes.peers.size > axes.tp.size else set()
         for node in reversed(graph.nodes):
             is_split = any(map(_is_split_input, node.all_input_nodes)) or node.target is loss.cross_entropy_rows
             if node.op == "call_function" and (is_split or needed.intersection(node.users)):
@@ -72,7 +72,7 @@ class Steps:
 
 
 def _following_weights(graph: Graph) -> set[Node]:
-    """Return the ops that cp may split: those that read a weight, or more than one number that was made with one."""
+    """Return the ops that cp or pp may split: those that read a weight, or more than one number that was made with one."""
     made = {node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "weight"}
     found = set()
     for node in graph.nodes:

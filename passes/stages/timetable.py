@@ -1,0 +1,75 @@
+"""The order in which the stages run their chunks on the micro-batches: Megatron's interleaved 1F1B, for any chunks.
+
+It is found by playing the step through, with one unit of time for a forward and two for a backward. So it follows from
+the chunks' stages alone, and every rank finds the same.
+"""
+
+import functools
+from collections import Counter
+from typing import NamedTuple
+
+#: For each micro-batch, the stages of its chunks.
+Routes = tuple[tuple[int, ...], ...]
+
+
+class Task(NamedTuple):
+    #: Tasks sort by their ends. Ranks start their sends and receives in that order, and so cannot block each other.
+    end: int
+    stage: int
+    batch: int
+    chunk: int
+    is_backward: bool
+
+    @property
+    def start(self) -> int:
+        return self.end - 1 - self.is_backward
+
+
+@functools.lru_cache(maxsize=64)
+def timetable(routes: Routes, ranks: int, forward: bool = True, backward: bool = True) -> list[Task]:
+    """Return all stages' tasks. With both directions a stage holds the activations of about `ranks` micro-batches."""
+    todo = {
+        batch: [*((at, False) for at in range(len(route) * forward)), *((at, True) for at in range(len(route))[::-1])]
+        for batch, route in enumerate(routes)
+    }
+    todo = {batch: own for batch, tasks in todo.items() if (own := [x for x in tasks if backward or not x[1]])}
+    limits = [_held_at_most(routes[0], stage, ranks) if forward and backward else 2**30 for stage in range(ranks)]
+    held, ready, free, tasks, now = Counter[int](), Counter[int](), Counter[int](), list[Task](), 0
+    while todo:
+        for stage in (stage for stage in range(ranks) if free[stage] <= now):
+            waiting = [(x, *own[0]) for x, own in todo.items() if routes[x][own[0][0]] == stage and ready[x] <= now]
+            # The oldest micro-batch may always go on, or a stage that is full could wait for good.
+            forwards = [x for x in waiting if not x[2] and (held[stage] < limits[stage] or x[0] == min(todo))]
+            backwards = [x for x in waiting if x[2]]
+            if forwards and (held[stage] < limits[stage] or not backwards):
+                batch, chunk, is_backward = min(forwards, key=lambda x: (x[0] // ranks, x[1], x[0]))
+            elif backwards:
+                batch, chunk, is_backward = min(backwards, key=lambda x: (x[0] // ranks, -x[1], x[0]))
+            else:
+                continue
+            ready[batch] = free[stage] = now + 1 + is_backward
+            tasks.append(Task(free[stage], stage, batch, chunk, is_backward))
+            held[stage] += -1 if is_backward else 1
+            del todo[batch][0]
+            todo = {batch: own for batch, own in todo.items() if own}
+        now += 1
+    return sorted(tasks)
+
+
+def _held_at_most(route: tuple[int, ...], stage: int, ranks: int) -> int:
+    """Return how many chunks a stage may have run forward and not yet backward: those from its first one on."""
+    return len(route) - route.index(stage) if stage in route else 1
+
+
+def idle_share(tasks: list[Task], ranks: int) -> float:
+    """Return the share of the step for which a stage waits, on average."""
+    return 1 - sum(task.end - task.start for task in tasks) / (ranks * tasks[-1].end)
+
+
+def most_held(tasks: list[Task], stage: int) -> Counter[int]:
+    """Return for each chunk of a stage how many micro-batches' activations it holds, when the stage holds the most."""
+    held, most = Counter[int](), Counter[int]()
+    for task in (task for task in tasks if task.stage == stage):
+        held[task.chunk] += -1 if task.is_backward else 1
+        most = max(most, +held, key=Counter.total)
+    return most
