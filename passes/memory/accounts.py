@@ -7,11 +7,12 @@ and backward makes their results again wherever their operands are less to save.
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from tpcompile.compat.dispatch import FakeTensorMode, without_autocast
@@ -24,8 +25,10 @@ from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.head_loss import head_loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.quantized import quantized_product
+from tpcompile.ops.staging import BlockSpec
 from tpcompile.ops.wide import wide_gradient
 from tpcompile.passes.ir.blocks import block_of, find_blocks
+from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import facts, input_of, layout_of, needs_grad, origin, tensor_val, val
 from tpcompile.passes.ir.graph import (
     Opaque,
@@ -46,6 +49,7 @@ from tpcompile.passes.rules.kinds import Dims
 from tpcompile.passes.rules.table import rule_for
 from tpcompile.passes.schedule.checkpoints import own_inputs
 from tpcompile.passes.schedule.tiles import TILES
+from tpcompile.passes.stages.chunks import Chunks
 from tpcompile.tensors import pieces, streaming
 from tpcompile.tensors.coded import CODE
 
@@ -56,6 +60,21 @@ _GPU = torch.device("cuda")
 _WORKING, _WORKING_IN_FULL = 3.75, 5
 #: Attention has up to this much more for its largest value, which shows once the MLP is in tiles.
 _BESIDE_TILES = 1.25
+
+
+class Slice(NamedTuple):
+    """A weight's tp slice on a pipeline, which is gathered once for all micro-batches. Sizes are in bytes."""
+
+    #: It is equal for the segments that share it.
+    key: Hashable
+    #: The stage that stores it, and whether that needs a buffer for it.
+    stage: int
+    is_gathered: bool
+    nbytes: int
+    #: Its gradient: as backward gives it, as micro-batches add up, and as it is sent over dp.
+    gradient: int
+    summed: int
+    sent: int
 
 
 @dataclass
@@ -107,6 +126,12 @@ class Account:
     uncounted: list[str] = field(default_factory=list)
     #: Whether the largest value is several side by side, as a joined gate and up are. It then counts half.
     is_joined: bool = False
+    #: On a pipeline: the stage that runs it, and the weights that it reads, which no figure above counts.
+    stage: int = 0
+    slices: tuple[Slice, ...] = ()
+    #: There, what it passes to later chunks, and its results of the graph, which every stage gets.
+    passed: int = 0
+    shared: int = 0
 
     def sent(self) -> "Account":
         """Return the account with that part on the host. In backward the next block's comes back too."""
@@ -147,7 +172,21 @@ def accounts_of(graph: Graph, fuses: bool, effects: dict[Any, Effect]) -> list[A
             inner = [node for node in run if facts(node).segment is not None] or run
             block = block_of(inner[len(inner) // 2], blocks)
             found.append(ledger.account(Account(block[-1].path if block else "", run)))
+    if any(own.slices for own in found):
+        _place_on_stages(found, Chunks(subgraph({}, graph.nodes)))
     return found
+
+
+def _place_on_stages(accounts: list[Account], plan: Chunks) -> None:
+    """A segment that needs no weight, and so is in no chunk, goes with the one before it."""
+    stages = {facts(node).segment: plan.chunks[at].stage for node, at in plan.makers.items()}
+    by_segment, stage = {facts(own.nodes[-1]).segment: own for own in accounts}, plan.chunks[0].stage
+    for segment, own in by_segment.items():
+        own.stage = stage = stages.get(segment, stage)
+    for node in (node for chunk in plan.chunks for node in chunk.outputs):
+        own, size = by_segment.get(facts(node).segment, accounts[-1]), sum(map(nbytes, tensors_in(val(node))))
+        own.shared += size * (node in plan.shared)
+        own.passed += size * (node not in plan.shared)
 
 
 class _Ledger:
@@ -319,6 +358,9 @@ class _Ledger:
         own, (block, *parameters) = self.own, operands(node)
         spec = args_of(block)[0]
         ranks = spec.axes.dp.size
+        if spec.axes.pp.size > 1:
+            own.slices += tuple(_slices(spec, parameters, val(node)))
+            return
         for at, (parameter, weight, layout) in enumerate(zip(parameters, val(node), spec.layouts, strict=False)):
             size, stored = nbytes(weight) * spec.gathers, layout.piece_numel * val(parameter).itemsize
             fetched = (layout.piece_numel if at in spec.coded else stored) * (spec.is_offloaded and not spec.lasts)
@@ -335,6 +377,16 @@ class _Ledger:
                 own.gradients += stored
                 own.offloaded_gradients += stored * spec.is_offloaded
                 own.added_to += min(stored, streaming.FETCHED_EARLY) * spec.is_offloaded
+
+
+def _slices(spec: BlockSpec, parameters: list[Node], weights: list[Tensor]) -> Iterator[Slice]:
+    for at, (parameter, weight, layout) in enumerate(zip(parameters, weights, spec.layouts, strict=False)):
+        stored, elements = val(parameter).dtype, weight.numel() * needs_grad(parameter)
+        made = spec.receiver_dtype(stored) if at in spec.received else weight.dtype
+        summed, sent = (elements * pieces.summed_in(each, spec.reduce_dtype).itemsize for each in (made, stored))
+        key = input_of(parameter).name, spec.kept, spec.is_last, len(parameters)
+        sent *= spec.axes.dp.size > 1
+        yield Slice(key, layout.stage, spec.gathers, nbytes(weight), elements * made.itemsize, summed, sent)
 
 
 def _held_bytes(read: Node) -> int:

@@ -20,7 +20,7 @@ from tpcompile.ops import flat
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import REPEATS_APART, facts
 from tpcompile.passes.ir.graph import args_of
-from tpcompile.passes.ir.setting import RecomputeMode
+from tpcompile.passes.ir.setting import Options, RecomputeMode
 from tpcompile.passes.memory.accounts import Account, accounts_of
 from tpcompile.passes.memory.timeline import Held, timeline
 from tpcompile.passes.schedule.checkpoints import Mode, settle
@@ -28,7 +28,8 @@ from tpcompile.passes.schedule.segments import by_segment, optional_segments
 from tpcompile.tensors import streaming
 
 GIB = 2**30
-MODES: tuple[Mode, ...] = (None, "selective", "full", "tiles")
+RECOMPUTE: tuple[RecomputeMode, ...] = (None, "selective", "full")
+MODES: tuple[Mode, ...] = (*RECOMPUTE, "tiles")
 #: The share of a budget that the estimate may fill. The rest is for its error.
 _FILLED = 0.98
 #: The share of a device's memory that tensors may take. The context, NCCL and fragmentation need the rest.
@@ -87,7 +88,7 @@ class Ladder:
         def grown(own: Account) -> Account:
             sizes: Any = {
                 name: int(getattr(own, name) * growth)
-                for name in ("saved", "recomputed", "largest", "scratch", "sendable")
+                for name in ("saved", "recomputed", "largest", "scratch", "sendable", "passed", "shared")
             }
             return replace(own, **sizes)
 
@@ -181,6 +182,17 @@ class Ladder:
         sends = first(range(self._with_host(rung, held).sends), lambda sends: fits(Choice(rung, 0, sends)))
         keeps = first(range(self.gathers), lambda keeps: not fits(Choice(rung, keeps + 1, sends)))
         return Choice(rung, keeps, sends)
+
+
+def pipeline_choices(options: Options, micro_batches: int, rows: int) -> list[tuple[RecomputeMode, int]]:
+    """Return what a pipeline may recompute, with a number of micro-batches, from the fastest to the smallest.
+
+    All its blocks take one mode. Unless the user has given their number, more micro-batches come before recomputing.
+    """
+    counts = [micro_batches]
+    while options.micro_batches is None and counts[-1] < rows:
+        counts.append(min(rows, 2 * counts[-1]))
+    return list(itertools.product(RECOMPUTE[RECOMPUTE.index(options.recompute) :], counts))
 
 
 def segments_of(graph: Graph) -> list[int]:

@@ -1,15 +1,55 @@
 """A rank's memory over one step, from the accounts of its segments and the steps of its schedule."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from tpcompile.passes.memory.accounts import Account
+import torch
+from torch.fx import Graph
+
+from tpcompile.distributed import Axis
+from tpcompile.passes.ir.facts import is_tensor, needs_grad, shape, val
+from tpcompile.passes.memory.accounts import Account, Slice
 from tpcompile.passes.schedule import steps
 from tpcompile.passes.schedule.steps import Action
+from tpcompile.passes.stages.timetable import Task, timetable
 from tpcompile.tensors.streaming import FETCHED_EARLY
 
 KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of a pipeline, in a call."""
+
+    number: int
+    ranks: int
+    micro_batches: int
+    #: Whether forwards and backwards alternate. Otherwise all activations wait for the user's backward.
+    alternates: bool
+
+    @staticmethod
+    def of(graph: Graph, axis: Axis, micro_batches: int) -> "Stage":
+        """`graph` is one micro-batch's. Backward can start early from one sum, unless fp16 needs the loss's scale."""
+        results = list(filter(needs_grad, graph.output_node().all_input_nodes))
+        is_scaled = any(is_tensor(node) and val(node).dtype == torch.float16 for node in graph.nodes)
+        is_one_sum = len(results) == 1 and not shape(results[0])
+        return Stage(axis.rank, axis.size, micro_batches, is_one_sum and micro_batches > 1 and not is_scaled)
+
+    def tasks(self, accounts: Sequence[Account]) -> list[Task]:
+        """Return the timetable of all stages, for forward and backward."""
+        routes = (tuple(chunk[0].stage for chunk in chunks_of(accounts)),) * self.micro_batches
+        if self.alternates:
+            return timetable(routes, self.ranks)
+        first, second = timetable(routes, self.ranks, backward=False), timetable(routes, self.ranks, forward=False)
+        return [*first, *(task._replace(end=task.end + first[-1].end) for task in second)]
+
+
+def chunks_of(accounts: Sequence[Account]) -> list[list[Account]]:
+    return [list(run) for _, run in itertools.groupby(accounts, lambda own: own.stage)]
 
 
 @dataclass(frozen=True)
@@ -23,6 +63,8 @@ class Held:
     accumulates: bool = False
     #: The bytes of all those that are offloaded.
     on_host: int = 0
+    #: The rank's place on a pipeline. The accounts are then those of one micro-batch on all stages.
+    stage: Stage | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +84,9 @@ class Moment:
 
 def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
     """Return forward's moments and then backward's."""
-    state, gradients, accumulates, _ = astuple(held_before)
+    if held_before.stage is not None:
+        return _on_stage(accounts, held_before, held_before.stage)
+    state, gradients, accumulates = held_before.state, held_before.gradients, held_before.accumulates
     saved = list(itertools.accumulate(each.saved + each.kept for each in accounts))
     moments, done, travelling = [], 0, [0, 0]
     for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: (each.gathered, each.fetched)):
@@ -62,6 +106,46 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
         added_to = own.added_to if accumulates else min(own.added_to, FETCHED_EARLY)  # a tied weight's, in chunks
         travelling = [travelling[-1], own.offloaded_gradients + added_to] if own.offloaded_gradients else travelling
     return moments
+
+
+def _on_stage(accounts: Sequence[Account], held: Held, stage: Stage) -> list[Moment]:
+    """Return one micro-batch's moments on a stage, each with the most that others hold meanwhile, and the reduction."""
+    accounts = [replace(own, saved=own.saved + own.passed) for own in accounts]
+    chunks, is_summed = chunks_of(accounts), stage.micro_batches > 1
+    ours = [(at, own) for at, chunk in enumerate(chunks) for own in chunk if own.stage == stage.number]
+    read = {each.key: each for _, own in ours for each in own.slices}.values()
+    stored = {each.key: each for own in accounts for each in own.slices if each.stage == stage.number}.values()
+    weights = sum(x.nbytes for x in stored if x.is_gathered) + sum(x.nbytes for x in read if x.stage != stage.number)
+
+    def gradients(slices: Iterable[Slice]) -> int:
+        return sum(each.summed if is_summed else each.gradient for each in slices)
+
+    alone = [
+        replace(own, full_gradients=sum(each.gradient for each in own.slices))
+        if is_summed
+        else replace(own, gradients=gradients(own.slices))
+        for _, own in ours
+    ]
+    moments = timeline(alone, Held(held.state, gradients(read), accumulates=is_summed))
+    others = _of_other_batches(chunks, stage.tasks(accounts), stage.number)
+    earlier, results = held.gradients * held.accumulates, stage.micro_batches * sum(own.shared for own in accounts)
+    for place, (moment, (at, _)) in enumerate(zip(moments, [*ours, *reversed(ours)], strict=True)):
+        added = 0, earlier, others[at, moment.phase == "backward"] + results, weights, 0
+        moments[place] = replace(moment, bytes=tuple(map(operator.add, moment.bytes, added)))
+    # The sums are freed as their pieces arrive. Two segments' are on their way at a time.
+    sending = 2 * max(sum(x.sent for x in own.slices if x.stage == stage.number) for own in accounts)
+    sums = max(gradients({*read, *stored}), held.gradients)
+    return [*moments, Moment("backward", "", (held.state, earlier + sums, results, weights, sending))]
+
+
+def _of_other_batches(chunks: list[list[Account]], tasks: list[Task], stage: int) -> Counter[tuple[int, bool]]:
+    """Return for each chunk's forward and backward the most bytes that a stage holds for the other micro-batches."""
+    saved, held, most = [sum(own.saved for own in chunk) for chunk in chunks], Counter[int](), Counter[Any]()
+    for task in (task for task in tasks if task.stage == stage):
+        key = task.chunk, task.is_backward
+        most[key] = max(most[key], held.total() - held[task.batch])
+        held[task.batch] += -saved[task.chunk] if task.is_backward else saved[task.chunk]
+    return most
 
 
 def _again(own: Account) -> tuple[int, int]:

@@ -35,7 +35,7 @@ from tpcompile.runtime.call.versions import Versions
 from tpcompile.tensors import Shard
 
 #: A loss outside the model holds about so many bytes for each element of the results: copies in fp32, and gradients.
-_LOSS_BYTES = 14
+LOSS_BYTES = 14
 
 
 class Budget:
@@ -122,7 +122,7 @@ class Budget:
         """Return what this rank would choose, and why it refuses, if it does."""
         held, (budget, limit) = room.held(), room.limits()
         is_loss_outside = is_last and all(map(shape, self._results))
-        left = budget - (_LOSS_BYTES * self._elements(hints) if is_loss_outside else 0)
+        left = budget - (LOSS_BYTES * self._elements(hints) if is_loss_outside else 0)
         choice, needs = ladders.choose(hints, left, room.share(is_last), held)
         return choice, choosing.refusal(needs, budget, held) if needs > limit else ""
 
