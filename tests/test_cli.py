@@ -105,6 +105,12 @@ def test_verify_starts_ranks_and_fails_on_a_planted_rule(folder):
     assert "Traceback" not in failed.stderr
 
 
+@pytest.mark.wide
+def test_verify_takes_stages(folder):
+    passed = run("verify", folder / "llama", "--tp", 1, "--pp", 2, "--micro-batches", 2, "--layers", 2)
+    assert passed.exit_code == 0 and "On pp=2" in passed.output and "21 gradients equal" in passed.output
+
+
 def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
     command = "suggest", folder / "llama", "--gpus", 2, "--seq", 64
     found = json.loads(run(*command, "--json").output)

@@ -45,6 +45,13 @@ def test_finetune_saves_resumes_on_another_mesh_and_exports(tmp_path):
     assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").r == 16
 
 
+@pytest.mark.wide
+def test_finetune_runs_in_stages_and_shows_them():
+    result = run("examples/finetune.py", "--model", "tiny", "--backend", "eager", "--pp", 2, "--steps", 5)
+    first, last = losses(result).values()
+    assert last < first and re.search(r"stage 0 \(this rank\): model.embed_tokens.*\n  stage 1: ", result.stdout)
+
+
 @pytest.mark.slow
 def test_failed_download_points_to_the_tiny_model(tmp_path):
     result = run("examples/finetune.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path))

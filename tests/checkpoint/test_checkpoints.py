@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import parity
 import plain_models as plain
 import pytest
 import torch
@@ -19,6 +20,7 @@ import zoo
 from hypothesis import given
 from hypothesis import strategies as st
 from parity import BOTH, DP2, ONE, TP2, TP3, TP4, assert_close, loss_of, mesh_id, own_rows, pair, randomized
+from ranks import wide, wide_rows
 from strategies import layouts
 from torch.distributed.checkpoint import filesystem
 
@@ -59,11 +61,17 @@ def _uninterrupted(steps):
     return dense
 
 
-def _second_half(mesh, folder):
+def _resumed(mesh, folder):
     with torch.device("meta"):
         model = zoo.build("phi3", layers=1)
     optimizer = _optimizer(tpcompile.parallelize(model, mesh, backend="eager"), fused=mesh["dp"].size() > 1)
-    assert tpcompile.load(folder, model, optimizer) == {"step": 2, "note": (1, "two")}
+    extra = tpcompile.load(folder, model, optimizer)
+    assert extra == {"step": 2, "note": (1, "two")}
+    return model, optimizer, extra
+
+
+def _second_half(mesh, folder):
+    model, optimizer, _ = _resumed(mesh, folder)
     _train(model, optimizer, range(2, 4), mesh)
     state = tpcompile.full_state_dict(model)
     for name, expected in _uninterrupted(4).state_dict().items():
@@ -84,6 +92,21 @@ def saved(ranks, tmp_path_factory):
 )
 def test_another_mesh_resumes_and_lands_on_the_dense_weights(ranks, saved, shape):
     ranks.run(_second_half, shape, saved)
+
+
+def _saved_again(mesh, folder):
+    tpcompile.save(folder, *_resumed(mesh, folder), wait=False).result()
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "last"),
+    [(parity.PP_DP, TP2, parity.PP3), *wide_rows((parity.PP2, parity.PP_TP, DP2), (BOTH, parity.PP3, parity.PP_TP))],
+    ids=mesh_id,
+)
+def test_checkpoint_goes_from_stages_to_another_mesh_and_back(ranks, tmp_path, first, between, last):
+    ranks.run(_first_half, first, tmp_path)
+    ranks.run(_saved_again, between, tmp_path)
+    ranks.run(_second_half, last, tmp_path)
 
 
 def test_dense_model_loads_it_with_stock_dcp(saved):
@@ -109,7 +132,9 @@ def _bit_for_bit(mesh, folder):
     assert all(torch.equal(value, expected[name]) for name, value in tpcompile.full_state_dict(model).items())
 
 
-@pytest.mark.parametrize("shape", [BOTH, TP4], ids=mesh_id)  # on tp=4, ranks share KV heads
+@pytest.mark.parametrize(
+    "shape", wide([BOTH, TP4, parity.PP_DP], but=[BOTH, TP4]), ids=mesh_id
+)  # on tp=4, KV heads are shared
 def test_same_mesh_resumes_bit_for_bit_with_dropout(ranks, tmp_path, shape):
     ranks.run(_bit_for_bit, shape, tmp_path / "new" / "folder")
 

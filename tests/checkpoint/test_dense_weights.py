@@ -3,6 +3,7 @@
 import copy
 import weakref
 
+import parity
 import peft
 import plain_models as plain
 import pytest
@@ -48,6 +49,14 @@ CASES = {
     "lora-experts": (
         _adapted("mixtral", target_modules=["q_proj"], target_parameters=STACKS), BOTH, {"expert_parallel": True},
     ),
+    "stages": (_built("llama-tied"), parity.PP_TP, {}),
+    "three-stages": (_built("llama"), parity.PP3, {"offload": True}),
+    "stages-replicas": (_built("gpt2"), parity.PP_REPLICAS, {}),
+    "stages-dora": (_adapted("gpt2", use_dora=True), parity.PP_CP, {"strict": False}),
+    "stages-lora": (
+        _adapted("mixtral", target_modules=["q_proj"], target_parameters=STACKS), parity.PP_DP,
+        {"expert_parallel": True},
+    ),
 }  # fmt: skip
 
 
@@ -84,7 +93,9 @@ def _like_the_files(mesh, case, folder):
     return list(taken)
 
 
-@pytest.mark.parametrize("case", wide(CASES, but=["tied", "replicas", "offload", "lora", "dora", "lora-experts"]))
+@pytest.mark.parametrize(
+    "case", wide(CASES, but=["tied", "replicas", "offload", "lora", "dora", "lora-experts", "stages", "stages-lora"])
+)
 def test_every_rank_gets_the_tensors_of_the_files_in_one_order(ranks, tmp_path, case):
     first, *others = ranks.run(_like_the_files, CASES[case][1], case, tmp_path)
     assert all(names == first for names in others)
@@ -105,11 +116,12 @@ def _in_4_bits(mesh, folder):
         assert_close(model(**own_rows(zoo.batch(), mesh)).logits, engine(**own_rows(zoo.batch(), mesh)).logits)
 
 
-def test_4_bit_linears_and_stacks_are_dequantized_and_merged(ranks, tmp_path):
+@pytest.mark.parametrize("shape", wide([BOTH, parity.PP2, parity.PP_DP], but=[BOTH]), ids=mesh_id)
+def test_4_bit_linears_and_stacks_are_dequantized_and_merged(ranks, tmp_path, shape):
     pytest.importorskip("bitsandbytes")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "num_local_experts": 3}
     randomized(zoo.build("mixtral", layers=1, **sizes)).save_pretrained(tmp_path / "source")
-    ranks.run(_in_4_bits, BOTH, tmp_path)
+    ranks.run(_in_4_bits, shape, tmp_path)
 
 
 def _largest_share_of_a_stack(mesh):

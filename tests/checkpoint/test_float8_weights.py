@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import parity
 import peft
 import pytest
 import torch
@@ -47,7 +48,11 @@ def _stored(mesh, options):
     assert stored_in_8_bits(model.float()) == names and step(model, batch)[0].isfinite()
 
 
-@pytest.mark.parametrize(("shape", "options"), [(BOTH, {}), (ONE, {"offload": True})], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [(BOTH, {}), (ONE, {"offload": True}), *wide_rows((parity.PP_DP, {}), (parity.PP2, {"offload": True}))],
+    ids=mesh_id,
+)
 def test_a_frozen_base_is_stored_in_8_bits_and_never_cast_again(ranks, shape, options):
     ranks.run(_stored, shape, options)
 
@@ -163,7 +168,7 @@ def _published(mesh, folder, name, block, options):
             (TP3, "llama", (16, 32), {"offload": True}), (TP2, "qwen3-moe", (16, 16), {}),
             (TP2, "qwen3-moe", (0, 0), {}),
             ((3, 1), "qwen3-moe", (1, 0), {"expert_parallel": True}), (ONE, "llama", (1, 0), {"backend": "inductor"}),
-            (DP2, "llama", (16, 32), {"backend": "inductor"}),
+            (DP2, "llama", (16, 32), {"backend": "inductor"}), (parity.PP_TP, "llama", (16, 32), {}),
         ),
     ],
     ids=mesh_id,

@@ -11,12 +11,13 @@ import pytest
 import torch
 import transformers as hf
 import zoo
-from parity import BOTH, DP2, TP2, assert_close, mesh_id
+from parity import BOTH, DP2, PP2, TP2, assert_close, mesh_id
 from safetensors.torch import load_file
 
 import tpcompile
 from tpcompile.checkpoint import files, lazy_models
 from tpcompile.checkpoint.lazy import Lazy
+from tpcompile.integrations.installed import adopt_changes
 from tpcompile.tensors.sharded import stored_bytes
 
 
@@ -106,6 +107,10 @@ def test_a_rank_reads_its_shards_and_nothing_before(ranks, folders, name, change
     ranks.run(_bytes_read, BOTH, folders / name, change)
 
 
+def test_a_stage_reads_its_own_weights_alone(ranks, folders):
+    ranks.run(_bytes_read, parity.PP_TP, folders / "llama", "lora")
+
+
 @pytest.mark.parametrize("change", ["nothing", "lora", "merged"])
 def test_called_first_it_becomes_an_ordinary_model(folders, change):
     dense, model = (_loaded(folders / "llama-tied", change, is_lazy) for is_lazy in (False, True))
@@ -174,14 +179,37 @@ def _resized_in_shards(mesh, folder, lora):
     _assert_same_step(model, dense, mesh)
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     assert (head is table) == dense.config.tie_word_embeddings
-    assert stored_bytes(table) == stored_bytes(head) == 136 * zoo.WIDTH * 4 // mesh.size()
+    for each in (table, head):
+        layout = each.shard.layout
+        assert stored_bytes(each) == layout.is_here * 136 * zoo.WIDTH * 4 * layout.axes.pp.size // mesh.size()
 
 
 @pytest.mark.parametrize(
-    ("name", "lora", "shape"), [("llama", 0, BOTH), ("llama-tied", 2, TP2), ("bert", 0, DP2)], ids=mesh_id
+    ("name", "lora", "shape"),
+    [
+        ("llama", 0, BOTH),
+        ("llama-tied", 2, TP2),
+        ("bert", 0, DP2),
+        pytest.param("llama", 2, PP2, marks=pytest.mark.wide),
+    ],
+    ids=mesh_id,
 )
 def test_a_sharded_model_takes_new_tokens(ranks, folders, name, lora, shape):
     ranks.run(_resized_in_shards, shape, folders / name, lora or None)
+
+
+def _adapted_later(mesh):
+    dense, model = (_lora(each) for each in parity.pair(lambda: zoo.build("llama", layers=5), mesh))
+    adopt_changes(model)
+    dense.load_state_dict(tpcompile.full_state_dict(parity.randomized(model)))
+    _assert_same_step(model, dense, mesh)
+    return [{each.shard.layout.stage for each in block.parameters()} for block in model.model.model.layers]
+
+
+@pytest.mark.wide
+def test_adapters_that_are_added_later_join_their_blocks_stage(ranks):
+    stages = ranks.run(_adapted_later, PP2)[0]
+    assert {0} in stages and {1} in stages and {0, 1} not in stages
 
 
 def _held(mesh, folder):

@@ -12,8 +12,8 @@ import ragged
 import torch
 import transformers
 import zoo
-from parity import BOTH, DP2, TP2, TP3, assert_close, mesh_id
-from ranks import BACKEND
+from parity import BOTH, DP2, PP2, PP_DP, PP_TP, TP2, TP3, assert_close, mesh_id
+from ranks import BACKEND, wide
 from safetensors.torch import load_file, save_file
 
 import tpcompile
@@ -104,6 +104,19 @@ def _trains(mesh, folder, config, options):
 )
 def test_loss_and_adapter_gradients_equal_bitsandbytes(ranks, folders, shape, name, config, options):
     ranks.run(_trains, shape, folders / name, config, options)
+
+
+def _trains_in_stages(mesh, folder, config, saved):
+    dense, model = _pair(mesh, folder, config)
+    tpcompile.save(saved, model), tpcompile.load(saved, model)
+    _compare(mesh, dense, model)
+    return sum(stored_bytes(each) > 0 for each in model.parameters() if each.dtype == torch.uint8)
+
+
+@pytest.mark.parametrize("shape", wide([PP2, PP_TP, PP_DP], but=[PP2]), ids=mesh_id)
+def test_one_stage_stores_a_layers_codes_and_trains_its_adapters(ranks, folders, tmp_path, shape):
+    counts = ranks.run(_trains_in_stages, shape, folders / "llama", _config(twice=True), tmp_path)
+    assert counts[0] + counts[-1] == 7
 
 
 def _skipping(mesh, folder):

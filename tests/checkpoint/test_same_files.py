@@ -11,7 +11,7 @@ import shrunk
 import torch
 import transformers as hf
 import zoo
-from parity import BOTH, DP2, TP2, TP3, assert_close, mesh_id, pair, randomized
+from parity import BOTH, DP2, PP_DP, TP2, TP3, assert_close, mesh_id, pair, randomized
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -31,6 +31,7 @@ def _architecture(mesh, name, folder):
         ("deepseek_v3", BOTH),  # stacked experts, and a router's bias that stays in fp32
         ("gemma3+media", DP2),  # other names in its files
         pytest.param("qwen3_vl_moe+media", TP3, marks=pytest.mark.wide),
+        pytest.param("deepseek_v3", PP_DP, marks=pytest.mark.wide),
         pytest.param("marian", TP2, marks=pytest.mark.wide),  # tables that no file holds
     ],
     ids=mesh_id,

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 import zoo
-from parity import BOTH, DP2, TP2, TP3, assert_close, own_rows, pair, randomized
+from parity import BOTH, DP2, PP_DP, TP2, TP3, assert_close, mesh_id, own_rows, pair, randomized
+from ranks import wide
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -138,6 +139,9 @@ def _from_scratch(mesh):
                 assert values.std().item() == pytest.approx(theirs.std().item(), rel=4 / theirs.numel() ** 0.5), name
                 assert len(values.unique()) > 0.97 * len(theirs.unique()), name
         assert all(torch.equal(*both) for both in zip(model.buffers(), dense.buffers(), strict=True))
+
+
+def _own_initializer(mesh):
     model = _on_meta(mesh, plain.einsum_attention)
     with pytest.raises(ValueError, match="Nothing initialises q, k, v, out"):
         tpcompile.init_weights(model)
@@ -145,8 +149,13 @@ def _from_scratch(mesh):
     assert model.out.full_tensor().std() > 0.8
 
 
-def test_init_from_scratch_has_the_dense_distributions(ranks):
-    ranks.run(_from_scratch, BOTH)
+@pytest.mark.parametrize("shape", wide([BOTH, PP_DP], but=[BOTH]), ids=mesh_id)
+def test_init_from_scratch_has_the_dense_distributions(ranks, shape):
+    ranks.run(_from_scratch, shape)
+
+
+def test_init_fills_what_no_module_initializes(ranks):
+    ranks.run(_own_initializer, BOTH)
 
 
 def _loss(model):

@@ -13,7 +13,7 @@ import peft
 import pytest
 import torch
 from commands import as_under_torchrun
-from parity import BOTH, DP2, TP2, assert_close, mesh_id
+from parity import BOTH, DP2, PP_DP, TP2, assert_close, mesh_id
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -83,7 +83,7 @@ def _accelerated(mesh, lora, folder, resume):
 def _strategy(mesh, **options):
     if mesh is None:
         return {"accelerator": "cpu", "devices": 1}
-    strategy = tpcompile.lightning.Strategy(dp=mesh["dp"].size(), tp=mesh["tp"].size(), **OPTIONS)
+    strategy = tpcompile.lightning.Strategy(**dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)), **OPTIONS)
     return {"accelerator": "cpu", "devices": mesh.size(), "strategy": strategy} | options
 
 
@@ -173,7 +173,7 @@ def _ours(mesh, loop, lora, folder, logged, weights):
         for key, expected in weights.items():
             assert_close(state[key], torch.from_numpy(expected), key, 1e-4)
     largest = max(model.parameters(), key=torch.numel)
-    assert largest.piece.numel() < 1.2 * largest.numel() / mesh.size()
+    assert largest.piece.numel() < 1.2 * largest.numel() / (mesh["dp"].size() * mesh["tp"].size())
 
 
 @pytest.mark.slow
@@ -183,12 +183,12 @@ def _ours(mesh, loop, lora, folder, logged, weights):
     [(TP2, True)]
     + [
         pytest.param(*case, marks=pytest.mark.wide)
-        for case in [(TP2, False), (DP2, False), (DP2, True), (BOTH, False), (BOTH, True)]
+        for case in [(TP2, False), (DP2, False), (DP2, True), (BOTH, False), (BOTH, True), (PP_DP, False)]
     ],
     ids=mesh_id,
 )
 def test_logs_weights_and_a_resumed_run_equal_the_stock_loops(ranks, two_ranks, loop, shape, lora, tmp_path):
-    (ranks if shape == BOTH else two_ranks).run(_ours, shape, loop, lora, tmp_path, *_stock(loop, lora))
+    (ranks if shape in (BOTH, PP_DP) else two_ranks).run(_ours, shape, loop, lora, tmp_path, *_stock(loop, lora))
 
 
 def _stock_schedule(mesh):

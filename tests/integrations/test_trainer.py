@@ -17,7 +17,7 @@ import transformers
 import words
 import zoo
 from commands import as_under_torchrun
-from parity import BOTH, DP2, DP_CP, TP2, assert_close, mesh_id
+from parity import BOTH, DP2, DP_CP, PP_DP, TP2, assert_close, mesh_id
 from ranks import DEVICE
 from safetensors.torch import load_file
 from zoo import adapted
@@ -121,7 +121,7 @@ def _ours(mesh, lora, folder, logged, weights):
     + [pytest.param(*case, marks=pytest.mark.wide) for case in [(TP2, True), (DP2, False)]]
     + [
         pytest.param(*case, marks=[pytest.mark.wide, pytest.mark.gpu])
-        for case in [(BOTH, False), (BOTH, True), (DP_CP, False)]
+        for case in [(BOTH, False), (BOTH, True), (DP_CP, False), (PP_DP, True)]
     ],
     ids=mesh_id,
 )

@@ -12,7 +12,7 @@ import transformers
 import words
 import zoo
 from commands import as_under_torchrun
-from parity import BOTH, CP2, DP2, TP2, assert_close, mesh_id
+from parity import BOTH, CP2, DP2, PP2, PP_DP, TP2, assert_close, mesh_id
 from ranks import wide
 from safetensors.torch import load_file
 
@@ -135,7 +135,7 @@ def _ours(mesh, run, lora, named, folder, logged, weights, is_ready=False, backe
         trainer = trained()
         for ours, theirs in zip(_logged(trainer), logged, strict=True):
             assert ours == pytest.approx(theirs, rel=2e-4, abs=2e-6), (ours, theirs)
-        if mesh["dp"].size() == 1 and run == "sft":
+        if mesh["tp"].size() == mesh.size() and run == "sft":
             with parity.whole_batches():
                 _gathers_only_statistics(trainer)
         trainer.save_model(str(folder / "final"))
@@ -156,14 +156,15 @@ def _cases(*quick):
     cases = [("dpo-own" if run == "dpo" and lora else run, shape, lora) for run, shape, lora in cases]
     cases += [(run, BOTH, False) for run in RUNS if run not in ("sft", "dpo")] + [("grpo", TP2, True)]
     cases += [("dpo", CP2, False), ("dpo-own", CP2, True), ("grpo", CP2, False), ("packing", CP2, False)]
+    cases += [("sft", PP2, False), ("sft", PP_DP, True), ("dpo", PP2, False), ("grpo", PP_DP, False)]
     return [case if case in quick else pytest.param(*case, marks=pytest.mark.wide) for case in cases]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("run", "shape", "lora"), _cases(("sft", TP2, True)), ids=mesh_id)
+@pytest.mark.parametrize(("run", "shape", "lora"), _cases(("sft", TP2, True), ("sft", PP2, False)), ids=mesh_id)
 def test_logs_weights_and_a_resumed_run_equal_the_stock_trainers(ranks, two_ranks, run, shape, lora, named, tmp_path):
     logged, weights = _stock(run, lora, named)
-    (ranks if shape == BOTH else two_ranks).run(_ours, shape, run, lora, named, tmp_path, logged, weights)
+    (ranks if shape in (BOTH, PP_DP) else two_ranks).run(_ours, shape, run, lora, named, tmp_path, logged, weights)
     saved = load_file(tmp_path / "final" / ("adapter_model.safetensors" if lora else "model.safetensors"))
     expected = {key.replace(".default", ""): value for key, value in weights.items() if not lora or "lora_" in key}
     assert saved.keys() == expected.keys()

@@ -19,8 +19,8 @@ import transformers
 import words
 import zoo
 from commands import as_under_torchrun
-from parity import BOTH, CP_TP, DP_CP, ONE, TP3, assert_close
-from ranks import Ranks, wide
+from parity import BOTH, CP_TP, DP_CP, ONE, PP_DP, TP3, assert_close
+from ranks import Ranks, names_of, wide
 from safetensors.torch import load_file
 
 import tpcompile
@@ -61,6 +61,8 @@ RUNS = {
     "grpo-experts": Run("GRPO", DP_CP, "colocate", model="mixtral", config={"router_aux_loss_coef": 0.0}),
     "grpo-top-k": Run("GRPO", BOTH, "colocate", config={"top_k": 20}),
     "rloo-uneven-shares": Run("RLOO", TP3, "colocate", config={"beta": 0.0}),
+    "grpo-stages": Run("GRPO", PP_DP, "colocate", config={"vllm_tensor_parallel_size": 2}),
+    "grpo-stages-server": Run("GRPO", PP_DP, "server", lora=True),
 }
 
 
@@ -168,12 +170,13 @@ def _assert_same_weights(ours, theirs, tolerance):
 def test_engine_has_the_trained_weights_and_the_steps_are_the_stock_trainers(pool, tmp_path, name):
     run = RUNS[name]
     base, size = _saved(run.model, tmp_path / "base"), math.prod(run.shape)
-    peers = math.prod(run.shape[2:]) if len(run.shape) == 4 else run.shape[1]
+    sizes = dict(zip(names_of(run.shape), run.shape, strict=True))
+    peers, stage = sizes.get("cp", 1) * sizes["tp"], size // sizes.get("pp", 1)
     with _serving(run, base) as (engine, server):
         outcomes = pool(size).run(_ours, run.shape, run, base, tmp_path, server)
     for rank, outcome in enumerate(outcomes):
-        assert all(outcome[key] == outcomes[rank - rank % peers][key] for key in ("rollouts", "last"))
-    script = _script(outcomes[::peers])
+        assert all(outcome[key] == outcomes[rank % stage - rank % peers][key] for key in ("rollouts", "last"))
+    script = _script(outcomes[:stage:peers])
     for group in script.values():  # engines that shared an RNG state would repeat each other
         continued = [tuple(ids) for ids in group if len(ids) > 1]  # two may end at once by chance
         assert len(group) == GROUP and len(set(continued)) == len(continued), group

@@ -72,6 +72,14 @@ def test_script_lands_on_its_own_weights(base, tmp_path, case):
         assert "stats/tokens_per_second" in (tmp_path / "logs/version_0/metrics.csv").read_text()
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("job", ["accelerator", "sft"])
+def test_stages_of_one_data_rank_get_the_same_batches(base, tmp_path, job):
+    result = _succeeded(python(*RUN, "--pp", 2, "--ranks", 4, "--micro-batches", 2, SCRIPT, job, base, tmp_path, 2))
+    _assert_same(_weights(tmp_path), _alone(job, base), base)
+    assert re.search("running with pp=2, dp=2, .*micro_batches=2", result.stderr) and "2 data ranks" in result.stderr
+
+
 @pytest.mark.slow
 def test_joins_torchrun_and_chooses_also_if_one_rank_asks_first(base, tmp_path):
     result = _succeeded(python(*TORCHRUN, "-m", "--", *RUN[1:], SCRIPT, "accelerator", base, tmp_path, 0))

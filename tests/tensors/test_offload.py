@@ -10,7 +10,7 @@ import pytest
 import torch
 import zoo
 from late_copies import bytes_on_device, late_copies
-from parity import BOTH, CP2, DP2, ONE, TP2, compare_step, compare_training, mesh_id, pair
+from parity import BOTH, CP2, DP2, ONE, PP2, PP_DP, TP2, compare_step, compare_training, mesh_id, pair
 from torch import nn
 
 import tpcompile
@@ -64,6 +64,8 @@ def _trains(mesh, name, options):
         pytest.param(CP2, "llama", {"keep_weights": True}, marks=pytest.mark.slow),
         pytest.param((2, 1, 2), "llama", {}, marks=pytest.mark.slow),
         pytest.param(DP2, "llama", {"backend": "inductor"}, marks=pytest.mark.slow),
+        pytest.param(PP2, "llama", {}, marks=pytest.mark.slow),
+        pytest.param(PP_DP, "llama", {"recompute": "full"}, marks=pytest.mark.wide),
     ],
     ids=mesh_id,
 )

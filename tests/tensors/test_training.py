@@ -1,6 +1,7 @@
 """Whole training steps equal the dense model's, with the tools that people train with."""
 
 import copy
+import itertools
 
 import parity
 import plain_models as plain
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from parity import BOTH, DP2, ONE, TP2, TP3, assert_close, compare_training, mesh_id, own_rows, pair
-from ranks import wide
+from ranks import wide, wide_rows
 from torch import nn
 
 import tpcompile
@@ -172,6 +173,53 @@ def _overflow(mesh):
 
 def test_overflow_in_one_shard_makes_all_ranks_skip(ranks):
     ranks.run(_overflow, BOTH)
+
+
+def _steps_in_stages(mesh, options):
+    """The gradients are given, so that only the storage is tested."""
+    dense, model = pair(lambda: zoo.build("llama"), mesh, **options)
+    generator, start = torch.Generator().manual_seed(0), copy.deepcopy(dense.state_dict())
+    grads = [torch.randn(each.shape, generator=generator) for each in dense.parameters()]
+
+    def give_gradients(module):
+        for parameter, grad in zip(module.parameters(), grads, strict=True):
+            parameter.grad = torch.zeros_like(parameter).copy_(grad)
+
+    for order, foreach in itertools.product((2, 1, 3.5, torch.inf, 0, -1, -torch.inf), (True, False)):
+        give_gradients(dense), give_gradients(model)
+        ours, theirs = (nn.utils.clip_grad_norm_(m.parameters(), 1, order, foreach=foreach) for m in (model, dense))
+        assert_close(ours, theirs, f"the norm of order {order}")
+        parity.assert_same_gradients(model, dense)
+    for name, make in OPTIMIZERS.items():
+        for each in (dense, model):
+            each.load_state_dict(start), give_gradients(each)
+            optimizer = make(list(each.parameters()))
+            optimizer.step(), optimizer.step()
+        for ours, theirs in zip(model.parameters(), dense.parameters(), strict=True):
+            assert_close(ours, theirs.detach(), name)
+
+    before = tpcompile.full_state_dict(model)
+    for fused in (False, True):
+        optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu")
+        scaler.scale(torch.ones(())), give_gradients(model)
+        if torch.distributed.get_rank() == mesh.size() - 1:
+            next(each for each in model.parameters() if len(each.piece)).grad.piece[0] = torch.inf
+        scaler.step(optimizer), scaler.update()
+        assert scaler.get_scale() == 2.0**15
+    torch.testing.assert_close(tpcompile.full_state_dict(model), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (parity.PP_TP, {}),
+        (parity.PP2, {"offload": True}),
+        *wide_rows(*((each, {}) for each in (parity.PP3, parity.PP_DP, parity.PP_CP, parity.PP_REPLICAS))),
+    ],
+    ids=mesh_id,
+)
+def test_stages_clip_step_and_skip_an_overflow_as_one_model(ranks, shape, options):
+    ranks.run(_steps_in_stages, shape, options)
 
 
 def _unequal_labels(mesh):

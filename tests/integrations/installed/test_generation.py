@@ -80,17 +80,21 @@ CASES = [
     (TP2, [2, 1], OVER_TP),
     (DP2, [3, 3], {}),
     (CP2, [3, 3], {"broadcast": 1}),
+    (parity.PP2, [3, 3], {"broadcast": 1}),
     (BOTH, [2, 1, 2, 1], OVER_TP),
     (CP_TP, [2, 1, 2, 1], OVER_TP | {"broadcast": 1}),
     (DP_CP, [3] * 4, {"broadcast": 1}),
     ((2, 1, 1), [3, 3], {}),
+    (parity.PP_TP, [2, 1, 2, 1], OVER_TP | {"broadcast": 1}),
+    (parity.PP_DP, [3] * 4, {"broadcast": 1}),
+    (parity.PP_CP, [3] * 4, {"broadcast": 2}),
 ]
 
 
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize(
     ("shape", "heads", "step"),
-    [*CASES[:3], *wide_rows(*CASES[3:])],
+    [*CASES[:4], *wide_rows(*CASES[4:])],
     ids=mesh_id,
 )
 def test_two_graphs_give_the_dense_tokens_and_a_step_sends_no_weight(ranks, shape, heads, step, cache):
@@ -118,6 +122,8 @@ def _architecture(mesh, name, options):
             ("t5", BOTH, {}),
             ("bart", TP2, {"num_beams": 2}),
             ("whisper", TP2, {}),
+            ("llama-tied", parity.PP3, {"num_beams": 2}),
+            ("t5", parity.PP2, {}),
         ),
     ],
     ids=mesh_id,

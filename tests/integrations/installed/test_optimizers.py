@@ -5,7 +5,8 @@ from unittest import mock
 import parity
 import pytest
 import torch
-from parity import BOTH, DP2, TP2, TP3, mesh_id
+from parity import BOTH, DP2, PP2, PP3, PP_DP, PP_TP, TP2, TP3, mesh_id
+from ranks import wide_rows
 from torch import nn
 
 import tpcompile
@@ -78,8 +79,13 @@ def _updates(mesh, name, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "shape"), [*((name, BOTH) for name in OPTIMIZERS), ("muon", TP3), ("8-bit", TP2)], ids=mesh_id
-)
+    ("name", "shape"),
+    [
+        *((name, BOTH) for name in OPTIMIZERS), ("muon", TP3), ("8-bit", TP2), ("muon", PP_DP), ("8-bit", PP_TP),
+        *wide_rows(*((name, PP2) for name in OPTIMIZERS), ("muon", PP_TP), ("muon", PP3), ("8-bit", PP_DP)),
+    ],
+    ids=mesh_id,
+)  # fmt: skip
 def test_update_equals_the_dense_one_also_after_a_checkpoint(ranks, name, shape, tmp_path):
     ranks.run(_updates, shape, name, tmp_path)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import zoo
 from eight_bits import at_any_size, distance, kernels, names_in_8_bits, step, stored_in_8_bits, with_torchao
-from parity import BOTH, CP2, DP2, ONE, TP2, TP3, TP4, measure, mesh_id, own_rows, pair
+from parity import BOTH, CP2, DP2, ONE, PP2, PP_DP, PP_TP, TP2, TP3, TP4, measure, mesh_id, own_rows, pair
 from ranks import wide_rows
 from test_tiles import last_rung, stack, unrolled
 from torch import nn
@@ -65,7 +65,7 @@ _BF16, _COMPILED = {"param_dtype": torch.bfloat16}, {"backend": "inductor"}
     ("shape", "name", "options"),
     [
         (TP2, "llama", {}), (DP2, "llama", _BF16), (BOTH, "llama", {"sequence_parallel": True}),
-        (CP2, "lora llama", {"recompute": "full"}), (DP2, "lora llama", {"offload": True}),
+        (CP2, "lora llama", {"recompute": "full"}), (DP2, "lora llama", {"offload": True}), (PP2, "llama", {}),
         pytest.param(DP2, "llama", _BF16 | _COMPILED, marks=pytest.mark.slow),
         *wide_rows(
             (TP3, "llama", {}), (TP4, "llama", _BF16), (TP4, "phi3", {}), (BOTH, "lora llama", _BF16),
@@ -73,6 +73,7 @@ _BF16, _COMPILED = {"param_dtype": torch.bfloat16}, {"backend": "inductor"}
             (DP2, "llama", {"keep_weights": True}),
             (DP2, "llama", {"memory_budget": 1}), (TP2, "llama", {"recompute": "selective"}), (CP2, "llama", _BF16),
             (TP2, "bert", {}), (DP2, "t5", {}), ((2, 2, 1), "llama", {}),
+            (PP_TP, "lora llama", {}), (PP_DP, "llama", _BF16 | {"micro_batches": 1}),
             (TP2, "llama", _COMPILED | {"sequence_parallel": True}), (TP2, "lora llama", _COMPILED | _BF16),
             (DP2, "llama", _COMPILED | {"recompute": "full"}), (ONE, "llama", _COMPILED | {"recompute": "selective"}),
         ),
@@ -219,7 +220,7 @@ def test_dp_ranks_may_run_different_blocks(ranks):
 
 @at_any_size
 def _generation(mesh, name):
-    dense, model = pair(lambda: _build(name), mesh, float8=True)
+    dense, model = pair(lambda: _build(name), mesh, float8=True, micro_batches=1)  # each has scales of its own
     ids = zoo.batch(padded=False)["input_ids"]
     with torch.no_grad():
         expected = model.eval()(input_ids=ids).logits
@@ -232,7 +233,11 @@ def _generation(mesh, name):
     assert len(stored_in_8_bits(model)) == LINEARS * name.startswith("lora")
 
 
-@pytest.mark.parametrize(("shape", "name"), [(DP2, "llama"), (ONE, "lora llama")], ids=mesh_id)
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [(DP2, "llama"), (ONE, "lora llama"), *wide_rows((PP2, "llama"), (PP_DP, "lora llama"))],
+    ids=mesh_id,
+)
 def test_gathered_holds_the_codes_and_gives_the_same_logits(ranks, shape, name):
     ranks.run(_generation, shape, name)
 

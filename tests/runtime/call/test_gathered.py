@@ -9,11 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from parity import BOTH, DP2, DP_CP, ONE, assert_close, mesh_id, own_rows, pair
+from parity import BOTH, DP2, DP_CP, ONE, PP2, PP_DP, PP_TP, assert_close, mesh_id, own_rows, pair
 from ranks import wide, wide_rows
 from torch import nn
 
 import tpcompile
+from tpcompile.distributed.mesh import axes_of
+from tpcompile.runtime.call.gathering import Gathering
+from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.call.room import Room
 
 
 def _text(seed=0, tokens=7):
@@ -22,7 +26,7 @@ def _text(seed=0, tokens=7):
 
 def _apart(mesh, options):
     dense, model = pair(lambda: zoo.build("llama-tied", layers=4), mesh, **options)
-    rank = dist.get_rank() // parity.peers(mesh)
+    rank = axes_of(mesh).data.rank
     parity.compare_step(mesh, dense, model, _text())
     with tpcompile.gathered(model), torch.no_grad():
         for call in range(3 * rank):
@@ -44,7 +48,7 @@ def _apart(mesh, options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [(BOTH, {}), *wide_rows((DP_CP, {}), ((2, 2, 1), {}), (DP2, {"offload": True, "memory_budget": 1.0}))],
+    [(BOTH, {}), *wide_rows((DP_CP, {}), (PP_DP, {}), ((2, 2, 1), {}), (DP2, {"offload": True, "memory_budget": 1.0}))],
     ids=mesh_id,
 )
 def test_one_data_rank_makes_calls_while_another_makes_none(ranks, shape, options):
@@ -97,6 +101,28 @@ def test_matrices_are_held_in_the_compute_dtype_alone(ranks, by_option):
         assert len(dtypes) == 1 or "mlp" in name, name
 
 
+def _held_by_stages(mesh):
+    dense, model = pair(lambda: zoo.build("llama", layers=4), mesh, param_dtype=torch.bfloat16, memory_budget=1.0)
+    ids, gathering = _text()["input_ids"], Gathering(runtime_of(model), torch.bfloat16)
+    with torch.no_grad(), tpcompile.gathered(model):
+        model(ids)
+        measured = parity.measure(lambda: model(ids).logits)
+        copies = [(each, values) for each in model.parameters() for values in each.shard.gathered.copies.values()]
+    with torch.autocast("cpu"), torch.no_grad():
+        assert_close(measured.result, dense(ids).logits, tolerance=2e-2)
+    assert {values.dtype for each, values in copies if "_proj" in each.shard.name} == {torch.bfloat16}
+    assert mesh["tp"].size() > 1 or not measured.collectives
+    added = sum(values.nbytes for each, values in copies if values.data_ptr() != each.piece.data_ptr())
+    room = 2**30 - Room(gathering.parameters, gathering.setting).held().state - added
+    cast_of_table = dense.model.embed_tokens.weight.nbytes // 2  # which it allows for, and no call makes
+    assert gathering.fits(room - cast_of_table) and not gathering.fits(room + 1)
+
+
+@pytest.mark.parametrize("shape", wide([PP2, PP_TP, PP_DP], but=[PP2]), ids=mesh_id)
+def test_every_stage_holds_every_weight_and_counts_them(ranks, shape):
+    ranks.run(_held_by_stages, shape)
+
+
 @pytest.mark.wide
 def test_without_dp_the_cast_is_kept_beside_the_weight(ranks):
     assert ranks.run(_narrow, ONE, True)[0]["lm_head.weight"] == {torch.float32, torch.bfloat16}
@@ -129,7 +155,7 @@ def _changing(mesh):
         pass
 
 
-@pytest.mark.parametrize("shape", wide([DP2, ONE], but=[DP2]), ids=mesh_id)
+@pytest.mark.parametrize("shape", wide([DP2, ONE, PP2], but=[DP2]), ids=mesh_id)
 def test_a_weight_that_changes_inside_is_an_error_and_the_next_block_sees_it(ranks, shape):
     ranks.run(_changing, shape)
 
