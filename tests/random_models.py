@@ -27,13 +27,17 @@ from torch._inductor import compile_fx
 
 import tpcompile
 from tpcompile.distributed import layout
+from tpcompile.distributed.mesh import axes_of
 from tpcompile.ops import chunks
 from tpcompile.passes.memory.choosing import Choice, Ladder
 from tpcompile.passes.schedule import tiles
 from tpcompile.runtime.call.gathering import writes_to
+from tpcompile.runtime.call.model import runtime_of
 
 MESHES = [(1, 2)] * 8 + [(2, 1), (2, 1), (1, 3), (1, 3), (2, 2), (1, 4), (2, 1, 2)]
 WITH_CP = [parity.CP2, parity.CP3, parity.CP_TP, parity.CP_TP, parity.DP_CP]
+WITH_PP = [parity.PP2, parity.PP2, parity.PP2, parity.PP3, parity.PP_TP, parity.PP_DP, parity.PP_DP, parity.PP_CP]
+PP_SHARE = float(os.environ.get("TPCOMPILE_TEST_PP_SHARE", 0.2))
 CP_SHARE = float(os.environ.get("TPCOMPILE_TEST_CP_SHARE", 0.2))
 RAGGED_SHARE = float(os.environ.get("TPCOMPILE_TEST_RAGGED_SHARE", 0.4))
 RECOMPUTE = [None, None, "selective", "full"]
@@ -130,7 +134,7 @@ def _call_alone(dense, model, batches):
 
 def compare(mesh, build, job, mode, seed=0):
     """Take two steps with a `TextModel`, which must give the dense losses and gradients. Returns our model."""
-    data_ranks, own = mesh.size() // parity.peers(mesh), torch.distributed.get_rank() // parity.peers(mesh)
+    data_ranks, own = axes_of(mesh).data.size, axes_of(mesh).data.rank
     is_joined = job.options.get("joined_loss", True)
 
     def loss_of(model, batch, share=1.0):
@@ -197,7 +201,9 @@ def _compare_drawn(mesh, seed, mode):
     breaks_at, job.aligns = 2 if rng.random() < 0.1 else None, rng.random() < 0.4
     options["joined_loss"], job.ragged = rng.random() < 0.8, rng.random() < 0.4
     fewest = min([3, *(each.count for each in RandomModel(seed).modules() if isinstance(each, plain.Experts))])
-    options["expert_parallel"] = rng.random() < 0.7 and mesh.size() // mesh["tp"].size() <= fewest
+    options["expert_parallel"] = (
+        rng.random() < 0.7 and mesh.size() // mesh["tp"].size() // axes_of(mesh).pp.size <= fewest
+    )
     options["recompute"], options["backend"] = rng.choice(RECOMPUTE), "inductor" if mode or outlined else "eager"
     job.twice, job.empty_scale = rng.random() < 0.2, rng.choice([None] * 9 + [0.0, 1.0, torch.inf])
     job.repeats = rng.random() < RAGGED_SHARE
@@ -206,6 +212,7 @@ def _compare_drawn(mesh, seed, mode):
     job.gathers = rng.random() < GATHERED_SHARE
     options["float8"] = rng.random() < FLOAT8_SHARE
     job.rows += 3 * job.repeats
+    options["micro_batches"] = rng.choice([None, None, 2, 3])
 
     def build():
         model = RandomModel(seed, breaks_at)
@@ -259,20 +266,23 @@ def _with_dropout(mesh, seed, mode):
         if model.is_padded:
             dense.returned = model.returned = None
         draw = partial(plain.ragged_batch, rows=6) if model.is_padded else partial(plain.text_batch, rows=2)
-        batch = parity.on_device(draw(seed + rank // parity.peers(mesh), tokens=7, vocabulary=model.words), mesh)
+        batch = parity.on_device(draw(seed + axes_of(mesh).data.rank, tokens=7, vocabulary=model.words), mesh)
         slopes = _slopes(dense, batch, rank), _slopes(model, batch, rank)
         return *slopes, (_has_split_step(model), parity.skips_tokens(model))
 
 
 def _has_split_step(model):
-    return any(parameter.shard.layout.cut for name, parameter in model.named_parameters() if name.startswith("steps"))
+    layouts = [parameter.shard.layout for name, parameter in model.named_parameters() if name.startswith("steps")]
+    return any(layout.cut for layout in layouts) or any(x.micro_batches > 1 for x in runtime_of(model).last_graphs)
 
 
 def check(ranks, seed, mode=None, dropout=False):
-    """Returns whether a weight of the random steps was split, and whether tokens were skipped."""
+    """Returns whether a weight of the random steps or else the batch was split, and whether tokens were skipped."""
     meshes = UNEVEN if mode == "partitioned" else MESHES
     if random.Random(f"cp {seed}").random() < CP_SHARE:
         meshes = WITH_CP
+    if random.Random(f"pp {seed}").random() < PP_SHARE:
+        meshes = WITH_PP
     shape = random.Random(f"mesh {seed}").choice(meshes)
     if not dropout:
         return ranks.run(_compare_drawn, shape, seed, mode)[0]

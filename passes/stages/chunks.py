@@ -84,7 +84,7 @@ class Chunks:
         return found - self.given
 
     def _tail(self, calls: list[Node]) -> list[Node]:
-        """Return the wrapping of split results, and the means over dp with all that follows, unless that has weights."""
+        """Return the wrapping of split results. Add the means over dp and all after them, if that reads no weight."""
         joined: set[Node] = set()
         for node in calls:
             if node.target in _JOINED or not joined.isdisjoint(node.all_input_nodes):
@@ -94,7 +94,7 @@ class Chunks:
         return [node for node in calls if node.target is split.wrap or (is_last and node in joined)]
 
     def _runs(self, nodes: list[Node]) -> list[tuple[int, list[Node]]]:
-        """Give each segment the stage of the first weight that it is the first to read, or else that of the last one."""
+        """Give each segment the stage of its first weight that no earlier one has read. Else it stays on the stage."""
         stage, seen, stages = stage_of(self.gathers[0]), set[str](), dict[Node, int]()
         for _, members in itertools.groupby(nodes, lambda node: facts(node).segment):
             segment = list(members)

@@ -1,8 +1,8 @@
-"""Cut a dense graph into three: a *body* that runs on each micro-batch, and a *prologue* and an *epilogue*, which run on
-the whole batch before and after it.
+"""Cut a dense graph into three *sections*: a body for each micro-batch, between a prologue and an epilogue.
 
-For a language model the prologue makes at most a mask, the body ends in the sum of the loss, and the epilogue divides
-that by the count of labels. So the mean is over the whole batch, however its labels fall into micro-batches.
+Those two run on the whole batch. For a language model the prologue makes at most a mask, the body ends in the sum of the
+loss, and the epilogue divides that by the count of labels. So the mean is over the whole batch, however its labels fall
+into micro-batches.
 """
 
 import math
@@ -23,6 +23,7 @@ from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import Input, NodeFacts, facts, input_of, is_mutated, is_tensor, shape, val, with_value
 from tpcompile.passes.ir.graph import aten, describe, is_random, is_weight, op_name, operands, weight_only
 from tpcompile.passes.ir.resizing import given_symbols, resized
+from tpcompile.passes.prepare.sorted_rows import spell_as_reads
 from tpcompile.passes.rules.table import is_product, reduced_dims
 from tpcompile.passes.stages.rows import Labels, Rows, label_rows
 
@@ -46,7 +47,7 @@ class Sections:
 
 
 class Cutting:
-    """It labels a graph once, and may then cut it for different results. It changes the graph's means."""
+    """It labels a graph once, and may then cut it for different results. It respells some of the graph's ops."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.inputs = graph, graph.find_nodes(op="placeholder")
@@ -57,7 +58,7 @@ class Cutting:
         firsts = (size.node.expr for node in given if isinstance(size := shape(node)[0], torch.SymInt))
         if not (symbols := [each for each in dict.fromkeys(firsts) if each in given_symbols(graph)]):
             raise CannotCut("the model's code fixes the number of rows")
-        _means_as_sums(graph)
+        _means_as_sums(spell_as_reads(graph))
         of_weights = weight_only(graph)
         self.weighted = _following(graph, is_weight)
         #: What must be computed only once: it is random, or it is the model's work on the batch.

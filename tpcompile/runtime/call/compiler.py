@@ -28,8 +28,9 @@ from tpcompile.passes.ir.facts import Input, is_mutated
 from tpcompile.passes.ir.graph import is_random, written
 from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.runtime.call import progress
+from tpcompile.runtime.call.batched import stored_weights
 from tpcompile.runtime.call.calls import Runtime
-from tpcompile.runtime.call.pipelined import Pipelined, stored_weights
+from tpcompile.runtime.call.pipelined import Pipelined
 from tpcompile.runtime.call.prepared import Prepared, unfolding
 from tpcompile.runtime.call.program import Program, as_it_is
 from tpcompile.runtime.call.skipping import Habits, Skipping

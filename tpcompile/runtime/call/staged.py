@@ -17,6 +17,7 @@ from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.resizing import given_symbols
 from tpcompile.passes.schedule.regions import into_regions
 from tpcompile.passes.stages.chunks import Chunks
+from tpcompile.runtime.call import recomputed
 
 #: A gather's spec and the places of its parameters among the inputs. The programs of one call share equal gathers.
 Gather = tuple[Any, tuple[int, ...]]
@@ -27,6 +28,8 @@ class Staged:
         """`graph` has been through all passes but `regions`. Call it in that graph's fake mode."""
         self.plan = plan = Chunks(graph)
         self.history, self.symbols, self.reached = history, given_symbols(graph), plan.reached()
+        #: The places of the inputs that a checkpoint reads again in backward.
+        self.read_again = recomputed.read_again(graph)
         self.places = {node: at for at, node in enumerate(plan.inputs)}
         self.route = tuple(chunk.stage for chunk in plan.chunks)
         blocks = {gather: args_of(args_of(gather)[0]) for gather in plan.gathers}

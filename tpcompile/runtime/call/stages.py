@@ -24,10 +24,11 @@ from tpcompile.distributed import collectives, rng
 from tpcompile.distributed.messages import Form, Mail
 from tpcompile.ops import flat
 from tpcompile.passes.ir import Setting
-from tpcompile.passes.ir.facts import needs_grad, val
+from tpcompile.passes.ir.facts import input_of, needs_grad, val
 from tpcompile.passes.ir.graph import args_of
 from tpcompile.passes.stages.chunks import stage_of
 from tpcompile.passes.stages.timetable import Task, timetable
+from tpcompile.runtime.call import recomputed
 from tpcompile.runtime.call.staged import Gather, Staged
 from tpcompile.tensors import ShardedTensor, pieces, require_first_order, split
 
@@ -79,6 +80,9 @@ def run_in_stages(
         plan = batch.program.plan
         known = {node: next(shared) for node in plan.shared} | {x: each.value for x, each in batch.sources.items()}
         results.append(batch.program.tail(*map(known.__getitem__, plan.tail.inputs)))
+        if batch.program.read_again and step.trains and not step.is_early:
+            read = {input_of(plan.inputs[at]).name: batch.values[at] for at in batch.program.read_again}
+            recomputed.require_unchanged_until_backward(read, results[-1])
     step.let_go()
     return results
 
@@ -206,7 +210,7 @@ class _Step:
         self.mail.flush()
 
     def _messages(self, task: Task, batch: _Batch) -> Iterator[tuple[Node, int, int]]:
-        """Give each value or gradient that a task sends, with the chunk that reads the value and the stage to send to."""
+        """Give each value or gradient that a task sends, with the chunk that reads the value and the receiver."""
         program = batch.program
         if not task.is_backward:
             yield from ((node, reader, program.route[reader]) for node, reader in program.passed[task.chunk])

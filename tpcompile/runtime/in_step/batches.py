@@ -72,7 +72,7 @@ class Steps:
 
 
 def _following_weights(graph: Graph) -> set[Node]:
-    """Return the ops that cp or pp may split: those that read a weight, or more than one number that was made with one."""
+    """Return the ops that cp or pp may split: those that read a weight, or several numbers made with one."""
     made = {node for node in graph.find_nodes(op="placeholder") if input_of(node).kind == "weight"}
     found = set()
     for node in graph.nodes:
