@@ -68,15 +68,18 @@ def _is_coded(users: list[Node]) -> bool:
 
 def _spec(uses: dict[Node, list[Node]], over: Axes, setting: Setting) -> BlockSpec:
     # Tables are narrowed over dp alone, so that offloading changes no number.
-    gathers, for_tables = over.dp.size > 1 or setting.offload, setting.param_dtype if over.dp.size > 1 else None
+    for_tables = setting.param_dtype if over.dp.size > 1 else None
+    # A stage casts a weight once, or each micro-batch would save a copy of it.
+    casts = over.dp.size > 1 or setting.offload or over.pp.size > 1
     dtypes, alone, received = [], [], []
     for at, (weight, users) in enumerate(uses.items()):
-        narrow = CODE if _is_coded(users) else narrow_dtype(weight, users, for_tables) if gathers else None
+        narrow = CODE if _is_coded(users) else narrow_dtype(weight, users, for_tables) if casts else None
         dtypes.append(dtype := narrow or val(weight).dtype)
         alone += [at] * (over.dp.size > 1 and val(weight).numel() >= LARGE)
+        is_large = at in alone or bool(narrow and over.pp.size > 1 and val(weight).numel() >= LARGE)
         if dtype == CODE:
             received += [at] * needs_grad(weight)
-        elif at in alone and dtype.itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users):
+        elif is_large and dtype.itemsize < setting.reduce_dtype.itemsize and can_give_wide(weight, users):
             received.append(at)
     parameters = [operands(weight)[0] for weight in uses]
     spec = BlockSpec(

@@ -1,8 +1,8 @@
 """Cut a dense graph into three *sections*: a body for each micro-batch, between a prologue and an epilogue.
 
-Those two run on the whole batch. For a language model the prologue makes at most a mask, the body ends in the sum of the
-loss, and the epilogue divides that by the count of labels. So the mean is over the whole batch, however its labels fall
-into micro-batches.
+Those two run on the whole batch. For a language model the prologue makes at most a mask, the body ends in the sum of
+the loss, and the epilogue divides that by the count of labels. So the mean is over the whole batch, however its labels
+fall into micro-batches.
 """
 
 import math

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 #: For each micro-batch, the stages of its chunks.
 Routes = tuple[tuple[int, ...], ...]
+#: The time that a message is taken to need, when the tasks of all stages are put into one order.
+_LATENCY = 0.5
 
 
 class Task(NamedTuple):
-    #: Tasks sort by their ends. Ranks start their sends and receives in that order, and so cannot block each other.
+    #: If messages took no time.
     end: int
     stage: int
     batch: int
@@ -27,7 +29,10 @@ class Task(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def timetable(routes: Routes, ranks: int, forward: bool = True, backward: bool = True) -> list[Task]:
-    """Return all stages' tasks. With both directions a stage holds the activations of about `ranks` micro-batches."""
+    """Return all stages' tasks. With both directions a stage holds the activations of about `ranks` micro-batches.
+
+    Ranks start their sends and receives in the order of this list, and so cannot block each other.
+    """
     todo = {
         batch: [*((at, False) for at in range(len(route) * forward)), *((at, True) for at in range(len(route))[::-1])]
         for batch, route in enumerate(routes)
@@ -53,17 +58,41 @@ def timetable(routes: Routes, ranks: int, forward: bool = True, backward: bool =
             del todo[batch][0]
             todo = {batch: own for batch, own in todo.items() if own}
         now += 1
-    return sorted(tasks)
+    return _with_slack_shared(tasks)
+
+
+def _with_slack_shared(tasks: list[Task]) -> list[Task]:
+    """Sort tasks by a time between their earliest and their latest end, if messages take time.
+
+    Messages both ways then have some slack, so a stage starts to receive a task's input before the task ahead of it.
+    """
+    from_start, from_end = _ends(sorted(tasks)), _ends(sorted(tasks, reverse=True))
+    return sorted(tasks, key=lambda task: (from_start[task] + 3 * (task.end - task.start - from_end[task]), task))
+
+
+def _ends(tasks: list[Task]) -> dict[Task, float]:
+    """Return when each task ends, if it follows those before it on its stage and in its micro-batch."""
+    ends, free, ready = dict[Task, float](), dict[int, float](), dict[int, float]()
+    for task in tasks:
+        ends[task] = max(free.get(task.stage, 0), ready.get(task.batch, 0)) + task.end - task.start
+        free[task.stage], ready[task.batch] = ends[task], ends[task] + _LATENCY
+    return ends
 
 
 def _held_at_most(route: tuple[int, ...], stage: int, ranks: int) -> int:
-    """Return how many chunks a stage may have run forward and not yet backward: those from its first one on."""
-    return len(route) - route.index(stage) if stage in route else 1
+    """Return how many chunks a stage may have run forward and not yet backward.
+
+    One for each chunk from its first on keeps it busy. As in Megatron, an interleaved pipeline gets one more for each
+    later stage, which leaves its many messages time to travel.
+    """
+    if stage not in route:
+        return 1
+    return len(route) - route.index(stage) + (ranks - 1 - stage) * (len(route) > ranks)
 
 
 def idle_share(tasks: list[Task], ranks: int) -> float:
     """Return the share of the step for which a stage waits, on average."""
-    return 1 - sum(task.end - task.start for task in tasks) / (ranks * tasks[-1].end)
+    return 1 - sum(task.end - task.start for task in tasks) / (ranks * max(tasks).end)
 
 
 def most_held(tasks: list[Task], stage: int) -> Counter[int]:

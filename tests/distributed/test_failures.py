@@ -27,6 +27,7 @@ from torch.distributed.checkpoint import filesystem
 import tpcompile
 from tpcompile.compat.distributed import set_timeout
 from tpcompile.distributed import Axes, Axis, collectives, identifiers
+from tpcompile.distributed.messages import Mail
 from tpcompile.ops import flat
 
 TIMEOUT = timedelta(seconds=240)
@@ -104,6 +105,22 @@ def test_the_others_end_and_name_the_axis(tmp_path, shape, backend, fault):
     elif fault == "save":
         assert "tensor axis" in reports[2][2] and "data axis" in reports[1][2]
         assert not (tmp_path / "checkpoint" / ".metadata").exists()
+
+
+def _a_stage_dies(mesh):
+    model = tpcompile.parallelize(plain.LanguageModel(), mesh, backend="eager")
+    x = plain.text_batch()["x"]
+    for _ in range(2):
+        model(x).sum().backward()
+    yield
+    with mock.patch.object(Mail, "send", _die if dist.get_rank() == 1 else Mail.send):
+        model(x).sum().backward()
+
+
+@pytest.mark.slow
+def test_the_other_stages_end_when_one_is_killed(tmp_path):
+    [(seconds, _, message)] = _launch(tmp_path, parity.PP2, 1, _a_stage_dies)
+    assert float(seconds) < TIMEOUT.seconds and "pipeline axis" in message
 
 
 def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):

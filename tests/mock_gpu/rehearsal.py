@@ -20,7 +20,7 @@ from tpcompile.checkpoint import huggingface, initialize, quantized
 from tpcompile.runtime.in_step import batches
 
 GIB = 2**30
-COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
+COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "send")
 LLAMA_8B = {
     "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
     "num_attention_heads": 32, "num_key_value_heads": 8, "use_cache": False,
@@ -61,9 +61,9 @@ def as_first_rank(ranks, **options):
 
 
 @contextlib.contextmanager
-def mesh_of(dp=1, tp=1, dp_replicate=1, cp=1):
-    with as_first_rank(dp * tp * dp_replicate * cp):
-        yield tpcompile.init_mesh(dp, tp, cp=cp, dp_replicate=dp_replicate)
+def mesh_of(dp=1, tp=1, dp_replicate=1, cp=1, pp=1):
+    with as_first_rank(dp * tp * dp_replicate * cp * pp):
+        yield tpcompile.init_mesh(dp, tp, cp=cp, dp_replicate=dp_replicate, pp=pp)
 
 
 def llama(sizes=SMALL, checkpointing=False, **changes):
@@ -121,7 +121,7 @@ def training_step(model, scaled=False):
 @dataclass
 class Sent:
     kind: str
-    #: What a rank puts into an all-gather or all-reduce, gets from a reduce-scatter, or keeps in an all-to-all.
+    #: What a rank sends, also in an all-gather or all-reduce, gets from a reduce-scatter, or keeps in an all-to-all.
     bytes: int
     #: The matrix products between its start and the point at which their stream waits for it. 0 means exposed.
     beside: int = 0

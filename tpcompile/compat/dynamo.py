@@ -36,6 +36,10 @@ graph_breaks = torch._dynamo.utils.graph_break_reasons
 mark_dynamic = torch._dynamo.maybe_mark_dynamic
 
 
+def is_marked_dynamic(tensor: torch.Tensor, dim: int) -> bool:
+    return dim in getattr(tensor, "_dynamo_weak_dynamic_indices", ())
+
+
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 

@@ -110,7 +110,8 @@ class Block:
         """Return each weight's tp slice."""
         if not self.spec.gathers:
             pieces = map(hosted.on_device, map(self._piece, range(len(self.shards))))
-            return [piece.view(shape).detach() for piece, shape in zip(pieces, self.spec.shapes, strict=True)]
+            forms = zip(pieces, self.spec.shapes, self.spec.dtypes, strict=True)
+            return [piece.view(shape).detach().to(dtype) for piece, shape, dtype in forms]
         if self.is_held:
             held = zip(self.shards, self.spec.dtypes, strict=True)
             return [shard.gathered.of(shard, dtype).detach() for shard, dtype in held]

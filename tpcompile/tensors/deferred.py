@@ -112,17 +112,15 @@ class DeferredTensor(Wrapper):
 
 class _Defer(Function):
     @staticmethod
-    def forward(ctx: Any, computation: Computation, results: Any, trained: list[bool], *inputs: Any) -> Any:
+    def forward(ctx: Any, computation: Computation, results: Any, *inputs: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.recipe, recipe = _Recipe(computation, inputs), _Recipe(computation, inputs)
-        made = [DeferredTensor(recipe, *each) if isinstance(each[1], Blank) else each[1] for each in enumerate(results)]
-        ctx.mark_non_differentiable(*(each for each, trains in zip(made, trained, strict=True) if not trains))
-        return tuple(made)
+        return tuple(DeferredTensor(recipe, at, x) if isinstance(x, Blank) else x for at, x in enumerate(results))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_order()
-        needs, given = ctx.needs_input_grad[3:], {at: grad for at, grad in enumerate(grads) if grad is not None}
+        needs, given = ctx.needs_input_grad[2:], {at: grad for at, grad in enumerate(grads) if grad is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         with torch.enable_grad():
@@ -130,14 +128,14 @@ class _Defer(Function):
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
             results = list(map(ctx.recipe.compute(inputs).__getitem__, given))
             found = iter(torch.autograd.grad(results, wanted, list(given.values()), allow_unused=True))
-        return None, None, None, *(next(found) if need else None for need in needs)
+        return None, None, *(next(found) if need else None for need in needs)
 
 
-def defer_all(computation: Computation, results: Sequence[Blank | Tensor], trained: list[bool], *inputs: Any) -> Any:
+def defer_all(computation: Computation, results: Sequence[Blank | Tensor], *inputs: Any) -> Any:
     """Return the computation's results. Of those that are known already, only the gradients are deferred."""
-    return _Defer.apply(computation, results, trained, *inputs)
+    return _Defer.apply(computation, results, *inputs)
 
 
 def defer(computation: Computation, size: list[int], *inputs: Any) -> Tensor:
     device = next(each for each in inputs if isinstance(each, Tensor)).device
-    return defer_all(computation, [Blank(size, computation.dtype, device)], [True], *inputs)[0]
+    return defer_all(computation, [Blank(size, computation.dtype, device)], *inputs)[0]

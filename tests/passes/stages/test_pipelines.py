@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import parity
 import plain_models as plain
@@ -30,7 +31,9 @@ from ranks import wide, wide_rows
 from torch import nn
 
 import tpcompile
+from tpcompile.runtime.call import batched
 from tpcompile.runtime.call.model import runtime_of
+from tpcompile.runtime.call.stages import run_in_stages
 
 OTHERS = ("gpt2", "gemma2", "bert", "vit", "whisper", "bloom", "opt", "qwen2-moe")
 
@@ -121,8 +124,8 @@ def _held(mesh, rows):
 
 @pytest.mark.wide
 def test_activations_do_not_grow_with_the_micro_batches(ranks):
-    one, four, many = (ranks.run(_held, PP2, rows) for rows in (1, 4, 24))
-    assert many == four and one[0] < four[0] <= 2.1 * one[0]
+    one, few, many = (ranks.run(_held, PP2, rows) for rows in (1, 8, 24))
+    assert many == few and one[0] < few[0] <= 2.6 * one[0]
 
 
 def _other_results(mesh):
@@ -258,6 +261,39 @@ def _batch_norm():
 )
 def test_rows_that_depend_on_each_other_run_as_one_micro_batch(ranks, between, reason):
     assert ranks.run(_plain, PP2, between, reason) == [1 if reason else 5] * 2
+
+
+class Breaking(Regression):
+    """It keeps a state from call to call."""
+
+    memory = torch.zeros(1, 1, 6)
+
+    def forward(self, x, y):
+        x = x + self.memory.mean((0, 1))
+        torch._dynamo.graph_break()
+        hidden = self.layers(x)
+        self.memory = hidden.detach()[None]
+        return (hidden - y).square().mean()
+
+
+def _behind_a_break(mesh, backend):
+    dense, model = pair(lambda: Breaking(nn.Identity), mesh, backend=backend)
+    run = model if backend else torch.compile(model, backend="tpcompile")
+    values = torch.randn(3, 2, 5, 6, generator=torch.Generator().manual_seed(0))
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(batched, "run_in_stages", wraps=run_in_stages) as spy,
+    ):
+        batches = [{"x": x, "y": y} for x, y in values]
+        compare_training(
+            mesh, dense, model, batches, loss_of=lambda own, batch: (run if own is model else own)(**batch)
+        )
+    return [len(call.args[0]) for call in spy.call_args_list]
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param(None, marks=pytest.mark.wide)])
+def test_rows_are_found_behind_a_graph_break(ranks, backend):
+    assert ranks.run(_behind_a_break, PP2, backend) == [[5] * 3] * 2
 
 
 def _too_small(mesh):

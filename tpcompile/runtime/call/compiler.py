@@ -30,7 +30,7 @@ from tpcompile.passes.ir.resizing import symbols_of
 from tpcompile.runtime.call import progress
 from tpcompile.runtime.call.batched import stored_weights
 from tpcompile.runtime.call.calls import Runtime
-from tpcompile.runtime.call.pipelined import Pipelined
+from tpcompile.runtime.call.pipelined import Pipelined, mark_rows
 from tpcompile.runtime.call.prepared import Prepared, unfolding
 from tpcompile.runtime.call.program import Program, as_it_is
 from tpcompile.runtime.call.skipping import Habits, Skipping
@@ -60,6 +60,9 @@ class Backend:
         inputs = [
             _input(*pair, setting) for pair in zip(module.graph.find_nodes(op="placeholder"), values, strict=True)
         ]
+        batch = [value for value, each in zip(values, inputs, strict=True) if each.kind == "data"]
+        if any(each.sharded for each in inputs) and mark_rows(batch, setting):  # as behind a graph break
+            trace_again()
         lineage = Lineage.of(values, call is None) if setting.mean_axes else Lineage()
         job = _Job(setting, values, inputs, lineage, broken, found)
         try:

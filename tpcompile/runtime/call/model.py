@@ -304,8 +304,7 @@ class Forward:
                 run = self.runtime.entry_point(self.module)
                 if by_user and self.runtime.decoding and self.runtime.setting.is_decoding:
                     stack.enter_context(self.runtime.decoding.step(kwargs))
-                elif by_user and self.runtime.setting.axes.pp.size > 1 and self.runtime.setting.micro_batches != 1:
-                    mark_rows((args, kwargs))
+                mark_rows((args, kwargs), self.runtime.setting)
                 result = run(call_watched, (self.runtime.setting, self.inner, args, kwargs), {})
             except Exception as error:
                 if isinstance(cause := dynamo.cause_of(error), _RAISED_AS_THEY_ARE):

@@ -21,7 +21,7 @@ from tpcompile.compat.dispatch import tree_leaves, without_autocast, without_tor
 from tpcompile.distributed import Axes, context, rng
 from tpcompile.distributed.fallbacks import Fallback, report
 from tpcompile.distributed.hosts import Hosts
-from tpcompile.passes.ir import Emitter, remove_dead
+from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import input_of, is_mutated, is_tensor, layout_of, needs_grad, shape, val
 from tpcompile.passes.ir.graph import args_of, aten, concrete, is_random, weight_only
@@ -37,11 +37,23 @@ from tpcompile.runtime.call.stage_budget import StageBudget
 from tpcompile.tensors import deferred
 
 
-def mark_rows(inputs: Any) -> None:
-    """Have Dynamo keep the number of rows a symbol, by which the passes tell them from other dimensions."""
-    tensors = [each for each in tree_leaves(inputs) if type(each) is Tensor and each.ndim and not each.is_nested]
-    for tensor in (each for each in tensors if len(each) > 1 and each.layout == torch.strided):
+def mark_rows(inputs: Any, setting: Setting) -> bool:
+    """Have Dynamo keep the number of rows a symbol, by which the passes tell them from other dimensions.
+
+    Return whether any of the tensors lacked that mark.
+    """
+    if not _may_cut(setting):
+        return False
+    plain = [x for x in tree_leaves(inputs) if type(x) is Tensor and x.layout == torch.strided and not x.is_nested]
+    counts = {len(each) for each in plain if each.ndim > 1} - {0, 1}
+    new = [each for each in plain if each.ndim and len(each) in counts and not dynamo.is_marked_dynamic(each, 0)]
+    for tensor in new:
         dynamo.mark_dynamic(tensor, 0)
+    return bool(new)
+
+
+def _may_cut(setting: Setting) -> bool:
+    return setting.axes.pp.size > 1 and setting.micro_batches != 1 and not setting.is_decoding
 
 
 class Pipelined:
@@ -75,7 +87,7 @@ class Pipelined:
         graph.output_node().args = (tuple(results),)
         copy = subgraph({}, remove_dead(graph).nodes)
         try:
-            if self.setting.micro_batches != 1 and not self.setting.is_decoding:
+            if _may_cut(self.setting):
                 sections = Cutting(copy).sections(args_of(copy.output_node())[0])
         except CannotCut as reason:
             is_across_stages = len({layout_of(node).stage for node in stored_weights(graph)}) > 1
@@ -114,8 +126,7 @@ class Pipelined:
         if self.deferred:
             hints = {symbol: values[at] for symbol, at in self.symbols.items()}
             known = [_blank(nodes[at], hints) if is_large else results[at] for at, is_large in self.deferred.items()]
-            trained = [needs_grad(nodes[at]) for at in self.deferred]
-            later = deferred.defer_all(deferred.Computation(self.graph, known[0].dtype, again), known, trained, *values)
+            later = deferred.defer_all(deferred.Computation(self.graph, known[0].dtype, again), known, *values)
             for at, result in zip(self.deferred, later, strict=True):
                 results[at] = result
         return results
@@ -130,14 +141,16 @@ def _require_stageable(graph: Graph) -> None:
 
 
 def _deferred(graph: Graph, vocabularies: set[int]) -> dict[int, bool]:
-    """Return `Pipelined.deferred`. It reads no size of the batch, so that data ranks agree."""
+    """Return `Pipelined.deferred`. It reads no size of the batch, so that data ranks agree.
+
+    A result with no gradient is left alone, because the model may keep it for its next call.
+    """
     results = {at: x for at, x in enumerate(args_of(graph.output_node())[0]) if isinstance(x, Node) and is_tensor(x)}
     if not any(needs_grad(node) and not shape(node) for node in results.values()):
         return {}
     kept = {*weight_only(graph), *graph.find_nodes(op="placeholder")}
-    made = {at: shape(node) for at, node in results.items() if shape(node) and node not in kept}
-    are_large = {at: len(sizes) > 2 or concrete(sizes[-1]) in vocabularies for at, sizes in made.items()}
-    return {at: is_large for at, is_large in are_large.items() if is_large or needs_grad(results[at])}
+    made = {at: shape(node) for at, node in results.items() if needs_grad(node) and node not in kept}
+    return {at: len(sizes) > 2 or concrete(sizes[-1]) in vocabularies for at, sizes in made.items() if sizes}
 
 
 def _digest(batched: Batched) -> str:
