@@ -221,6 +221,12 @@ int ncclAllGather(void *in, void *out, size_t n, int type, void *comm, void *s) 
 int ncclAllReduce(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("all_reduce", n, type, s); }
 int ncclReduceScatter(void *in, void *out, size_t n, int type, int op, void *comm, void *s) { return collective("reduce_scatter", n, type, s); }
 int ncclAlltoAll(void *in, void *out, size_t n, int type, void *comm, void *s) { return collective("all_to_all", n, type, s); }
-/* An all-to-all of unequal parts is a message to each rank. The one to the first rank stands for them all. */
-int ncclSend(void *in, size_t n, int type, int peer, void *comm, void *s) { return peer ? 0 : collective("all_to_all", n, type, s); }
+/* An all-to-all of unequal parts is a group with a message to each rank. The one to the first rank stands for them all. */
+static __thread int exchanging;
+int ncclGroupEnd(void) { return exchanging = 0; }
+int ncclSend(void *in, size_t n, int type, int peer, void *comm, void *s) {
+  if (exchanging) return 0;
+  exchanging = !peer;
+  return collective(peer ? "send" : "all_to_all", n, type, s);
+}
 int nvmlDeviceGetComputeRunningProcesses(void *d, unsigned *n) { *n = 0; return 0; }
