@@ -114,7 +114,8 @@ def test_verify_takes_stages(folder):
 def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
     command = "suggest", folder / "llama", "--gpus", 2, "--seq", 64
     found = json.loads(run(*command, "--json").output)
-    assert sorted(each["mesh"]["tp"] for each in found) == [1, 2] and "memory_budget" not in found[0]["options"]
+    assert sorted((each["mesh"]["tp"], each["mesh"].get("pp", 1)) for each in found) == [(1, 1), (1, 2), (2, 1)]
+    assert "memory_budget" not in found[0]["options"]
     assert 0 < found[0]["step_seconds"] <= found[1]["step_seconds"]
     least = min(each["peak_bytes"] for each in found) / 2**30
     text = run(*command, "--memory-gib", least / 0.9 * 0.97).output

@@ -20,7 +20,7 @@ from rich.console import Console
 
 import tpcompile
 from tpcompile.checkpoint import quantized
-from tpcompile.distributed import Axes, Axis
+from tpcompile.distributed import Axes
 from tpcompile.distributed.axes import ROLES
 from tpcompile.inspection import models, terminal
 from tpcompile.inspection.dry_run import axes_like
@@ -29,6 +29,7 @@ from tpcompile.inspection.timing import DEVICES, Device
 from tpcompile.launcher import running
 from tpcompile.passes.ir.setting import Options
 from tpcompile.passes.pipeline import SHOWN
+from tpcompile.passes.planner.stages import MICRO_BATCHES
 
 #: Each rank of `verify` is a process that holds the model twice.
 _MOST_PROCESSES = 64
@@ -186,6 +187,10 @@ def run(
 @main.command()
 @_model_options(tp=2, batch=1, seq=512)
 @click.option(
+    "--pp", type=_Positive(1, 1024), default=1, help="Stages of a pipeline. --batch is then a row for each micro-batch."
+)
+@_micro_batches
+@click.option(
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Of the weights. [default: the config's]"
 )
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
@@ -204,17 +209,19 @@ def run(
 @click.option("--html", type=click.Path(path_type=Path), help="Also write a page with both graphs.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 def diff(
-    model: str, tp: int, dp: int, cp: int, dtype: str | None, param_dtype: str | None, checkpointing: bool,
+    model: str, tp: int, dp: int, cp: int, pp: int, dtype: str | None, param_dtype: str | None, checkpointing: bool,
     after: str | None, backward: bool, full: bool, html: Path | None, json: bool, **sizes: Any,
 ) -> None:  # fmt: skip
     """Show the dense graph beside one rank's, with layouts, collectives and memory."""
     options = _taken_options(sizes) | {"param_dtype": getattr(torch, param_dtype) if param_dtype else None}
     options["reduce_dtype"] = getattr(torch, str(options["reduce_dtype"]))
+    if pp > 1 and click.get_current_context().get_parameter_source("batch") is click.core.ParameterSource.DEFAULT:
+        sizes["batch"] = options["micro_batches"] or MICRO_BATCHES * pp
     with _errors_in_one_line():
         built, inputs = ModelSpec(model, **sizes).build("meta", getattr(torch, dtype) if dtype else None)
         if checkpointing:
             built.gradient_checkpointing_enable()
-        report = tpcompile.explain(built, tp, dp, inputs, cp=cp, after=after, **options)
+        report = tpcompile.explain(built, tp, dp, inputs, cp=cp, pp=pp, after=after, **options)
         if sizes["layers"]:
             report.model += f", cut to {sizes['layers']} layer{'s' * (sizes['layers'] > 1)},"
         if html:
@@ -273,7 +280,7 @@ def verify(model: str, tp: int, dp: int, cp: int, pp: int, backend: str, **sizes
     options = _taken_options(sizes) | {"backend": backend}
     spec = ModelSpec(model, **sizes)
     with _errors_in_one_line(), tempfile.TemporaryDirectory() as folder:
-        if (axes := Axes(*axes_like(dp, cp, tp), Axis("pp", pp))).size > _MOST_PROCESSES:
+        if (axes := axes_like(dp, cp, tp, pp)).size > _MOST_PROCESSES:
             raise ValueError(f"verify starts a process for each rank, up to {_MOST_PROCESSES}, and not {axes.size:,}.")
         if getattr(spec.build("meta")[0], "is_loaded_in_4bit", False):  # other mistakes show before any rank starts too
             raise ValueError(f"{model} is in 4 bits, and verify makes up fp32 weights. Use the plain model's config.")

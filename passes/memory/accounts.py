@@ -65,11 +65,12 @@ _BESIDE_TILES = 1.25
 class Slice(NamedTuple):
     """A weight's tp slice on a pipeline, which is gathered once for all micro-batches. Sizes are in bytes."""
 
-    #: It is equal for the segments that share it.
-    key: Hashable
-    #: The stage that stores it, and whether that needs a buffer for it.
+    name: str
+    #: Segments share a weight's slice if they gather alike, which this tells.
+    gather: Hashable
+    #: The stage that stores it, and whether that gathers or casts it into memory of its own.
     stage: int
-    is_gathered: bool
+    is_copy: bool
     nbytes: int
     #: Its gradient: as backward gives it, as micro-batches add up, and as it is sent over dp.
     gradient: int
@@ -384,9 +385,10 @@ def _slices(spec: BlockSpec, parameters: list[Node], weights: list[Tensor]) -> I
         stored, elements = val(parameter).dtype, weight.numel() * needs_grad(parameter)
         made = spec.receiver_dtype(stored) if at in spec.received else weight.dtype
         summed, sent = (elements * pieces.summed_in(each, spec.reduce_dtype).itemsize for each in (made, stored))
-        key = input_of(parameter).name, spec.kept, spec.is_last, len(parameters)
+        key = input_of(parameter).name, (spec.kept, spec.is_last, len(parameters))
         sent *= spec.axes.dp.size > 1
-        yield Slice(key, layout.stage, spec.gathers, nbytes(weight), elements * made.itemsize, summed, sent)
+        is_copy = spec.gathers or weight.dtype not in (stored, CODE)
+        yield Slice(*key, layout.stage, is_copy, nbytes(weight), elements * made.itemsize, summed, sent)
 
 
 def _held_bytes(read: Node) -> int:

@@ -158,7 +158,7 @@ class Ladder:
     def needs(self, held: Held) -> int:
         """Return the smallest budget that is not refused. With offloading, it holds for later micro-batches too."""
         held = replace(held, accumulates=True) if held.on_host else held
-        return int(self.peak(self.smallest(held), held) / _FILLED)
+        return budget_for(self.peak(self.smallest(held), held))
 
     def saved(self, choice: Choice) -> int:
         """Return the bytes that stay from forward to backward."""
@@ -182,6 +182,11 @@ class Ladder:
         sends = first(range(self._with_host(rung, held).sends), lambda sends: fits(Choice(rung, 0, sends)))
         keeps = first(range(self.gathers), lambda keeps: not fits(Choice(rung, keeps + 1, sends)))
         return Choice(rung, keeps, sends)
+
+
+def budget_for(peak: int) -> int:
+    """Return the smallest budget into which an estimated peak fits."""
+    return int(peak / _FILLED)
 
 
 def pipeline_choices(options: Options, micro_batches: int, rows: int) -> list[tuple[RecomputeMode, int]]:

@@ -45,7 +45,8 @@ class Stage:
         if self.alternates:
             return timetable(routes, self.ranks)
         first, second = timetable(routes, self.ranks, backward=False), timetable(routes, self.ranks, forward=False)
-        return [*first, *(task._replace(end=task.end + first[-1].end) for task in second)]
+        middle = max(first).end
+        return [*first, *(task._replace(end=middle + task.end) for task in second)]
 
 
 def chunks_of(accounts: Sequence[Account]) -> list[list[Account]]:
@@ -113,9 +114,9 @@ def _on_stage(accounts: Sequence[Account], held: Held, stage: Stage) -> list[Mom
     accounts = [replace(own, saved=own.saved + own.passed) for own in accounts]
     chunks, is_summed = chunks_of(accounts), stage.micro_batches > 1
     ours = [(at, own) for at, chunk in enumerate(chunks) for own in chunk if own.stage == stage.number]
-    read = {each.key: each for _, own in ours for each in own.slices}.values()
-    stored = {each.key: each for own in accounts for each in own.slices if each.stage == stage.number}.values()
-    weights = sum(x.nbytes for x in stored if x.is_gathered) + sum(x.nbytes for x in read if x.stage != stage.number)
+    read = {each for _, own in ours for each in own.slices}
+    stored = {each for own in accounts for each in own.slices if each.stage == stage.number}
+    weights = sum(x.nbytes for x in stored if x.is_copy) + sum(x.nbytes for x in read if x.stage != stage.number)
 
     def gradients(slices: Iterable[Slice]) -> int:
         return sum(each.summed if is_summed else each.gradient for each in slices)
@@ -134,7 +135,7 @@ def _on_stage(accounts: Sequence[Account], held: Held, stage: Stage) -> list[Mom
         moments[place] = replace(moment, bytes=tuple(map(operator.add, moment.bytes, added)))
     # The sums are freed as their pieces arrive. Two segments' are on their way at a time.
     sending = 2 * max(sum(x.sent for x in own.slices if x.stage == stage.number) for own in accounts)
-    sums = max(gradients({*read, *stored}), held.gradients)
+    sums = max(gradients(read | stored), held.gradients)
     return [*moments, Moment("backward", "", (held.state, earlier + sums, results, weights, sending))]
 
 

@@ -179,7 +179,7 @@ def test_one_block_stands_for_all_in_the_estimate():
 def test_model_that_needs_all_its_blocks_is_estimated_whole():
     blocks = torch.nn.ModuleList(plain.gated() for _ in range(3))
     model = plain.Function(lambda m, x: m.blocks[2](m.blocks[0](x)).sum(), blocks=blocks)
-    assert len(tpcompile.suggest(model, 2, example_inputs=(plain.batch()["x"],))) == 2
+    assert len(tpcompile.suggest(model, 2, example_inputs=(plain.batch()["x"],))) == 3
 
 
 def _verify(mesh):

@@ -78,7 +78,8 @@ class Guessing(Recorder):
             if not _tensors(self._last_read):  # such a read leaves no node
                 self.steering += [self._node(aten.clone.default, (self.node_of(each),), {}) for each in _tensors(args)]
             return self._last_read
-        is_small = all(each.numel() <= _MOST_KNOWN_ELEMENTS for each in _tensors(result))
+        counts = (each.numel() for each in _tensors(result))  # computing a value would fix a symbolic size
+        is_small = all(isinstance(count, int) and count <= _MOST_KNOWN_ELEMENTS for count in counts)
         if is_known and is_small and op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:
             with contextlib.suppress(RuntimeError, IndexError):  # the real call will raise it
                 self._remember(result, self._on_values(op, args, kwargs))

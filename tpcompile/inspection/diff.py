@@ -119,15 +119,15 @@ def _shown_inputs(node: Node) -> list[Node]:
     return found
 
 
-def _weight_in(node: Node) -> str | None:
+def weight_in(node: Node) -> str | None:
     """Return the name of the parameter that a value is a view, cast or copy of."""
     if node.op == "placeholder":
         return input_of(node).name if input_of(node).kind == "weight" else None
     if node.target is operator.getitem and (maker := operands(node)[0]).target in (flat.flat_gather, pairs.copy_bucket):
         given = operands(maker)[args_of(node)[1] + (maker.target is flat.flat_gather) :]
-        return _weight_in(given[0]) if given else None  # a receiver is no weight
+        return weight_in(given[0]) if given else None  # a receiver is no weight
     keeps = is_view(node) or is_cast(node) or node.target in _KEEPING
-    return _weight_in(operands(node)[0]) if keeps else None
+    return weight_in(operands(node)[0]) if keeps else None
 
 
 def _layer(path: str) -> str:
@@ -136,16 +136,20 @@ def _layer(path: str) -> str:
     return found[0] if found else ""
 
 
+def spelled_shape(value: Tensor) -> str:
+    dtype = str(value.dtype).removeprefix("torch.")
+    return f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "")
+
+
 def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
     has_value = val(node) is not None and node.target not in (flat.flat_gather, deferred.defer)
     value = tensor_val(node) if has_value else None
-    dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else ""
-    shape = f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "") if isinstance(value, Tensor) else ""
+    shape = spelled_shape(value) if isinstance(value, Tensor) else ""
     modules = origin(node).modules
     target = args_of(node)[2] if node.target is rng.with_rank_rng else node.target
     name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
     module, label = short_path(modules[-1].path) if modules else "", _WORDS.get(name, name)
-    read = {_weight_in(each): each for each in node.all_input_nodes if is_tensor(each)}
+    read = {weight_in(each): each for each in node.all_input_nodes if is_tensor(each)}
     weights = tuple(f"{weight} {sizes(val(each))}" for weight, each in read.items() if weight)
     if weights and (is_product(node) or label == "embedding") and module:
         label += f" · {_layer(module)}"

@@ -34,11 +34,12 @@ class Batch(NamedTuple):
     has_cache: bool
 
 
-def axes_like(dp: int | None, cp: int | None, tp: int | None) -> Axes:
+def axes_like(dp: int | None, cp: int | None, tp: int | None, pp: int | None = None) -> Axes:
     """Return the axes of the first rank of a mesh that does not exist."""
-    sizes = {name: 1 if size is None else size for name, size in {"tp": tp, "dp": dp, "cp": cp}.items()}
+    sizes = {name: 1 if size is None else size for name, size in {"tp": tp, "dp": dp, "cp": cp, "pp": pp}.items()}
     if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
-        raise ValueError("tp, dp and cp must be positive integers, but are {tp!r}, {dp!r} and {cp!r}.".format(**sizes))
+        given = "{tp!r}, {dp!r}, {cp!r} and {pp!r}".format(**sizes)
+        raise ValueError(f"tp, dp, cp and pp must be positive integers, but are {given}.")
     return Axes(*(Axis(name, size, group=name) for name, size in sizes.items()))
 
 

@@ -13,6 +13,7 @@ from tpcompile.capture.trace import Arguments, trace_step
 from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
+from tpcompile.inspection import dry_pipeline
 from tpcompile.inspection.dry_run import Batch, axes_like, rewrite
 from tpcompile.inspection.facts import build, held_by
 from tpcompile.inspection.report import Report
@@ -23,6 +24,7 @@ from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.memory.choosing import GIB, Ladder, refusal
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
+from tpcompile.passes.planner.stages import MICRO_BATCHES
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
@@ -37,23 +39,26 @@ def explain(
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
     *,
     cp: int | None = None,
+    pp: int | None = None,
     overrides: Mapping[str, Override] | None = None,
     after: str | None = None,
     **options: Any,
 ) -> Report:
     """Report what `parallelize` does with a model, for one training step of the mesh's first rank.
 
+    With `pp` it shows all stages, and the rank is on the one that needs the most memory.
+
     A dense model may be on the meta device, and is not changed. For a parallelized model, give nothing else: the
     report is of the graphs that its last call ran, on this rank.
 
     Args:
         example_inputs: one dp rank's batch. A transformers model gets one row of 512 tokens with labels by default.
-            The report says how many of its tokens are computed, and why no fewer.
+            With `pp` it gets one for each micro-batch. The report says how many tokens are computed, and why no fewer.
         after: the name of a pass whose change alone is to be shown.
     """
     changed = Options(**options).changed
     if (runtime := runtime_of(model)) is not None:
-        if changed or any(each is not None for each in (tp, dp, cp, example_inputs, overrides, after)):
+        if changed or any(each is not None for each in (tp, dp, cp, pp, example_inputs, overrides, after)):
             raise ValueError(
                 "The model is parallelized, so explain takes nothing else. For options, pass a dense model."
             )
@@ -66,7 +71,7 @@ def explain(
 
     with quantized.standing_in(model):
         return _of_dense(
-            model, Setting(axes_like(dp, cp, tp), torch.device("cpu"), **options), example_inputs, overrides, after
+            model, Setting(axes_like(dp, cp, tp, pp), torch.device("cpu"), **options), example_inputs, overrides, after
         )
 
 
@@ -75,7 +80,8 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
         raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
     if setting.memory_budget == "auto":
         raise ValueError("memory_budget='auto' needs a device. To explain a dense model, give the budget in GiB.")
-    call = default_inputs(model, 1, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
+    rows = 1 if setting.axes.pp.size == 1 else setting.micro_batches or MICRO_BATCHES * setting.axes.pp.size
+    call = default_inputs(model, rows, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")
     plan = Plan(setting, resolve(model, overrides or {}, setting.axes.tp.size))
@@ -90,8 +96,12 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
             plan.adopt(plan.traces_of(model, call))
             if not plan.decisions.keys() >= dict(model.named_parameters()).keys():
                 plan.extend(graph)  # as a real graph would, for weights that the plan has not seen
-        rewrite(graph, plan, history, None if example_inputs is None else _batch(model, call, inside))
-    if isinstance(budget := setting.memory_budget, int | float):
+        batch = None if example_inputs is None else _batch(model, call, inside)
+        if setting.axes.pp.size > 1:
+            histories, found = dry_pipeline.rewrite_in_stages(model, call, graph, plan, history, batch)
+        else:
+            histories, found = [rewrite(graph, plan, history, batch)], []
+    if isinstance(budget := setting.memory_budget, int | float) and setting.axes.pp.size == 1:
         ladder = Ladder.of(history.last, True, setting.recompute)
         if (needs := ladder.needs(held := held_by(model, plan))) > budget * GIB:
             raise ValueError(refusal(needs, budget * GIB, held))
@@ -99,7 +109,8 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
     reads = "branches on data, so one side was guessed" if step.branches else "reads sizes from its data"
     advice = "Call explain on the parallelized model after a real step." if step.branches else REMOVE_THE_BREAK
     guess = [Fallback(f"The model {reads}. A real run has a graph break there.", advice)] * step.reads_data
-    return Report(**vars(build(model, plan, [history], fallbacks(history.rewritten) + guess, after, True)))
+    found += [fallback for each in histories for fallback in fallbacks(each.rewritten)]
+    return Report(**vars(build(model, plan, histories, found + guess, after, fuses=True, of_fullest=True)))
 
 
 def _batch(model: nn.Module, call: Arguments, inside: set[Node]) -> Batch:

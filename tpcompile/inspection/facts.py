@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft
-from tpcompile.distributed import Pattern
+from tpcompile.distributed import Axes, Pattern
 from tpcompile.distributed.fallbacks import STILL_SHARDED, Fallback, how_to_add_a_rule
 from tpcompile.inspection.diff import Section, diff, short_path
 from tpcompile.inspection.dry_run import axes_like
+from tpcompile.inspection.stages import Call, InStages, Pipeline
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import is_selective, readers_past
@@ -30,9 +31,11 @@ from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors.hosted import pinned_bytes
 
 LEFT_OUT = (
-    "The peak is an estimate for one micro-batch with AdamW. It leaves out the CUDA context, NCCL's buffers and "
+    "The peak is an estimate for one call with AdamW. It leaves out the CUDA context, NCCL's buffers and "
     "fragmentation. Dense activations are those of uncompiled code."
 )
+STAGE_HEADERS = ("stage", "modules", "weights", "work", "chunks held", "peak")
+MESSAGE_HEADERS = ("sent", "between stages", "count", "bytes of each", "of its gradient")
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
 _CHOICES = {None: "nothing", "tiles": "full, in tiles"}
 _SUMS = ("work", "saved")
@@ -100,6 +103,8 @@ class Facts:
     choices: list[BlockChoice]
     #: Whether the rank's parameters, gradients and optimizer state are on the host, and so are not in its peak.
     is_offloaded: bool
+    #: With pp. The rank's figures above are then those of one of its stages, for all micro-batches.
+    pipeline: Pipeline | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -107,7 +112,7 @@ class Facts:
 
     @property
     def mesh(self) -> str:
-        return axes_like(self.dp, self.cp, self.tp).sizes
+        return axes_like(self.dp, self.cp, self.tp, len(self.pipeline.stages) if self.pipeline else 1).sizes
 
 
 def stored(model: nn.Module, plan: Plan, trainable: bool, times: Callable[[str], int] = lambda name: 1) -> Amount:
@@ -134,6 +139,25 @@ def held_by(model: nn.Module, plan: Plan, times: Callable[[str], int] = lambda n
     return Held(weights + 2 * gradients, gradients)
 
 
+def on_stage(plan: Plan, stage: int) -> Plan:
+    """Return the plan as this rank's peer on another stage has it."""
+    axes = Axes(*(replace(axis, rank=stage) if axis == plan.setting.axes.pp else axis for axis in plan.setting.axes))
+    return replace(plan, setting=replace(plan.setting, axes=axes))
+
+
+def call_of(model: nn.Module, plan: Plan, histories: Sequence[History], fuses: bool, effects: dict[Any, Any]) -> Call:
+    axis = plan.setting.axes.pp
+    graphs = [InStages(each.rewritten, each.micro_batches, fuses, effects) for each in histories]
+    return Call(graphs, axis, [held_by(model, on_stage(plan, stage)) for stage in range(axis.size)])
+
+
+def _weights_by_stage(model: nn.Module, plan: Plan) -> list[dict[str, int]]:
+    found: list[dict[str, int]] = [{} for _ in range(plan.setting.axes.pp.size)]
+    for name, parameter in model.named_parameters():
+        found[plan.layout(name, parameter.shape).stage][name] = parameter.numel() * parameter.itemsize
+    return found
+
+
 def build(
     model: nn.Module,
     plan: Plan,
@@ -141,41 +165,56 @@ def build(
     fallbacks: Sequence[Fallback],
     after: str | None,
     fuses: bool,
+    of_fullest: bool = False,
 ) -> Facts:
-    """`fuses` says whether the rank's graph is compiled."""
-    axes, watched, effects = plan.setting.axes, dict[Any, Any](), dict[Any, Any]()
-    sections, sent, sides = [], [], ("dense", f"rank {axes.rank} of {axes.size}")
+    """`fuses` says whether the rank's graph is compiled. `of_fullest` takes the stage with the highest peak."""
+    watched, effects = dict[Any, Any](), dict[Any, Any]()
     graphs = [choosing.as_chosen(each.rewritten, each.choice) if each.choice else each.rewritten for each in histories]
-    for history, rewritten in zip(histories, graphs, strict=True):
+    if call := call_of(model, plan, histories, fuses, effects) if plan.setting.axes.pp.size > 1 else None:
+        graphs = [each.graph for each in call.graphs]
+        plan = on_stage(plan, call.peaks.index(max(call.peaks))) if of_fullest else plan
+    axes, stage = plan.setting.axes, plan.setting.axes.pp.rank
+    sections, sent = list[Section](), list[Collective]()
+    sides = "dense", "a micro-batch, on all stages" if call else f"rank {axes.rank} of {axes.size}"
+    for at, (history, rewritten) in enumerate(zip(histories, graphs, strict=True)):
         found = collectives_of(rewritten, axes, watched)
-        sent += [each for collectives in found.values() for each in collectives]
+        sent += call.graphs[at].collectives(found, stage) if call else itertools.chain(*found.values())
         pair = history.around(after) if after else (history.dense, rewritten)
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, watched)
         sections += diff(*pair, found)
 
-    dense = [own for each in histories for own in accounts_of(each.dense, False, effects)]
-    ours = [own for graph in graphs for own in accounts_of(graph, fuses, effects)]
+    whole = [each.dense for each in histories]
+    # The sections of a graph on a pipeline share its dense one.
+    dense = [own for graph in (dict.fromkeys(whole) if call else whole) for own in accounts_of(graph, False, effects)]
+    if call:
+        ours = [own for each in call.graphs for own in each.on(stage) * each.micro_batches]
+        moments, blocks = call.timelines[stage], [own for each in call.graphs for own in each.accounts]
+    else:
+        ours = blocks = [own for graph in graphs for own in accounts_of(graph, fuses, effects)]
+        moments = timeline(ours, held_by(model, plan))
     weights, gradients = stored(model, plan, False), stored(model, plan, True)
-    moments = timeline(ours, held_by(model, plan))
     moments = [replace(each, block=short_path(each.block)) for each in moments]
     work, activations = (Amount(*(sum(getattr(own, name) for own in side) for side in (dense, ours))) for name in _SUMS)
+    if call:  # it never holds those of all micro-batches, if backward can start early
+        most = max(each.bytes[KINDS.index("activations")] for each in moments)
+        activations = replace(activations, rank=min(activations.rank, most))
     memory = {
         "parameters": weights,
         "gradients": gradients,
         "optimizer": Amount(2 * gradients.dense, 2 * gradients.rank),
     }
-    if plan.setting.gathers:
+    if plan.setting.gathers or any(each.is_copy for own in blocks for each in own.slices):
         memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered weights")] for each in moments))
-    uncounted = Counter(op for own in ours for op in own.uncounted)
+    uncounted = Counter(op for own in blocks for op in own.uncounted)
     findings = list(dict.fromkeys(fallbacks)) + _whole_weights(model, plan, histories)
     findings += [Fallback(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
     return Facts(
         _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
         _parameters(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
         _about(model, plan, histories), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
-        max(own.recomputed for own in ours), _choices(ours) if plan.setting.memory_budget else [],
-        plan.setting.offload,
+        max(own.recomputed for own in blocks), _choices(blocks) if plan.setting.memory_budget else [],
+        plan.setting.offload, call.pipeline(stage, _weights_by_stage(model, plan)) if call else None,
     )  # fmt: skip
 
 
@@ -186,7 +225,7 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
         mode = "tiles" if any(origin(node).tiled for node in inside) else mode
         name, on_host = own.block.removeprefix("base_model.model."), any(origin(node).is_on_host for node in inside)
-        found.append(BlockChoice(name, mode, own.kept + own.lasting > 0, on_host))
+        found.append(BlockChoice(name, mode, own.kept + own.lasting + sum(x.is_copy for x in own.slices) > 0, on_host))
     return found
 
 
@@ -216,7 +255,7 @@ def _parameters(model: nn.Module, plan: Plan) -> list[ParameterRow]:
     for name, parameter in model.named_parameters():
         decision, layout = plan.decisions.get(name), plan.layout(name, parameter.shape)
         role, reason = (decision.role, decision.reason) if decision else ("not planned", "no graph has read it")
-        reason = _folded(reason)
+        reason, layout = _folded(reason), replace(layout, stage=layout.axes.pp.rank)  # as its own stage has it
         role += f", {layout.own_shape[0]} to a dp rank" if layout.by_experts else ""
         row = ParameterRow(
             _folded(name), layout.shape, layout.pattern or "", role, layout.slice_shape(), layout.piece_numel, reason
@@ -312,6 +351,39 @@ def addition_rows(report: Facts) -> list[tuple[str, str]]:
         + [f"{human(report.recomputed_bytes)} for one block"] * bool(report.recomputed_bytes),
     }
     return [(name, ", ".join(parts)) for name, parts in rows.items() if parts]
+
+
+def stage_rows(pipeline: Pipeline) -> list[tuple[str, ...]]:
+    """Return rows under `STAGE_HEADERS`."""
+    return [
+        (str(at), each.modules, human(each.weight_bytes), f"{each.work:.0%}", str(each.held), human(each.peak_bytes))
+        for at, each in enumerate(pipeline.stages)
+    ]
+
+
+def message_rows(pipeline: Pipeline) -> list[tuple[str, ...]]:
+    """Return rows under `MESSAGE_HEADERS`. Equal messages share one."""
+    groups: dict[tuple[Any, ...], Counter[str]] = {}
+    for each in pipeline.messages:
+        groups.setdefault((each.what, each.bytes, each.gradient_bytes), Counter())[f"{each.source}→{each.target}"] += (
+            each.count
+        )
+    return [
+        (what, ", ".join(ways), str(ways.total()), human(size), human(back) if back else "")
+        for (what, size, back), ways in groups.items()
+    ]
+
+
+def pipeline_notes(pipeline: Pipeline) -> tuple[str, str]:
+    """Return a text on the stage that the figures are of, and one on the timetable."""
+    peaks, count = [each.peak_bytes for each in pipeline.stages], pipeline.micro_batches
+    fullest = peaks.index(max(peaks))
+    which = ", which is the fullest" if peaks[pipeline.stage] == max(peaks) else f". Stage {fullest} is the fullest"
+    return (
+        f"The figures for a rank are those of stage {pipeline.stage}{which}.",
+        f"With {count} micro-batch{'es' * (count > 1)}, a stage idles for {pipeline.idle_share:.0%} of the step. That "
+        "is a count and not a measurement: each forward takes 1, each backward 2, and sending nothing.",
+    )
 
 
 def choice_rows(report: Facts) -> list[tuple[str, str, str]]:

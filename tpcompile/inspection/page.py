@@ -6,7 +6,20 @@ import jinja2
 
 from tpcompile.inspection import drawing
 from tpcompile.inspection.diff import LEGEND, Section
-from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, choice_rows, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import (
+    LEFT_OUT,
+    MESSAGE_HEADERS,
+    STAGE_HEADERS,
+    Facts,
+    addition_rows,
+    choice_rows,
+    collective_totals,
+    cost_rows,
+    human,
+    message_rows,
+    pipeline_notes,
+    stage_rows,
+)
 from tpcompile.passes.memory.timeline import KINDS, Moment
 
 
@@ -22,11 +35,14 @@ def render(report: Facts) -> str:
         costs=cost_rows(report),
         left_out=LEFT_OUT,
         collectives=[(*key, count, human(size)) for *key, count, size in collective_totals(report.collectives)],
-        outside=(len(report.collectives) - in_graph) * is_whole,
+        outside=(len(report.collectives) - in_graph) * (is_whole and not report.pipeline),
         additions=addition_rows(report),
         choices=choice_rows(report),
         areas=_areas(report.timeline, peak.total),
         kinds=KINDS,
+        stages=report.pipeline and (STAGE_HEADERS, stage_rows(report.pipeline)),
+        messages=report.pipeline and (MESSAGE_HEADERS, message_rows(report.pipeline)),
+        notes=report.pipeline and pipeline_notes(report.pipeline),
         peak=f"The peak is {human(peak.total)}, in {peak.phase}{f' of {peak.block}' if peak.block else ''}.",
         parameters=[
             (row.name + f" × {row.count}" * (row.count > 1), row.pattern, row.layout,

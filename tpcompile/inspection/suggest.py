@@ -21,6 +21,7 @@ from tpcompile.passes.memory.timeline import Held
 
 #: Below this many tokens for a rank, cp is not tried.
 _FEWEST_TOKENS = 4096
+_MOST_STAGES = 8
 
 
 class NothingFitsError(ValueError):
@@ -30,7 +31,7 @@ class NothingFitsError(ValueError):
 def suggest(
     model: nn.Module | str | os.PathLike[str], gpus: int, per_node: int | None = None, gpu: str = "h100",
     seq: int = 4096, *, batch: int = 1, example_inputs: Any = None, param_dtype: torch.dtype | None = torch.bfloat16,
-    float8: bool = False, **device: float,
+    float8: bool = False, pipelines: bool = True, **device: float,
 ) -> list[Suggestion]:  # fmt: skip
     """Return the meshes and options that fit, the fastest first. It needs one process, no weights and no GPU.
 
@@ -42,6 +43,7 @@ def suggest(
         per_node: by default all the GPUs, up to 8.
         batch, seq: the rows and tokens of a micro-batch, unless `example_inputs` gives one.
         float8: estimate every mesh with that option, which is never chosen unasked.
+        pipelines: also try meshes with pp. One call must then take the rows of all its micro-batches.
         device: figures in place of the GPU's own, named as the fields of `timing.Device`, such as `memory_gib`.
     """
     per_node = min(gpus, 8) if per_node is None else per_node
@@ -60,17 +62,24 @@ def suggest(
     if not isinstance(model, nn.Module):
         model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
     room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
+    stages = _stages(gpus, per_node) if pipelines else []
     with (
         lazy_models.on_meta(model),
-        estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node)) as estimate,
+        estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node), stages) as estimate,
     ):
         dealing = [False, True][: 1 + bool(experts_of(model))]
-        for mesh, deals in itertools.product(_meshes(gpus, per_node, estimate.tokens), dealing):
+        meshes = list(_meshes(gpus, per_node, estimate.tokens))
+        for size in estimate.whole.stages:
+            inner = _meshes(gpus // size, min(per_node, gpus // size), estimate.tokens)
+            meshes += [{"pp": size} | mesh for mesh in inner if not mesh.keys() & {"dp_replicate", "cp"}]
+        for mesh, deals in itertools.product(meshes, dealing):
             options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
             options |= {"expert_parallel": True} if deals else {}
             options |= {"float8": True} if float8 else {}
-            if fitting := _within_budget(estimate, mesh, options):
-                (found if fitting.peak_bytes <= room else closest).append(fitting)
+            if (fitting := _within_budget(estimate, mesh, options)) and fitting.peak_bytes <= room:
+                found.append(fitting)
+            elif fitting and "pp" not in mesh:
+                closest.append(fitting)
         if not found:
             offloaded = [estimate(each.mesh, _planned(each) | {"offload": True}) for each in closest]
             found = [
@@ -80,6 +89,12 @@ def suggest(
                 least = (min(each, key=lambda each: each.peak_bytes) for each in (closest, offloaded))
                 raise NothingFitsError(_what_would_help(model, estimate, room, *least))
     return sorted(found, key=lambda each: each.step_seconds)
+
+
+def _stages(gpus: int, per_node: int) -> list[int]:
+    """Return the one pp that is tried, if any: the largest that divides the nodes, or else the one node's GPUs."""
+    most = gpus // per_node if gpus > per_node else gpus
+    return [size for size in range(2, _MOST_STAGES + 1) if most % size == 0][-1:]
 
 
 def _meshes(gpus: int, per_node: int, seq: int) -> Iterator[dict[str, int]]:

@@ -11,9 +11,24 @@ from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
 from tpcompile.inspection.estimate import Suggestion
-from tpcompile.inspection.facts import LEFT_OUT, Facts, addition_rows, choice_rows, collective_totals, cost_rows, human
+from tpcompile.inspection.facts import (
+    LEFT_OUT,
+    MESSAGE_HEADERS,
+    STAGE_HEADERS,
+    Facts,
+    addition_rows,
+    choice_rows,
+    collective_totals,
+    cost_rows,
+    human,
+    message_rows,
+    pipeline_notes,
+    stage_rows,
+)
+from tpcompile.inspection.stages import Pipeline
 
 WIDTH = 100
+_NOT_LISTED = ("param_dtype", "micro_batches")
 _MARKS = {
     "kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red"),
     "fused": (">", "blue"),
@@ -36,7 +51,7 @@ def suggestions(found: Sequence[Suggestion], step: str) -> str:
     rows = [
         (
             " ".join(f"{name}={size}" for name, size in each.mesh.items()),
-            " ".join(f"{k}={v}".removesuffix("=True") for k, v in each.options.items() if k != "param_dtype"),
+            " ".join(f"{k}={v}".removesuffix("=True") for k, v in each.options.items() if k not in _NOT_LISTED),
             ", ".join(f"{count} {mode}" for mode, count in each.blocks.items()),
             str(each.accumulation), human(each.peak_bytes), f"{each.step_seconds:.2f}",
         )
@@ -47,6 +62,8 @@ def suggestions(found: Sequence[Suggestion], step: str) -> str:
     console.print(
         _table(("mesh", "options", "recomputed blocks", "micro-batches", "peak", "seconds"), rows, right=(3, 4, 5))
     )
+    if any("pp" in each.mesh for each in found):
+        console.print(Text("\nWith pp, give one call the rows of all its micro-batches."))
     if found[0].host_bytes:
         console.print(
             Text(f"\nWith the first, each rank pins about {human(found[0].host_bytes)} of the host's memory.")
@@ -69,6 +86,13 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
         findings.add_row(Text("!", "red"), Text(what).append(f" {finding.advice}", "cyan"))
     console.print(findings if report.findings else Text("Nothing.", "green"))
 
+    if pipeline := report.pipeline:
+        whose, idles = pipeline_notes(pipeline)
+        heading("Stages")
+        console.print(_table(STAGE_HEADERS, stage_rows(pipeline), right=(2, 3, 4, 5)), Text(whose), "", sep="\n")
+        console.print(_table(MESSAGE_HEADERS, message_rows(pipeline), right=(2, 3, 4)))
+        heading("Timetable: F is forward, b is backward")
+        console.print(Text("\n".join(_chart(pipeline, console.width - 5))), Text(idles, "dim"), sep="\n")
     heading("Per rank")
     console.print(_table(("", "dense", "this rank", "share"), cost_rows(report), right=(1, 2, 3)))
     console.print(Text(LEFT_OUT, "dim"))
@@ -104,6 +128,14 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
             if full or _is_main(row, backward, only_one_pass=report.sides[0] != "dense"):
                 graph.add_row(*_cells(row, section, backward))
     console.print(graph)
+
+
+def _chart(pipeline: Pipeline, width: int) -> list[str]:
+    """Return a line for each stage. A timetable that is longer than `width` is sampled."""
+    end, stages = max(pipeline.tasks).end, range(len(pipeline.stages))
+    doing = {(x.stage, at): "Fb"[x.is_backward] for x in pipeline.tasks for at in range(x.start, x.end)}
+    times = [column * end // min(end, width) for column in range(min(end, width))]
+    return [f"{stage:>3}  " + "".join(doing.get((stage, at), ".") for at in times) for stage in stages]
 
 
 def _table(headers: tuple[str, ...], rows: Sequence[Sequence[str]], right: tuple[int, ...] = ()) -> Table:

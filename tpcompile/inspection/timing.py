@@ -54,14 +54,15 @@ DEVICES = {
 }
 
 
-def _seconds(sent: Collective, axes: Axes, device: Device, per_node: int) -> float:
+def transfer_seconds(sent: Collective, axes: Axes, device: Device, per_node: int) -> float:
     members = list(axes.storage if sent.axis == "dp" else axes)
     at = [axis.name for axis in members].index(sent.axis)
     ranks, stride = members[at].size, Axes(*members[:at]).size
-    volume = {"all-gather": ranks - 1, "all-reduce": 2 * (ranks - 1) / ranks}.get(sent.kind, (ranks - 1) / ranks)
+    volumes = {"all-gather": ranks - 1, "all-reduce": 2 * (ranks - 1) / ranks, "send": 1}
+    volume, is_ring = volumes.get(sent.kind, (ranks - 1) / ranks), sent.kind not in ("all-to-all", "send")
     rate = device.link_bandwidth
     if stride * ranks > per_node:  # a ring leaves a node through the network cards of all its ranks there
-        rate = min(rate, device.network_bandwidth * (1 if sent.kind == "all-to-all" else max(1, per_node // stride)))
+        rate = min(rate, device.network_bandwidth * (max(1, per_node // stride) if is_ring else 1))
     return device.latency * 1e-6 + volume * sent.bytes / (rate * 1e9 * _TRANSFERS)
 
 
@@ -85,7 +86,7 @@ def micro_batch_seconds(
         host += len(own.nodes) * device.host * 1e-6
         copies += (own.fetched + own.refetched) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
         for sent in collectives:
-            seconds = _seconds(sent, axes, device, per_node)
+            seconds = transfer_seconds(sent, axes, device, per_node)
             is_hidden = sent.axis.startswith("dp") and sent.kind != "all-to-all"
             busy, beside = busy + seconds * (not is_hidden), beside + seconds * is_hidden
     return max(busy, beside, host, copies) + device.contention * min(busy, beside)

@@ -127,6 +127,7 @@ def _said(node: Node, used: list[int], visited: set[Node], axes: Axes) -> Iterat
     elif node.target in (flat.flat_gather, flat.Block.release):
         block, *tensors = operands(node)
         spec, is_gather = args_of(block)[0], node.target is flat.flat_gather
+        spec = replace(spec, layouts=tuple(replace(each, stage=each.axes.pp.rank) for each in spec.layouts))  # at home
         for size in spec.sent_bytes(again=not is_gather) if is_gather or visited.intersection(tensors) else ():
             yield Collective("forward" if is_gather else "backward", "all-gather", axes.dp.name, size)
         weights = [[*range(len(tensors)), *spec.received][index] for index in used]

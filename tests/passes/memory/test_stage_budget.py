@@ -28,7 +28,7 @@ def chosen(model):
 
 def _within(mesh, rows, micro_batches):
     options = {"memory_budget": "auto", "micro_batches": micro_batches, "compact_tokens": False}
-    dense, model = pair(lambda: zoo.build("llama", layers=4).eval(), mesh, **options)
+    dense, model = pair(lambda: zoo.build("llama", layers=2).eval(), mesh, **options)
     batch = zoo.batch(rows=rows, tokens=64, padded=False)
     own, is_last = parity.own_rows(batch, mesh), torch.distributed.get_rank() == mesh.size() - 1
     parity.loss_of(model, own).backward()
