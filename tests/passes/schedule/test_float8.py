@@ -55,7 +55,10 @@ def _as_near_as_torchao(mesh, name, options):
     our_loss, our_grads = step(model, own_rows(batch, mesh))
     assert 0.01 < distance(our_grads, grads) < 1.1 * distance(their_grads, grads)
     assert distance(our_loss, loss) < 0.01
-    assert kernels(lambda: step(model, own_rows(batch, mesh)))["_scaled_mm"] >= 2 * len(names) - 3 > 0
+    products = torch.tensor(kernels(lambda: step(model, own_rows(batch, mesh)))["_scaled_mm"])
+    if "pp" in mesh.mesh_dim_names:
+        torch.distributed.all_reduce(products, group=mesh.get_group("pp"))
+    assert products >= 2 * len(names) - 3 > 0
 
 
 _BF16, _COMPILED = {"param_dtype": torch.bfloat16}, {"backend": "inductor"}
