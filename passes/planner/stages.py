@@ -50,7 +50,7 @@ def by_use(graph: Graph, ranks: int, fixed: Mapping[str, int] | None = None) -> 
         weights = sorted(set().union(*(sources.get(each, ()) for each in node.all_input_nodes)))
         if node in made_of_weights:
             sources[node] = set(weights)
-        layer = block_of(node, blocks) or origin(node).modules
+        layer: Hashable = block_of(node, blocks) or origin(node).modules
         for weight in weights:
             value, name = val(weight), input_of(weight).name
             # A weight that trains has a third product, a gradient and two moments. A byte holds two codes of 4 bits.

@@ -78,7 +78,7 @@ def label_rows(graph: Graph, symbol: sympy.Symbol) -> Labels:
         elif node.target is operator.getitem:
             for kind in (kind for kind in (found.apart, found.mixing) if sources[0] in kind):
                 kind.add(node)
-            own = own and own._replace(outer=known[0].outer) if known else own
+            own = Rows(own.dim, known[0].outer) if own and known else own
         elif not (given or found.has_rows(node) or _numbers(node, found) or node in counts):
             found.mixing.update([node] * is_random(node))
         elif own and known == given and (kept := _kept(node, own, known, found)):

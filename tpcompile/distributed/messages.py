@@ -1,6 +1,7 @@
 """Tensors that one stage sends to another. Both know the shape and the strides, so only the bytes travel."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,8 @@ from tpcompile.distributed import collectives
 from tpcompile.distributed.axes import Axis
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True)
+class Form:
     """What compiled code expects of a tensor. With a stride of zero, the repeats are not sent."""
 
     shape: tuple[int, ...]
@@ -20,10 +22,12 @@ class Form(NamedTuple):
 
     @property
     def span(self) -> int:
-        return all(self.shape) * (1 + sum((size - 1) * step for size, step in zip(*self[:2], strict=True)))
+        return all(self.shape) * (
+            1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        )
 
     def contiguous(self) -> "Form":
-        return self._replace(strides=torch.empty(self.shape, device="meta").stride())
+        return replace(self, strides=torch.empty(self.shape, device="meta").stride())
 
     def blank(self) -> Tensor:
         return torch.empty(self.span, dtype=self.dtype, device=self.device)
@@ -31,7 +35,9 @@ class Form(NamedTuple):
     def flat(self, tensor: Tensor) -> Tensor:
         """Return the vector of which `shaped` makes this tensor again."""
         tensor = tensor.detach().to(self.dtype).resolve_conj().resolve_neg()
-        if any(own != step and size > 1 for own, size, step in zip(tensor.stride(), *self[:2], strict=True)):
+        if any(
+            own != step and size > 1 for own, size, step in zip(tensor.stride(), self.shape, self.strides, strict=True)
+        ):
             distinct = tuple(slice(None if step else 1) for step in self.strides)
             (copy := self.shaped(self.blank()))[distinct] = tensor[distinct]
             tensor = copy
@@ -54,7 +60,7 @@ class Mail:
             self.sending += [dist.isend(data, group=self.group, group_dst=to)] if form.span else []
 
     def receive(self, form: Form, source: int) -> collectives.Pending:
-        flat = form._replace(device=self.device).blank()
+        flat = replace(form, device=self.device).blank()
         with collectives.on_axis(self.axis):
             work = dist.irecv(flat.view(torch.uint8), group=self.group, group_src=source) if form.span else None
 

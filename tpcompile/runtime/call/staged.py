@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from tpcompile.compat import dynamo
 from tpcompile.distributed.messages import Form
@@ -48,7 +47,7 @@ class Staged:
             node: val(node) for node in (*plan.shared, *(x for own in self.passed for x, _ in own))
         }
         travelling |= {(gather, at): each for gather in plan.gathers for at, each in enumerate(val(gather))}
-        self._symbolic = {key: Form(*_sizes_of(each), each.dtype, each.device) for key, each in travelling.items()}
+        self._symbolic = {key: _in_symbols(each) for key, each in travelling.items()}
         self._form = functools.lru_cache(1024)(self._evaluated)
         own = {at: chunk.graph() for at, chunk in enumerate(plan.chunks) if chunk.stage == setting.axes.pp.rank}
         tail = plan.tail.graph()
@@ -62,19 +61,23 @@ class Staged:
         return self._form(node, *(values[at] for at in self.symbols.values()))
 
     def _evaluated(self, node: Any, *sizes: int) -> Form:
-        known = dict(zip(self.symbols, sizes, strict=True))
+        known, form = dict(zip(self.symbols, sizes, strict=True)), self._symbolic[node]
         shape, strides = (
             tuple(size if isinstance(size, int) else int(dynamo.evaluate(size, known)) for size in each)
-            for each in self._symbolic[node][:2]
+            for each in (form.shape, form.strides)
         )
-        return Form(shape, strides, *self._symbolic[node][2:])
+        return Form(shape, strides, form.dtype, form.device)
 
 
-def _sizes_of(tensor: torch.Tensor) -> Any:
-    return [[x if isinstance(x, int) else x.node.expr for x in each] for each in (tensor.shape, tensor.stride())]
+def _in_symbols(tensor: Any) -> Form:
+    shape, strides = (
+        tuple(size if isinstance(size, int) else size.node.expr for size in each)
+        for each in (tensor.shape, tensor.stride())
+    )
+    return Form(shape, strides, tensor.dtype, tensor.device)
 
 
 def _results(whole: Graph, outputs: list[Node], tail: Graph) -> Any:
     """Return the whole graph's results, which may repeat or be sizes, as the tail's own nodes."""
     copies = dict(zip(outputs, args_of(tail.output_node())[0], strict=True))
-    return torch.fx.map_arg(whole.output_node().args, copies.__getitem__)
+    return map_arg(whole.output_node().args, copies.__getitem__)

@@ -10,7 +10,7 @@ backward only scales the gradients. Otherwise all activations wait for backward.
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -129,7 +129,8 @@ class _Step:
                 for node in filter(batch.sources.__contains__, chunk.inputs):
                     batch.sources[node].readers.add(chunk.stage)
                     batch.sources[node].trains |= needs_grad(node)
-        return [each for own in (*gathered.values(), inputs) for each in own.values() if each.readers]
+        found = [*(each for own in gathered.values() for each in own.values()), *inputs.values()]
+        return [each for each in found if each.readers]
 
     def _weights_of(self, gather: Node, batch: _Batch, last: dict[Any, flat.Block]) -> dict[int, _Source]:
         """Return a gather's results, by place. `last` has the stage's last block for each set of axes."""
@@ -285,7 +286,7 @@ class _Step:
         grads = {each: _taken_gradient(each.leaf) for each in self.trained if each in reached and each.leaf is not None}
         arriving: list[tuple[_Source, collectives.Pending]] = []
         for source, owner, reader in (each for each in self._lent() if each[0] in reached):
-            form = source.form.contiguous()._replace(dtype=pieces.summed_in(source.form.dtype, torch.float32))
+            form = replace(source.form.contiguous(), dtype=pieces.summed_in(source.form.dtype, torch.float32))
             if reader == self.axis.rank:
                 self.mail.send(grads.pop(source), form, owner)
             elif owner == self.axis.rank:
