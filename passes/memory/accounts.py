@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +62,8 @@ _WORKING, _WORKING_IN_FULL = 3.75, 5
 _BESIDE_TILES = 1.25
 
 
-class Slice(NamedTuple):
+@dataclass(frozen=True)
+class Slice:
     """A weight's tp slice on a pipeline, which is gathered once for all micro-batches. Sizes are in bytes."""
 
     name: str

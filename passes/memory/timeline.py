@@ -46,7 +46,7 @@ class Stage:
             return timetable(routes, self.ranks)
         first, second = timetable(routes, self.ranks, backward=False), timetable(routes, self.ranks, forward=False)
         middle = max(first).end
-        return [*first, *(task._replace(end=middle + task.end) for task in second)]
+        return [*first, *(Task(middle + task.end, *task[1:]) for task in second)]
 
 
 def chunks_of(accounts: Sequence[Account]) -> list[list[Account]]:

@@ -194,7 +194,7 @@ class Estimate:
         for own in short:
             for at in range(min((len(real[each.name]) for each in own.slices), default=1)):
                 names = ((each, real[each.name][at]) for each in own.slices)
-                repeated.append(replace(own, slices=tuple(x._replace(name=n, stage=stages[n]) for x, n in names)))
+                repeated.append(replace(own, slices=tuple(replace(x, name=n, stage=stages[n]) for x, n in names)))
         accounts, seen, stage = list[Account](), set[str](), 0
         for is_block, run in itertools.groupby(repeated, lambda own: bool(own.block and own.slices)):
             for own in sorted(run, key=lambda own: places[own.slices[0].name]) if is_block else run:
