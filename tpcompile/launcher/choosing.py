@@ -98,7 +98,8 @@ class Launch(Target):
         try:
             best, *_ = suggest(
                 model, dist.get_world_size(), ranks_of_node(), seq=length, batch=self.rows, param_dtype=self.dtype,
-                float8=self.flags.get("float8", False), float8_speedup=timing.Device.float8_speedup, **_device(),
+                float8=self.flags.get("float8", False), float8_speedup=timing.Device.float8_speedup, pipelines=False,
+                **_device(),
             )  # fmt: skip
         except NothingFitsError as error:
             return Choice(everyone, {}, f"and memory may run out: {error}")
