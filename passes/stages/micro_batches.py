@@ -101,6 +101,8 @@ class Cutting:
         leaving = [node for node in _borders(last, ends) if self._is_in_body(node)]
         body = _needed(leaving, lambda x: not self._is_in_body(x) and (x in self.once or x in labels.mixing))
         early = sorted({*_borders(body, ()), *_borders(last, ends)}.difference(leaving))
+        if crossing := sorted(labels.sorted.intersection((*early, *leaving))):
+            raise CannotCut(f"{describe(crossing[0])} may mix rows")
         prologue = self._graph(_needed(early, lambda _: False), [], early)
         return Sections(
             prologue, self._graph(body, early, leaving, labels.rows), self._graph(last, [*early, *leaving], results),

@@ -19,8 +19,8 @@ from tpcompile.compat.dispatch import tree_leaves
 from tpcompile.ops import loss
 from tpcompile.ops.head_scores import head_scores
 from tpcompile.ops.sparse_attention import sparse_attention, visible_tiles
-from tpcompile.passes.ir.facts import Size, input_of, shape, val
-from tpcompile.passes.ir.graph import arg, concrete, is_random, op_name, operands
+from tpcompile.passes.ir.facts import Size, input_of, needs_grad, shape, val
+from tpcompile.passes.ir.graph import Opaque, arg, concrete, is_random, op_name, operands
 from tpcompile.passes.ir.module import SYMBOLIC
 from tpcompile.passes.rules.kinds import Dims, Reshape, Slice
 from tpcompile.passes.rules.marks import same
@@ -50,6 +50,8 @@ class Labels:
     mixing: set[Node] = field(default_factory=set)
     #: The mixing ops whose result is the sum of the micro-batches' results.
     totals: set[Node] = field(default_factory=set)
+    #: The tokens in the order of their experts, with their numbers and counts. They can be neither cut nor joined.
+    sorted: set[Node] = field(default_factory=set)
 
     def counts_rows(self, value: Any) -> bool:
         return isinstance(value, SYMBOLIC) and self.symbol in value.node.expr.free_symbols
@@ -65,10 +67,10 @@ class Labels:
 
 
 def label_rows(graph: Graph, symbol: sympy.Symbol) -> Labels:
-    found, on_tokens, counts = Labels(symbol), set[Node](), set[Node]()
-    with contextlib.suppress(CannotSkip):  # what keeps tokens apart keeps rows apart, as the sorting for experts does
+    found = Labels(symbol)
+    with contextlib.suppress(CannotSkip):  # it proves that sorting, the experts and unsorting keep the tokens apart
         tokens = label(graph)
-        on_tokens, counts = {*tokens.steps, *tokens.counts}, set(tokens.counts)
+        found.sorted = {*tokens.sorts, *tokens.counts}
     for node in graph.nodes:
         sources, own = operands(node), found.outermost(node)
         given = {at: found.rows.get(each) for at, each in enumerate(sources) if found.has_rows(each)}
@@ -79,12 +81,12 @@ def label_rows(graph: Graph, symbol: sympy.Symbol) -> Labels:
             for kind in (kind for kind in (found.apart, found.mixing) if sources[0] in kind):
                 kind.add(node)
             own = Rows(own.dim, known[0].outer) if own and known else own
-        elif not (given or found.has_rows(node) or _numbers(node, found) or node in counts):
-            found.mixing.update([node] * is_random(node))
+        elif not (given or found.has_rows(node) or _numbers(node, found) or node in found.sorted):
+            found.mixing.update([node] * (is_random(node) or has_own_backward(node)))
         elif own and known == given and (kept := _kept(node, own, known, found)):
             found.apart.add(node)
             own = kept
-        elif node in on_tokens and known == given and not any(rows.outer != 1 for rows in known.values()):
+        elif not found.sorted.isdisjoint((node, *sources)) and list(given.values()) == [Rows(0)] * len(given):
             found.apart.add(node)
         else:
             found.mixing.add(node)
@@ -93,6 +95,11 @@ def label_rows(graph: Graph, symbol: sympy.Symbol) -> Labels:
         if own:
             found.rows[node] = own
     return found
+
+
+def has_own_backward(node: Node) -> bool:
+    """Whether the op's backward is the user's code. That need not be linear, so it must see the real gradient."""
+    return isinstance(node.target, Opaque) and node.target.name != "requires_grad_" and needs_grad(node)
 
 
 def _numbers(node: Node, found: Labels) -> list[Any]:

@@ -49,6 +49,8 @@ class Labelling:
     cross_attentions: list[Node] = field(default_factory=list)
     #: The ops that count the tokens' rows for each expert, each with the sort of those rows.
     counts: dict[Node, Node] = field(default_factory=dict)
+    #: The values whose rows are in such a sort's order, and the sorts themselves.
+    sorts: dict[Node, Node] = field(default_factory=dict)
     #: The ops that mix places in the dense layout between those, and their other operands that run along the rows.
     mixed: dict[Node, Mixed] = field(default_factory=dict)
     by_row: list[tuple[Node, Sizes, Part]] = field(default_factory=list)
@@ -116,6 +118,7 @@ class _Labeller:
         for node, mixed in reversed(self.mixing.values.items()):
             if any(user in found.steps or user in found.mixed for user in node.users):
                 found.mixed[node] = mixed
+        found.sorts = self.sorting.sorts
         found.by_row = [each for node in found.mixed for each in self.mixing.others.get(node, ())]
         return found
 

@@ -296,6 +296,45 @@ def test_rows_are_found_behind_a_graph_break(ranks, backend):
     assert ranks.run(_behind_a_break, PP2, backend) == [[5] * 3] * 2
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.01, 0.01)
+
+
+def _time_first(m, x, y, positions):
+    hidden = (m.table(x) + m.places(positions)[:, None]).transpose(0, 1)
+    for layer in m.layers:
+        heads = layer(hidden).unflatten(-1, (2, 4)).transpose(1, 2)
+        hidden = hidden + F.scaled_dot_product_attention(heads, heads, heads, is_causal=True).transpose(1, 2).flatten(2)
+    return F.cross_entropy(F.linear(hidden, Clipped.apply(m.table.weight)).flatten(0, 1), y.flatten())
+
+
+def _columns(mesh):
+    def build():
+        layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+        return plain.Function(_time_first, table=nn.Embedding(9, 8), places=nn.Embedding(20, 8), layers=layers)
+
+    dense, model = pair(build, mesh)
+    ids = [torch.randint(9, (length, 3), generator=torch.Generator().manual_seed(0)) for length in (12, 16)]
+    batches = [(x, x.t().contiguous(), torch.arange(len(x))) for x in ids]
+    with warnings.catch_warnings(action="ignore"):
+        compare_training(mesh, dense, model, batches, loss_of=lambda own, batch: own(*batch))
+    x, y, positions = batches[0]
+    for bad in (x, y + 9, positions), (x + 9, y, positions):  # though one stage alone reads it
+        with pytest.raises(IndexError):
+            model(*bad)
+    return micro_batches(model)
+
+
+def test_a_batch_is_not_cut_along_its_tokens_and_every_stage_refuses_a_bad_index(ranks):
+    assert ranks.run(_columns, PP2) == [3, 3]
+
+
 def _too_small(mesh):
     with pytest.raises(
         ValueError, match="pp=2 needs a layer with weights of its own for each stage, but the model has 1"

@@ -14,14 +14,14 @@ from tpcompile.distributed.fallbacks import report
 from tpcompile.distributed.layout import even_widths
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import input_of, needs_grad, shape
-from tpcompile.passes.ir.graph import args_of, fallbacks
+from tpcompile.passes.ir.graph import fallbacks
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.resizing import given_symbols
 from tpcompile.passes.ir.setting import RecomputeMode
 from tpcompile.passes.schedule.regions import regions
 from tpcompile.passes.stages.chunks import has_stages
 from tpcompile.passes.stages.micro_batches import Sections, with_rows
-from tpcompile.passes.stages.rows import Rows
+from tpcompile.passes.stages.rows import Rows, has_own_backward
 from tpcompile.runtime.call.prepared import Prepared
 from tpcompile.runtime.call.skipping import Habits, Skipping
 from tpcompile.runtime.call.staged import Staged
@@ -97,6 +97,13 @@ class Batched:
         added = _inputs(self.sections.epilogue)[len(self.sections.inputs) :]
         return [any(user.op != "output" for user in node.users) for node in added]
 
+    @functools.cached_property
+    def _is_one_scale(self) -> bool:
+        """Whether the gradient of a result of the body is one number for all micro-batches, which scales all others."""
+        assert self.sections is not None
+        results = filter(needs_grad, self.sections.body.output_node().all_input_nodes)
+        return not (any(map(shape, results)) or any(map(has_own_backward, self.sections.body.nodes)))
+
     def _run(self, batches: list[tuple[str | int, Sequence[Any]]], way: Way) -> list[Any]:
         """Return the results of some micro-batches, each of which has the key of its section and its inputs."""
         runs: list[tuple[Any, Sequence[Any]]] = []
@@ -111,9 +118,7 @@ class Batched:
         if way.histories is not None:
             first.history.micro_batches = len(runs)
             way.histories.append(first.history)
-        results = args_of(self.sections.body.output_node())[0] if self.sections and len(runs) > 1 else ()
-        are_summed = not any(shape(node) for node in results if needs_grad(node))
-        return run_in_stages(runs, self.whole.setting, self.is_random, are_summed)
+        return run_in_stages(runs, self.whole.setting, self.is_random, len(runs) > 1 and self._is_one_scale)
 
     def _programs(self, key: str | int, recompute: RecomputeMode, values: Sequence[Any]) -> Skipping:
         if (key, recompute) in self.programs:

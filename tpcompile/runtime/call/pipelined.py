@@ -25,9 +25,11 @@ from tpcompile.passes.ir import Emitter, Setting, remove_dead
 from tpcompile.passes.ir.emitter import subgraph
 from tpcompile.passes.ir.facts import input_of, is_mutated, is_tensor, layout_of, needs_grad, shape, val
 from tpcompile.passes.ir.graph import args_of, aten, concrete, is_random, weight_only
+from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.resizing import given_symbols, symbols_of
 from tpcompile.passes.planner.stages import MICRO_BATCHES
 from tpcompile.passes.schedule.flat_shard import flat_shard
+from tpcompile.passes.stages.checks import index_checks
 from tpcompile.passes.stages.micro_batches import CannotCut, Cutting
 from tpcompile.runtime.call.batched import Batched, Way, stored_weights
 from tpcompile.runtime.call.prepared import Prepared
@@ -71,6 +73,7 @@ class Pipelined:
         #: Why a batch is not cut, if that is worth a warning.
         self.why_not = ""
         self.first, self.again = (self._batched(prepared, own, habits) for own in (self.deferred, {}))
+        self.check = as_module(index_checks(graph)).forward
         self.budget = None
         if self.setting.memory_budget:
             self.budget = StageBudget(self.first.whole.graph, self.first.sections, self.setting, self.sends_tokens)
@@ -107,6 +110,7 @@ class Pipelined:
         return count
 
     def _call(self, *values: Any) -> Sequence[Any]:
+        self.check(*values)
         recompute, count, call = self.setting.recompute, self._micro_batches(values), context.current.call
         if self.budget:
             recompute, count = self.budget.chosen(values, count, not (self.ends_in_break or context.current.is_watched))

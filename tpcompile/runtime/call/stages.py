@@ -69,11 +69,14 @@ class _Batch:
 
 
 def run_in_stages(
-    batches: Sequence[tuple[Staged, Sequence[Any]]], setting: Setting, is_random: bool, are_summed: bool = False
+    batches: Sequence[tuple[Staged, Sequence[Any]]], setting: Setting, is_random: bool, may_scale: bool
 ) -> list[Any]:
-    """Return each micro-batch's results, on every stage. `are_summed` promises that their scalars will be added."""
+    """Return each micro-batch's results, on every stage.
+
+    `may_scale` promises that their scalars will be added, and that backward is linear in the gradient of that sum.
+    """
     collectives.announce("stages", setting.axes.pp, "runs the model's stages", follows=True)
-    step = _Step([_Batch(*each) for each in batches], setting, rng.next_seed() if is_random else None, are_summed)
+    step = _Step([_Batch(*each) for each in batches], setting, rng.next_seed() if is_random else None, may_scale)
     own = [each.parameter if each.value is None else each.value for each in step.trained]
     shared, results = iter(_Stages.apply(step, *own)), []
     for batch in step.batches:
@@ -88,13 +91,13 @@ def run_in_stages(
 
 
 class _Step:
-    def __init__(self, batches: list[_Batch], setting: Setting, seed: int | None, are_summed: bool) -> None:
+    def __init__(self, batches: list[_Batch], setting: Setting, seed: int | None, may_scale: bool) -> None:
         self.batches, self.setting, self.seed, self.axis = batches, setting, seed, setting.axes.pp
         self.sources = self._gather()
         self.trains = torch.is_grad_enabled() and any(batch.program.differentiable for batch in batches)
         self.trained = [each for each in self.sources if each.trains and self.trains and not each.has_receiver]
         results = [batch.program.differentiable for batch in batches]
-        is_one_sum = are_summed and all(len(each) == 1 for each in results)
+        is_one_sum = may_scale and all(len(each) == 1 for each in results)
         # In fp16 the gradients need the scale that only backward brings.
         is_scaled = any(each.form and each.form.dtype == torch.float16 for each in self.sources) or any(
             batch.program.form(node, batch.values).dtype == torch.float16
@@ -102,7 +105,7 @@ class _Step:
             for passed in batch.program.passed
             for node, _ in passed
         )
-        self.is_early = self.trains and is_one_sum and len(batches) > 1 and not (is_scaled or in_checkpoint())
+        self.is_early = self.trains and is_one_sum and not (is_scaled or in_checkpoint())
         self.mail = Mail(self.axis, setting.device)
         #: What waits for each value or gradient on its way here, by micro-batch, reading chunk and node.
         self.inbox: dict[tuple[int, int, Node], collectives.Pending] = {}
