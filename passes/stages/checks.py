@@ -29,9 +29,9 @@ def index_checks(dense: Graph) -> Graph:
     for node in dense.nodes:
         if node.target is aten.embedding.default and can_check(ids := arg(node, "indices")):
             emit.given(None, _check_ids, copies[ids], shape(arg(node, "weight"))[0])
-        elif node.target in (loss.cross_entropy_rows, head_scores):
-            if can_check(target := arg(node, "target"), valid := arg(node, "valid")):
-                emit.given(None, loss.check_labels, copies[target], copies[valid], arg(node, "classes"))
+        is_loss = node.target in (loss.cross_entropy_rows, head_scores)
+        if is_loss and can_check(target := arg(node, "target"), valid := arg(node, "valid")):
+            emit.given(None, loss.check_labels, copies[target], copies[valid], arg(node, "classes"))
     emit.graph.output(())
     return remove_dead(emit.graph)
 

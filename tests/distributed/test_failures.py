@@ -1,5 +1,6 @@
 """When one rank fails, the others end with an error that names the axis. Long runs level off."""
 
+import contextlib
 import gc
 import math
 import multiprocessing
@@ -121,6 +122,23 @@ def _a_stage_dies(mesh):
 def test_the_other_stages_end_when_one_is_killed(tmp_path):
     [(seconds, _, message)] = _launch(tmp_path, parity.PP2, 1, _a_stage_dies)
     assert float(seconds) < TIMEOUT.seconds and "pipeline axis" in message
+
+
+def _a_stage_goes_on_after_an_error(mesh):
+    model = tpcompile.parallelize(plain.LanguageModel(), mesh, backend="eager")
+    x = plain.text_batch()["x"]
+    for _ in range(2):
+        model(x).sum().backward()
+    yield
+    with mock.patch.object(Mail, "send", _raise if dist.get_rank() == 1 else Mail.send), contextlib.suppress(KeyError):
+        model(x).sum().backward()
+    model(x)
+
+
+@pytest.mark.wide
+def test_a_stage_that_has_left_a_call_alone_cannot_start_another(tmp_path):
+    first, second = _launch(tmp_path, parity.PP2, 2, _a_stage_goes_on_after_an_error)
+    assert "pipeline axis" in first[2] and "still wait in a call that raised KeyError" in second[2]
 
 
 def test_dp_rank_that_runs_a_block_of_another_size(tmp_path):

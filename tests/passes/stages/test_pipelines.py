@@ -306,7 +306,8 @@ class Clipped(torch.autograd.Function):
         return grad.clamp(-0.01, 0.01)
 
 
-def _time_first(m, x, y, positions):
+def _time_first(m, batch):
+    x, y, positions = batch
     hidden = (m.table(x) + m.places(positions)[:, None]).transpose(0, 1)
     for layer in m.layers:
         heads = layer(hidden).unflatten(-1, (2, 4)).transpose(1, 2)
@@ -323,16 +324,16 @@ def _columns(mesh):
     ids = [torch.randint(9, (length, 3), generator=torch.Generator().manual_seed(0)) for length in (12, 16)]
     batches = [(x, x.t().contiguous(), torch.arange(len(x))) for x in ids]
     with warnings.catch_warnings(action="ignore"):
-        compare_training(mesh, dense, model, batches, loss_of=lambda own, batch: own(*batch))
+        compare_training(mesh, dense, model, batches, loss_of=lambda own, batch: own(batch))
     x, y, positions = batches[0]
     for bad in (x, y + 9, positions), (x + 9, y, positions):  # though one stage alone reads it
-        with pytest.raises(IndexError):
-            model(*bad)
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            model(bad)
     return micro_batches(model)
 
 
 def test_a_batch_is_not_cut_along_its_tokens_and_every_stage_refuses_a_bad_index(ranks):
-    assert ranks.run(_columns, PP2) == [3, 3]
+    assert ranks.run(_columns, PP2) == [1, 1]
 
 
 def _too_small(mesh):

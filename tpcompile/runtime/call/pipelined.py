@@ -47,7 +47,7 @@ def mark_rows(inputs: Any, setting: Setting) -> bool:
     if not _may_cut(setting):
         return False
     plain = [x for x in tree_leaves(inputs) if type(x) is Tensor and x.layout == torch.strided and not x.is_nested]
-    counts = {len(each) for each in plain if each.ndim > 1} - {0, 1}
+    counts = ({len(each) for each in plain if each.ndim > 1} or {len(each) for each in plain if each.ndim}) - {0, 1}
     new = [each for each in plain if each.ndim and len(each) in counts and not dynamo.is_marked_dynamic(each, 0)]
     for tensor in new:
         dynamo.mark_dynamic(tensor, 0)

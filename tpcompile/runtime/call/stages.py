@@ -193,6 +193,14 @@ class _Step:
         self._run(forward=False, backward=True, retains=retains)
 
     def _run(self, forward: bool, backward: bool, retains: bool = False) -> None:
+        try:
+            self._run_tasks(forward, backward, retains)
+        except BaseException as error:  # if the user goes on, the next call must not wait for the other stages
+            if ledger := collectives.ledger_of(self.axis):
+                ledger.note = ledger.note or f"the other stages still wait in a call that raised {type(error).__name__}"
+            raise
+
+    def _run_tasks(self, forward: bool, backward: bool, retains: bool) -> None:
         """Go through all stages' tasks. This rank runs its own, and starts receiving what the others' will send."""
         routes = tuple(batch.program.route for batch in self.batches)
         for task in timetable(routes, self.axis.size, forward, backward):
