@@ -1,5 +1,7 @@
 """Tensors that one stage sends to another. Both know the shape and the strides, so only the bytes travel."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +55,16 @@ class Mail:
     def __init__(self, axis: Axis, device: torch.device) -> None:
         self.axis, self.device, self.group = axis, device, collectives.process_group(axis)
         self.sending: list[Any] = []
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Go around an exchange of messages. After an error in it, this rank's next collective raises at once."""
+        try:
+            yield
+        except BaseException as error:
+            if ledger := collectives.ledger_of(self.axis):
+                ledger.note = ledger.note or f"the other stages still wait in a call that raised {type(error).__name__}"
+            raise
 
     def send(self, tensor: Tensor, form: Form, to: int) -> None:
         data = form.flat(tensor).to(self.device).view(torch.uint8)

@@ -78,7 +78,8 @@ def run_in_stages(
     collectives.announce("stages", setting.axes.pp, "runs the model's stages", follows=True)
     step = _Step([_Batch(*each) for each in batches], setting, rng.next_seed() if is_random else None, may_scale)
     own = [each.parameter if each.value is None else each.value for each in step.trained]
-    shared, results = iter(_Stages.apply(step, *own)), []
+    with step.mail.in_step():
+        shared, results = iter(_Stages.apply(step, *own)), []
     for batch in step.batches:
         plan = batch.program.plan
         known = {node: next(shared) for node in plan.shared} | {x: each.value for x, each in batch.sources.items()}
@@ -193,14 +194,6 @@ class _Step:
         self._run(forward=False, backward=True, retains=retains)
 
     def _run(self, forward: bool, backward: bool, retains: bool = False) -> None:
-        try:
-            self._run_tasks(forward, backward, retains)
-        except BaseException as error:  # if the user goes on, the next call must not wait for the other stages
-            if ledger := collectives.ledger_of(self.axis):
-                ledger.note = ledger.note or f"the other stages still wait in a call that raised {type(error).__name__}"
-            raise
-
-    def _run_tasks(self, forward: bool, backward: bool, retains: bool) -> None:
         """Go through all stages' tasks. This rank runs its own, and starts receiving what the others' will send."""
         routes = tuple(batch.program.route for batch in self.batches)
         for task in timetable(routes, self.axis.size, forward, backward):
@@ -351,8 +344,9 @@ class _Stages(Function):
         retains = retains_graph()
         ctx.step = step if retains else None
         if not ctx.is_early:
-            step.backward(grads, retains)
-            return None, *step.gradients()
+            with step.mail.in_step():
+                step.backward(grads, retains)
+                return None, *step.gradients()
         gradients, ctx.gradients = ctx.gradients, ctx.gradients if retains else None
         if (scale := next((each for each in grads if each is not None), None)) is None:
             return (None,) * (1 + len(gradients))
