@@ -231,6 +231,17 @@ class Regression(nn.Module):
         return {"loss": (hidden - y).square().mean(), "other": self.unused(hidden)}
 
 
+class Shifted(nn.Module):
+    """With one row, autograd gives both weights views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Parameter(torch.zeros(6)), nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        return x + self.first[None] + self.second[None]
+
+
 class Centered(nn.Module):
     def forward(self, x):
         return x - x.mean(0)
@@ -257,7 +268,7 @@ def _batch_norm():
 
 
 @pytest.mark.parametrize(
-    ("between", "reason"), [(nn.Identity, ""), (Centered, "mean.* may mix rows"), (_batch_norm, "writes to")]
+    ("between", "reason"), [(Shifted, ""), (Centered, "mean.* may mix rows"), (_batch_norm, "writes to")]
 )
 def test_rows_that_depend_on_each_other_run_as_one_micro_batch(ranks, between, reason):
     assert ranks.run(_plain, PP2, between, reason) == [1 if reason else 5] * 2

@@ -195,6 +195,11 @@ class _Step:
 
     def _run(self, forward: bool, backward: bool, retains: bool = False) -> None:
         """Go through all stages' tasks. This rank runs its own, and starts receiving what the others' will send."""
+        for source in self._reached() if backward and len(self.batches) > 1 else ():
+            if source.leaf is not None:  # autograd would add to its first gradient, which may be a view of another's
+                source.leaf.grad = torch.zeros(
+                    source.leaf.shape, dtype=source.leaf.grad_dtype, device=source.leaf.device
+                )
         routes = tuple(batch.program.route for batch in self.batches)
         for task in timetable(routes, self.axis.size, forward, backward):
             batch, made = self.batches[task.batch], {}
@@ -276,17 +281,18 @@ class _Step:
             found |= zip(places, self.mail.shared(tensors, forms, stage), strict=True)
         return [found[at] for at in range(len(nodes))]
 
-    def gradients(self) -> list[Tensor | None]:
-        """Return the gradient of each trained source that backward has reached, summed over the stages that read it.
-
-        All stages must agree on which are `None`, so the graph decides that. Another stage's weight gets an empty one.
-        """
-        reached = {
+    def _reached(self) -> set[_Source]:
+        """Return the sources that get a gradient. All stages must agree on that, so the graph decides it."""
+        return {
             batch.sources[node]
             for batch in self.batches
             for chunk, node in batch.program.reached
             if node in batch.sources and batch.is_reached(chunk, node)
         }.intersection(self.trained)
+
+    def gradients(self) -> list[Tensor | None]:
+        """Return each trained source's gradient, summed over its readers. Another stage's weight gets an empty one."""
+        reached = self._reached()
         grads = {each: _taken_gradient(each.leaf) for each in self.trained if each in reached and each.leaf is not None}
         arriving: list[tuple[_Source, collectives.Pending]] = []
         for source, owner, reader in (each for each in self._lent() if each[0] in reached):
