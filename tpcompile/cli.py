@@ -27,9 +27,8 @@ from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.inspection.timing import DEVICES, Device
 from tpcompile.launcher import running
-from tpcompile.passes.ir.setting import Options
+from tpcompile.passes.ir.setting import MICRO_BATCHES, Options
 from tpcompile.passes.pipeline import SHOWN
-from tpcompile.passes.planner.stages import MICRO_BATCHES
 
 #: Each rank of `verify` is a process that holds the model twice.
 _MOST_PROCESSES = 64

@@ -15,6 +15,8 @@ from tpcompile.passes.joint.anchors import Recompute
 P = ParamSpec("P")
 Result = TypeVar("Result")
 RecomputeMode = Literal["selective", "full"] | None
+#: The default number of a pipeline's micro-batches, for each stage.
+MICRO_BATCHES = 4
 _FOR_THE_MODEL = {"is_for_the_model": True}
 
 
@@ -120,6 +122,11 @@ class Setting(Options):
     def gathers(self) -> bool:
         """Whether weights are whole on the device only while their block runs."""
         return self.axes.storage.dp.size > 1 or self.offload
+
+    @property
+    def most_micro_batches(self) -> int:
+        """Into how many parts a batch with enough rows is cut."""
+        return 1 if self.axes.pp.size == 1 else self.micro_batches or MICRO_BATCHES * self.axes.pp.size
 
     @property
     def mean_axes(self) -> Axes:

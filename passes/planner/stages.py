@@ -18,12 +18,11 @@ from tpcompile.compat.modules import repeated_blocks
 from tpcompile.passes.ir.blocks import block_of, find_blocks
 from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import is_weight, weight_only
+from tpcompile.passes.ir.setting import MICRO_BATCHES
 from tpcompile.passes.rules.table import is_product
 
 #: A layer's cost is its share of the work, and this much of its share of the memory.
 _MEMORY_COUNTS = 0.2
-#: The default number of micro-batches for each stage, for which the cut is chosen.
-MICRO_BATCHES = 4
 
 
 def by_module(model: nn.Module, ranks: int, fixed: Mapping[str, int] | None = None) -> dict[str, int]:

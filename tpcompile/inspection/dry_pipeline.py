@@ -21,7 +21,6 @@ from tpcompile.passes.ir.graph import is_weight
 from tpcompile.passes.ir.resizing import resized
 from tpcompile.passes.memory.choosing import GIB, budget_for, pipeline_choices, refusal
 from tpcompile.passes.pipeline import History
-from tpcompile.passes.planner.stages import MICRO_BATCHES
 from tpcompile.passes.stages.micro_batches import CannotCut, Cutting, Sections
 from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors import provenance
@@ -42,9 +41,8 @@ def rewrite_in_stages(
         what = f"The batch runs as one micro-batch, so the stages take turns, because {reason}."
         found.append(Fallback(what, "Give several rows and keep them apart, or pass micro_batches=1 to accept that."))
     rows = rows if sections else 1
-    wanted = setting.micro_batches or MICRO_BATCHES * setting.axes.pp.size
     budget = setting.memory_budget * GIB if isinstance(setting.memory_budget, int | float) else None
-    for mode, count in pipeline_choices(setting, min(wanted, rows), rows):
+    for mode, count in pipeline_choices(setting, min(setting.most_micro_batches, rows), rows):
         own = replace(plan, setting=replace(setting, keep_logits=True, memory_budget=None, recompute=mode))
         if sections and count > 1:
             width = -(-rows // count)

@@ -24,7 +24,6 @@ from tpcompile.passes.ir.setting import Options, Setting, taking_options
 from tpcompile.passes.memory.choosing import GIB, Ladder, refusal
 from tpcompile.passes.planner.overrides import resolve
 from tpcompile.passes.planner.plan import Override
-from tpcompile.passes.planner.stages import MICRO_BATCHES
 from tpcompile.runtime.call.model import runtime_of
 from tpcompile.runtime.setup import quantized
 from tpcompile.runtime.setup.planning import Plan
@@ -80,7 +79,7 @@ def _of_dense(model: nn.Module, setting: Setting, example_inputs: Any, overrides
         raise ValueError(f"There is no pass {after!r}. The passes are {', '.join(pipeline.SHOWN)}.")
     if setting.memory_budget == "auto":
         raise ValueError("memory_budget='auto' needs a device. To explain a dense model, give the budget in GiB.")
-    rows = 1 if setting.axes.pp.size == 1 else setting.micro_batches or MICRO_BATCHES * setting.axes.pp.size
+    rows = setting.most_micro_batches
     call = default_inputs(model, rows, 512, labels=True) if example_inputs is None else as_arguments(example_inputs)
     if call is None:
         raise ValueError(f"Inputs cannot be made up for {type(model).__name__}. Give example inputs.")

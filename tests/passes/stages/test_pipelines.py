@@ -164,6 +164,25 @@ def test_an_outside_loss_other_results_and_evaluation_equal_dense(ranks, shape):
     assert set(ranks.run(_other_results, shape)) == {4}
 
 
+def _skipping_with_logits(mesh):
+    """Behind a graph break the logits are needed at once, with their padding."""
+
+    def forward(m, batch):
+        output = m.inner(**batch)
+        torch._dynamo.graph_break()
+        return output.loss + output.logits.sin().mean()
+
+    dense, model = pair(lambda: plain.Function(forward, inner=ragged.builder(layers=4)()), mesh, micro_batches=2)
+    with warnings.catch_warnings(action="ignore"):
+        compare_training(mesh, dense, model, [ragged.ragged_batch()], loss_of=lambda own, batch: own(batch))
+    return micro_batches(model)
+
+
+@pytest.mark.wide
+def test_logits_that_are_needed_at_once_have_every_place(ranks):
+    assert ranks.run(_skipping_with_logits, PP2) == [2, 2]
+
+
 def _skipping(mesh):
     dense, model = pair(ragged.with_lora(ragged.builder(layers=4)), mesh, micro_batches=2)
     return (

@@ -50,8 +50,7 @@ class _Plain:
 
 class _Section(Prepared):
     def program(self, graph: Graph, **changes: Any) -> Any:
-        # Large results are left out or needed at once, so no logits are deferred. The budget has chosen `recompute`.
-        setting, history = replace(self.setting, keep_logits=True, memory_budget=None, **changes), self.history.branch()
+        setting, history = replace(self.setting, **changes), self.history.branch()
         graph = pipeline.run(pipeline.REWRITE[:-1], graph, setting, history)
         report(*fallbacks(graph))
         if has_stages(graph):
@@ -129,7 +128,9 @@ class Batched:
             goes_on |= any(where and is_read for where, is_read in zip(sections.results, self._are_read, strict=True))
         else:
             graph = whole.graph if key == "whole" else getattr(sections, str(key))
-        setting, symbols = replace(whole.setting, recompute=recompute), given_symbols(graph)
+        # Large results are left out or needed at once, so no logits are deferred. The budget has chosen `recompute`.
+        setting = replace(whole.setting, keep_logits=True, memory_budget=None, recompute=recompute)
+        symbols = given_symbols(graph)
         prepared = _Section(graph, setting, whole.history, whole.wrap, range(len(values)))
         programs = self.programs[key, recompute] = Skipping(prepared, symbols, self.habits, goes_on, setting.axes.peers)
         if setting.compact_tokens and stored_weights(graph):

@@ -27,7 +27,6 @@ from tpcompile.passes.ir.facts import input_of, is_mutated, is_tensor, layout_of
 from tpcompile.passes.ir.graph import args_of, aten, concrete, is_random, weight_only
 from tpcompile.passes.ir.module import as_module
 from tpcompile.passes.ir.resizing import given_symbols, symbols_of
-from tpcompile.passes.planner.stages import MICRO_BATCHES
 from tpcompile.passes.schedule.flat_shard import flat_shard
 from tpcompile.passes.stages.checks import index_checks
 from tpcompile.passes.stages.micro_batches import CannotCut, Cutting
@@ -99,8 +98,7 @@ class Pipelined:
 
     def _micro_batches(self, values: Sequence[Any]) -> int:
         setting, sections = self.setting, self.first.sections
-        wanted = setting.micro_batches or MICRO_BATCHES * setting.axes.pp.size
-        count = min(wanted, values[self.symbols[sections.symbol]]) if sections else 1
+        count = min(setting.most_micro_batches, values[self.symbols[sections.symbol]]) if sections else 1
         if self.sends_tokens:  # in each micro-batch, so all ranks must have as many
             count = min(Hosts(Axes(setting.axes.storage.dp), "micro-batches").distinct(count).values())
         batch = (value for value, each in zip(values, self.program.inputs, strict=True) if each.kind == "data")
