@@ -62,7 +62,7 @@ def main() -> None:
         peak, each = peak_bytes(step, device) / 2**20, times[name]
         spread = f"{statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})" if each else "not timed"
         if mesh.get_rank() == 0:
-            print(f"{name:8} loss {losses[name]:.4f}  {spread}  peak {peak:,.0f} MB")
+            print(f"{name:8} loss {losses[name]:.4f}  {spread}  peak {peak:,.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Print the table of docs/models.md: how the test suite's tiny models are split on tp=2.
+"""Print the table of docs/reference/models.md: how the test suite's tiny models are split on tp=2.
 
 python benchmarks/models.py
 """

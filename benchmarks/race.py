@@ -28,7 +28,7 @@ from systems import Trainee, problem_with
 from workloads import SUITES, WORKLOADS, Workload
 
 COLUMNS = (
-    "Workload | System | Median, s | Range, s | Ratio | Peak per rank, MB | Collectives | Sent, MB | First step, s"
+    "Workload | System | Median, s | Range, s | Ratio | Peak per rank, MiB | Collectives | Sent, MiB | First step, s"
 )
 
 
@@ -175,7 +175,7 @@ def draw(everything: dict[str, list[dict[str, Any]]], file: Path) -> None:
         left.barh(labels, medians, color=colors, xerr=spread)
         right.barh(labels, [r["peak"] / 2**20 for r in results], color=colors)
         left.set_title(f"{name}: seconds per step", loc="left", fontsize=10)
-        right.set_title("peak MB per rank", loc="left", fontsize=10)
+        right.set_title("peak MiB per rank", loc="left", fontsize=10)
     figure.savefig(file, dpi=90)
 
 

@@ -206,7 +206,7 @@ def train(arguments: argparse.Namespace) -> None:
 
     peaks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(peaks, peak_megabytes(mesh.device_type))
-    say("peak memory per rank: " + ", ".join(f"{peak:,.0f} MB" for peak in peaks))
+    say("peak memory per rank: " + ", ".join(f"{peak:,.0f} MiB" for peak in peaks))
     if arguments.save:
         progress = {"step": max(done, arguments.steps), "scaler": scaler.state_dict()}
         tpcompile.save(arguments.save, model, optimizer, progress)

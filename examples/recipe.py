@@ -1,8 +1,8 @@
-"""Fine-tune a large causal language model on a text file, with transformers' Trainer. See docs/recipe.md.
+"""Fine-tune a large causal language model on a text file, with transformers' Trainer.
 
     torchrun --nproc-per-node 8 examples/recipe.py --model NAME --text FILE --output_dir out [--lora 16] [--tp 2]
 
-It also takes every flag of `TrainingArguments`.
+It also takes every flag of `TrainingArguments`. See docs/guides/large-models.md.
 """
 
 from dataclasses import dataclass, field

@@ -1,6 +1,8 @@
 """The snippets in the README and docs/ run, at a tiny size. Names that a page takes for granted are given here."""
 
 import contextlib
+import inspect
+import operator
 import re
 import shlex
 import socket
@@ -8,6 +10,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import click
 import pytest
 import torch
 import transformers
@@ -20,7 +23,7 @@ import tpcompile
 from tpcompile import api, backend, cli
 from tpcompile.distributed import collectives
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -56,7 +59,7 @@ def test_python_snippets_run_and_use_the_mesh(ranks, page, tmp_path):
     _llama().save_pretrained(tmp_path / "tiny")
     snippets = _snippets(page, "python")
     assert len(snippets) == page.read_text("utf-8").count("```python")
-    assert ranks.run(_run_python, BOTH, snippets, tmp_path, page.name == "README.md") == [[]] * 4
+    assert ranks.run(_run_python, BOTH, snippets, tmp_path, page.parent == ROOT) == [[]] * 4
 
 
 def _commands():
@@ -124,6 +127,7 @@ def test_launch_on_several_nodes_as_two_agents_on_loopback(command, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     values = {"--nnodes": 2, "--nproc-per-node": 2, "--master-addr": "127.0.0.1", "--master-port": port}
+    values |= {"--dp-replicate": 2, "--dp": 2}
 
     def launch(node):
         return run(*TORCHRUN[:2], *_with(command, values | {"--node-rank": node})[1:-1], script)
@@ -153,10 +157,41 @@ def test_long_commands_name_targets_scripts_and_flags_that_exist():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, _, anchor in re.findall(r"\]\(([^)#]*)(#([^)]+))?\)", page.read_text(encoding="utf-8")):
             file = page.parent / target if target else page
             assert file.exists(), (page.name, target)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.M)
                 assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}, anchor
+
+
+def _section(name):
+    """Return the part of the reference whose heading has this name, down to the next heading of its level."""
+    heading = rf"^(#+) [^\n]*`{re.escape(name)}`[^\n]*\n(.*?)(?=^(?!\1#)#+ |\Z)"
+    texts = (page.read_text(encoding="utf-8") for page in PAGES if page.parent.name == "reference")
+    return "".join(body for text in texts for _, body in re.findall(heading, text, re.M | re.S))
+
+
+@pytest.mark.parametrize(
+    "name", [*tpcompile.__all__, "hf.Trainer", "hf.adapt", "accelerate.Accelerator", "lightning.Strategy"]
+)
+def test_reference_has_every_public_argument(name):
+    public = operator.attrgetter(name)(tpcompile)
+    if inspect.isclass(public) and issubclass(public, Exception):
+        assert f"| `{name}` |" in (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
+        return
+    section = _section(name)
+    found = set(re.findall(r"\w+", " ".join(re.findall("`([^`]+)`", section))))
+    found |= (
+        set(inspect.signature(tpcompile.parallelize).parameters) if "options of `parallelize`" in section else set()
+    )
+    named = [each.name for each in inspect.signature(public).parameters.values() if "VAR" not in each.kind.name]
+    assert section and [argument for argument in named if argument not in found] == []
+
+
+@pytest.mark.parametrize("command", cli.main.commands)
+def test_reference_has_every_flag(command):
+    found = re.findall(r"(?<![\w-])--?[\w-]+", _section(f"tpcompile {command}"))
+    flags = [each for each in cli.main.commands[command].params if isinstance(each, click.Option)]
+    assert [each.opts[0] for each in flags if not {*each.opts, *each.secondary_opts} & set(found)] == []

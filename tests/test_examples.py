@@ -40,7 +40,7 @@ def test_finetune_saves_resumes_on_another_mesh_and_exports(tmp_path):
     seen = losses(first) | losses(second)
     assert list(seen) == [1, 5, 10, 11, 15] and seen[1] > seen[10] > seen[11] > seen[15]
     assert re.search(
-        r"dp=1 × tp=2.*attention, column.*tokens/s.*peak memory per rank: [\d,]+ MB, [\d,]+ MB", first.stdout, re.S
+        r"dp=1 × tp=2.*attention, column.*tokens/s.*peak memory per rank: [\d,]+ MiB, [\d,]+ MiB", first.stdout, re.S
     )
     assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").r == 16
 

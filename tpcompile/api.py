@@ -133,7 +133,7 @@ def summary(model: nn.Module) -> str:
         rows += _stages(model, plan)
     if (replicas := plan.setting.axes.dp_replicate.size) > 1:
         rows.append(f"  on each of {replicas} replicas")
-    return "\n".join([f"{heading:24}{'tensors':>8}{'dense MB':>12}{'this rank MB':>15}", *rows])
+    return "\n".join([f"{heading:24}{'tensors':>8}{'dense MiB':>12}{'this rank MiB':>15}", *rows])
 
 
 def _stages(model: nn.Module, plan: Plan) -> Iterator[str]:

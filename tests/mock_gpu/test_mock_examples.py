@@ -42,7 +42,7 @@ def _succeeded(result):
 @pytest.mark.wide
 def test_demo_fine_tunes_smollm2_on_two_ranks():
     output = _succeeded(run("examples/finetune.py", MOCK_GPU_COUNT="2"))
-    assert re.search(r"in torch.bfloat16.*dp=1 × tp=2.*step +30 .*MB, [\d,]+ MB", output, re.S)
+    assert re.search(r"in torch.bfloat16.*dp=1 × tp=2.*step +30 .*MiB, [\d,]+ MiB", output, re.S)
 
 
 @pytest.mark.wide
@@ -121,7 +121,7 @@ def recipe_step(folder, flags):
 
 ROWS = re.findall(
     r"^\| (full|LoRA, rank 16) \| \d × (\d) \| (yes|no) \| ([\d.]+) \| ([\d.]+) \|$",
-    (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8"),
+    (ROOT / "docs/guides/large-models.md").read_text(encoding="utf-8"),
     re.M,
 )
 
