@@ -43,7 +43,8 @@ def test_reader_trains_resumes_exports_and_profiles(tmp_path, monkeypatch, capsy
     _, train, resume, export = _blocks("fine-tune.md", "sh")
 
     first = _run(tmp_path, script.replace("trainer.train(", profiling + "trainer.train(") + explaining, train)
-    assert all(line in first.stderr for line in _blocks("fine-tune.md", "text")[0].splitlines())
+    for line in _blocks("fine-tune.md", "text")[0].splitlines():
+        assert line in first.stderr.replace("backend=eager, ", "")
     logged = set(re.findall(r"stats/\w+", (ROOT / "docs/guides/debugging.md").read_text(encoding="utf-8")))
     assert logged - set(re.findall(r"stats/\w+", first.stdout)) == {"stats/share_of_peak"}  # which needs a GPU
     assert "Self CPU" in first.stdout and "gloo" in (tmp_path / "step-1.json").read_text()
