@@ -22,7 +22,7 @@ import tpcompile
 from tpcompile.checkpoint import quantized
 from tpcompile.distributed import Axes
 from tpcompile.distributed.axes import ROLES
-from tpcompile.inspection import models, terminal
+from tpcompile.inspection import advice, models, terminal
 from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
 from tpcompile.inspection.timing import DEVICES, Device
@@ -266,7 +266,7 @@ def suggest(
     if json:
         click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
     else:
-        click.echo(terminal.suggestions(found, f"{gpus} micro-batches, on weights in {next(built.parameters()).dtype}"))
+        click.echo(advice.suggestions(found, f"{gpus} micro-batches, on weights in {next(built.parameters()).dtype}"))
 
 
 @main.command()

@@ -10,7 +10,6 @@ from rich.table import Table
 from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
-from tpcompile.inspection.estimate import Suggestion
 from tpcompile.inspection.facts import (
     LEFT_OUT,
     MESSAGE_HEADERS,
@@ -28,7 +27,6 @@ from tpcompile.inspection.facts import (
 from tpcompile.inspection.stages import Pipeline
 
 WIDTH = 100
-_NOT_LISTED = ("param_dtype", "micro_batches")
 _MARKS = {
     "kept": (" ", "dim"), "changed": ("~", "yellow"), "inserted": ("+", "green"), "removed": ("-", "red"),
     "fused": (">", "blue"),
@@ -45,30 +43,6 @@ def plain(report: Facts, full: bool, backward: bool) -> str:
     console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
     show(report, console, full, backward)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-
-def suggestions(found: Sequence[Suggestion], step: str) -> str:
-    rows = [
-        (
-            " ".join(f"{name}={size}" for name, size in each.mesh.items()),
-            " ".join(f"{k}={v}".removesuffix("=True") for k, v in each.options.items() if k not in _NOT_LISTED),
-            ", ".join(f"{count} {mode}" for mode, count in each.blocks.items()),
-            str(each.accumulation), human(each.peak_bytes), f"{each.step_seconds:.2f}",
-        )
-        for each in found
-    ]  # fmt: skip
-    console = Console(file=(text := io.StringIO()), width=WIDTH, color_system=None, force_jupyter=False)
-    console.print(Text(f"These are estimates, for a step of {step}. None was run.\n"))
-    console.print(
-        _table(("mesh", "options", "recomputed blocks", "micro-batches", "peak", "seconds"), rows, right=(3, 4, 5))
-    )
-    if any("pp" in each.mesh for each in found):
-        console.print(Text("\nWith pp, give one call the rows of all its micro-batches."))
-    if found[0].host_bytes:
-        console.print(
-            Text(f"\nWith the first, each rank pins about {human(found[0].host_bytes)} of the host's memory.")
-        )
-    return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), "", found[0].code])
 
 
 def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
