@@ -25,7 +25,8 @@ from tpcompile.distributed.axes import ROLES
 from tpcompile.inspection import advice, models, terminal
 from tpcompile.inspection.dry_run import axes_like
 from tpcompile.inspection.models import ModelSpec
-from tpcompile.inspection.timing import DEVICES, Device
+from tpcompile.inspection.suggest import MOST_GPUS
+from tpcompile.inspection.timing import DEVICES, Device, require_figure
 from tpcompile.launcher import running
 from tpcompile.passes.ir.setting import MICRO_BATCHES, Options
 from tpcompile.passes.pipeline import SHOWN
@@ -43,20 +44,40 @@ _UNITS = {
 }
 
 
-class _Positive(click.IntRange):
+class _Count(click.IntRange):
     def fail(self, message: str, param: Any = None, ctx: Any = None) -> NoReturn:
         """Report it in one line and with the status 1, like every other mistake."""
-        raise click.ClickException(f"{param.opts[0]} must be a positive integer, up to {self.max:,}: {message}")
+        kind = "a positive integer" if self.min else "0 or a positive integer"
+        raise click.ClickException(f"{param.opts[0]} must be {kind}, up to {self.max:,}: {message}")
+
+
+def _number(text: str) -> Any:
+    """Return the number that a flag gives, or else its text, for the check that follows to refuse."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _figure(context: click.Context, flag: click.Parameter, value: Any) -> Any:
+    if value is not None:
+        with _errors_in_one_line():
+            require_figure(flag.opts[0], value)
+    return value
+
+
+def _padding(text: str) -> float:
+    if isinstance(share := _number(text), str) or not 0 <= share < 1:
+        raise click.ClickException(f"--padding must be a share, from 0 to below 1, but is {text!r}.")
+    return share
 
 
 def _budget(text: str) -> float | str | None:
-    try:
-        return (
-            None if text == "none" else Options(memory_budget="auto" if text == "auto" else float(text)).memory_budget
-        )
-    except ValueError:
-        what = f"--memory-budget must be a positive number of GiB, auto or none, but is {text!r}."
-        raise click.ClickException(what) from None
+    if text in ("auto", "none"):
+        return None if text == "none" else text
+    with _errors_in_one_line():
+        require_figure("--memory-budget, unless it is auto or none,", budget := _number(text))
+    return budget
 
 
 def _memory_budget(has_device: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -66,7 +87,7 @@ def _memory_budget(has_device: bool) -> Callable[[Callable[..., None]], Callable
 
 
 _micro_batches = click.option(
-    "--micro-batches", type=_Positive(1, 2**20), help="The parts into which a pipeline cuts a batch."
+    "--micro-batches", type=_Count(1, 2**20), help="The parts into which a pipeline cuts a batch."
 )
 
 
@@ -77,18 +98,18 @@ def _model_options(tp: int, batch: int, seq: int) -> Callable[[Callable[..., Non
                 ("--tp", tp, 1024, "Tensor-parallel ranks."),
                 ("--dp", 1, 2**20, "Data-parallel ranks."),
                 ("--cp", 1, 1024, "Context-parallel ranks."),
-                ("--lora", None, 2**14, "Add adapters of this rank to every linear layer."),
+                ("--lora", None, models.MOST_RANK, "Add adapters of this rank to every linear layer."),
                 ("--batch", batch, models.MOST_TOKENS, "Rows for each dp rank."),
                 ("--seq", seq, models.MOST_TOKENS, "Tokens to a row."),
                 ("--layers", None, models.MOST_LAYERS, "Build only this many layers."),
             ]
         ):
-            kind = _Positive(1, most)
+            kind = _Count(1, most)
             command = click.option(name, type=kind, default=default, show_default=True, help=text)(command)
         text = "The share of the batch that is padding."
-        command = click.option("--padding", type=click.FloatRange(0, 1, max_open=True), default=0, help=text)(command)
+        command = click.option("--padding", type=_padding, default=0, metavar="SHARE", help=text)(command)
         text = "How many tokens all rows begin with."
-        command = click.option("--prefix", type=click.IntRange(0), default=0, help=text)(command)
+        command = click.option("--prefix", type=_Count(0, models.MOST_TOKENS), default=0, help=text)(command)
         text = "Skip padding, and compute a common prefix once."
         command = click.option("--compact-tokens/--no-compact-tokens", default=True, help=text)(command)
         text = "Compute again in backward: each block's cheap ops, or all of it."
@@ -146,16 +167,16 @@ def main() -> None:
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
-@click.option("--dp", type=_Positive(1, 2**20), help="Ranks that shard the weights and get different batches.")
-@click.option("--tp", type=_Positive(1, 1024), help="Tensor-parallel ranks.")
-@click.option("--cp", type=_Positive(1, 1024), help="Context-parallel ranks.")
-@click.option("--pp", type=_Positive(1, 1024), help="Stages of a pipeline.")
-@click.option("--dp-replicate", type=_Positive(1, 2**20), help="Copies of the sharded model.")
-@click.option("--ranks", type=_Positive(1, 2**20), help="Processes to start. [default: one for each GPU]")
+@click.option("--dp", type=_Count(1, 2**20), help="Ranks that shard the weights and get different batches.")
+@click.option("--tp", type=_Count(1, 1024), help="Tensor-parallel ranks.")
+@click.option("--cp", type=_Count(1, 1024), help="Context-parallel ranks.")
+@click.option("--pp", type=_Count(1, 1024), help="Stages of a pipeline.")
+@click.option("--dp-replicate", type=_Count(1, 2**20), help="Copies of the sharded model.")
+@click.option("--ranks", type=_Count(1, 2**20), help="Processes to start. [default: one for each GPU]")
 @click.option(
     "--backend", type=click.Choice(["inductor", "eager"]), help="eager compiles no kernels, and starts sooner."
 )
-@click.option("--timeout", type=_Positive(1, 2**20), help="Minutes that a rank waits in a collective.")
+@click.option("--timeout", type=_Count(1, 2**20), help="Minutes that a rank waits in a collective.")
 @click.option("--param-dtype", type=click.Choice(["bfloat16", "float16"]), help="Gather and multiply in this dtype.")
 @click.option("--reduce-dtype", type=click.Choice(["float32", "bfloat16"]), help="Average gradients in this.")
 @click.option("--recompute", type=click.Choice(["selective", "full"]), help="Compute again in backward.")
@@ -186,7 +207,7 @@ def run(
 @main.command()
 @_model_options(tp=2, batch=1, seq=512)
 @click.option(
-    "--pp", type=_Positive(1, 1024), default=1, help="Stages of a pipeline. --batch is then a row for each micro-batch."
+    "--pp", type=_Count(1, 1024), default=1, help="Stages of a pipeline. --batch is then a row for each micro-batch."
 )
 @_micro_batches
 @click.option(
@@ -236,18 +257,19 @@ def diff(
 def _device_options(command: Callable[..., None]) -> Callable[..., None]:
     for each in reversed(dataclasses.fields(Device)):
         text = f"In place of the GPU's own, in {_UNITS.get(each.name, 'GB/s')}."
-        command = click.option(f"--{each.name.replace('_', '-')}", type=float, help=text)(command)
+        flag = f"--{each.name.replace('_', '-')}"
+        command = click.option(flag, type=_number, callback=_figure, metavar="NUMBER", help=text)(command)
     return command
 
 
 @main.command()
 @click.argument("model")
-@click.option("--gpus", type=_Positive(1, 2**16), required=True)
-@click.option("--per-node", type=_Positive(1, 1024), help="[default: all, up to 8]")
+@click.option("--gpus", type=_Count(1, MOST_GPUS), required=True)
+@click.option("--per-node", type=_Count(1, MOST_GPUS), help="[default: all, up to 8]")
 @click.option("--gpu", default="h100", show_default=True, help=f"One of {', '.join(DEVICES)}.")
-@click.option("--batch", type=_Positive(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch.")
-@click.option("--seq", type=_Positive(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
-@click.option("--lora", type=_Positive(1, 2**14), help="Train adapters of this rank, on a bf16 base.")
+@click.option("--batch", type=_Count(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch.")
+@click.option("--seq", type=_Count(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
+@click.option("--lora", type=_Count(1, models.MOST_RANK), help="Train adapters of this rank, on a bf16 base.")
 @click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store that base in 4 bits.")
 @click.option("--float8", is_flag=True, help="Multiply the large linears of blocks in 8 bits.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
@@ -271,7 +293,7 @@ def suggest(
 
 @main.command()
 @_model_options(tp=2, batch=2, seq=16)
-@click.option("--pp", type=_Positive(1, 1024), default=1, show_default=True, help="Stages of a pipeline.")
+@click.option("--pp", type=_Count(1, 1024), default=1, show_default=True, help="Stages of a pipeline.")
 @_micro_batches
 @click.option("--backend", type=click.Choice(["eager", "inductor"]), default="eager", show_default=True)
 def verify(model: str, tp: int, dp: int, cp: int, pp: int, backend: str, **sizes: Any) -> None:

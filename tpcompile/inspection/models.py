@@ -15,8 +15,8 @@ from tpcompile.checkpoint import huggingface, quantized
 _DEPTHS = {
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers",
 }  # fmt: skip
-#: Far above any real model's depth, and any real batch of one rank.
-MOST_LAYERS, MOST_TOKENS = 1024, 2**26
+#: Far above any real model's depth, any real batch of one rank, and any real adapter's rank.
+MOST_LAYERS, MOST_TOKENS, MOST_RANK = 1024, 2**26, 2**14
 
 
 @dataclass(frozen=True)

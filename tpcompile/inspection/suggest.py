@@ -15,13 +15,14 @@ from tpcompile.compat.modules import experts_of
 from tpcompile.inspection import timing
 from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
 from tpcompile.inspection.facts import human
-from tpcompile.inspection.models import ModelSpec
+from tpcompile.inspection.models import MOST_TOKENS, ModelSpec
 from tpcompile.passes.memory.choosing import GIB, USABLE, Ladder
 from tpcompile.passes.memory.timeline import Held
 
 #: Below this many tokens for a rank, cp is not tried.
 _FEWEST_TOKENS = 4096
 _MOST_STAGES = 8
+MOST_GPUS = 2**16
 
 
 class NothingFitsError(ValueError):
@@ -46,17 +47,12 @@ def suggest(
         pipelines: also try meshes with pp. One call must then take the rows of all its micro-batches.
         device: figures in place of the GPU's own, named as the fields of `timing.Device`, such as `memory_gib`.
     """
-    per_node = min(gpus, 8) if per_node is None else per_node
-    for name, value in {"gpus": gpus, "per_node": per_node, "seq": seq, "batch": batch, **device}.items():
-        if not isinstance(value, int | float if name in device else int) or value <= 0:
-            raise ValueError(
-                f"{name} must be a positive {'number' if name in device else 'integer'}, but is {value!r}."
-            )
+    _require_counts(MOST_GPUS, gpus=gpus)
+    _require_counts(MOST_GPUS, per_node=(per_node := min(gpus, 8) if per_node is None else per_node))
+    _require_counts(MOST_TOKENS, seq=seq, batch=batch)
     if gpus > per_node and gpus % per_node:
         raise ValueError(f"{gpus} GPUs are not whole nodes of {per_node}.")
-    if gpu.lower() not in timing.DEVICES:
-        raise ValueError(f"There is no GPU {gpu!r}. Take one of {', '.join(timing.DEVICES)}, and change its figures.")
-    figures = replace(timing.DEVICES[gpu.lower()], **device)
+    figures = timing.device_named(gpu, device)
     if float8 and not figures.float8_speedup:
         raise ValueError(f"float8 needs products in 8 bits, which the {gpu} lacks.")
     if not isinstance(model, nn.Module):
@@ -89,6 +85,12 @@ def suggest(
                 least = (min(each, key=lambda each: each.peak_bytes) for each in (closest, offloaded))
                 raise NothingFitsError(_what_would_help(model, estimate, room, *least))
     return sorted(found, key=lambda each: each.step_seconds)
+
+
+def _require_counts(most: int, **counts: Any) -> None:
+    for name, count in counts.items():
+        if type(count) is not int or not 0 < count <= most:
+            raise ValueError(f"{name} must be a positive integer, up to {most:,}, but is {count!r}.")
 
 
 def _stages(gpus: int, per_node: int) -> list[int]:

@@ -1,8 +1,9 @@
 """An estimate of a step's time, from a rank's matrix work, bytes and collectives, on a table of devices."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 
@@ -18,6 +19,8 @@ _CAUSAL, _ATTENTION_BACKWARD = 0.5, 2.5
 _PASSES, _OPTIMIZER_PASSES = 3, 2.5
 #: float8 adds this many, for its maxima, casts and transposes.
 _CASTING = 1
+#: No device has figures beyond these, and between them no estimate overflows.
+_LEAST, _MOST = 1e-12, 1e12
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,23 @@ DEVICES = {
     "l40s": Device(44, 362, 864, 32, 12.5),
     "rtx4090": Device(23.5, 165, 1008, 16, 1.25, host_gib=64),
 }
+
+
+def device_named(gpu: str, figures: Mapping[str, Any]) -> Device:
+    """Return a GPU of the table, with these figures in place of its own."""
+    if str(gpu).lower() not in DEVICES:
+        raise ValueError(f"There is no GPU {gpu!r}. Take one of {', '.join(DEVICES)}, and change its figures.")
+    names = [each.name for each in fields(Device)]
+    for name, value in figures.items():
+        if name not in names:
+            raise TypeError(f"{name} is neither an argument nor one of a GPU's figures: {', '.join(names)}.")
+        require_figure(name, value)
+    return replace(DEVICES[gpu.lower()], **figures)
+
+
+def require_figure(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not _LEAST <= value <= _MOST:
+        raise ValueError(f"{name} must be a positive number, from {_LEAST:g} to {_MOST:g}, but is {value!r}.")
 
 
 def transfer_seconds(sent: Collective, axes: Axes, device: Device, per_node: int) -> float:
