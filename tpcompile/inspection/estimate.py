@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from tpcompile.distributed import Axes, Axis
 from tpcompile.inspection import timing
 from tpcompile.inspection.dry_run import rewrite
 from tpcompile.inspection.facts import held_by
+from tpcompile.inspection.timing import Seconds
 from tpcompile.inspection.traffic import Collective, collectives_of
 from tpcompile.ops import flat
 from tpcompile.passes import pipeline
@@ -53,6 +55,15 @@ class Suggestion:
     blocks: dict[str, int]
     #: An estimate of the host's memory that each rank pins, for those inputs and for what is offloaded.
     host_bytes: int
+    #: The global batch's tokens over `step_seconds`, or `None` if the inputs have no token ids.
+    tokens_per_second: float | None
+    #: The parts of `step_seconds`, on the average rank.
+    work_seconds: float
+    recompute_seconds: float
+    waiting_seconds: float
+    #: The parts of `waiting_seconds`, the longest first. A key is an axis, "experts" for their all-to-alls, "bubble"
+    #: for a pipeline's idling, "launches" for the host's starting of kernels, or "offload".
+    waits: dict[str, float]
 
     @property
     def code(self) -> str:
@@ -115,6 +126,12 @@ class Estimate:
         tensors = (leaf for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim > 1)
         return max((each.shape[1] for each in tensors), default=1)
 
+    @property
+    def ids(self) -> torch.Tensor | None:
+        """The largest input that has an integer for each token of each row."""
+        tensors = (leaf for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim == 2)
+        return max((each for each in tensors if not each.is_floating_point()), key=torch.numel, default=None)
+
     def _times(self, path: str) -> int:
         return next((count for block, count in self.stands_for.items() if f"{path}.".startswith(f"{block}.")), 1)
 
@@ -148,12 +165,25 @@ class Estimate:
         graphs = {own.nodes[0].graph for own in accounts}
         sent = ChainMap(*(collectives_of(graph, axes, self.watched) for graph in graphs))
         segments = ((own, [each for node in own.nodes for each in sent.get(node, ())]) for own in accounts)
-        seconds = accumulation * timing.micro_batch_seconds(segments, axes, self.device, self.per_node)
+        seconds = timing.micro_batch_seconds(segments, axes, self.device, self.per_node) * accumulation
         seconds += timing.optimizer_seconds(accounts, held.gradients, self.device)
         options = self._for_the_user(options, choice)
         modes = dict(Counter(str(mode) for mode in choice.modes(ladder.blocks) if mode) + Counter(host=sends))
         on_host = held.on_host + ladder.saved(Choice(rung)) - ladder.saved(choice)
-        return Suggestion(mesh, options, ladder.peak(choice, held), seconds, accumulation, modes, on_host)
+        return self._suggestion(mesh, options, ladder.peak(choice, held), seconds, accumulation, modes, on_host)
+
+    def _suggestion(
+        self, mesh: dict[str, int], options: dict[str, Any], peak: int, seconds: Seconds, accumulation: int,
+        blocks: dict[str, int], on_host: int,
+    ) -> Suggestion:  # fmt: skip
+        waits = {part: time for part, time in sorted(seconds.items(), key=lambda pair: -pair[1]) if time > 0}
+        work, recompute = waits.pop("work", 0.0), waits.pop("recompute", 0.0)
+        batches = accumulation * _axes(mesh).data.size
+        rate = None if self.ids is None else batches * self.ids.numel() / seconds.total
+        return Suggestion(
+            mesh, options, peak, seconds.total, accumulation, blocks, on_host, rate, work, recompute,
+            math.fsum(waits.values()), waits,
+        )  # fmt: skip
 
     def _for_the_user(self, options: dict[str, Any], choice: Choice) -> dict[str, Any]:
         needed = {name: value for name, value in options.items() if choice.rung or name != "memory_budget"}
@@ -179,7 +209,7 @@ class Estimate:
         seconds += timing.optimizer_seconds((), max(each.gradients for each in held), self.device)
         blocks = sum(self._times(each[0].block) for each in ladder.accounts if len(each) > 1)
         options = self._for_the_user(options | {"micro_batches": micro_batches}, choice)
-        return Suggestion(mesh, options, peak, seconds, micro_batches, {mode: blocks} if mode else {}, 0)
+        return self._suggestion(mesh, options, peak, seconds, micro_batches, {mode: blocks} if mode else {}, 0)
 
     def _names(self, name: str) -> list[str]:
         """Return the names of all the weights for which a traced one stands."""
@@ -206,24 +236,29 @@ class Estimate:
             chunk[-1].passed = sum(nbytes(val(node)) for node in inputs)
         return accounts
 
-    def _call_seconds(self, accounts: list[Account], axes: Axes, micro_batches: int) -> float:
-        """The slowest stage sets the pace. Nothing runs beside its sends, or beside its one gather and reduction."""
+    def _call_seconds(self, accounts: list[Account], axes: Axes, micro_batches: int) -> Seconds:
+        """The slowest stage sets the pace. Nothing runs beside its sends, or beside its one gather and reduction.
+
+        The parts are those of the average stage, whose bubble includes waiting for slower ones.
+        """
         graphs, chunks = {own.nodes[0].graph for own in accounts}, chunks_of(accounts)
         sent = ChainMap(*(collectives_of(graph, axes, self.watched) for graph in graphs))
         seconds = functools.partial(timing.transfer_seconds, axes=axes, device=self.device, per_node=self.per_node)
-        busy, once = defaultdict[int, float](float), defaultdict[int, float](float)
+        busy, once = defaultdict[int, Seconds](Seconds), defaultdict[int, Seconds](Seconds)
         for own in accounts:
             gathers = {node for node in own.nodes if node.target is flat.flat_gather}
             inner = [each for node in own.nodes if node not in gathers for each in sent.get(node, ())]
             busy[own.stage] += timing.micro_batch_seconds([(own, inner)], axes, self.device, self.per_node)
             lent = (size for x in own.slices if x.stage != own.stage for size in (x.nbytes, x.summed))
-            once[own.stage] += sum(seconds(each) for node in gathers for each in sent.get(node, ()))
-            once[own.stage] += sum(seconds(Collective("forward", "send", "pp", size)) for size in lent)
+            once[own.stage] += {"dp": sum(seconds(each) for node in gathers for each in sent.get(node, ()))}
+            once[own.stage] += {"pp": sum(seconds(Collective("forward", "send", "pp", size)) for size in lent)}
         for chunk, following in itertools.pairwise(chunks):
             for stage in (chunk[-1].stage, following[0].stage):  # one sends the value, and the other its gradient
-                busy[stage] += seconds(Collective("forward", "send", "pp", chunk[-1].passed))
+                busy[stage] += {"pp": seconds(Collective("forward", "send", "pp", chunk[-1].passed))}
         idle = idle_share(Stage(0, axes.pp.size, micro_batches, True).tasks(accounts), axes.pp.size)
-        return micro_batches * max(busy.values()) / (1 - idle) + max(once.values())
+        slowest, slowest_once = (max(time.total for time in stages.values()) for stages in (busy, once))
+        mean = (sum(busy.values(), Seconds()) * micro_batches + sum(once.values(), Seconds())) * (1 / axes.pp.size)
+        return mean + Seconds(bubble=micro_batches * slowest / (1 - idle) + slowest_once - mean.total)
 
 
 def _axes(mesh: dict[str, int]) -> Axes:

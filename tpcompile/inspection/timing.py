@@ -15,12 +15,29 @@ from tpcompile.passes.memory.accounts import Account
 _PRODUCTS, _ATTENTION, _TRANSFERS = 0.55, 0.35, 0.7
 #: A causal kernel skips half its tiles, and its backward is this many forwards.
 _CAUSAL, _ATTENTION_BACKWARD = 0.5, 2.5
-#: How often a written value is read or written in forward and backward, and AdamW's state in its step.
-_PASSES, _OPTIMIZER_PASSES = 3, 2.5
+#: How often a written value is read or written in backward, for once in forward, and AdamW's state in its step.
+_BACKWARD_PASSES, _OPTIMIZER_PASSES = 2, 2.5
 #: float8 adds this many, for its maxima, casts and transposes.
 _CASTING = 1
 #: No device has figures beyond these, and between them no estimate overflows.
 _LEAST, _MOST = 1e-12, 1e12
+
+
+class Seconds(dict[str, float]):
+    """A time, by what it is spent on: "work", "recompute", or something for which the device waits."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.values())
+
+    def __add__(self, other: Mapping[str, float]) -> "Seconds":
+        return Seconds({part: self.get(part, 0) + other.get(part, 0) for part in {**self, **other}})
+
+    def __mul__(self, factor: float) -> "Seconds":
+        return Seconds({part: seconds * factor for part, seconds in self.items()})
+
+    def scaled_to(self, total: float) -> "Seconds":
+        return self * (total and total / self.total)
 
 
 @dataclass(frozen=True)
@@ -88,34 +105,46 @@ def transfer_seconds(sent: Collective, axes: Axes, device: Device, per_node: int
 
 def micro_batch_seconds(
     segments: Iterable[tuple[Account, Sequence[Collective]]], axes: Axes, device: Device, per_node: int
-) -> float:
-    """Weights and gradients travel beside the work, also to the host, which runs beside both. Other collectives are
-    exposed.
+) -> Seconds:
+    """Weights and gradients travel beside the work, also to the host, which launches kernels beside both. Other
+    collectives are exposed, and count as recomputation where a checkpoint repeats them.
     """
-    busy = beside = host = copies = 0.0
+    busy, beside, launches, copies = Seconds(), Seconds(), 0.0, 0.0
     for own, collectives in segments:
-        products = own.work - own.attention + own.backward + own.repeated
-        products -= own.in_8_bits and int(own.in_8_bits * (1 - 1 / device.float8_speedup))
-        attention = own.attention * _CAUSAL * (1 + _ATTENTION_BACKWARD + bool(own.repeated))
-        busy += 2 * (products / _PRODUCTS + attention / _ATTENTION) / (device.tflops * 1e12)
-        busy += (
-            own.written
-            * (_PASSES + bool(own.recomputed) + _CASTING * bool(own.in_8_bits))
-            / (device.memory_bandwidth * 1e9)
-        )
-        host += len(own.nodes) * device.host * 1e-6
+        busy += _kernel_seconds(own, device)
+        launches += len(own.nodes) * device.host * 1e-6
         copies += (own.fetched + own.refetched) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
         for sent in collectives:
             seconds = transfer_seconds(sent, axes, device, per_node)
-            is_hidden = sent.axis.startswith("dp") and sent.kind != "all-to-all"
-            busy, beside = busy + seconds * (not is_hidden), beside + seconds * is_hidden
-    return max(busy, beside, host, copies) + device.contention * min(busy, beside)
+            cause = "experts" if (sent.axis, sent.kind) == ("dp", "all-to-all") else sent.axis
+            if cause.startswith("dp"):
+                beside += {cause: seconds}
+            else:
+                busy += {"recompute" if sent.repeated else cause: seconds}
+    longest = max(busy, beside, Seconds(launches=launches), Seconds(offload=copies), key=lambda time: time.total)
+    contended = beside.scaled_to(device.contention * min(busy.total, beside.total))
+    return busy + longest.scaled_to(longest.total - busy.total) + contended
 
 
-def optimizer_seconds(accounts: Iterable[Account], gradients: int, device: Device) -> float:
+def _kernel_seconds(own: Account, device: Device) -> Seconds:
+    products, attention = own.work - own.attention + own.backward, own.attention * _CAUSAL
+    in_float8 = own.in_8_bits and own.in_8_bits / (products + own.repeated) * (1 - 1 / device.float8_speedup)
+
+    def seconds(products: float, attention: float, passes: float) -> float:
+        multiplications = products * (1 - in_float8) / _PRODUCTS + attention / _ATTENTION
+        return 2 * multiplications / (device.tflops * 1e12) + own.written * passes / (device.memory_bandwidth * 1e9)
+
+    passes = 1 + _BACKWARD_PASSES + _CASTING * bool(own.in_8_bits)
+    return Seconds(
+        work=seconds(products, attention * (1 + _ATTENTION_BACKWARD), passes),
+        recompute=seconds(own.repeated, attention * bool(own.repeated), bool(own.recomputed)),
+    )
+
+
+def optimizer_seconds(accounts: Iterable[Account], gradients: int, device: Device) -> Seconds:
     """AdamW reads weights, gradients and two moments. Offloaded ones come from the host while others go back."""
     copies = sum(own.offloaded_gradients for own in accounts) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
-    return 4 * (gradients * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9) + copies)
+    return Seconds(work=gradients * _OPTIMIZER_PASSES / (device.memory_bandwidth * 1e9), offload=copies) * 4
 
 
 def name_of(device: torch.device) -> str | None:
