@@ -21,11 +21,11 @@ try:
     from tpcompile.distributed.collectives import CollectiveError
     from tpcompile.distributed.fallbacks import FallbackError, FallbackWarning
     from tpcompile.distributed.mesh import init_mesh, sampler
-    from tpcompile.inspection.estimate import Suggestion
     from tpcompile.inspection.explain import explain
     from tpcompile.inspection.report import Report
     from tpcompile.inspection.stats import Stats, stats
     from tpcompile.inspection.suggest import suggest
+    from tpcompile.inspection.suggestion import Suggestion
     from tpcompile.inspection.verify import MismatchError, verify
     from tpcompile.integrations.pretrained import from_pretrained
     from tpcompile.ops import loss

@@ -267,28 +267,35 @@ def _device_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--gpus", type=_Count(1, MOST_GPUS), required=True)
 @click.option("--per-node", type=_Count(1, MOST_GPUS), help="[default: all, up to 8]")
 @click.option("--gpu", default="h100", show_default=True, help=f"One of {', '.join(DEVICES)}.")
-@click.option("--batch", type=_Count(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch.")
+@click.option(
+    "--batch", type=_Count(1, models.MOST_TOKENS), default=1, help="Rows to a micro-batch. A pair of DPO is two."
+)
 @click.option("--seq", type=_Count(1, models.MOST_TOKENS), default=4096, show_default=True, help="Tokens to a row.")
 @click.option("--lora", type=_Count(1, models.MOST_RANK), help="Train adapters of this rank, on a bf16 base.")
 @click.option("--quantize", type=click.Choice(quantized.NAMES), help="Store that base in 4 bits.")
+@click.option(
+    "--reference", is_flag=False, flag_value="", metavar="[MODEL]",
+    help="Count a frozen model's weights and forward, as for DPO. Without a name it is a copy of the model or, with "
+    "--lora, the same weights with the adapters switched off.",
+)  # fmt: skip
 @click.option("--float8", is_flag=True, help="Multiply the large linears of blocks in 8 bits.")
 @click.option("--json", is_flag=True, help="Print JSON instead.")
 @_device_options
 def suggest(
     model: str, gpus: int, per_node: int | None, gpu: str, batch: int, seq: int, lora: int | None,
-    quantize: str | None, float8: bool, json: bool, **device: Any,
+    quantize: str | None, reference: str | None, float8: bool, json: bool, **device: Any,
 ) -> None:  # fmt: skip
-    """Rank the meshes and options that fit, by their estimated time."""
+    """Rank the meshes and options that fit by their estimated time, and print how to start the fastest."""
+    figures = {name: figure for name, figure in device.items() if figure is not None}
     with _errors_in_one_line():
-        dtype, figures = torch.bfloat16 if lora else torch.float32, {k: v for k, v in device.items() if v is not None}
-        built, inputs = ModelSpec(model, batch, seq, lora, None, quantize).build("meta", dtype)
-        if getattr(built, "is_loaded_in_4bit", False) and not lora:
-            raise ValueError("A 4-bit model needs --lora, since its weights do not train.")
-        found = tpcompile.suggest(built, gpus, per_node, gpu, seq, example_inputs=inputs, float8=float8, **figures)
+        found = tpcompile.suggest(
+            model, gpus, per_node, gpu, seq, batch=batch, lora=lora, quantize=quantize,
+            reference=reference == "" or reference, float8=float8, **figures,
+        )  # fmt: skip
     if json:
         click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
     else:
-        click.echo(advice.suggestions(found, f"{gpus} micro-batches, on weights in {next(built.parameters()).dtype}"))
+        click.echo(advice.suggestions(found, f"{gpus} micro-batches"))
 
 
 @main.command()

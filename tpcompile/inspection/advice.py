@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tpcompile.inspection.estimate import Suggestion
 from tpcompile.inspection.facts import human
+from tpcompile.inspection.suggestion import Suggestion
 from tpcompile.inspection.terminal import WIDTH, _table
 
 _NOT_LISTED = ("param_dtype", "micro_batches")

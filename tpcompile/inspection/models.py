@@ -20,6 +20,18 @@ MOST_LAYERS, MOST_TOKENS, MOST_RANK = 1024, 2**26, 2**14
 
 
 @dataclass(frozen=True)
+class Source:
+    """A model, with where it came from."""
+
+    model: Any
+    #: How it was built, unless the user gave the module itself.
+    spec: "ModelSpec | None" = None
+    dtype: torch.dtype | None = None
+    #: Those that its factory returned.
+    inputs: Any = None
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str
     batch: int
@@ -32,19 +44,29 @@ class ModelSpec:
     padding: float = 0
     prefix: int = 0
 
-    def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
-        """Return the model with fresh weights, and example inputs."""
-        file, colon, factory = self.name.rpartition(":")
+    @property
+    def factory(self) -> tuple[Path, str] | None:
+        """The file and the name of the function that builds the model, unless it is one of transformers."""
+        file, colon, function = self.name.rpartition(":")
+        return (Path(file), function) if colon and file.endswith(".py") else None
+
+    def model(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+        """Return the model with fresh weights, and its factory's example inputs or `None`."""
         if self.name.endswith(".py"):
             raise ValueError(f"Name the function that builds the model, as in {self.name}:build.")
         if (tokens := self.batch * self.seq) > MOST_TOKENS:
             raise ValueError(f"--batch × --seq may be up to {MOST_TOKENS:,} tokens, but is {tokens:,}.")
         with torch.device(device):
-            model, inputs = (
-                self._call(Path(file), factory) if colon and file.endswith(".py") else self._from_config(dtype)
-            )
-            if self.lora:
-                model = huggingface.with_adapters(model, self.lora)
+            model, inputs = self._call(*self.factory) if self.factory else self._from_config(dtype)
+            return huggingface.with_adapters(model, self.lora) if self.lora else model, inputs
+
+    def on_meta(self, dtype: torch.dtype) -> Source:
+        model, inputs = self.model("meta", dtype)
+        return Source(model, self, dtype, inputs)
+
+    def build(self, device: str, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+        """Return the model with fresh weights, and example inputs."""
+        model, inputs = self.model(device, dtype)
         if inputs is None:
             call = default_inputs(model, self.batch, self.seq, labels=True)
             if call is None:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from tpcompile.checkpoint import lazy_models
+from tpcompile.checkpoint import quantized
 from tpcompile.compat.modules import experts_of
 from tpcompile.inspection import timing
-from tpcompile.inspection.estimate import Estimate, Suggestion, estimating
+from tpcompile.inspection.estimate import Estimate, estimating
 from tpcompile.inspection.facts import human
-from tpcompile.inspection.models import MOST_TOKENS, ModelSpec
+from tpcompile.inspection.models import MOST_RANK, MOST_TOKENS, ModelSpec, Source
+from tpcompile.inspection.suggestion import Suggestion
 from tpcompile.passes.memory.choosing import GIB, USABLE, Ladder
 from tpcompile.passes.memory.timeline import Held
 
@@ -23,6 +24,7 @@ from tpcompile.passes.memory.timeline import Held
 _FEWEST_TOKENS = 4096
 _MOST_STAGES = 8
 MOST_GPUS = 2**16
+Model = nn.Module | str | os.PathLike[str]
 
 
 class NothingFitsError(ValueError):
@@ -30,9 +32,10 @@ class NothingFitsError(ValueError):
 
 
 def suggest(
-    model: nn.Module | str | os.PathLike[str], gpus: int, per_node: int | None = None, gpu: str = "h100",
-    seq: int = 4096, *, batch: int = 1, example_inputs: Any = None, param_dtype: torch.dtype | None = torch.bfloat16,
-    float8: bool = False, pipelines: bool = True, **device: float,
+    model: Model, gpus: int, per_node: int | None = None, gpu: str = "h100", seq: int = 4096, *, batch: int = 1,
+    example_inputs: Any = None, param_dtype: torch.dtype | None = torch.bfloat16, lora: int | None = None,
+    quantize: str | None = None, reference: Model | bool | None = None, float8: bool = False, pipelines: bool = True,
+    **device: float,
 ) -> list[Suggestion]:  # fmt: skip
     """Return the meshes and options that fit, the fastest first. It needs one process, no weights and no GPU.
 
@@ -43,6 +46,10 @@ def suggest(
         model: a dense model, which may be on the meta device, or a name, for fp32 weights.
         per_node: by default all the GPUs, up to 8.
         batch, seq: the rows and tokens of a micro-batch, unless `example_inputs` gives one.
+        lora, quantize: for a name, the rank of adapters on every linear layer, and the 4-bit format of their base,
+            such as "nf4". The base is otherwise in bf16.
+        reference: a frozen model that also runs forward on each micro-batch: a module, or a name for bf16 weights.
+            `True` is a copy of the model or, if that has adapters, its own weights with those switched off.
         float8: estimate every mesh with that option, which is never chosen unasked.
         pipelines: also try meshes with pp. One call must then take the rows of all its micro-batches.
         device: figures in place of the GPU's own, named as the fields of `timing.Device`, such as `memory_gib`.
@@ -55,36 +62,68 @@ def suggest(
     figures = timing.device_named(gpu, device)
     if float8 and not figures.float8_speedup:
         raise ValueError(f"float8 needs products in 8 bits, which the {gpu} lacks.")
-    if not isinstance(model, nn.Module):
-        model = ModelSpec(os.fspath(model), 1, 8).build("meta", torch.float32)[0]
-    room, found, closest = int(USABLE * figures.memory_gib * 2**30), list[Suggestion](), list[Suggestion]()
-    stages = _stages(gpus, per_node) if pipelines else []
-    with (
-        lazy_models.on_meta(model),
-        estimating(model, example_inputs, batch, seq, param_dtype, figures, min(gpus, per_node), stages) as estimate,
-    ):
-        dealing = [False, True][: 1 + bool(experts_of(model))]
-        meshes = list(_meshes(gpus, per_node, estimate.tokens))
-        for size in estimate.whole.stages:
-            inner = _meshes(gpus // size, min(per_node, gpus // size), estimate.tokens)
-            meshes += [{"pp": size} | mesh for mesh in inner if not mesh.keys() & {"dp_replicate", "cp"}]
-        for mesh, deals in itertools.product(meshes, dealing):
-            options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
-            options |= {"expert_parallel": True} if deals else {}
-            options |= {"float8": True} if float8 else {}
-            if (fitting := _within_budget(estimate, mesh, options)) and fitting.peak_bytes <= room:
-                found.append(fitting)
-            elif fitting and "pp" not in mesh:
-                closest.append(fitting)
-        if not found:
-            offloaded = [estimate(each.mesh, _planned(each) | {"offload": True}) for each in closest]
-            found = [
-                each for each in offloaded if each.peak_bytes <= room and each.host_bytes <= figures.host_gib * GIB
-            ]
-            if not found:
-                least = (min(each, key=lambda each: each.peak_bytes) for each in (closest, offloaded))
-                raise NothingFitsError(_what_would_help(model, estimate, room, *least))
+    trained = _trained(model, batch, seq, lora, quantize)
+    frozen = _reference(reference, trained, batch, seq)
+    inputs = trained.inputs if example_inputs is None else example_inputs
+    stages, per_node = _stages(gpus, per_node) if pipelines else [], min(gpus, per_node)
+    beside = (frozen.model, frozen.inputs) if frozen else ()
+    with estimating(trained.model, inputs, batch, seq, param_dtype, figures, per_node, stages, *beside) as estimate:
+        found = _fitting(estimate, gpus, {"float8": True} if float8 else {})
     return sorted(found, key=lambda each: each.step_seconds)
+
+
+def _trained(model: Model, batch: int, seq: int, lora: int | None, quantize: str | None) -> Source:
+    if lora is not None:
+        _require_counts(MOST_RANK, lora=lora)
+    if quantize not in (None, *quantized.NAMES):
+        raise ValueError(f"quantize must be one of {', '.join(quantized.NAMES)}, but is {quantize!r}.")
+    if isinstance(model, nn.Module):
+        if lora or quantize:
+            raise ValueError("lora and quantize change a model that is named. Give a module its adapters yourself.")
+        return Source(model)
+    source = ModelSpec(os.fspath(model), batch, seq, lora, None, quantize).on_meta(
+        torch.bfloat16 if lora else torch.float32
+    )
+    if getattr(source.model, "is_loaded_in_4bit", False) and not lora:
+        raise ValueError("A 4-bit model needs --lora, since its weights do not train.")
+    return source
+
+
+def _reference(reference: Model | bool | None, trained: Source, batch: int, seq: int) -> Source | None:
+    if reference is None or reference is False:
+        return None
+    if reference is True:
+        return trained
+    if isinstance(reference, nn.Module):
+        return trained if set(reference.parameters()) <= set(trained.model.parameters()) else Source(reference)
+    if not isinstance(reference, str | os.PathLike):
+        raise TypeError(f"reference must be True, a module or a model's name, but is {reference!r}.")
+    return ModelSpec(os.fspath(reference), batch, seq).on_meta(torch.bfloat16)
+
+
+def _fitting(estimate: Estimate, gpus: int, asked: dict[str, Any]) -> list[Suggestion]:
+    """`asked` are the options that every mesh gets."""
+    device, per_node = estimate.device, estimate.per_node
+    room, found, closest = int(USABLE * device.memory_gib * GIB), list[Suggestion](), list[Suggestion]()
+    has_experts = any(experts_of(each.model) for each in (estimate, estimate.reference or estimate))
+    meshes = list(_meshes(gpus, per_node, estimate.tokens))
+    for size in estimate.stages:
+        inner = _meshes(gpus // size, min(per_node, gpus // size), estimate.tokens)
+        meshes += [{"pp": size} | mesh for mesh in inner if not mesh.keys() & {"dp_replicate", "cp"}]
+    for mesh, deals in itertools.product(meshes, [False, True][: 1 + has_experts]):
+        options = {"sequence_parallel": True} if mesh["tp"] > 1 else {}
+        options |= {"expert_parallel": True} if deals else {}
+        if (fitting := _within_budget(estimate, mesh, options | asked)) and fitting.peak_bytes <= room:
+            found.append(fitting)
+        elif fitting and "pp" not in mesh:
+            closest.append(fitting)
+    if found:
+        return found
+    offloaded = [estimate(each.mesh, _planned(each) | {"offload": True}) for each in closest]
+    if found := [each for each in offloaded if each.peak_bytes <= room and each.host_bytes <= device.host_gib * GIB]:
+        return found
+    least = (min(each, key=lambda each: each.peak_bytes) for each in (closest, offloaded))
+    raise NothingFitsError(_what_would_help(estimate, room, *least))
 
 
 def _require_counts(most: int, **counts: Any) -> None:
@@ -132,12 +171,10 @@ def _longest_rows(tokens: int, room: int, ladder: Ladder, held: Held) -> int | N
     return next((tokens // each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None)
 
 
-def _what_would_help(
-    model: nn.Module, estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion
-) -> str:
+def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion) -> str:
     """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
     ladder, held = estimate.ladder(closest.mesh, _planned(closest))
-    weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    weights = [parameter for parameter in estimate.model.parameters() if parameter.ndim > 1]
     trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
     found = []
     if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause

@@ -104,17 +104,20 @@ def transfer_seconds(sent: Collective, axes: Axes, device: Device, per_node: int
 
 
 def micro_batch_seconds(
-    segments: Iterable[tuple[Account, Sequence[Collective]]], axes: Axes, device: Device, per_node: int
-) -> Seconds:
+    segments: Iterable[tuple[Account, Sequence[Collective]]], axes: Axes, device: Device, per_node: int,
+    trains: bool = True,
+) -> Seconds:  # fmt: skip
     """Weights and gradients travel beside the work, also to the host, which launches kernels beside both. Other
     collectives are exposed, and count as recomputation where a checkpoint repeats them.
+
+    Without `trains`, only forward counts.
     """
     busy, beside, launches, copies = Seconds(), Seconds(), 0.0, 0.0
     for own, collectives in segments:
-        busy += _kernel_seconds(own, device)
-        launches += len(own.nodes) * device.host * 1e-6
-        copies += (own.fetched + own.refetched) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
-        for sent in collectives:
+        busy += _kernel_seconds(own, device, trains)
+        launches += len(own.nodes) * device.host * 1e-6 * (1 if trains else 0.5)
+        copies += (own.fetched + own.refetched * trains) / (device.pcie_bandwidth * 1e9 * _TRANSFERS)
+        for sent in (sent for sent in collectives if trains or sent.phase == "forward"):
             seconds = transfer_seconds(sent, axes, device, per_node)
             cause = "experts" if (sent.axis, sent.kind) == ("dp", "all-to-all") else sent.axis
             if cause.startswith("dp"):
@@ -126,7 +129,7 @@ def micro_batch_seconds(
     return busy + longest.scaled_to(longest.total - busy.total) + contended
 
 
-def _kernel_seconds(own: Account, device: Device) -> Seconds:
+def _kernel_seconds(own: Account, device: Device, trains: bool) -> Seconds:
     products, attention = own.work - own.attention + own.backward, own.attention * _CAUSAL
     in_float8 = own.in_8_bits and own.in_8_bits / (products + own.repeated) * (1 - 1 / device.float8_speedup)
 
@@ -134,9 +137,11 @@ def _kernel_seconds(own: Account, device: Device) -> Seconds:
         multiplications = products * (1 - in_float8) / _PRODUCTS + attention / _ATTENTION
         return 2 * multiplications / (device.tflops * 1e12) + own.written * passes / (device.memory_bandwidth * 1e9)
 
-    passes = 1 + _BACKWARD_PASSES + _CASTING * bool(own.in_8_bits)
+    passes = 1 + _CASTING * bool(own.in_8_bits)
+    if not trains:
+        return Seconds(work=seconds(products - own.backward, attention, passes))
     return Seconds(
-        work=seconds(products, attention * (1 + _ATTENTION_BACKWARD), passes),
+        work=seconds(products, attention * (1 + _ATTENTION_BACKWARD), passes + _BACKWARD_PASSES),
         recompute=seconds(own.repeated, attention * bool(own.repeated), bool(own.recomputed)),
     )
 
