@@ -131,7 +131,8 @@ def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
     assert 0 < found[0]["step_seconds"] <= found[1]["step_seconds"]
     least = min(each["peak_bytes"] for each in found) / 2**30
     text = run(*command, "--memory-gib", least / 0.9 * 0.97).output
-    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "memory_budget=" in text.splitlines()[-1]
+    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "memory_budget='auto'" in text
+    assert "--memory-budget auto" in text
     refused = run(*command, "--memory-gib", least / 10)
     assert refused.exit_code == 1 and "Nothing fits" in refused.output and "--lora" in refused.output
 

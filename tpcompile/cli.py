@@ -295,7 +295,7 @@ def suggest(
     if json:
         click.echo(dumps(list(map(dataclasses.asdict, found)), indent=1, default=str))
     else:
-        click.echo(advice.suggestions(found, f"{gpus} micro-batches"))
+        click.echo(advice.suggestions(found, f"{gpus} × {gpu}", min(max(Console().width, 80), terminal.WIDTH)))
 
 
 @main.command()

@@ -131,6 +131,10 @@ class Estimate:
         return max((each.shape[1] for each in tensors), default=1)
 
     @property
+    def rows(self) -> int:
+        return next((len(leaf) for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim), 1)
+
+    @property
     def ids(self) -> torch.Tensor | None:
         """The largest input that has an integer for each token of each row."""
         tensors = (leaf for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim == 2)

@@ -16,6 +16,7 @@ from tpcompile.inspection import timing
 from tpcompile.inspection.estimate import Estimate, estimating
 from tpcompile.inspection.facts import human
 from tpcompile.inspection.models import MOST_RANK, MOST_TOKENS, ModelSpec, Source
+from tpcompile.inspection.pasting import Job
 from tpcompile.inspection.suggestion import Suggestion
 from tpcompile.passes.memory.choosing import GIB, USABLE, Ladder
 from tpcompile.passes.memory.timeline import Held
@@ -69,7 +70,9 @@ def suggest(
     beside = (frozen.model, frozen.inputs) if frozen else ()
     with estimating(trained.model, inputs, batch, seq, param_dtype, figures, per_node, stages, *beside) as estimate:
         found = _fitting(estimate, gpus, {"float8": True} if float8 else {})
-    return sorted(found, key=lambda each: each.step_seconds)
+    rows, length = (estimate.rows, None) if estimate.ids is None else estimate.ids.shape
+    job = Job(trained, frozen, gpus, per_node, figures.host_gib * GIB, rows, length)
+    return [job.with_lines(each) for each in sorted(found, key=lambda each: each.step_seconds)]
 
 
 def _trained(model: Model, batch: int, seq: int, lora: int | None, quantize: str | None) -> Source:
@@ -178,9 +181,9 @@ def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offload
     trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
     found = []
     if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause
-        found += ["adapters (--lora)"] * trains + ["a 4-bit base (--quantize nf4)"] * all(
-            p.itemsize > 1 for p in weights
-        )
+        found += ["adapters (--lora)"] * trains
+        if all(weight.itemsize > 1 for weight in weights):
+            found.append(f"{'adapters on ' * trains}a 4-bit base ({'--lora and ' * trains}--quantize nf4)")
     to_offload = f"{human(offloaded.host_bytes)} of the host's memory for each GPU, to offload"
     if tokens := _longest_rows(estimate.tokens, room, ladder, held):
         found.append(f"shorter rows, of about {tokens:,} tokens")

@@ -1,6 +1,6 @@
 """What `suggest` returns for each mesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -28,9 +28,12 @@ class Suggestion:
     #: The parts of `waiting_seconds`, the longest first. A key is an axis, "experts" for their all-to-alls, "bubble"
     #: for a pipeline's idling, "launches" for the host's starting of kernels, or "offload".
     waits: dict[str, float]
-
-    @property
-    def code(self) -> str:
-        mesh, options = ([f"{key}={value!r}" for key, value in each.items()] for each in (self.mesh, self.options))
-        parallelize = ", ".join(["model", "mesh", *options])
-        return f"mesh = tpcompile.init_mesh({', '.join(mesh)})\nmodel = tpcompile.parallelize({parallelize})"
+    #: The `tpcompile run` command for a train.py with a trainer, and the Python that such a script must have. Both are
+    #: `None` where it would not run as estimated.
+    command: str | None = field(default=None, repr=False)
+    script: str | None = field(default=None, repr=False)
+    #: The command for a train.py with a loop of its own, and the Python with which that begins.
+    torchrun: str = field(default="", repr=False)
+    code: str = field(default="", repr=False)
+    #: What else the user must know or do, in sentences.
+    notes: list[str] = field(default_factory=list, repr=False)
