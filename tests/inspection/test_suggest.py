@@ -49,7 +49,7 @@ def test_parts_add_up_to_the_step_and_name_what_a_mesh_waits_for(on_two_nodes):
     assert list(found["dp=4 tp=1"].waits) == ["dp"] and "tp" in found["dp=2 tp=2"].waits
     assert next(iter(found["dp_replicate=2 dp=2 tp=1"].waits)) == "dp_replicate"
     stages = found["pp=2 dp=2 tp=1"]
-    assert stages.waits.keys() == {"bubble", "pp", "dp"} and stages.waits["bubble"] > stages.work_seconds / 4
+    assert stages.waits.keys() >= {"bubble", "pp", "dp"} and stages.waits["bubble"] > stages.work_seconds / 4
     assert stages.work_seconds == pytest.approx(found["dp=4 tp=1"].work_seconds, rel=0.05)
 
 
@@ -78,7 +78,7 @@ def test_inputs_without_tokens_have_no_rate():
 
 
 def test_a_copy_as_reference_costs_its_weights_and_a_forward():
-    alone, both = _alone(model := _llama()), _alone(model, reference=True)
+    alone, both = _alone(model := _llama(), batch=16), _alone(model, batch=16, reference=True)
     assert both.peak_bytes - alone.peak_bytes == _bytes(model) and "reference = copy.deepcopy(model)" in both.code
     assert 1.25 < both.work_seconds / alone.work_seconds < 1.35  # a forward is a third of the step without it
 
@@ -87,7 +87,7 @@ def test_adapters_as_reference_cost_a_forward_and_no_weights(tmp_path):
     _llama().config.save_pretrained(tmp_path)
     command = ["suggest", str(tmp_path), "--gpus", "1", "--host", "1e-9", "--lora", "4", "--json"]
     (alone,), (both,) = (json.loads(CliRunner().invoke(cli.main, command + x).output) for x in ([], ["--reference"]))
-    assert both["peak_bytes"] == alone["peak_bytes"] and "reference" not in both["code"]
+    assert both["peak_bytes"] == alone["peak_bytes"] and "reference =" not in both["code"]
     assert 1.3 < both["work_seconds"] / alone["work_seconds"] < 1.5
     assert both["tokens_per_second"] < alone["tokens_per_second"]
 

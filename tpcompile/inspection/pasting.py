@@ -179,7 +179,7 @@ def _adapters(name: str, source: Source) -> list[str]:
 
 
 def _quantization(source: Source) -> list[str]:
-    if (config := quantized.config_named(source.spec and source.spec.quantize, source.dtype)) is None:
+    if (config := quantized.config_named(source.spec.quantize if source.spec else None, source.dtype)) is None:
         return []
     names = "load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"
     fields = {name: getattr(config, name) for name in names}
