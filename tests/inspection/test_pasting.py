@@ -135,6 +135,24 @@ def test_lines_of_every_mesh_have_its_options_and_the_same_batch(two_ranks, fold
         assert all(str(options[name]) == str(value) for name, value in each["options"].items())
 
 
+@pytest.mark.wide
+def test_lines_of_a_pipeline_with_dealt_experts_run(ranks, folder):
+    found = json.loads(_printed(folder, "mixture", "--gpus", "4", "--per-node", "2", "--json"))
+    (both,) = (each for each in found if "pp" in each["mesh"] and "expert_parallel" in each["options"])
+    (_, sizes, options, rows, _), *_ = ranks.run(_take_a_step, (2, 2), both["code"])
+    assert (sizes, options["expert_parallel"], rows) == ({"pp": 2, "dp": 2, "tp": 1}, True, 4)
+
+
+PREFERRING = f"""
+import sys, tpcompile, trl
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import words
+rows, data = args.per_device_train_batch_size // 2, words.dataset(["prompt", "chosen", "rejected"], 8)
+args = trl.DPOConfig(per_device_train_batch_size=rows, max_steps=1, save_strategy="no", bf16=False)
+trainer = trl.DPOTrainer(model, reference, args, train_dataset=data, processing_class=words.tokenizer())
+loss = trainer.train().training_loss
+print(f"trained to {{loss:.1f}} in shards: {{'this rank' in tpcompile.summary(reference)}}")
+"""
 TRAINING = f"""
 import torch, tpcompile
 args.max_steps, args.save_strategy = 1, "no"
@@ -146,7 +164,7 @@ print(f"trained to {{loss:.0f}} in shards: {{'this rank' in tpcompile.summary(mo
 
 def _in_a_shell(command, script, folder, **variables):
     """Kernels are not compiled, which would take minutes."""
-    (folder / "train.py").write_text(script + TRAINING)
+    (folder / "train.py").write_text(script)
     variables |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     command = ["sh", "-c", command.replace("train.py", "--backend eager train.py")]
     result = subprocess.run(
@@ -161,9 +179,16 @@ def _in_a_shell(command, script, folder, **variables):
 def test_printed_command_trains_a_script_with_the_printed_settings(folder, tmp_path, job):
     text = _printed(folder, job)
     script = "import transformers\n" + _after(text, "what the estimate assumes")
-    result = _in_a_shell(_after(text, "Lightning"), script, tmp_path)
+    result = _in_a_shell(_after(text, "Lightning"), script + TRAINING, tmp_path)
     assert result.stdout.count("trained to 5 in shards: True") == 2
     assert "param_dtype=torch.bfloat16" in result.stderr and "the global batch is 2 rows" in result.stderr
+
+
+@pytest.mark.wide
+def test_printed_command_shards_the_reference_of_dpo(folder, tmp_path):
+    text = _printed(folder, "copy", "--batch", "2")
+    result = _in_a_shell(_after(text, "Lightning"), _after(text, "what the estimate assumes") + PREFERRING, tmp_path)
+    assert result.stdout.count("trained to 0.7 in shards: True") == 2
 
 
 @pytest.mark.wide
@@ -174,7 +199,7 @@ def test_command_for_several_nodes_runs_a_pipeline_as_two_agents_on_loopback(fol
 
     def launch(node):
         (own := tmp_path / node).mkdir()
-        return _in_a_shell(command, found["script"], own, NODE=node, FIRST_NODE="127.0.0.1")
+        return _in_a_shell(command, found["script"] + TRAINING, own, NODE=node, FIRST_NODE="127.0.0.1")
 
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(launch, "01")

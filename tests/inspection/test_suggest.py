@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import tpcompile
 from tpcompile import cli
 from tpcompile.inspection import advice
+from tpcompile.inspection.facts import human
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "use_cache": False}
 
@@ -110,6 +111,14 @@ def test_a_teacher_that_leaves_no_room_is_offloaded_too():
     both = _alone(student, reference=teacher, memory_gib=memory)
     assert both.options["offload"] and both.host_bytes >= _bytes(teacher) + 4 * _bytes(student)
     assert next(iter(both.waits)) == "offload"
+
+
+def test_when_nothing_fits_the_advice_says_what_adapters_would_leave():
+    student, teacher = _llama(2), _llama(12).bfloat16()
+    with pytest.raises(ValueError, match="Nothing fits") as error:
+        tpcompile.suggest(student, 1, seq=16, reference=teacher, memory_gib=0.1, host_gib=1e-9)
+    assert f"are {human(4 * _bytes(student))} of that, and the reference {human(_bytes(teacher))}." in str(error.value)
+    assert f"(--lora), for {human(_bytes(student) / 2 + _bytes(teacher))} or more" in str(error.value)
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,11 @@ class Estimate:
         tensors = (leaf for leaf in tree_leaves(self.call) if isinstance(leaf, torch.Tensor) and leaf.ndim == 2)
         return max((each for each in tensors if not each.is_floating_point()), key=torch.numel, default=None)
 
+    @property
+    def weights(self) -> list[tuple[str, nn.Parameter]]:
+        """The whole model's named parameters, among which a traced one stands for those of its kind."""
+        return [pair for pair in self.model.named_parameters() for _ in range(self._times(pair[0]))]
+
     def _times(self, path: str) -> int:
         return next((count for block, count in self.stands_for.items() if f"{path}.".startswith(f"{block}.")), 1)
 
@@ -177,8 +182,9 @@ class Estimate:
         )
         forwards = ((moment for moment in timeline(accounts, stage) if moment.phase == "forward") for stage in held)
         passing = [max((sum(moment.bytes[_PASSING]) for moment in moments), default=0) for moments in forwards]
-        named = (pair for pair in self.model.named_parameters() for _ in range(self._times(pair[0])))
-        pieces = ((plan.layout(name, weight.shape).piece_numel * weight.itemsize, False) for name, weight in named)
+        pieces = (
+            (plan.layout(name, weight.shape).piece_numel * weight.itemsize, False) for name, weight in self.weights
+        )
         weights = [stage.state - 2 * stage.gradients for stage in held]
         on_host = pinned_bytes(pieces, per_trained=0) if plan.setting.offload else 0
         return _Frozen(self._seconds(accounts, axes, micro_batches, trains=False), weights, passing, on_host)
@@ -196,6 +202,11 @@ class Estimate:
             passing = max(0, theirs.passing[at] - ours.passing[at] * (axes.pp.size == 1))
             held[at] = replace(own, state=own.state + weights + passing, on_host=own.on_host + on_host)
         return held
+
+    def reference_bytes(self, mesh: dict[str, int], options: dict[str, Any]) -> int:
+        """Return what the reference adds to the memory of the first rank."""
+        _, plan = self._short_ladder(axes := _axes(mesh), options)
+        return self._held(axes, options, 1)[0].state - self._own_held(plan, 1)[0].state
 
     def ladder(
         self, mesh: dict[str, int], options: dict[str, Any], accumulation: int | None = None

@@ -110,6 +110,8 @@ class Job:
         if self.gpus > self.per_node:
             last = self.gpus // self.per_node - 1
             notes.append(f"Start it on each node, with NODE from 0 to {last}, and node 0's address in FIRST_NODE.")
+        if "pp" in found.mesh and not self.reference:
+            notes.append("Have the model take the loss, from labels. With a loss outside it, a stage holds more.")
         if self._against_launcher:
             notes.append(
                 f"tpcompile run does not suit this job, because {self._against_launcher}. For a Trainer, give the "

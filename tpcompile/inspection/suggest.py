@@ -174,16 +174,28 @@ def _longest_rows(tokens: int, room: int, ladder: Ladder, held: Held) -> int | N
     return next((tokens // each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None)
 
 
+def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: int) -> Iterator[str]:
+    """Name each way to hold less of the model with what it leaves, since that may still be too much."""
+    weights = [weight for _, weight in estimate.weights if weight.ndim > 1]
+    elements = sum(weight.numel() for weight in weights)
+    trains = 2 * sum(weight.numel() for weight in weights if weight.requires_grad) > elements
+    ways = {"adapters (--lora)": torch.bfloat16.itemsize} if trains else dict[str, float]()
+    if all(weight.itemsize > 1 for weight in weights):
+        ways["adapters on a 4-bit base (--lora and --quantize nf4)" if trains else "a 4-bit base (--quantize nf4)"] = (
+            0.5
+        )
+    shards = math.prod(closest.mesh.values()) // closest.mesh.get("dp_replicate", 1)
+    others = 0 if estimate.reference is estimate else reference_bytes  # with adapters, a model needs no copy
+    for way, itemsize in ways.items():
+        yield f"{way}, for {human(elements * itemsize / shards + others)} or more of weights"
+
+
 def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion) -> str:
     """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
     ladder, held = estimate.ladder(closest.mesh, _planned(closest))
-    weights = [parameter for parameter in estimate.model.parameters() if parameter.ndim > 1]
-    trains = 2 * sum(each.numel() for each in weights if each.requires_grad) > sum(each.numel() for each in weights)
-    found = []
+    beside, found = estimate.reference_bytes(closest.mesh, _planned(closest)), []
     if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause
-        found += ["adapters (--lora)"] * trains
-        if all(weight.itemsize > 1 for weight in weights):
-            found.append(f"{'adapters on ' * trains}a 4-bit base ({'--lora and ' * trains}--quantize nf4)")
+        found += _smaller_weights(estimate, closest, beside)
     to_offload = f"{human(offloaded.host_bytes)} of the host's memory for each GPU, to offload"
     if tokens := _longest_rows(estimate.tokens, room, ladder, held):
         found.append(f"shorter rows, of about {tokens:,} tokens")
@@ -199,6 +211,7 @@ def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offload
     return (
         f"Nothing fits. The closest is {closest.mesh} with every block recomputed, at an estimated "
         f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
-        f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients)} of that. "
+        f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients - beside)} of that"
+        f"{f', and the reference {human(beside)}' if beside else ''}. "
         f"It would help to have {'; or '.join(found)}."
     )
