@@ -83,6 +83,18 @@ def test_diff_is_coloured_in_a_terminal(folder, monkeypatch):
         (["diff", "{}/llama", "--layers", "100000"], "--layers must be a positive integer, up to 1,024"),
         (["diff", "{}/deep"], "num_hidden_layers may be up to 1,024"),
         (["verify", "{}/llama", "--tp", "16", "--dp", "16"], "a process for each rank, up to 64"),
+        (["suggest", "{}/missing", "--gpus", "2", "--tflops", "nan"], "--tflops must be a positive number"),
+        (["suggest", "{}/missing", "--gpus", "2", "--memory-gib", "inf"], "--memory-gib must be a positive number"),
+        (["suggest", "{}/missing", "--gpus", "2", "--host-gib", "1e308"], "--host-gib must be a positive number"),
+        (["suggest", "{}/missing", "--gpus", "2", "--link-bandwidth", "0"], "--link-bandwidth must be a positive"),
+        (["suggest", "{}/missing", "--gpus", "2", "--latency", "-1"], "--latency must be a positive number"),
+        (["suggest", "{}/missing", "--gpus", "2", "--tflops", "True"], "--tflops must be a positive number"),
+        (["diff", "{}/missing", "--padding", "nan"], "--padding must be a share"),
+        (["verify", "{}/missing", "--padding", "1"], "--padding must be a share"),
+        (["diff", "{}/missing", "--padding", "half"], "--padding must be a share"),
+        (["diff", "{}/missing", "--prefix", "-1"], "--prefix must be 0 or a positive integer"),
+        (["diff", "{}/missing", "--memory-budget", "1e308"], "--memory-budget, unless it is auto or none, must be"),
+        (["run", "--memory-budget", "nan", "{}/models.py"], "--memory-budget, unless it is auto or none, must be"),
         (["diff", "{}/llama", "--after", "nothing"], "There is no pass"),
         (["diff", "{}/llama", "--html", "{}/no/such/page.html"], "No such file"),
     ],
@@ -119,7 +131,8 @@ def test_suggest_ranks_what_fits_or_says_what_would_help(folder):
     assert 0 < found[0]["step_seconds"] <= found[1]["step_seconds"]
     least = min(each["peak_bytes"] for each in found) / 2**30
     text = run(*command, "--memory-gib", least / 0.9 * 0.97).output
-    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "memory_budget=" in text.splitlines()[-1]
+    assert "estimates" in text and "tpcompile.init_mesh(dp=" in text and "memory_budget='auto'" in text
+    assert "--memory-budget auto" in text
     refused = run(*command, "--memory-gib", least / 10)
     assert refused.exit_code == 1 and "Nothing fits" in refused.output and "--lora" in refused.output
 
