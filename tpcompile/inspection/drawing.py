@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tpcompile.inspection.diff import Op, Section
-from tpcompile.inspection.facts import collective_totals, human
+from tpcompile.inspection.facts import human
+from tpcompile.inspection.tables import collective_totals
 
 WIDTH, LINE = 188, 15
 _COLUMN, _GAP, _MARGIN, _LETTERS = 196, 16, 10, 28

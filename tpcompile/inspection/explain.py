@@ -14,8 +14,9 @@ from tpcompile.compat import dynamo
 from tpcompile.compat.dispatch import FakeTensorMode, tree_leaves, without_modes
 from tpcompile.distributed.fallbacks import REMOVE_THE_BREAK, Fallback
 from tpcompile.inspection import dry_pipeline
+from tpcompile.inspection.building import build
 from tpcompile.inspection.dry_run import Batch, axes_like, rewrite
-from tpcompile.inspection.facts import build, held_by
+from tpcompile.inspection.facts import held_by
 from tpcompile.inspection.report import Report
 from tpcompile.passes import pipeline
 from tpcompile.passes.ir.facts import is_tensor, shape

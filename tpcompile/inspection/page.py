@@ -6,16 +6,15 @@ import jinja2
 
 from tpcompile.inspection import drawing
 from tpcompile.inspection.diff import LEGEND, Section
-from tpcompile.inspection.facts import (
+from tpcompile.inspection.facts import Facts, human
+from tpcompile.inspection.tables import (
     LEFT_OUT,
     MESSAGE_HEADERS,
     STAGE_HEADERS,
-    Facts,
     addition_rows,
     choice_rows,
     collective_totals,
     cost_rows,
-    human,
     message_rows,
     pipeline_notes,
     stage_rows,

@@ -11,21 +11,20 @@ from rich.text import Text
 
 from tpcompile.inspection.diff import Op, Row, Section
 from tpcompile.inspection.estimate import Suggestion
-from tpcompile.inspection.facts import (
+from tpcompile.inspection.facts import Facts, human
+from tpcompile.inspection.stages import Pipeline
+from tpcompile.inspection.tables import (
     LEFT_OUT,
     MESSAGE_HEADERS,
     STAGE_HEADERS,
-    Facts,
     addition_rows,
     choice_rows,
     collective_totals,
     cost_rows,
-    human,
     message_rows,
     pipeline_notes,
     stage_rows,
 )
-from tpcompile.inspection.stages import Pipeline
 
 WIDTH = 100
 _NOT_LISTED = ("param_dtype", "micro_batches")
