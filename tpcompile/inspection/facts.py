@@ -129,8 +129,8 @@ def call_of(model: nn.Module, plan: Plan, histories: Sequence[History], fuses: b
 
 
 def human(size: float) -> str:
-    for unit in ("B", "KB", "MB", "GB"):
+    for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
         size /= 1024
-    return f"{size:.1f} TB"
+    return f"{size:.1f} TiB"
