@@ -1,6 +1,7 @@
 """Assign a component's units to the tp ranks, and push that ownership back to the weights."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,16 @@ from tpcompile.passes.planner.match import Matches, Product, WeightDim
 
 class Refused(Exception):
     """The component cannot be split. The message says why."""
+
+
+class Units(NamedTuple):
+    """What one weight has along its cut."""
+
+    #: Its own heads or neurons, and the groups of units that share its other features, as they do a KV head.
+    own: int
+    groups: int
+    #: The units in those groups.
+    sharing: int
 
 
 def _evenly(count: int, parts: int) -> np.ndarray:
@@ -24,8 +35,8 @@ def inner_products(component: Sequence[Product]) -> list[Product]:
     return [p for p in narrowing if any(b.role == "column" and b.weight[0] in ended for b in p.bindings)]
 
 
-def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[dict[str, Cut], int]:
-    """Give each rank its heads or neurons. Return each weight's cut, and the number of units.
+def assign(component: Sequence[Product], matches: Matches, ranks: int) -> dict[str, tuple[Cut, Units]]:
+    """Give each rank its heads or neurons. Return each weight's cut, and what it is cut into.
 
     Units that share something, like the query heads of one KV head, form a group. Whole groups go to a rank or, where
     there are fewer groups than ranks, whole ranks to a group.
@@ -80,11 +91,13 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
     owners[:, ~owners.any(0)] = owners[:, whole] = True
 
     masks: dict[WeightDim, np.ndarray] = {}
+    bound: dict[WeightDim, np.ndarray] = {}
     for binding in (binding for product in component for binding in product.bindings):
         name, dim = binding.weight
         mask = masks.setdefault(binding.weight, np.zeros((ranks, matches.shapes[name][dim]), dtype=bool))
         for row, owns in zip(mask, owners[:, class_of(binding.ids)], strict=True):
             row[binding.indices[owns]] = True
+        bound.setdefault(binding.weight, np.zeros_like(is_unit))[class_of(binding.ids)] = True
     cuts: dict[str, Cut] = {}
     for (name, dim), mask in masks.items():
         mask[:, ~mask.any(0)] = True
@@ -92,4 +105,9 @@ def assign(component: Sequence[Product], matches: Matches, ranks: int) -> tuple[
             raise Refused(f"{name} would be split on two dimensions")
     if not cuts:
         raise Refused("no weight can be split to match")
-    return cuts, int(is_unit.sum())
+
+    def units_of(has: np.ndarray) -> Units:
+        groups = np.intersect1d(group[has & ~is_unit], group[is_unit])
+        return Units(int((has & is_unit).sum()), len(groups), int(np.isin(group[is_unit], groups).sum()))
+
+    return {name: (cut, units_of(bound[name, cut.dim])) for name, cut in cuts.items()}

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from tpcompile.ops.quantized import dequantize
 from tpcompile.passes.ir.facts import input_of, is_mutated, shape, tensor_val, val
-from tpcompile.passes.ir.graph import aten, concrete, describe, operands, weight_only
+from tpcompile.passes.ir.graph import aten, concrete, describe, op_name, operands, weight_only
 from tpcompile.passes.planner.forest import Forest
 from tpcompile.passes.rules.kinds import Dims, Loss, Reshape, Rule, Slice, carried
 from tpcompile.passes.rules.marks import Marks, aligned, concatenated
@@ -55,6 +55,8 @@ class Product:
     blocks: list[tuple[str, bool]] = field(default_factory=list)
     #: What the features pass through: "attention", "norm", "loss", "add", or any other "work".
     passes: set[str] = field(default_factory=set)
+    #: Whether they pass a convolution too, as those of a state-space layer do.
+    is_convolved: bool = False
 
 
 @dataclass
@@ -252,6 +254,7 @@ class _Walk:
             ids, labels = self._current(flow.ids), rule.operands[index]
             lost = [dim for dim in ids.dims if labels[dim] is None or labels[dim] not in rule.result]
             normalized = [dim for dim in ids.dims if labels[dim] in rule.normalized]
+            flow.start.is_convolved |= op_name(node) == "convolution"
             if rule.product:  # attention: only batch dimensions, which every factor has, can be split
                 flow.start.passes.add("attention")
                 factors = [each for at, each in enumerate(rule.operands[:2]) if at != rule.addend]

@@ -10,7 +10,7 @@ from tpcompile.distributed import Axes
 from tpcompile.distributed.layout import Cut, Layout, Pattern, VocabLayout, aligned_widths
 from tpcompile.passes.ir.facts import input_of, shape, val
 from tpcompile.passes.ir.graph import op_name
-from tpcompile.passes.planner.assign import Refused, assign, inner_products
+from tpcompile.passes.planner.assign import Refused, Units, assign, inner_products
 from tpcompile.passes.planner.match import Matches, Product, match
 from tpcompile.passes.rules import experts
 
@@ -117,6 +117,22 @@ def _loops(component: Component) -> bool:
     return any(product.upstream & ends for product in component)
 
 
+def _unit_of(component: Component, is_wide: bool) -> str:
+    """Name a component's units. A wide one gives several features to the product that ends it."""
+    if _passes(component, "attention") and not any(product.is_convolved for product in component):
+        return "heads"
+    features = "channels" if _passes(component, "attention") else "neurons"
+    return f"groups of {features}" if is_wide else features
+
+
+def _counted(units: Units, unit: str) -> str:
+    """Say what one weight is cut into."""
+    own, shared = f"{units.own} {unit}", f"{units.groups} {'KV heads' if unit == 'heads' else 'shared parts'}"
+    if not units.own:
+        return f"{shared} for {units.sharing} {unit}"
+    return f"{own} and {shared}" if units.groups else own
+
+
 class _Planner:
     def __init__(
         self, matches: Matches, ranks: int, fixed: Mapping[str, Decision], vocabularies: Mapping[str, VocabLayout]
@@ -206,7 +222,8 @@ class _Planner:
         inner = {product.number for product in inner_products(component)}
         if _loops(component) and _passes([product for product in component if product.number not in inner], "norm"):
             raise Refused("it writes to the residual stream")
-        cuts, units = assign(component, self.matches, self.ranks)
+        assigned = assign(component, self.matches, self.ranks)
+        cuts = {name: cut for name, (cut, _) in assigned.items()}
         clashes = [name for name, cut in cuts.items() if name in self.decisions and self.decisions[name].cut != cut]
         starts = set(_weights(component, "column"))
         if any(self.decisions[name].cut for name in clashes) or starts & set(cuts) <= set(clashes):
@@ -215,14 +232,16 @@ class _Planner:
         for name in _weights(later, "column"):
             if name in self.decisions and self.decisions[name].pattern is Pattern.VOCABULARY:
                 raise Refused(f"the vocabulary of {name} is split instead")
-        pattern, unit = (Pattern.ATTENTION, "heads") if _passes(component, "attention") else (Pattern.MLP, "neurons")
+        pattern = Pattern.ATTENTION if _passes(component, "attention") else Pattern.MLP
         stacked = [name for name in starts if len(self.matches.shapes[name]) == 3 + (name in self.matches.quantized)]
         if pattern is Pattern.MLP and stacked and all(op_name(p.node) != "convolution" for p in component):
             pattern = Pattern.EXPERTS
         ends = {binding.weight for product in component for binding in product.bindings if binding.role == "row"}
-        for name, cut in cuts.items():
+        is_wide = any(cut.size > units.own for name, (cut, units) in assigned.items() if (name, cut.dim) in ends)
+        unit = _unit_of(component, is_wide) + " in each expert" * (pattern is Pattern.EXPERTS)
+        for name, (cut, units) in assigned.items():
             role = "row" if (name, cut.dim) in ends else "column" if name in starts else "follows"
-            self.decisions.setdefault(name, Decision(f"{units} {unit}", cut, pattern, role))
+            self.decisions.setdefault(name, Decision(_counted(units, unit), cut, pattern, role))
         for name in starts - set(cuts):
             self.decisions.setdefault(name, Decision("every rank needs all of it", pattern=pattern))
 

@@ -115,7 +115,7 @@ def test_report_folds_blocks_and_gives_kinds_shapes_and_reasons():
         "column",
         (12, 48),
         144,
-        "4 heads",
+        "2 KV heads for 4 heads",
     )
     assert "model.layers.0 × 5" in repr(report) and max(map(len, report.text(full=True).splitlines())) <= 100
     assert report._repr_html_().startswith("<iframe srcdoc=")
