@@ -88,10 +88,10 @@ def timeline(accounts: Sequence[Account], held_before: Held) -> list[Moment]:
     if held_before.stage is not None:
         return _on_stage(accounts, held_before, held_before.stage)
     state, gradients, accumulates = held_before.state, held_before.gradients, held_before.accumulates
-    saved = list(itertools.accumulate(each.saved + each.kept for each in accounts))
+    saved = list(itertools.accumulate(each.saved for each in accounts))
     moments, done, travelling = [], 0, [0, 0]
     for own, held, gathered, _ in _runs(steps.forward, accounts, saved, lambda each: (each.gathered, each.fetched)):
-        gathered -= own.kept  # those count as saved
+        gathered -= own.kept  # it is among both those that are gathered and those kept
         kinds = state, gradients * accumulates, held, gathered, own.scratch + own.dequantized + 3 * own.largest
         moments.append(Moment("forward", own.block, kinds))
     for own, held, gathered, sending in _runs(steps.backward, accounts, saved, _again):
@@ -159,10 +159,11 @@ def _runs(
 ) -> Iterator[tuple[Account, int, int, int]]:  # fmt: skip
     """Give each segment as it runs, with the bytes that are saved, gathered, and on their way as gradients."""
     gathered, sending = sum(each.lasting for each in accounts), 0
+    kept = list(itertools.accumulate(each.kept for each in accounts))
     for action, at in schedule(accounts, lambda each: each.gathered or each.gradients):
         buffers, fetched = weights(accounts[at])
         gathered += buffers * {Action.START_GATHER: 1, Action.FREE: -1}.get(action, 0)
         gathered += fetched * {Action.OPEN: 1, Action.START_FETCH: 1, Action.WAIT_FOR_GATHER: -1}.get(action, 0)
         sending += accounts[at].sent_gradients * {Action.START_REDUCE: 1, Action.WAIT_FOR_REDUCE: -1}.get(action, 0)
         if action is Action.RUN:
-            yield accounts[at], saved[at], gathered, sending
+            yield accounts[at], saved[at], gathered + kept[at], sending

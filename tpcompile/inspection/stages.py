@@ -1,6 +1,7 @@
 """What a report says of a pipeline: its stages, what travels between them, and their timetable."""
 
 import itertools
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -124,10 +125,12 @@ class Call:
 
     def _timeline(self, number: int, held: Held) -> list[Moment]:
         stage = replace(self.first, number=number)
-        if self.beside:  # what those save stays while the others run
-            alone = Held(0, 0, stage=replace(stage, micro_batches=1, alternates=False))
-            held = replace(held, state=held.state + max(moment.total for moment in timeline(self.beside, alone)))
-        return timeline(self.accounts, replace(held, stage=stage))
+        moments = timeline(self.accounts, replace(held, stage=stage))
+        if not self.beside:
+            return moments
+        alone = Held(0, 0, stage=replace(stage, micro_batches=1, alternates=False))
+        most = max(timeline(self.beside, alone), key=lambda moment: moment.total)  # that stays while the others run
+        return [replace(each, bytes=tuple(map(operator.add, each.bytes, most.bytes))) for each in moments]
 
     def pipeline(self, stage: int, weights: Sequence[Mapping[str, int]]) -> Pipeline:
         """`weights` has the bytes of each stage's parameters, by name."""
