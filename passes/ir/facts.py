@@ -75,6 +75,8 @@ class NodeFacts:
     input: Input | None = None
     #: By axis name. On an axis that is not listed, the value is replicated.
     placements: Mapping[str, Placement] = field(default_factory=dict)
+    #: By axis name, where a pass knows it: whether ranks hold different elements. A split value may be whole on all.
+    differs: Mapping[str, bool] = field(default_factory=dict)
     #: Whether it stays outside the compiled regions.
     eager: bool = False
     #: For memory that is written in place, one number on all its aliases. Passes split none but a static cache.
@@ -143,4 +145,9 @@ def placement(node: Node, axis: Axis) -> Placement:
 
 def placed(node: Node, axis: Axis, new: Placement) -> Node:
     facts(node).placements = {**facts(node).placements, axis.name: new}
+    return node
+
+
+def differing(node: Node, axis: Axis, differs: bool = True) -> Node:
+    facts(node).differs = {**facts(node).differs, axis.name: differs}
     return node

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from tpcompile.distributed import Axis
 from tpcompile.ops.pairs import SPLIT, exchange_tokens, gather_tokens, scatter_tokens
 from tpcompile.passes.ir import Emitter, with_operands
-from tpcompile.passes.ir.facts import facts, placed, shape
+from tpcompile.passes.ir.facts import differing, facts, placed, shape
 from tpcompile.passes.ir.graph import Opaque, aten, operands
 from tpcompile.passes.ir.kernels import Numbering
 from tpcompile.passes.parallel.values import Mover
@@ -55,7 +55,8 @@ class Splitter:
             op = replace(op, numbering=self._numbering(op.numbering.first, result, shape(node)))
         own, known = self.emit(op, *sized, **kwargs), facts(node)
         facts(own).eager, facts(own).fallbacks, facts(own).placements = known.eager, known.fallbacks, known.placements
-        self.parts[node], self.own[node] = result, placed(own, self.axis, SPLIT)
+        facts(own).differs = known.differs
+        self.parts[node], self.own[node] = result, differing(placed(own, self.axis, SPLIT), self.axis)
         return own
 
     def _numbering(self, first: int, heads: Part, sizes: Sizes) -> Numbering:

@@ -16,7 +16,7 @@ from tpcompile.distributed.fallbacks import KEEP_IT_WHOLE, how_to_add_a_rule
 from tpcompile.distributed.layout import Pattern, ranges_of
 from tpcompile.ops.pairs import REPLICATED, SPLIT
 from tpcompile.passes.ir import Emitter, Setting, remove_dead, with_operands
-from tpcompile.passes.ir.facts import facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
+from tpcompile.passes.ir.facts import differing, facts, input_of, is_mutated, is_tensor, layout_of, placed, shape, val
 from tpcompile.passes.ir.graph import Opaque, aten, describe, is_cast, is_random, operands, steering_numbers, written
 from tpcompile.passes.ir.kernels import Numbering
 from tpcompile.passes.parallel import statistics, vocabulary
@@ -93,6 +93,8 @@ class _Rewrite(RankGraph):
             self.padded[node] = self.call(node, [rows]), widths
         self.values[node] = value
         placed(value.node, self.axis, REPLICATED if value.owners is None else SPLIT)
+        if value.owners is not None:
+            differing(value.node, self.axis, not value.owners.array.all())
 
     def _write_back(self, node: Node, target: Node, source: Node) -> None:
         """Copy this rank's part of a new value into its part of a split input."""

@@ -17,7 +17,7 @@ from tpcompile.ops import pairs
 from tpcompile.ops.indices import checked_index
 from tpcompile.ops.pairs import PARTIAL, SPLIT
 from tpcompile.passes.ir import Emitter
-from tpcompile.passes.ir.facts import Size, facts, needs_grad, placed, shape, val
+from tpcompile.passes.ir.facts import Size, differing, facts, needs_grad, placed, shape, val
 from tpcompile.passes.ir.graph import arg, aten, concrete, op_name, operands
 from tpcompile.passes.rules import ownership
 from tpcompile.passes.rules.marks import Marks, aligned, same
@@ -58,9 +58,12 @@ class Mover:
             return node
         steps = {b[0] - a[0] for a, b in itertools.pairwise(ranges)}
         if len(steps) == 1 and all(stop - start == 1 for start, stop in ranges):
-            return self.local(aten.slice.Tensor, node, dim, ranges[0][0], ranges[-1][1], steps.pop())
-        parts = [self.local(aten.slice.Tensor, node, dim, start, stop) for start, stop in ranges or ((0, 0),)]
+            return self._slice(node, dim, ranges[0][0], ranges[-1][1], steps.pop())
+        parts = [self._slice(node, dim, start, stop) for start, stop in ranges or ((0, 0),)]
         return parts[0] if len(parts) == 1 else self.emit(aten.cat.default, parts, dim)
+
+    def _slice(self, node: Node, dim: int, *bounds: int) -> Node:
+        return differing(self.local(aten.slice.Tensor, node, dim, *bounds), self.axis)
 
     def reshape(self, node: Node, sizes: list[Size]) -> Node:
         return self.emit(aten.reshape.default, node, sizes)
