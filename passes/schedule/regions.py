@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -102,9 +102,7 @@ def _outline_all(graph: Graph, setting: Setting, distinct: "dict[Any, _Region]")
     for node in filter(is_random, graph.nodes) if setting.eager_draws else ():
         for each in (node, *(() if is_tensor(node) else node.users)):
             facts(each).eager = True
-    recomputed = _take_over_checkpoints(graph) if compiles else {}
-    for nodes in filter(_is_worth_compiling, _runs(graph, _place)):
-        recompute = _with_gathers(recomputed.get(facts(nodes[0]).segment), nodes)
+    for nodes, recompute in find_regions(graph, compiles):
         call, inner = _outline(graph, nodes, symbols)
         varying = tuple(at for at, source in enumerate(operands(call)) if source.target is routing.dispatch)
         call.target = shared(inner, recompute, varying)
@@ -117,6 +115,13 @@ def _outline_all(graph: Graph, setting: Setting, distinct: "dict[Any, _Region]")
     # Sizes are bound before anything is compiled, because compiling may solve for a symbol and so rename it.
     bind_sizes(graph)
     return to_compile
+
+
+def find_regions(graph: Graph, compiles: bool) -> Iterator[tuple[list[Node], Recompute | None]]:
+    """Give each region's nodes, and what its backward makes again. A checkpoint that it takes over loses its mark."""
+    recomputed = _take_over_checkpoints(graph) if compiles else {}
+    for nodes in filter(_is_worth_compiling, _runs(graph, _place)):
+        yield nodes, _with_gathers(recomputed.get(facts(nodes[0]).segment), nodes)
 
 
 @dataclass(eq=False)
