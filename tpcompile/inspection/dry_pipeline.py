@@ -35,8 +35,10 @@ def rewrite_in_stages(
     """
     setting, sections, found = plan.setting, None, list[Fallback]()
     rows = next((len(each) for each in tree_leaves(call) if isinstance(each, Tensor) and each.ndim), 1)
+    # Only nodes of one trace can be matched, so the sections' dense graph comes from theirs.
+    of_sections = History(every_pass=history.every_pass)
     try:
-        sections = None if setting.micro_batches == 1 else _sections(model, call, rows, setting)
+        sections = None if setting.micro_batches == 1 else _sections(model, call, rows, setting, of_sections)
     except CannotCut as reason:
         what = f"The batch runs as one micro-batch, so the stages take turns, because {reason}."
         found.append(Fallback(what, "Give several rows and keep them apart, or pass micro_batches=1 to accept that."))
@@ -47,7 +49,7 @@ def rewrite_in_stages(
         if sections and count > 1:
             width = -(-rows // count)
             histories = [
-                _rewritten(graph, {sections.symbol: size}, own, history, part, times)
+                _rewritten(graph, {sections.symbol: size}, own, of_sections, part, times)
                 for graph, size, part, times in (
                     (sections.prologue, rows, None, 1),
                     (sections.body, width, batch and _first_rows(batch, sections, width), count),
@@ -65,7 +67,7 @@ def rewrite_in_stages(
     raise ValueError(refusal(needs, budget or 0, held_by(model, on_stage(plan, peaks.index(max(peaks))))))
 
 
-def _sections(model: nn.Module, call: Arguments, rows: int, setting: Setting) -> Sections:
+def _sections(model: nn.Module, call: Arguments, rows: int, setting: Setting, history: History) -> Sections:
     """Trace the model again, with a symbol for the number of rows as Dynamo would have, and cut that graph."""
     if rows == 1:
         raise CannotCut("it has one row")
@@ -87,7 +89,7 @@ def _sections(model: nn.Module, call: Arguments, rows: int, setting: Setting) ->
             raise CannotCut("this trace reads its data. A real run may cut the graphs on both sides of that")
         with step.graph.inserting_after(step.graph.find_nodes(op="placeholder")[-1]):
             Emitter(step.graph).placeholder("rows", symbol, NodeFacts(input=Input("rows")))
-        graph = _without_deferred(pipeline.run(pipeline.PREPARE, step.graph, setting), setting)
+        graph = _without_deferred(pipeline.run(pipeline.PREPARE, step.graph, setting, history), setting)
         cutting = Cutting(graph)
         return cutting.sections(graph.output_node().all_input_nodes)
 
