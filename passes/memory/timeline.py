@@ -18,7 +18,7 @@ from tpcompile.passes.schedule.steps import Action
 from tpcompile.passes.stages.timetable import Task, timetable
 from tpcompile.tensors.streaming import FETCHED_EARLY
 
-KINDS = ("weights and optimizer", "gradients", "activations", "gathered weights", "temporaries")
+KINDS = ("parameters and optimizer", "gradients", "activations", "gathered blocks", "temporaries")
 
 
 @dataclass(frozen=True)

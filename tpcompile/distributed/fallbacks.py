@@ -7,7 +7,7 @@ from tpcompile.distributed import context
 
 REMOVE_THE_BREAK = "Remove the break. TORCH_LOGS=graph_breaks says more."
 KEEP_IT_WHOLE = "If that costs too much, keep the layer before it whole: overrides={name: 'replicate'}."
-STILL_SHARDED = "Nothing, unless it is large. It is still sharded over dp."
+STILL_SHARDED = "Nothing, unless it is large. With dp or cp, its storage is still sharded."
 
 
 @dataclass(frozen=True)

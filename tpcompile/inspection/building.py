@@ -8,19 +8,25 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Graph, Node
 
 from tpcompile.checkpoint.huggingface import base_of, is_peft
 from tpcompile.distributed.fallbacks import Fallback
-from tpcompile.inspection.diff import Section, diff, short_path
+from tpcompile.inspection.diff import Known, Section, diff
 from tpcompile.inspection.facts import Amount, BlockChoice, Facts, call_of, held_by, on_stage, stored
+from tpcompile.inspection.labels import short_path
+from tpcompile.inspection.placements import placements_in
+from tpcompile.inspection.recomputation import recomputation_of
 from tpcompile.inspection.traffic import Collective, collectives_of
-from tpcompile.inspection.weights import parameter_rows, whole_weights
+from tpcompile.inspection.weights import fullest, overview, parameter_rows, whole_weights
+from tpcompile.ops import routing
 from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import is_selective
 from tpcompile.passes.memory import choosing, costs
 from tpcompile.passes.memory.accounts import Account, accounts_of
 from tpcompile.passes.memory.timeline import KINDS, timeline
 from tpcompile.passes.pipeline import History
+from tpcompile.passes.rules import experts
 from tpcompile.runtime.setup.planning import Plan
 
 _UNCOUNTED = "If it multiplies matrices, give it a formula with torch.utils.flop_counter.register_flop_formula."
@@ -50,15 +56,18 @@ def build(
         graphs = [each.graph for each in call.graphs]
         plan = on_stage(plan, call.peaks.index(max(call.peaks))) if of_fullest else plan
     axes, stage = plan.setting.axes, plan.setting.axes.pp.rank
-    sections, sent = list[Section](), list[Collective]()
+    sections, sent, repeated = list[Section](), list[Collective](), dict[Node, int]()
     sides = "dense", "a micro-batch, on all stages" if call else f"rank {axes.rank} of {axes.size}"
     for at, (history, rewritten) in enumerate(zip(histories, graphs, strict=True)):
-        found = collectives_of(rewritten, axes, watched)
+        again = recomputation_of(rewritten, fuses, effects)
+        found = collectives_of(rewritten, axes, watched, again.nodes)
+        repeated |= again.work
         sent += call.graphs[at].collectives(found, stage) if call else itertools.chain(*found.values())
         pair = history.around(after) if after else (history.dense, rewritten)
         for graph in pair if after else ():
             found |= collectives_of(graph, axes, watched)
-        sections += diff(*pair, found)
+        placements = placements_in(pair[0], axes) | placements_in(pair[1], axes)
+        sections += diff(*pair, Known(found, placements, again.nodes))
 
     whole = [each.dense for each in histories]
     # The sections of a graph on a pipeline share its dense one.
@@ -81,17 +90,44 @@ def build(
         "optimizer": Amount(2 * gradients.dense, 2 * gradients.rank),
     }
     if plan.setting.gathers or any(each.is_copy for own in blocks for each in own.slices):
-        memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered weights")] for each in moments))
+        memory["gathered blocks"] = Amount(0, max(each.bytes[KINDS.index("gathered blocks")] for each in moments))
     uncounted = Counter(op for own in blocks for op in own.uncounted)
     findings = list(dict.fromkeys(fallbacks)) + whole_weights(model, plan, histories)
     findings += [Fallback(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
     return Facts(
-        _title(model), axes.tp.size, axes.dp.size, (f"before {after}", f"after {after}") if after else sides, findings,
-        parameter_rows(model, plan), sent, memory | {"activations": activations}, work, sections, axes.cp.size, moments,
-        _about(model, plan, histories), sum(own.repeated + own.attention * bool(own.repeated) for own in ours),
-        max(own.recomputed for own in blocks), _choices(blocks) if plan.setting.memory_budget else [],
-        plan.setting.offload, call.pipeline(stage, _weights_by_stage(model, plan)) if call else None,
-    )  # fmt: skip
+        model=_title(model),
+        tp=axes.tp.size,
+        dp=axes.dp.size,
+        cp=axes.cp.size,
+        sides=(f"before {after}", f"after {after}") if after else sides,
+        overview=overview(model, plan, graphs),
+        findings=findings,
+        parameters=parameter_rows(model, plan),
+        collectives=sent,
+        memory=memory | {"activations": activations},
+        work=work,
+        sections=sections,
+        timeline=moments,
+        at_peak=dict(zip(KINDS, max(moments, key=lambda moment: moment.total).bytes, strict=True)),
+        assumptions=[fullest(model, plan)] * (axes.size > axes.pp.size) + _routing(whole, graphs),
+        about=_about(model, plan, histories),
+        repeated_work=sum(repeated.get(node, 0) for own in ours for node in own.nodes),
+        recomputed_bytes=max((own.recomputed for own in ours), default=0),
+        choices=_choices(blocks) if plan.setting.memory_budget else [],
+        is_offloaded=plan.setting.offload,
+        pipeline=call.pipeline(stage, _weights_by_stage(model, plan)) if call else None,
+    )
+
+
+def _routing(dense: Sequence[Graph], rewritten: Sequence[Graph]) -> list[str]:
+    """Say how the figures depend on a mixture's routing, if the model is one."""
+    if any(graph.find_nodes(op="call_function", target=routing.dispatch) for graph in rewritten):
+        return [
+            "Memory, work and all-to-alls are those of an even routing, in which each rank's experts get equally many "
+            "tokens. A rank whose experts are chosen more often needs more of all three."
+        ]
+    has_experts = any(experts.grouped_products(graph) for graph in dense)
+    return ["The figures hold for any routing, because each rank runs all experts on its own tokens."] * has_experts
 
 
 def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
@@ -119,4 +155,5 @@ def _about(model: nn.Module, plan: Plan, histories: Sequence[History]) -> dict[s
     options = [name if value is True else f"{name}={spelled(value)}" for name, value in plan.setting.changed.items()]
     about = {"batch": ", ".join(shapes), "weights": ", ".join(dtypes), "options": ", ".join(options) or "none"}
     tokens = " ".join(dict.fromkeys(each.tokens for each in histories if each.tokens))
-    return about | ({"tokens": tokens} if tokens else {})
+    whose = "In one micro-batch: " * any(each.micro_batches > 1 for each in histories)
+    return about | ({"tokens": whose + tokens} if tokens else {})

@@ -3,14 +3,15 @@
 import difflib
 import itertools
 import operator
-import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from tpcompile.distributed import Placement, rng
+from tpcompile.distributed import Placement
+from tpcompile.inspection.labels import endings, op_of, short_path, word_for
 from tpcompile.inspection.traffic import Collective
 from tpcompile.ops import flat, pairs
 from tpcompile.ops.quantized import dequantize
@@ -27,28 +28,6 @@ _DTYPES = {
     "float32": "f32", "float64": "f64", "float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "f8", "int64": "i64",
     "int32": "i32",
 }  # fmt: skip
-#: Our ops and torch's, in the field's words.
-_WORDS = {
-    "scaled_dot_product_attention": "attention", "sparse_attention": "attention", "chosen_attention": "attention",
-    "head_loss": "head and loss", "head_scores": "head and scores", "cross_entropy_loss": "loss",
-    "cross_entropy_rows": "loss", "global_mean": "mean", "wide_embedding": "embedding", "grouped_product": "experts",
-    "quantized_product": "4-bit linear", "copy": "copy (f)", "copy_bucket": "copy (f)", "reduce": "reduce (g)",
-    "flat_gather": "gather weights", "release": "free weights", "scatter_tokens": "split tokens",
-    "gather_tokens": "gather tokens", "exchange_tokens": "tokens ↔ heads", "defer": "deferred logits",
-    "_to_copy": "cast", "float8_linear": "float8 linear", "float8_grouped": "float8 experts",
-    "float8_factor": "float8 scale", "to_float8": "cast to float8", "float8_block_linear": "float8 linear",
-}  # fmt: skip
-LEGEND = {
-    "replicated, split, partial": "Each rank holds all of the value, a part of it, or one term of its sum.",
-    "copy (f), reduce (g)": "Megatron's pair: an all-reduce in backward, and one in forward.",
-    "gather weights, free weights": "As in FSDP. Backward gathers them again where they were freed, and averages.",
-    "split tokens, gather tokens": "Where sequence or context parallelism begins and ends.",
-    "tokens ↔ heads": "Context parallelism's all-to-all.",
-    "dispatch, combine": "The all-to-alls that bring tokens to their experts, and back.",
-    "head and loss": "The head, fused with the loss, so that the logits never exist whole.",
-    "deferred logits": "They are computed only if you read them.",
-    "back:": "A collective in backward. Bytes are what this rank puts in.",
-}
 _KEEPING = (local_of, codes_of, pairs.copy, pairs.leave, dequantize, wide_gradient)
 _LOSSES = ("head_loss", "cross_entropy_rows")
 
@@ -59,7 +38,7 @@ class Op:
 
     id: str
     op: str
-    #: "replicated", "split" or "partial"; empty before the rewrite.
+    #: "partial" or "split" if it is that over any axis, and else "replicated"; empty before the rewrite.
     kind: str
     shape: str
     module: str
@@ -70,6 +49,21 @@ class Op:
     label: str
     #: The parameters that it reads, each with the shape in which it gets it.
     weights: tuple[str, ...]
+    #: `kind` with its axes, as in "partial tp, split cp". Empty for a value that all ranks hold whole.
+    placement: str
+    #: Whether backward runs it again.
+    is_repeated: bool
+    #: For a product with a weight: its module, or the weight if that module has several such.
+    layer: str = ""
+
+
+@dataclass(frozen=True)
+class Known:
+    """What is known of the nodes of both graphs."""
+
+    collectives: Mapping[Node, list[Collective]]
+    placements: Mapping[Node, Mapping[str, Placement]]
+    repeated: Set[Node]
 
 
 @dataclass(frozen=True)
@@ -92,13 +86,6 @@ class Section:
     @property
     def collectives(self) -> list[Collective]:
         return [each for row in self.rows if row.after for each in row.after.collectives]
-
-
-def short_path(path: str) -> str:
-    """Spell Dynamo's `L['self'].layers[0]` or `._modules['0']` as `named_modules` does."""
-    path = re.sub(r"^L\['args'\]\[\d\]|^L\['\w+'\]|(\.forward)?(\.__self__)?\.inner(?=\.__self__)", "", path)
-    path = re.sub(r"(\.__dict__\[._modules.\]|\._modules)(?=\[)|\.__self__", "", path)
-    return re.sub(r"\['?([^]']+)'?\]", r".\1", path).lstrip(".")
 
 
 def _is_shown(node: Node) -> bool:
@@ -130,45 +117,50 @@ def weight_in(node: Node) -> str | None:
     return weight_in(operands(node)[0]) if keeps else None
 
 
-def _layer(path: str) -> str:
-    """Return the end of a module's path that tells it apart, without PEFT's wrappers: `q_proj`, or `q_proj.lora_A`."""
-    found = re.search(r"[^.]+\.lora_\w+|[^.]+(?=(\.base_layer)+$)|[^.]+$", path)
-    return found[0] if found else ""
-
-
 def spelled_shape(value: Tensor) -> str:
     dtype = str(value.dtype).removeprefix("torch.")
     return f"{_DTYPES.get(dtype, dtype)}{sizes(value)}".replace(" ", "")
 
 
-def _op(node: Node, collectives: Mapping[Node, list[Collective]]) -> Op:
-    has_value = val(node) is not None and node.target not in (flat.flat_gather, deferred.defer)
+def _module(node: Node) -> str:
+    return short_path(origin(node).modules[-1].path) if origin(node).modules else ""
+
+
+def _weights(node: Node) -> dict[str, Node]:
+    return {name: each for each in node.all_input_nodes if is_tensor(each) and (name := weight_in(each))}
+
+
+def _layers(nodes: list[Node]) -> dict[Node, str]:
+    """Return the module of each product with a weight, or that weight where its module has several."""
+    products = (node for node in nodes if is_product(node) or word_for(node) == "embedding")
+    weights = {node: next(iter(read)) for node in products if (read := _weights(node))}
+    counts = Counter(module for module, _ in {(_module(node), name) for node, name in weights.items()})
+    return {node: (counts[_module(node)] == 1 and _module(node)) or name for node, name in weights.items()}
+
+
+def _op(node: Node, known: Known) -> Op:
+    has_value = val(node) is not None and node.target not in (flat.flat_gather, pairs.copy_bucket, deferred.defer)
     value = tensor_val(node) if has_value else None
-    shape = spelled_shape(value) if isinstance(value, Tensor) else ""
-    modules = origin(node).modules
-    target = args_of(node)[2] if node.target is rng.with_rank_rng else node.target
-    name = getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
-    module, label = short_path(modules[-1].path) if modules else "", _WORDS.get(name, name)
-    read = {weight_in(each): each for each in node.all_input_nodes if is_tensor(each)}
-    weights = tuple(f"{weight} {sizes(val(each))}" for weight, each in read.items() if weight)
-    if weights and (is_product(node) or label == "embedding") and module:
-        label += f" · {_layer(module)}"
+    placements, sent = known.placements.get(node, {}), tuple(known.collectives.get(node, ()))
+    unsplit = Placement.REPLICATED if has_value and facts(node).placements else ""
     return Op(
         node.name,
-        name,
-        str(max(facts(node).placements.values(), key=list(Placement).index, default="")),
-        shape,
-        module,
+        op_of(node),
+        str(max(placements.values(), key=list(Placement).index, default=unsplit)),
+        spelled_shape(value) if isinstance(value, Tensor) else "",
+        _module(node),
         origin(node).source,
         tuple(dict.fromkeys(source.name for source in _shown_inputs(node))),
-        tuple(collectives.get(node, ())),
-        label,
-        weights,
+        sent,
+        word_for(node),
+        tuple(f"{weight} {sizes(val(each))}" for weight, each in _weights(node).items()),
+        ", ".join(f"{kind} {axis}" for axis, kind in placements.items()),
+        node in known.repeated or any(each.repeated for each in sent),
     )
 
 
-def diff(before: Graph, after: Graph, collectives: Mapping[Node, list[Collective]]) -> list[Section]:
-    """Align two graphs block by block. `collectives` are those of both graphs' nodes."""
+def diff(before: Graph, after: Graph, known: Known) -> list[Section]:
+    """Align two graphs block by block."""
     shown = [[node for node in graph.nodes if _is_shown(node)] for graph in (before, after)]
     blocks = find_blocks([*shown[0], *shown[1]])
 
@@ -186,18 +178,25 @@ def diff(before: Graph, after: Graph, collectives: Mapping[Node, list[Collective
     keys = list({**left, **right})
     paths = {last: path for last, path in keys if path}
     for key in keys:
-        rows = _with_fused(_aligned(left.get(key, []), right.get(key, []), collectives))
+        rows = _with_fused(_aligned(left.get(key, []), right.get(key, []), known))
         first = "before the blocks" if len(keys) > 1 else "the model"
         follows = "the blocks" if key[0] == next(reversed(paths), None) else paths.get(key[0])
         title = key[1] or (f"after {follows}" if key[0] else first)
         ops = [op for row in rows for op in (row.before, row.after)]
-        looks = repr([op and (op.op, op.kind, op.shape, op.collectives) for op in ops])
+        looks = repr([op and (op.op, op.placement, op.shape, op.collectives, op.is_repeated) for op in ops])
         sections.setdefault(looks, Section(title, rows)).repeats.append(title)
     return list(sections.values())
 
 
-def _aligned(before: list[Node], after: list[Node], collectives: Mapping[Node, list[Collective]]) -> list[Row]:
-    ops = [[_op(node, collectives) for node in nodes] for nodes in (before, after)]
+def _aligned(before: list[Node], after: list[Node], known: Known) -> list[Row]:
+    layers = _layers([*before, *after])
+    ends = endings(layers.values())
+
+    def shown(node: Node) -> Op:
+        op = _op(node, known)
+        return replace(op, label=f"{op.label} · {ends[layers[node]]}", layer=layers[node]) if node in layers else op
+
+    ops = [list(map(shown, nodes)) for nodes in (before, after)]
     keys = [
         [(origin(n).serial, op.op) for n, op in zip(*pair, strict=True)]
         for pair in zip((before, after), ops, strict=True)
@@ -206,7 +205,7 @@ def _aligned(before: list[Node], after: list[Node], collectives: Mapping[Node, l
     for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         if tag == "equal":
             for old, new in zip(ops[0][a:a_end], ops[1][b:b_end], strict=True):
-                same = (old.shape, old.kind or "replicated") == (new.shape, new.kind or "replicated")
+                same = (old.shape, old.placement) == (new.shape, new.placement)
                 same &= old.weights == new.weights or old.op in ("flat_gather", "copy_bucket")
                 rows.append(Row("kept" if same else "changed", old, new))
             continue

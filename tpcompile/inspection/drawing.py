@@ -1,9 +1,14 @@
-"""A section's two graphs as boxes and edges. They are drawn at their own size, so that their text can be read."""
+"""A section's two graphs as boxes and edges. They are drawn at their own size, so that their text can be read.
+
+Each is laid out twice: with up to three boxes side by side, and in one column for a narrow window.
+"""
 
 import itertools
+import re
 import statistics
 import textwrap
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tpcompile.inspection.diff import Op, Section
@@ -11,9 +16,16 @@ from tpcompile.inspection.facts import human
 from tpcompile.inspection.tables import collective_totals
 
 WIDTH, LINE = 188, 15
-_COLUMN, _GAP, _MARGIN, _LETTERS = 196, 16, 10, 28
+_COLUMN, _GAP, _MARGIN, _LETTERS = 196, 16, 10, 27
 #: So many boxes fit side by side in half of a laptop's window.
 _ACROSS = 3
+#: In one column, the room on the right for the edges that pass boxes.
+_BESIDE = 80
+_JOINED = "\N{NO-BREAK SPACE}"
+_PHASES = {"forward": "", "again": "again: ", "backward": "back: "}
+
+_Point = tuple[float, float]
+_Edge = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -22,10 +34,10 @@ class _Box:
     row: int
     style: str
     lines: list[str]
-    #: All that is known of the op, for its tooltip and the search.
+    #: All that is known of the op, for its details and the search.
     words: str
-    x: float
-    y: float
+    wide: _Point
+    narrow: _Point
 
     @property
     def height(self) -> int:
@@ -33,38 +45,50 @@ class _Box:
 
 
 @dataclass(frozen=True)
-class _Drawing:
-    boxes: list[_Box]
+class _Layout:
     edges: list[str]
     width: float
     height: float
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    boxes: list[_Box]
+    wide: _Layout
+    narrow: _Layout
 
 
 def _height(lines: list[str]) -> int:
     return LINE * len(lines) + 7
 
 
-def _sent(op: Op) -> list[str]:
+def _sent(op: Op) -> list[tuple[str, str]]:
     totals = collective_totals(op.collectives)
-    return [f"{phase} {f'{n} × ' * (n > 1)}{kind} {axis} {human(size)}" for phase, axis, kind, n, size in totals]
+    return [(phase, f"{f'{n} × ' * (n > 1)}{kind} {axis} {human(size)}") for phase, axis, kind, n, size in totals]
 
 
 def _lines(op: Op) -> list[str]:
-    value = " ".join(filter(None, (op.shape, op.kind if op.kind != "replicated" else "")))
-    sent = (each.replace("forward ", "").replace("backward", "back:") for each in _sent(op))
-    return [line for text in (op.label, value, *sent) for line in textwrap.wrap(text, _LETTERS)]
+    """Wrap a box's text. A placement stays with its axis, and a size with its unit."""
+    texts = ["↻ " * op.is_repeated + op.label, " ".join([op.shape, re.sub(r"\b ", _JOINED, op.placement)])]
+    texts += [_PHASES[phase] + _JOINED.join(what.rsplit(" ", 1)) for phase, what in _sent(op)]
+    lines = (line for text in texts for line in textwrap.wrap(text.strip(), _LETTERS, break_on_hyphens=False))
+    return [line.replace(_JOINED, " ") for line in lines]
 
 
-def _box(section: Section, at: int, op: Op, x: float, y: float) -> _Box:
-    row, phases = section.rows[at], {each.phase for each in op.collectives}
-    words = " · ".join(
-        filter(None, (op.label, op.op, op.shape, op.kind, op.module, *op.weights, op.source, *_sent(op)))
-    )
-    return _Box(at if row.into is None else row.into, max(phases, default=row.status), _lines(op), words, x, y)
+def _words(op: Op, reasons: Mapping[str, str]) -> str:
+    """Return lines, of which the first two are the op and its value."""
+    lines = [op.label, " · ".join(filter(None, (op.op, op.shape, op.placement or op.kind)))]
+    lines += ["runs again in backward (recomputed)"] * op.is_repeated
+    lines += [f"{phase}: {what}" for phase, what in _sent(op)]
+    lines += [f"in {op.module}"] * bool(op.module) + [f"at {op.source}"] * bool(op.source)
+    for weight in op.weights:
+        reason = reasons.get(weight.rpartition(" [")[0]) if op.layer else None
+        lines.append(f"reads {weight}" + f": {reason}" * bool(reason))
+    return "\n".join(lines)
 
 
-def of_section(section: Section) -> list[_Drawing]:
-    """Lay out both sides as their union, so that counterparts stand in the same place."""
+def of_section(section: Section, reasons: Mapping[str, str]) -> list[_Drawing]:
+    """Lay out both sides as their union, so that counterparts stand in the same place. `reasons` are by weight."""
     sides = [
         {op.id: (at, op) for at, row in enumerate(section.rows) if (op := getattr(row, s))} for s in ("before", "after")
     ]
@@ -73,29 +97,49 @@ def of_section(section: Section) -> list[_Drawing]:
     edges[1] = [(a, b) for a, b in edges[1] if (op := section.rows[a].after) and op.op != "flat_gather"]
     count, union = len(section.rows), sorted({edge for side in edges for edge in side if edge[0] < edge[1]})
     heights = [max(_height(_lines(op)) for op in (row.before, row.after) if op) for row in section.rows]
-    places = _places(_layers(count, union), union, heights)
-    width = max(x for x, _ in places) + WIDTH + _MARGIN
-    height = max(y + own for (_, y), own in zip(places, heights, strict=True)) + _MARGIN
+    wide, narrow = (_places(layers, union, heights) for layers in (_layers(count, union), list(range(count))))
 
-    def curve(source: int, target: int, drawn: dict[int, Op]) -> str:
-        (x, y), (u, v) = places[source], places[target]
-        x, u, y = x + WIDTH / 2, u + WIDTH / 2, y + _height(_lines(drawn[source]))
-        passes_a_box = any(y < places[at][1] < v and abs(places[at][0] + WIDTH / 2 - x) < WIDTH / 2 for at in drawn)
-        bow = WIDTH * 0.68 if passes_a_box and abs(x - u) < WIDTH else 0
-        return f"M{x:.0f},{y:.0f} C{x + bow:.0f},{(y + v) / 2:.0f} {u + bow:.0f},{(y + v) / 2:.0f} {u:.0f},{v:.0f}"
+    def box(at: int, op: Op) -> _Box:
+        row = section.rows[at]
+        style = max((each.phase for each in op.collectives), default=row.status) + " again" * op.is_repeated
+        return _Box(at if row.into is None else row.into, style, _lines(op), _words(op, reasons), wide[at], narrow[at])
 
-    return [
-        _Drawing(
-            [_box(section, at, op, *places[at]) for at, op in ops.values()],
-            [curve(*edge, dict(ops.values())) for edge in own],
-            width,
-            height,
+    def layout(places: list[_Point], curves: list[str], beside: int) -> _Layout:
+        height = max(y + own for (_, y), own in zip(places, heights, strict=True)) + _MARGIN
+        return _Layout(curves, max(x for x, _ in places) + WIDTH + _MARGIN + beside, height)
+
+    drawings = []
+    for ops, own in zip(sides, edges, strict=True):
+        drawn = {at: _height(_lines(op)) for at, op in ops.values()}
+        drawings.append(
+            _Drawing(
+                [box(at, op) for at, op in ops.values()],
+                layout(wide, [_curve(edge, wide, drawn) for edge in own], 0),
+                layout(narrow, [_arc(edge, narrow, drawn) for edge in own], _BESIDE),
+            )
         )
-        for ops, own in zip(sides, edges, strict=True)
-    ]
+    return drawings
 
 
-def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
+def _curve(edge: _Edge, places: list[_Point], heights: dict[int, int]) -> str:
+    """Return the path from the foot of one box to the head of another. `heights` has the boxes that are drawn."""
+    (x, y), (u, v) = places[edge[0]], places[edge[1]]
+    x, u, y = x + WIDTH / 2, u + WIDTH / 2, y + heights[edge[0]]
+    passes_a_box = any(y < places[at][1] < v and abs(places[at][0] + WIDTH / 2 - x) < WIDTH / 2 for at in heights)
+    bow = WIDTH * 0.68 if passes_a_box and abs(x - u) < WIDTH else 0
+    return f"M{x:.0f},{y:.0f} C{x + bow:.0f},{(y + v) / 2:.0f} {u + bow:.0f},{(y + v) / 2:.0f} {u:.0f},{v:.0f}"
+
+
+def _arc(edge: _Edge, places: list[_Point], heights: dict[int, int]) -> str:
+    """Return an edge's path in one column. It goes round the boxes between its ends, the wider the more they are."""
+    if not (passed := sum(min(edge) < at < max(edge) for at in heights)):
+        return _curve(edge, places, heights)
+    x, (y, v) = places[edge[0]][0] + WIDTH, (places[at][1] + heights[at] / 2 for at in edge)
+    far = x + _BESIDE * 1.3 * passed / (passed + 3)
+    return f"M{x:.0f},{y:.0f} C{far:.0f},{y:.0f} {far:.0f},{v:.0f} {x:.0f},{v:.0f}"
+
+
+def _layers(count: int, edges: list[_Edge]) -> list[int]:
     """Put each node in the first layer that has room below its inputs or, with no input, not above the node before."""
     layers, filled = [0] * count, Counter[int]()
     for node in range(count):
@@ -107,7 +151,7 @@ def _layers(count: int, edges: list[tuple[int, int]]) -> list[int]:
     return layers
 
 
-def _places(layers: list[int], edges: list[tuple[int, int]], heights: list[int]) -> list[tuple[float, float]]:
+def _places(layers: list[int], edges: list[_Edge], heights: list[int]) -> list[_Point]:
     """Centre each layer, and order its nodes by where their inputs stand, so that few edges cross."""
     across: dict[int, float] = {}
     for layer in range(max(layers) + 1):

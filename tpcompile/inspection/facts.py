@@ -1,7 +1,7 @@
 """What a report says, and what a rank stores under a plan."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +31,9 @@ class ParameterRow:
     piece: int
     reason: str
     count: int = 0
+    #: Their names in full, and the other names of those that are tied.
+    names: list[str] = field(default_factory=list)
+    tied: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Facts:
     dp: int
     #: What the two sides of `sections` are.
     sides: tuple[str, str]
+    #: How many weights are split, and how many stay whole, in words.
+    overview: str
     #: What stayed whole or is gathered.
     findings: list[Fallback]
     parameters: list[ParameterRow]
@@ -71,6 +76,10 @@ class Facts:
     cp: int
     #: The rank's memory over the step, as an estimate.
     timeline: list[Moment]
+    #: The bytes of each kind in it at the peak, which add up to `peak_bytes`.
+    at_peak: dict[str, int]
+    #: How far this rank stands for the others, and what its figures assume, in words.
+    assumptions: list[str]
     #: The batch, dtypes and options, and how many tokens are computed, in words.
     about: dict[str, str]
     #: What checkpoints cost: the multiplications that backward repeats, and the largest block's bytes.
@@ -128,9 +137,12 @@ def call_of(model: nn.Module, plan: Plan, histories: Sequence[History], fuses: b
     return Call(graphs, axis, [held_by(model, on_stage(plan, stage)) for stage in range(axis.size)])
 
 
+def unit_for(size: float) -> tuple[int, str]:
+    """Return the largest binary unit that is no more than so many bytes, and its name."""
+    power = sum(size >= 1024**power for power in range(1, 5))
+    return 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
+
+
 def human(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"
+    unit, name = unit_for(size)
+    return f"{size / unit:.{0 if unit == 1 or size >= 100 * unit else 1}f} {name}"

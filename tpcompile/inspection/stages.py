@@ -46,6 +46,8 @@ class Message:
     bytes: int
     #: Those of its gradient, which goes back.
     gradient_bytes: int
+    #: Whether it is a weight that the source stores, such as a tied table.
+    is_weight: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class InStages:
                     lent.add((node, chunk.stage))
                     value, name = val(node), weight_in(node) or spelled_shape(val(node))
                     back = value.numel() * summed_in(value.dtype, torch.float32).itemsize * has_gradient
-                    yield Message(plan.weights[node], chunk.stage, name, 1, nbytes(value), back)
+                    yield Message(plan.weights[node], chunk.stage, name, 1, nbytes(value), back, is_weight=True)
 
     def collectives(self, found: Mapping[Node, list[Collective]], stage: int) -> Iterator[Collective]:
         """Give those of one stage in a call. `found` has each node's for one run."""

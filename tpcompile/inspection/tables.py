@@ -7,16 +7,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import astuple
 from typing import Any
 
-from tpcompile.inspection.facts import Amount, Facts, human
+from tpcompile.inspection.facts import Facts, ParameterRow, human, unit_for
 from tpcompile.inspection.stages import Pipeline
 from tpcompile.inspection.traffic import Collective
 
-LEFT_OUT = (
-    "The peak is an estimate for one call with AdamW. It leaves out the CUDA context, NCCL's buffers and "
-    "fragmentation. Dense activations are those of uncompiled code."
+COST_HEADERS = ("", "dense", "this rank", "share")
+COST_NOTE = (
+    "These are not all held at one time, so they do not add up to the peak. Activations are all that forward saves, "
+    "in the dense model as uncompiled code does."
+)
+PEAK_HEADERS = ("At the peak (estimate)", "")
+STAGE_NOTE = (
+    "Weights are the dense bytes of the modules that a stage stores. A chunk is a run of its blocks for one "
+    "micro-batch, and is held from its forward to its backward."
 )
 STAGE_HEADERS = ("stage", "modules", "weights", "work", "chunks held", "peak")
 MESSAGE_HEADERS = ("sent", "between stages", "count", "bytes of each", "of its gradient")
+#: The phase of a collective that is recomputed.
+AGAIN = "again"
 _CHOICES = {None: "nothing", "tiles": "full, in tiles"}
 
 
@@ -26,11 +34,22 @@ def _flop(multiplications: int) -> str:
 
 
 def collective_totals(collectives: Iterable[Collective]) -> list[tuple[str, str, str, int, int]]:
-    """Return rows of phase, axis, kind, count and bytes."""
+    """Return rows of phase, axis, kind, count and bytes. Those that run again have a phase of their own."""
     groups: dict[tuple[str, str, str], list[int]] = {}
-    for each in sorted(collectives, key=lambda c: (c.phase != "forward", c.axis != "tp", c.kind)):
-        groups.setdefault((each.phase, each.axis, each.kind), []).append(each.bytes)
+    for each in sorted(
+        collectives, key=lambda c: (c.phase != "forward", not c.repeated, c.axis != "tp", c.axis, c.kind)
+    ):
+        groups.setdefault((AGAIN if each.repeated else each.phase, each.axis, each.kind), []).append(each.bytes)
     return [(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
+
+
+def collective_notes(report: Facts) -> list[str]:
+    notes = ["Bytes are what this rank puts in."]
+    if any(each.repeated for each in report.collectives):
+        notes.append(f"Those of forward that backward runs once more are listed as “{AGAIN}”.")
+    if report.cp > 1:
+        notes.append("Weights and their gradients travel over dp and cp together, which is listed as dp.")
+    return notes
 
 
 def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
@@ -39,12 +58,41 @@ def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
     if report.is_offloaded:
         labels |= {name: f"{labels.get(name, name)}, on the host" for name in ("parameters", "gradients", "optimizer")}
     rows: list[Any] = [(labels.get(name, name), each, human) for name, each in report.memory.items()]
-    dense = sum(each.dense for each in report.memory.values())
-    rows.append(("peak (estimate)", Amount(dense, report.peak_bytes), human))
     rows.append(("matrix work, forward", report.work, _flop))
     return [
         (label, show(x.dense), show(x.rank), f"{x.rank / x.dense:.1%}" if x.dense else "") for label, x, show in rows
     ]
+
+
+def rank_notes(report: Facts) -> list[str]:
+    """Say which rank the figures are of, and what they assume."""
+    return ([_whose(report.pipeline)] if report.pipeline else []) + report.assumptions
+
+
+def peak_rows(report: Facts) -> list[tuple[str, str]]:
+    """Return what is held at the peak, and then the peak. They have one unit, and are rounded so as to add up."""
+    unit, name = unit_for(report.peak_bytes)
+    sums = [round(100 * size / unit) for size in itertools.accumulate(report.at_peak.values(), initial=0)]
+    sizes = [*(after - before for before, after in itertools.pairwise(sums)), sums[-1]]
+    return [(kind, f"{size / 100:.2f} {name}") for kind, size in zip([*report.at_peak, "peak"], sizes, strict=True)]
+
+
+def peak_notes(report: Facts) -> list[str]:
+    peak, dense = max(report.timeline, key=lambda moment: moment.total), sum(x.dense for x in report.memory.values())
+    where = f"the {peak.phase} of {peak.block}" if peak.block else f"{peak.phase}, outside the blocks"
+    return [
+        f"The peak is in {where}. The dense model's rows add up to {human(dense)}.",
+        *["Activations include those that are being recomputed."] * bool(report.recomputed_bytes),
+        *["A stage holds its whole gradients until all micro-batches have run."] * bool(report.pipeline),
+        "It is an estimate for one call with AdamW. It leaves out the CUDA context, NCCL's buffers, fragmentation and "
+        "the temporaries of the optimizer's step.",
+    ]
+
+
+def tied_to(row: ParameterRow) -> str:
+    """Return the first few of the other names of a row's parameters, or nothing."""
+    others = [name for names in row.tied.values() for name in names]
+    return f"tied to {', '.join(others[:3])}" + f" and {len(others) - 3} more" * (len(others) > 3) if others else ""
 
 
 def addition_rows(report: Facts) -> list[tuple[str, str]]:
@@ -52,24 +100,27 @@ def addition_rows(report: Facts) -> list[tuple[str, str]]:
 
     def summed(is_counted: Callable[[Collective], bool]) -> list[str]:
         sizes = [each.bytes for each in report.collectives if is_counted(each)]
-        return [f"{len(sizes)} collectives of {human(sum(sizes))} in all"] * bool(sizes)
+        return [f"{len(sizes)} collective{'s' * (len(sizes) > 1)} of {human(sum(sizes))} in all"] * bool(sizes)
 
-    recomputation = [f"{_flop(report.repeated_work)}"] * bool(report.repeated_work) + summed(lambda each: each.repeated)
+    recomputation = [_flop(report.repeated_work)] * bool(report.repeated_work)
     rows = {
         "expert parallelism": summed(lambda each: (each.kind, each.axis) == ("all-to-all", "dp") and not each.repeated),
         "context parallelism": summed(lambda each: each.axis == "cp" and not each.repeated),
         "recomputation": recomputation
-        + [f"{human(report.recomputed_bytes)} for one block"] * bool(report.recomputed_bytes),
+        + summed(lambda each: each.repeated)
+        + [f"{human(report.recomputed_bytes)} while a block runs again"] * bool(report.recomputed_bytes),
     }
     return [(name, ", ".join(parts)) for name, parts in rows.items() if parts]
 
 
 def stage_rows(pipeline: Pipeline) -> list[tuple[str, ...]]:
     """Return rows under `STAGE_HEADERS`."""
-    return [
-        (str(at), each.modules, human(each.weight_bytes), f"{each.work:.0%}", str(each.held), human(each.peak_bytes))
-        for at, each in enumerate(pipeline.stages)
-    ]
+    rows: list[tuple[str, ...]] = []
+    for at, own in enumerate(pipeline.stages):
+        read = dict.fromkeys(f"reads {each.what}" for each in pipeline.messages if each.is_weight and each.target == at)
+        figures = human(own.weight_bytes), f"{own.work:.0%}", str(own.held), human(own.peak_bytes)
+        rows.append((str(at), "; ".join(filter(None, (own.modules, *read))), *figures))
+    return rows
 
 
 def message_rows(pipeline: Pipeline) -> list[tuple[str, ...]]:
@@ -85,15 +136,18 @@ def message_rows(pipeline: Pipeline) -> list[tuple[str, ...]]:
     ]
 
 
-def pipeline_notes(pipeline: Pipeline) -> tuple[str, str]:
-    """Return a text on the stage that the figures are of, and one on the timetable."""
-    peaks, count = [each.peak_bytes for each in pipeline.stages], pipeline.micro_batches
+def _whose(pipeline: Pipeline) -> str:
+    peaks = [each.peak_bytes for each in pipeline.stages]
     fullest = peaks.index(max(peaks))
     which = ", which is the fullest" if peaks[pipeline.stage] == max(peaks) else f". Stage {fullest} is the fullest"
+    return f"The figures for a rank are those of stage {pipeline.stage}{which}."
+
+
+def timetable_note(pipeline: Pipeline) -> str:
+    count = pipeline.micro_batches
     return (
-        f"The figures for a rank are those of stage {pipeline.stage}{which}.",
         f"With {count} micro-batch{'es' * (count > 1)}, a stage idles for {pipeline.idle_share:.0%} of the step. That "
-        "is a count and not a measurement: each forward takes 1, each backward 2, and sending nothing.",
+        "is a count and not a measurement: each forward takes 1, each backward 2, and sending nothing."
     )
 
 

@@ -14,16 +14,25 @@ from tpcompile.inspection.estimate import Suggestion
 from tpcompile.inspection.facts import Facts, human
 from tpcompile.inspection.stages import Pipeline
 from tpcompile.inspection.tables import (
-    LEFT_OUT,
+    AGAIN,
+    COST_HEADERS,
+    COST_NOTE,
     MESSAGE_HEADERS,
+    PEAK_HEADERS,
     STAGE_HEADERS,
+    STAGE_NOTE,
     addition_rows,
     choice_rows,
+    collective_notes,
     collective_totals,
     cost_rows,
     message_rows,
-    pipeline_notes,
+    peak_notes,
+    peak_rows,
+    rank_notes,
     stage_rows,
+    tied_to,
+    timetable_note,
 )
 
 WIDTH = 100
@@ -77,30 +86,38 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     console.print(Text(f"{report.model} on {report.mesh}", "bold"))
     console.print(Text("; ".join(f"{name}: {text}" for name, text in report.about.items()), "dim"))
     heading("Whole or gathered")
+    console.print(Text(report.overview))
     findings = Table.grid(padding=(0, 1))
     findings.add_column()
     findings.add_column(overflow="fold")
     for finding in report.findings:
         what = finding.what.replace(os.getcwd() + os.sep, "")
-        findings.add_row(Text("!", "red"), Text(what).append(f" {finding.advice}", "cyan"))
-    console.print(findings if report.findings else Text("Nothing.", "green"))
+        findings.add_row(Text("!", "red"), Text(what).append(f"\nWhat to do: {finding.advice}", "cyan"))
+    if report.findings:
+        console.print(findings)
 
     if pipeline := report.pipeline:
-        whose, idles = pipeline_notes(pipeline)
+        idles = timetable_note(pipeline)
         heading("Stages")
-        console.print(_table(STAGE_HEADERS, stage_rows(pipeline), right=(2, 3, 4, 5)), Text(whose), "", sep="\n")
+        console.print(_table(STAGE_HEADERS, stage_rows(pipeline), right=(2, 3, 4, 5)))
+        console.print(Text(STAGE_NOTE, "dim"), "", sep="\n")
         console.print(_table(MESSAGE_HEADERS, message_rows(pipeline), right=(2, 3, 4)))
         heading("Timetable: F is forward, b is backward")
         console.print(Text("\n".join(_chart(pipeline, console.width - 5))), Text(idles, "dim"), sep="\n")
     heading("Per rank")
-    console.print(_table(("", "dense", "this rank", "share"), cost_rows(report), right=(1, 2, 3)))
-    console.print(Text(LEFT_OUT, "dim"))
+    for note in rank_notes(report):
+        console.print(Text(note))
+    console.print(_table(COST_HEADERS, cost_rows(report), right=(1, 2, 3)), Text(COST_NOTE, "dim"), "", sep="\n")
+    console.print(_table(PEAK_HEADERS, peak_rows(report), right=(1,)))
+    console.print(Text(" ".join(peak_notes(report)), "dim"))
     if report.choices:
         heading("Chosen for the memory budget")
         console.print(_table(("blocks", "recompute", "weights for backward"), choice_rows(report)))
     heading("Collectives in a step")
     totals = [(*key, str(count), human(size)) for *key, count, size in collective_totals(report.collectives)]
     console.print(_table(("", "axis", "kind", "count", "bytes"), totals, right=(3, 4)) if totals else "None.")
+    if totals:
+        console.print(Text(" ".join(collective_notes(report)), "dim"))
     for name, added in addition_rows(report):
         console.print(Text(f"{name.capitalize()} adds {added}."))
     heading("Parameters")
@@ -111,14 +128,16 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
             " ".join(dict.fromkeys(filter(None, (row.pattern, row.layout)))),
             "×".join(map(str, row.slice)),
             f"{row.piece:,}",
-            row.reason,
+            "; ".join(filter(None, (row.reason, tied_to(row)))),
         )
         for row in report.parameters
         if full or len(row.shape) > 1
     ]
-    console.print(_table(("", "", "layout", "tp slice", "dp piece", "reason"), rows, right=(1, 3, 4)))
+    console.print(_table(("", "", "over tp", "tp slice", "dp piece", "reason"), rows, right=(1, 3, 4)))
 
     heading("Graph" + ("" if full else ": products and collectives (--full shows every node and parameter)"))
+    if any(row.after and row.after.is_repeated for section in report.sections for row in section.rows):
+        console.print(Text("↻ marks what runs again in backward.", "dim"))
     graph = _table(("", "module", report.sides[0], report.sides[1]), [])
     for section in report.sections:
         count = f" × {len(section.repeats)}" if len(section.repeats) > 1 else ""
@@ -157,7 +176,8 @@ def _is_main(row: Row, backward: bool, only_one_pass: bool) -> bool:
 
 def _cells(row: Row, section: Section, backward: bool) -> list[Text]:
     mark, style = _MARKS[row.status]
-    module = next(op for op in (row.after, row.before) if op).module.removeprefix(section.title).lstrip(".")
+    op = next(op for op in (row.after, row.before) if op)
+    module = (op.layer or op.module).removeprefix(section.title).lstrip(".")
     return [Text(mark, style), Text(module, "dim"), _op(row.before, style, backward), _op(row.after, style, backward)]
 
 
@@ -165,9 +185,9 @@ def _op(op: Op | None, style: str, backward: bool) -> Text:
     if op is None:
         return Text()
     name = op.op.replace("scaled_dot_product_attention", "attention")
-    text = Text(" ".join(filter(None, (name, op.shape, op.kind if op.kind != "replicated" else ""))), style)
+    text = Text(" ".join(filter(None, ("↻" * op.is_repeated, name, op.shape, op.placement))), style)
     for phase, axis, kind, count, size in collective_totals(op.collectives):
-        if backward or phase == "forward":
-            label = ("" if phase == "forward" else "backward ") + (f"{count} × " if count > 1 else "")
+        if backward or phase in ("forward", AGAIN):
+            label = ("" if phase == "forward" else f"{phase} ") + (f"{count} × " if count > 1 else "")
             text.append(f"\n  {label}{kind} {axis} {human(size)}", "bold magenta")
     return text

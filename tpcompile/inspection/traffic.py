@@ -4,7 +4,7 @@ Ops on functional collectives are run on fake tensors, and watched. Those that s
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Collective:
     axis: str
     #: The size of the buffer that this rank puts in.
     bytes: int
-    #: Whether it is one of forward that a checkpoint runs again.
+    #: Whether it is one of forward that backward runs again.
     repeated: bool = field(default=False, compare=False)
 
 
@@ -53,8 +53,10 @@ class _Watch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def collectives_of(graph: Graph, axes: Axes, watched: dict[Any, list[Collective]]) -> dict[Node, list[Collective]]:
-    """`watched` remembers the calls that have been run."""
+def collectives_of(
+    graph: Graph, axes: Axes, watched: dict[Any, list[Collective]], runs_again: Set[Node] | None = None
+) -> dict[Node, list[Collective]]:
+    """`watched` remembers the calls that have been run. Without `runs_again`, all of a full checkpoint does."""
     visited, found = _differentiated(graph), {}
     for node in graph.nodes:
         items = [args_of(user)[1] for user in node.users if user in visited and user.target is operator.getitem]
@@ -73,7 +75,8 @@ def collectives_of(graph: Graph, axes: Axes, watched: dict[Any, list[Collective]
             ]
         forward = [each for each in sent if each.phase == "forward"]
         is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
-        repeated = forward if origin(node).checkpoint is not None and is_read and not is_selective(node) else []
+        is_in_full = origin(node).checkpoint is not None and is_read and not is_selective(node)
+        repeated = forward * (is_in_full if runs_again is None else node in runs_again)
         if sent:
             again = (replace(each, phase="backward", repeated=True) for each in repeated)
             found[node] = [*forward, *again, *sent[len(forward) :]]
