@@ -1,6 +1,7 @@
 """What a report says of a pipeline: its stages, what travels between them, and their timetable."""
 
 import itertools
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,6 +46,8 @@ class Message:
     bytes: int
     #: Those of its gradient, which goes back.
     gradient_bytes: int
+    #: Whether it is a weight that the source stores, such as a tied table.
+    is_weight: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class InStages:
                     lent.add((node, chunk.stage))
                     value, name = val(node), weight_in(node) or spelled_shape(val(node))
                     back = value.numel() * summed_in(value.dtype, torch.float32).itemsize * has_gradient
-                    yield Message(plan.weights[node], chunk.stage, name, 1, nbytes(value), back)
+                    yield Message(plan.weights[node], chunk.stage, name, 1, nbytes(value), back, is_weight=True)
 
     def collectives(self, found: Mapping[Node, list[Collective]], stage: int) -> Iterator[Collective]:
         """Give those of one stage in a call. `found` has each node's for one run."""
@@ -124,10 +127,12 @@ class Call:
 
     def _timeline(self, number: int, held: Held) -> list[Moment]:
         stage = replace(self.first, number=number)
-        if self.beside:  # what those save stays while the others run
-            alone = Held(0, 0, stage=replace(stage, micro_batches=1, alternates=False))
-            held = replace(held, state=held.state + max(moment.total for moment in timeline(self.beside, alone)))
-        return timeline(self.accounts, replace(held, stage=stage))
+        moments = timeline(self.accounts, replace(held, stage=stage))
+        if not self.beside:
+            return moments
+        alone = Held(0, 0, stage=replace(stage, micro_batches=1, alternates=False))
+        most = max(timeline(self.beside, alone), key=lambda moment: moment.total)  # that stays while the others run
+        return [replace(each, bytes=tuple(map(operator.add, each.bytes, most.bytes))) for each in moments]
 
     def pipeline(self, stage: int, weights: Sequence[Mapping[str, int]]) -> Pipeline:
         """`weights` has the bytes of each stage's parameters, by name."""
