@@ -179,11 +179,9 @@ def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: i
     weights = [weight for _, weight in estimate.weights if weight.ndim > 1]
     elements = sum(weight.numel() for weight in weights)
     trains = 2 * sum(weight.numel() for weight in weights if weight.requires_grad) > elements
-    ways = {"adapters (--lora)": torch.bfloat16.itemsize} if trains else dict[str, float]()
+    ways: dict[str, float] = {"adapters (--lora)": torch.bfloat16.itemsize} if trains else {}
     if all(weight.itemsize > 1 for weight in weights):
-        ways["adapters on a 4-bit base (--lora and --quantize nf4)" if trains else "a 4-bit base (--quantize nf4)"] = (
-            0.5
-        )
+        ways[f"{'adapters on ' * trains}a 4-bit base ({'--lora and ' * trains}--quantize nf4)"] = 0.5
     shards = math.prod(closest.mesh.values()) // closest.mesh.get("dp_replicate", 1)
     others = 0 if estimate.reference is estimate else reference_bytes  # with adapters, a model needs no copy
     for way, itemsize in ways.items():
@@ -193,7 +191,7 @@ def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: i
 def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion) -> str:
     """Name only what attacks the cause. Rows and GPUs are named with the figure at which the estimate fits."""
     ladder, held = estimate.ladder(closest.mesh, _planned(closest))
-    beside, found = estimate.reference_bytes(closest.mesh, _planned(closest)), []
+    beside, found = estimate.reference_bytes(closest.mesh, _planned(closest)), list[str]()
     if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause
         found += _smaller_weights(estimate, closest, beside)
     to_offload = f"{human(offloaded.host_bytes)} of the host's memory for each GPU, to offload"

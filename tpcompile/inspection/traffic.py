@@ -74,7 +74,7 @@ def collectives_of(
                 for _ in range(TILES)
             ]
         forward = [each for each in sent if each.phase == "forward"]
-        is_read = node in visited or (node.target is routing.Route and visited.intersection(node.users))
+        is_read = node in visited or (node.target is routing.Route and not visited.isdisjoint(node.users))
         is_in_full = origin(node).checkpoint is not None and is_read and not is_selective(node)
         repeated = forward * (is_in_full if runs_again is None else node in runs_again)
         if sent:
