@@ -147,7 +147,7 @@ class Measured:
         return self.collectives.count((kind, elements))
 
 
-def _work(name, shapes):
+def work_of(name, shapes):
     """An op that is being traced with symbolic sizes has no shapes, and does none."""
     if name in ("aten::mm", "aten::bmm") and all(shapes[:2]):
         return math.prod(shapes[0]) * shapes[1][-1]
@@ -176,7 +176,7 @@ def measure(function):
     sent = [event for event in sent if not any(event is check for check in checks)]
     calls = [(event.name()[5:], math.prod(event.shapes()[0])) for event in sent]
     sizes = [count * _ITEM_BYTES[event.dtypes()[0]] for event, (_, count) in zip(sent, calls, strict=True)]
-    work = sum(_work(event.name(), event.shapes()) for event in events)
+    work = sum(work_of(event.name(), event.shapes()) for event in events)
     return Measured(calls, sizes, work, result, len(checks), sum(map(_convolved, events)))
 
 

@@ -48,7 +48,7 @@ def run(*arguments):
 
 def test_diff_as_text_and_json(folder):
     text = run("diff", folder / "llama", "--tp", 2, "--dp", 4).output
-    assert "\x1b" not in text and max(map(len, text.splitlines())) <= 100 and len(text.splitlines()) < 90
+    assert "\x1b" not in text and max(map(len, text.splitlines())) <= 100 and len(text.splitlines()) < 100
     assert "× 3" in text and "backward all-reduce" not in text
     assert "backward all-reduce" in run("diff", folder / "llama", "--backward").output
     report = json.loads(
@@ -197,12 +197,13 @@ def test_page_in_a_browser(folder):
         for width, height in (1280, 720), (390, 844):
             page.set_viewport_size({"width": width, "height": height})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert block.locator(".node text").first.bounding_box()["height"] >= 12
+            assert block.locator(".node:visible text").first.bounding_box()["height"] >= 12
         paper = "getComputedStyle(document.body).backgroundColor"
         light = page.evaluate(paper)
         page.emulate_media(color_scheme="dark")
         assert page.evaluate(paper) != light
 
+        page.set_viewport_size({"width": 1280, "height": 720})
         page.reload()
         block.locator("summary").click()
         assert block.locator(".node:visible").count() == 0

@@ -182,7 +182,7 @@ def test_reference_has_every_public_argument(name):
         assert f"| `{name}` |" in (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
         return
     section = _section(name)
-    found = set(re.findall(r"\w+", " ".join(re.findall("`([^`]+)`", section))))
+    found = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", section))))
     found |= (
         set(inspect.signature(tpcompile.parallelize).parameters) if "options of `parallelize`" in section else set()
     )

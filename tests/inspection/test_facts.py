@@ -10,10 +10,12 @@ import torch
 import zoo
 from parity import TP2, mesh_id, own_rows, pair
 from torch.fx import Graph
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tpcompile
 from tpcompile.inspection import labels, tables
 from tpcompile.inspection.facts import human
+from tpcompile.ops.grouped import grouped_product
 from tpcompile.ops.quantized import quantized_product
 from tpcompile.passes.memory.choosing import GIB
 
@@ -35,6 +37,18 @@ def _wide(*values):
     return pytest.param(*values, marks=pytest.mark.wide)
 
 
+class _Work(TorchDispatchMode):
+    """The profiler would also count the product in which a checkpoint stops, before its kernel has run."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.total += parity.work_of(op._schema.name, [getattr(each, "shape", ()) for each in args])
+        result = op(*args, **kwargs or {})
+        self.total += args[0].numel() * result.shape[-1] if op is grouped_product else 0
+        return result
+
+
 def _repeats(mesh, name, options):
     """Return the work that recomputing adds to backward, as measured and as reported."""
 
@@ -42,12 +56,15 @@ def _repeats(mesh, name, options):
         _, model = pair(lambda: _model(name, layers=2), mesh, compact_tokens=False, **options | changes)
         batch = own_rows(zoo.batch(padded=False), mesh) | {"use_cache": False}
         model(**batch).loss.backward()
-        return parity.measure(model(**batch).loss.backward), tpcompile.explain(model)
+        loss = model(**batch).loss
+        with _Work() as work:
+            loss.backward()
+        return work.total, parity.measure(model(**batch).loss.backward), tpcompile.explain(model)
 
-    (plainly, _), (measured, report) = backward(recompute=None), backward()
+    (plainly, *_), (work, measured, report) = backward(recompute=None), backward()
     assert sorted(each.bytes for each in report.collectives if each.phase == "backward") == sorted(measured.bytes)
     assert any(each.repeated for each in report.collectives)
-    return measured.work - plainly.work, report.repeated_work
+    return work - plainly, report.repeated_work
 
 
 _FULL, _COMPILED = {"recompute": "full"}, {"backend": "inductor"}
@@ -167,7 +184,7 @@ def test_a_reason_counts_the_weights_own_units(name, reasons):
 
 def test_no_two_products_of_a_block_share_a_label():
     found = [op.label for op in _ops(_explained("gpt2", layers=2)) if op.layer]
-    assert len(found) == len(set(found)) and {"addmm · attn.c_proj", "addmm · mlp.c_proj"} <= set(found)
+    assert len(found) == len(set(found)) and {"addmm · c_attn", "mm · attn.c_proj", "mm · mlp.c_proj"} <= set(found)
     paths = ["a.q.base_layer", "a.q.lora_A.default", "a.k.lora_A.default"]
     assert list(labels.endings(paths).values()) == ["q", "q.lora_A", "k.lora_A"]
 

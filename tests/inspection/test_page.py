@@ -139,8 +139,8 @@ def test_a_graph_is_one_stop_of_tab(opened):
 
 
 def test_memory_adds_up_and_its_chart_has_a_scale(opened):
-    page, peak = opened(), _report("recomputed").peak_bytes / 2**10
-    *parts, total = (float(size.removesuffix(" KiB")) for _, size in _rows(page, "#peak"))
+    page, peak = opened(), _report("recomputed").peak_bytes / 2**20
+    *parts, total = (float(size.removesuffix(" MiB")) for _, size in _rows(page, "#peak"))
     assert sum(parts) == pytest.approx(total) and total == pytest.approx(peak, abs=0.01)
 
     def middle(locator):
@@ -148,7 +148,7 @@ def test_memory_adds_up_and_its_chart_has_a_scale(opened):
 
     zero, last = page.locator(".tick").first, page.locator(".tick").last
     top = page.locator("#memory polygon").last.evaluate("area => area.getBoundingClientRect().top")
-    read = (middle(zero) - top) / (middle(zero) - middle(last)) * float(last.inner_text().removesuffix(" KiB"))
+    read = (middle(zero) - top) / (middle(zero) - middle(last)) * float(last.inner_text().removesuffix(" MiB"))
     assert read == pytest.approx(peak, rel=0.02) and "this rank is the fullest" in page.inner_text("#assumptions")
 
 

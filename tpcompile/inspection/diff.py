@@ -133,7 +133,8 @@ def _weights(node: Node) -> dict[str, Node]:
 def _layers(nodes: list[Node]) -> dict[Node, str]:
     """Return the module of each product with a weight, or that weight where its module has several."""
     products = (node for node in nodes if is_product(node) or word_for(node) == "embedding")
-    weights = {node: next(iter(read)) for node in products if (read := _weights(node))}
+    read = ((node, [(val(each).ndim > 1, name) for name, each in _weights(node).items()]) for node in products)
+    weights = {node: max(found, key=operator.itemgetter(0))[1] for node, found in read if found}  # and not its bias
     counts = Counter(module for module, _ in {(_module(node), name) for node, name in weights.items()})
     return {node: (counts[_module(node)] == 1 and _module(node)) or name for node, name in weights.items()}
 

@@ -44,7 +44,7 @@ from tpcompile.runtime.setup.planning import Plan
 from tpcompile.tensors.hosted import pinned_bytes
 
 #: The kinds of memory that a forward without gradients needs beside the weights.
-_PASSING = slice(KINDS.index("gathered weights"), None)
+_PASSING = slice(KINDS.index("gathered blocks"), None)
 
 
 class _Whole(NamedTuple):

@@ -21,7 +21,7 @@ _WORDS = {
     "to_float8": "cast to float8", "float8_block_linear": "float8 linear",
 }  # fmt: skip
 LEGEND = {
-    "split tp, split cp": "The ranks along that axis hold different parts of the value.",
+    "split tp, split cp": "The ranks along that axis hold different elements: as a rule, parts of the dense value.",
     "partial tp, partial cp": "Each of them holds one term of a sum.",
     "replicated": "Each holds the whole value. A box then gives only its shape.",
     "↻": "Backward runs the op again, so that forward need not save its result. Among cheap ops, Inductor has the "

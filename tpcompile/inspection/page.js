@@ -105,4 +105,9 @@ document.addEventListener("keydown", event => event.key === "Escape" && light(nu
 all("#previous")[0].addEventListener("click", () => step(-1));
 all("#next")[0].addEventListener("click", () => step(1));
 all("#close")[0].addEventListener("click", () => light(null));
-sideButtons.forEach((button, side) => button.addEventListener("click", () => showSide(side)));
+sideButtons.forEach((button, side) => button.addEventListener("click", () => {
+  showSide(side);
+  const counterpart = all(`.sides > [data-side="${side}"] .node.lit`).at(-1);
+  counterpart?.scrollIntoView({ block: "start" });
+  if (counterpart) choose(counterpart);
+}));
