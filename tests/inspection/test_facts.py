@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tpcompile
 from tpcompile.inspection import labels, tables
 from tpcompile.inspection.facts import human
-from tpcompile.ops.grouped import grouped_product
+from tpcompile.ops.grouped import looped_product
 from tpcompile.ops.quantized import quantized_product
 from tpcompile.passes.memory.choosing import GIB
 
@@ -45,7 +45,7 @@ class _Work(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.total += parity.work_of(op._schema.name, [getattr(each, "shape", ()) for each in args])
         result = op(*args, **kwargs or {})
-        self.total += args[0].numel() * result.shape[-1] if op is grouped_product else 0
+        self.total += args[0].numel() * result.shape[-1] if op is looped_product._opoverload else 0
         return result
 
 
