@@ -48,12 +48,14 @@ def test_reader_trains_resumes_exports_and_profiles(tmp_path, monkeypatch, capsy
     logged = set(re.findall(r"stats/\w+", (ROOT / "docs/guides/debugging.md").read_text(encoding="utf-8")))
     assert logged - set(re.findall(r"stats/\w+", first.stdout)) == {"stats/share_of_peak"}  # which needs a GPU
     assert "Self CPU" in first.stdout and "gloo" in (tmp_path / "step-1.json").read_text()
-    assert "all-gather" in first.stdout
+    assert re.search("own gradient checkpointing.*of many sizes.*all-gather", " ".join(first.stdout.split()))
+    assert re.search(r"^model.layers.0 +nothing +kept", first.stdout, re.M) and "L['" not in first.stdout
     unbroken = load_file(tmp_path / "run/adapter_model.safetensors")
 
     (tmp_path / "run/adapter_model.safetensors").unlink()
     _run(tmp_path, script, resume)
-    _run(tmp_path, script + exporting, export)
+    narrowed = exporting.replace('"merged"', '"narrow"')
+    _run(tmp_path, f"{script}{exporting}import torch\ntrainer.model.to(torch.bfloat16)\n{narrowed}", export)
     torch.testing.assert_close(load_file(tmp_path / "run/adapter_model.safetensors"), unbroken, rtol=0, atol=0)
 
     monkeypatch.chdir(tmp_path)
@@ -61,5 +63,7 @@ def test_reader_trains_resumes_exports_and_profiles(tmp_path, monkeypatch, capsy
     merged = load("merged")(ids).logits
     torch.testing.assert_close(merged, peft.PeftModel.from_pretrained(load("base"), "run")(ids).logits)
     assert not torch.allclose(merged, load("base")(ids).logits, atol=1e-4)
+    assert load("narrow", dtype="auto").dtype == torch.bfloat16
+    torch.testing.assert_close(load("narrow", dtype=torch.float32)(ids).logits, merged, atol=0.02, rtol=0)
     exec(chatting, {})
     assert "assistant" in capsys.readouterr().out

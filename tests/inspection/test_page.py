@@ -88,6 +88,7 @@ def test_search_finds_only_what_is_there(opened):
     assert _hits(page, "7").and_(page.locator("#parameters tr")).count() == 0
     assert _hits(page, "lm_head.weight").and_(page.locator("#parameters tr", has_text="embed_tokens")).count() == 1
     assert page.locator(".node.hit", has_text="embedding").count() == 2
+    assert _hits(page, "all reduce").count() == _hits(page, "all-reduce").count() > 0
 
 
 def test_search_finds_every_line_that_the_page_shows(opened):

@@ -188,6 +188,7 @@ def test_printed_command_trains_a_script_with_the_printed_settings(folder, tmp_p
 def test_printed_command_shards_the_reference_of_dpo(folder, tmp_path):
     text = _printed(folder, "copy", "--batch", "2")
     result = _in_a_shell(_after(text, "Lightning"), _after(text, "what the estimate assumes") + PREFERRING, tmp_path)
+    assert "its batch size is 1." in text
     assert result.stdout.count("trained to 0.7 in shards: True") == 2
 
 

@@ -127,6 +127,7 @@ def test_when_nothing_fits_the_advice_says_what_adapters_would_leave():
         ({"lora": True}, "lora must be a positive integer"),
         ({"quantize": "int4"}, "quantize must be one of nf4"),
         ({"lora": 4}, "change a model that is named"),
+        ({"contention": 5}, "contention is a share"),
         ({"reference": 1}, "reference must be True, a module or a model's name"),
     ],
 )

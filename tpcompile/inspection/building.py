@@ -22,6 +22,7 @@ from tpcompile.inspection.weights import fullest, overview, parameter_rows, whol
 from tpcompile.ops import routing
 from tpcompile.passes.ir.facts import input_of, origin, val
 from tpcompile.passes.ir.graph import is_selective
+from tpcompile.passes.ir.module import SYMBOLIC
 from tpcompile.passes.memory import choosing, costs
 from tpcompile.passes.memory.accounts import Account, accounts_of
 from tpcompile.passes.memory.timeline import KINDS, timeline
@@ -94,6 +95,7 @@ def build(
     uncounted = Counter(op for own in blocks for op in own.uncounted)
     findings = list(dict.fromkeys(fallbacks)) + whole_weights(model, plan, histories)
     findings += [Fallback(f"Matrix work leaves out {n} × {op}.", _UNCOUNTED) for op, n in uncounted.items()]
+    assumptions = [fullest(model, plan)] * (axes.size > axes.pp.size) + _routing(whole, graphs)
     return Facts(
         model=_title(model),
         tp=axes.tp.size,
@@ -109,7 +111,7 @@ def build(
         sections=sections,
         timeline=moments,
         at_peak=dict(zip(KINDS, max(moments, key=lambda moment: moment.total).bytes, strict=True)),
-        assumptions=[fullest(model, plan)] * (axes.size > axes.pp.size) + _routing(whole, graphs),
+        assumptions=assumptions + _checkpointing(whole) + _any_size(whole),
         about=_about(model, plan, histories),
         repeated_work=sum(repeated.get(node, 0) for own in ours for node in own.nodes),
         recomputed_bytes=max((own.recomputed for own in ours), default=0),
@@ -124,10 +126,22 @@ def _routing(dense: Sequence[Graph], rewritten: Sequence[Graph]) -> list[str]:
     if any(graph.find_nodes(op="call_function", target=routing.dispatch) for graph in rewritten):
         return [
             "Memory, work and all-to-alls are those of an even routing, in which each rank's experts get equally many "
-            "tokens. A rank whose experts are chosen more often needs more of all three."
+            "tokens. With an uneven one, a rank whose experts are chosen more often needs more of all three."
         ]
     has_experts = any(experts.grouped_products(graph) for graph in dense)
     return ["The figures hold for any routing, because each rank runs all experts on its own tokens."] * has_experts
+
+
+def _checkpointing(dense: Sequence[Graph]) -> list[str]:
+    """Say why the dense model may save less than the rank, whose memory budget drops checkpoints."""
+    has_own = any(origin(node).checkpoint is not None for graph in dense for node in graph.nodes)
+    said = "The dense figures are with the model's own gradient checkpointing, which a memory budget may drop."
+    return [said] * has_own
+
+
+def _any_size(dense: Sequence[Graph]) -> list[str]:
+    is_open = any(isinstance(val(node), SYMBOLIC) for graph in dense for node in graph.find_nodes(op="placeholder"))
+    return ["The graph serves batches of many sizes. The figures are for the one that it was compiled on."] * is_open
 
 
 def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
@@ -136,7 +150,8 @@ def _choices(accounts: Iterable[Account]) -> list[BlockChoice]:
         inside = [node for node in own.nodes if origin(node).checkpoint is not None]
         mode = None if not inside else "selective" if is_selective(inside[0]) else "full"
         mode = "tiles" if any(origin(node).tiled for node in inside) else mode
-        name, on_host = own.block.removeprefix("base_model.model."), any(origin(node).is_on_host for node in inside)
+        name, on_host = short_path(own.block), any(origin(node).is_on_host for node in inside)
+        name = name.removeprefix("base_model.model.")
         found.append(BlockChoice(name, mode, own.kept + own.lasting + sum(x.is_copy for x in own.slices) > 0, on_host))
     return found
 

@@ -12,8 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tpcompile.inspection.diff import Op, Section
-from tpcompile.inspection.facts import human
-from tpcompile.inspection.tables import collective_totals
+from tpcompile.inspection.tables import sent_by
 
 WIDTH, LINE = 188, 15
 _COLUMN, _GAP, _MARGIN, _LETTERS = 196, 16, 10, 27
@@ -62,15 +61,10 @@ def _height(lines: list[str]) -> int:
     return LINE * len(lines) + 7
 
 
-def _sent(op: Op) -> list[tuple[str, str]]:
-    totals = collective_totals(op.collectives)
-    return [(phase, f"{f'{n} × ' * (n > 1)}{kind} {axis} {human(size)}") for phase, axis, kind, n, size in totals]
-
-
 def _lines(op: Op) -> list[str]:
     """Wrap a box's text. A placement stays with its axis, and a size with its unit."""
     texts = ["↻ " * op.is_repeated + op.label, " ".join([op.shape, re.sub(r"\b ", _JOINED, op.placement)])]
-    texts += [_PHASES[phase] + _JOINED.join(what.rsplit(" ", 1)) for phase, what in _sent(op)]
+    texts += [_PHASES[phase] + _JOINED.join(what.rsplit(" ", 1)) for phase, what in sent_by(op.collectives)]
     lines = (line for text in texts for line in textwrap.wrap(text.strip(), _LETTERS, break_on_hyphens=False))
     return [line.replace(_JOINED, " ") for line in lines]
 
@@ -79,7 +73,7 @@ def _words(op: Op, reasons: Mapping[str, str]) -> str:
     """Return lines, of which the first two are the op and its value."""
     lines = [op.label, " · ".join(filter(None, (op.op, op.shape, op.placement or op.kind)))]
     lines += ["runs again in backward (recomputed)"] * op.is_repeated
-    lines += [f"{phase}: {what}" for phase, what in _sent(op)]
+    lines += [f"{phase}: {what}" for phase, what in sent_by(op.collectives)]
     lines += [f"in {op.module}"] * bool(op.module) + [f"at {op.source}"] * bool(op.source)
     for weight in op.weights:
         reason = reasons.get(weight.rpartition(" [")[0]) if op.layer else None

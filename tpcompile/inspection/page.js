@@ -39,7 +39,7 @@ let hits = [], current = -1;
 
 // A number matches whole, so `layers.3` is not `layers.31`. A space matches any separator, so `layer 3` is `layers.3`.
 function patternOf(query) {
-  const body = query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, "(?:s(?=\\.\\d))?[\\s._·]+");
+  const body = query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, "(?:s(?=\\.\\d))?[\\s._·-]+");
   return new RegExp((/^\d/.test(query) ? "(?<!\\d)" : "") + body + (/\d$/.test(query) ? "(?!\\d)" : ""), "i");
 }
 

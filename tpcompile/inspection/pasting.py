@@ -85,6 +85,7 @@ class Job:
         if not huggingface.is_transformers(huggingface.base_of(self.trained.model)):
             return _program([*lines, *self._sizes(rows, calls)])
         sizes = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": calls}
+        lines += [f"# DPO counts pairs of rows, so its batch size is {rows // 2}."] * bool(self.reference and rows > 1)
         return _program([*lines, _call("args = transformers.TrainingArguments", *_keywords(sizes))])
 
     def _code(self, found: Suggestion, rows: int, calls: int) -> str:

@@ -174,7 +174,7 @@ def _longest_rows(tokens: int, room: int, ladder: Ladder, held: Held) -> int | N
     return next((tokens // each for each in parts if ladder.scaled(1 / each).needs(held) <= room), None)
 
 
-def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: int) -> Iterator[str]:
+def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: int, room: int) -> Iterator[str]:
     """Name each way to hold less of the model with what it leaves, since that may still be too much."""
     weights = [weight for _, weight in estimate.weights if weight.ndim > 1]
     elements = sum(weight.numel() for weight in weights)
@@ -185,7 +185,8 @@ def _smaller_weights(estimate: Estimate, closest: Suggestion, reference_bytes: i
     shards = math.prod(closest.mesh.values()) // closest.mesh.get("dp_replicate", 1)
     others = 0 if estimate.reference is estimate else reference_bytes  # with adapters, a model needs no copy
     for way, itemsize in ways.items():
-        yield f"{way}, for {human(elements * itemsize / shards + others)} or more of weights"
+        left = elements * itemsize / shards + others
+        yield f"{way}, for {human(left)} or more of weights" + ", which must then be offloaded" * (left > room)
 
 
 def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offloaded: Suggestion) -> str:
@@ -193,7 +194,7 @@ def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offload
     ladder, held = estimate.ladder(closest.mesh, _planned(closest))
     beside, found = estimate.reference_bytes(closest.mesh, _planned(closest)), list[str]()
     if ladder.needs(Held(0, 0)) <= max(room, held.state + held.gradients):  # or the activations are the cause
-        found += _smaller_weights(estimate, closest, beside)
+        found += _smaller_weights(estimate, closest, beside, room)
     to_offload = f"{human(offloaded.host_bytes)} of the host's memory for each GPU, to offload"
     if tokens := _longest_rows(estimate.tokens, room, ladder, held):
         found.append(f"shorter rows, of about {tokens:,} tokens")
@@ -206,8 +207,9 @@ def _what_would_help(estimate: Estimate, room: int, closest: Suggestion, offload
             found.append(f"about {times * math.prod(closest.mesh.values()):,} GPUs")
             break
     found.append(f"GPUs of {human(ladder.needs(held) / USABLE)}")
+    mesh = " ".join(f"{axis}={size}" for axis, size in closest.mesh.items())
     return (
-        f"Nothing fits. The closest is {closest.mesh} with every block recomputed, at an estimated "
+        f"Nothing fits. The closest is {mesh} with every block recomputed, at an estimated "
         f"{human(closest.peak_bytes)}, which is {human(closest.peak_bytes - room)} over the {human(room)} that tensors "
         f"may take. Weights, gradients and optimizer state are {human(held.state + held.gradients - beside)} of that"
         f"{f', and the reference {human(beside)}' if beside else ''}. "

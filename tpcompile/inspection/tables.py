@@ -12,10 +12,6 @@ from tpcompile.inspection.stages import Pipeline
 from tpcompile.inspection.traffic import Collective
 
 COST_HEADERS = ("", "dense", "this rank", "share")
-COST_NOTE = (
-    "These are not all held at one time, so they do not add up to the peak. Activations are all that forward saves, "
-    "in the dense model as uncompiled code does."
-)
 PEAK_HEADERS = ("At the peak (estimate)", "")
 STAGE_NOTE = (
     "Weights are the dense bytes of the modules that a stage stores. A chunk is a run of its blocks for one "
@@ -43,6 +39,14 @@ def collective_totals(collectives: Iterable[Collective]) -> list[tuple[str, str,
     return [(*key, len(sizes), sum(sizes)) for key, sizes in groups.items()]
 
 
+def sent_by(collectives: Iterable[Collective]) -> list[tuple[str, str]]:
+    """Return the phases of one op's collectives, each with those in words."""
+    return [
+        (phase, f"{kind} {axis} {human(size)}" if count == 1 else f"{count} {kind}s {axis}, in all {human(size)}")
+        for phase, axis, kind, count, size in collective_totals(collectives)
+    ]
+
+
 def collective_notes(report: Facts) -> list[str]:
     notes = ["Bytes are what this rank puts in."]
     if any(each.repeated for each in report.collectives):
@@ -64,6 +68,14 @@ def cost_rows(report: Facts) -> list[tuple[str, str, str, str]]:
     ]
 
 
+def cost_note(report: Facts) -> str:
+    return (
+        "The rank does not hold these all at one time, so they do not add up to its peak. Activations are all that "
+        "forward saves, in the dense model as uncompiled code does. The dense bytes add up to "
+        f"{human(sum(each.dense for each in report.memory.values()))}."
+    )
+
+
 def rank_notes(report: Facts) -> list[str]:
     """Say which rank the figures are of, and what they assume."""
     return ([_whose(report.pipeline)] if report.pipeline else []) + report.assumptions
@@ -78,10 +90,10 @@ def peak_rows(report: Facts) -> list[tuple[str, str]]:
 
 
 def peak_notes(report: Facts) -> list[str]:
-    peak, dense = max(report.timeline, key=lambda moment: moment.total), sum(x.dense for x in report.memory.values())
+    peak = max(report.timeline, key=lambda moment: moment.total)
     where = f"the {peak.phase} of {peak.block}" if peak.block else f"{peak.phase}, outside the blocks"
     return [
-        f"The peak is in {where}. The dense model's rows add up to {human(dense)}.",
+        f"The peak is in {where}.",
         *["Activations include those that are being recomputed."] * bool(report.recomputed_bytes),
         *["A stage holds its whole gradients until all micro-batches have run."] * bool(report.pipeline),
         "It is an estimate for one call with AdamW. It leaves out the CUDA context, NCCL's buffers, fragmentation and "

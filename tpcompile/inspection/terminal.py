@@ -15,7 +15,6 @@ from tpcompile.inspection.stages import Pipeline
 from tpcompile.inspection.tables import (
     AGAIN,
     COST_HEADERS,
-    COST_NOTE,
     MESSAGE_HEADERS,
     PEAK_HEADERS,
     STAGE_HEADERS,
@@ -24,11 +23,13 @@ from tpcompile.inspection.tables import (
     choice_rows,
     collective_notes,
     collective_totals,
+    cost_note,
     cost_rows,
     message_rows,
     peak_notes,
     peak_rows,
     rank_notes,
+    sent_by,
     stage_rows,
     tied_to,
     timetable_note,
@@ -81,7 +82,8 @@ def show(report: Facts, console: Console, full: bool, backward: bool) -> None:
     heading("Per rank")
     for note in rank_notes(report):
         console.print(Text(note))
-    console.print(_table(COST_HEADERS, cost_rows(report), right=(1, 2, 3)), Text(COST_NOTE, "dim"), "", sep="\n")
+    console.print(_table(COST_HEADERS, cost_rows(report), right=(1, 2, 3)))
+    console.print(Text(cost_note(report), "dim"), "", sep="\n")
     console.print(_table(PEAK_HEADERS, peak_rows(report), right=(1,)))
     console.print(Text(" ".join(peak_notes(report)), "dim"))
     if report.choices:
@@ -160,8 +162,7 @@ def _op(op: Op | None, style: str, backward: bool) -> Text:
         return Text()
     name = op.op.replace("scaled_dot_product_attention", "attention")
     text = Text(" ".join(filter(None, ("↻" * op.is_repeated, name, op.shape, op.placement))), style)
-    for phase, axis, kind, count, size in collective_totals(op.collectives):
+    for phase, sent in sent_by(op.collectives):
         if backward or phase in ("forward", AGAIN):
-            label = ("" if phase == "forward" else f"{phase} ") + (f"{count} × " if count > 1 else "")
-            text.append(f"\n  {label}{kind} {axis} {human(size)}", "bold magenta")
+            text.append(f"\n  {sent}" if phase == "forward" else f"\n  {phase} {sent}", "bold magenta")
     return text

@@ -83,6 +83,8 @@ def device_named(gpu: str, figures: Mapping[str, Any]) -> Device:
         if name not in names:
             raise TypeError(f"{name} is neither an argument nor one of a GPU's figures: {', '.join(names)}.")
         require_figure(name, value)
+    if figures.get("contention", 0) > 1:
+        raise ValueError(f"contention is a share, so it is at most 1, but is {figures['contention']!r}.")
     return replace(DEVICES[gpu.lower()], **figures)
 
 

@@ -88,7 +88,7 @@ def fullest(model: nn.Module, plan: Plan) -> str:
             stored += shares * parameter.numel() * parameter.itemsize
     ranks = "ranks of a stage" if plan.setting.axes.pp.size > 1 else "ranks"
     if stored.min() == stored.max():
-        return f"All {ranks} store equal shares, so with batches of this size none is fuller than this one."
+        return f"All {ranks} store equal shares, so with equally many tokens none is fuller than this one."
     own, uneven = stored[tp.rank], "Shares over tp are uneven"
     if own == stored.max():
         return f"{uneven}, and this rank is the fullest: another stores {_apart(stored.min(), own)} less."

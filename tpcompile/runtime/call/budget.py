@@ -86,7 +86,7 @@ class Budget:
 
     def _variant(self, block: Variants, mode: Mode, hints: dict[Any, int]) -> Callable[..., Any]:
         if (block, mode) not in self.versions:
-            doing = f"rewriting a block as {mode or 'plain'}, for the memory budget"
+            doing = f"rewriting a block for the memory budget, with recompute={mode}"
             self.versions[block, mode] = Versions(doing, lambda graph, _: block.compiled(graph, mode))
         return self.versions[block, mode].fitting(block.graph, hints)
 
