@@ -27,7 +27,7 @@ test: $(VENV)/ready $(VENV)/oracles
 	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || (apt-get update -qq && apt-get install -y -qq chromium)
 	$(BIN)/python -m pytest -m "not wide and not slow" $(ARGS)
 
-# The longest tests, kept apart so that `make test` stays under ten minutes. CI runs both.
+# The longest tests, kept apart so that `make test` ends sooner. CI runs a slice of them.
 test-slow: $(VENV)/ready $(VENV)/oracles
 	$(BIN)/python -m pytest -m "slow and not wide" $(ARGS)
 

@@ -21,14 +21,14 @@ def _slice(text):
 
 def pytest_addoption(parser):
     parser.addoption("--slice", type=_slice, default=(0, 1), metavar="K/N", help="of the wide tests, run one Nth")
+    parser.addoption("--slice-all", action="store_true", help="take the slice of the other tests too")
 
 
 def pytest_collection_modifyitems(config, items):
     """A test's slice follows from its name, so it stays there when others are added."""
     own, count = config.getoption("--slice")
-    others = [
-        item for item in items if item.get_closest_marker("wide") and zlib.crc32(item.nodeid.encode()) % count != own
-    ]
+    sliced = (item for item in items if config.getoption("--slice-all") or item.get_closest_marker("wide"))
+    others = [item for item in sliced if zlib.crc32(item.nodeid.encode()) % count != own]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if item not in others]
 
